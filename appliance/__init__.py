@@ -1,0 +1,1 @@
+"""One language model on one device behind the OpenAI API."""

@@ -1,0 +1,51 @@
+"""What the routes need from the server around them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from starlette.types import Scope
+
+from appliance.wire import Output, Ready, Request
+
+
+@dataclass(slots=True)
+class Call:
+    """One HTTP request, from the gate to its log line. It never holds content."""
+
+    request_id: str
+    key_name: str = ""
+    # The route fills these in, also when it ends early.
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    error_code: str | None = None  # of an error sent inside a stream, after the 200
+
+
+def call_of(scope: Scope) -> Call:
+    call: Call = scope["appliance.call"]
+    return call
+
+
+class Generation(Protocol):
+    """The sequences of one HTTP request. An output's `sequence` counts from 0 among them."""
+
+    async def read(self) -> list[Output]:
+        """Waits for outputs and returns all that have come; none once every sequence has ended.
+
+        Raises ApiError if the engine fails, the server stops or the request's deadline passes.
+        """
+
+    def stop(self, sequence: int) -> None:
+        """Ends one sequence. No more of its outputs are returned."""
+
+    def close(self) -> None:
+        """Ends all that still run. Synchronous, so that it works in a cancelled task."""
+
+
+class Backend(Protocol):
+    def ready(self) -> Ready:
+        """The running engine's limits. Raises a 503 ApiError if it would not serve."""
+
+    def submit(self, requests: Sequence[Request], call: Call) -> Generation:
+        """Admits all of the requests or raises ApiError (429, 503). It assigns their ids."""

@@ -1,0 +1,47 @@
+"""The one shape of error that clients get."""
+
+import msgspec
+from starlette.responses import Response
+
+MAX_MESSAGE_CHARACTERS = 600
+
+
+class ApiError(Exception):
+    """An error for the client. Its message may quote the request, so only `code` is logged."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        code: str = "invalid_request",
+        param: str | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        super().__init__(code)
+        self.status = status
+        self.message = _printable(message)
+        self.code = code
+        self.param = param and _printable(param)
+        self.headers = headers or {}
+
+    def body(self) -> dict[str, str | None]:
+        """The value of `error`, in a reply or in a stream."""
+        kinds = {401: "authentication_error", 429: "rate_limit_error"}
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {
+            "message": self.message,
+            "type": kinds.get(self.status, kind),
+            "param": self.param,
+            "code": self.code,
+        }
+
+    def response(self) -> Response:
+        content = msgspec.json.encode({"error": self.body()})
+        return Response(content, self.status, self.headers, media_type="application/json")
+
+
+def _printable(text: str) -> str:
+    if len(text) > MAX_MESSAGE_CHARACTERS:
+        text = text[:MAX_MESSAGE_CHARACTERS] + "..."
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,81 @@
+"""The settings of a config file, as frozen structs."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=1, le=1 << 24)]
+Size = Annotated[int, Meta(ge=0, le=1 << 24)]
+Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+Quantization = Literal["none", "int8", "int4"]
+ToolFormat = Literal["auto", "hermes", "llama3", "mistral", "qwen_xml", "gemma4", "builtin"]
+
+
+class Table(Struct, frozen=True, forbid_unknown_fields=True):
+    """One table of the file."""
+
+
+class ModelConfig(Table, frozen=True):
+    source: str
+    names: tuple[str, ...] = ()
+    max_context: Annotated[int, Meta(ge=16, le=1 << 24)] | None = None
+    quantization: Quantization = "none"
+    dtype: Literal["auto", "bfloat16", "float16"] = "auto"
+    revision: str | None = None
+    chat_template: str | None = None
+    template_defaults: dict[str, str | bool | int | float] = {}
+    tool_format: ToolFormat = "auto"
+    verify: bool = False
+
+
+class ServerConfig(Table, frozen=True):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65_535)] = 8000
+    drain_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 30
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    tls_client_ca: str | None = None
+    root_path: str = ""
+
+
+class AuthConfig(Table, frozen=True):
+    keys_file: str
+    public_metrics: bool = False
+
+
+class EngineConfig(Table, frozen=True):
+    device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d{1,3})?)$")] = "auto"
+    max_running: Annotated[int, Meta(ge=1, le=4096)] = 256
+    stall_seconds: Seconds = 60
+    speculation: Literal["off", "ngram"] = "off"
+    threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    max_batch_tokens: Annotated[int, Meta(ge=16, le=65_536)] | None = None
+    sandbox: bool = True
+
+
+class CacheConfig(Table, frozen=True):
+    device_mib: Count | None = None
+    host_mib: Size | None = None
+
+
+class LimitsConfig(Table, frozen=True):
+    max_body_mib: Annotated[int, Meta(ge=1, le=1024)] = 16
+    max_waiting: Size = 1024
+    max_connections: Count = 8192
+    max_requests_per_key: Count | None = None
+    body_seconds: Seconds = 60
+    request_seconds: Seconds = 3600
+
+
+class ResponsesConfig(Table, frozen=True):
+    store_mib: Size = 256
+
+
+class Config(Table, frozen=True):
+    model: ModelConfig
+    auth: AuthConfig
+    server: ServerConfig = ServerConfig()
+    engine: EngineConfig = EngineConfig()
+    cache: CacheConfig = CacheConfig()
+    limits: LimitsConfig = LimitsConfig()
+    responses: ResponsesConfig = ResponsesConfig()

@@ -1,0 +1,1 @@
+"""What runs when, and where its cache lives. Imports no torch."""

@@ -1,0 +1,126 @@
+"""What crosses between the scheduler and the runner."""
+
+from collections.abc import Mapping
+from typing import Protocol, Self
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from appliance.layout import CacheKind
+from appliance.wire import Sampling, Score
+
+# Bit t % 32 of word t // 32 is set if token t may be chosen.
+Mask = NDArray[np.int32]
+
+
+class Pool(Struct, frozen=True):
+    """The blocks of one kind in each tier. Elsewhere `kind` is an index into a tuple of these."""
+
+    kind: CacheKind
+    device_blocks: int
+    host_blocks: int
+
+
+class Capacity(Struct, frozen=True):
+    """What the runner has room for."""
+
+    pools: tuple[Pool, ...]
+    vocab_size: int
+    max_context: int
+    max_rows: int
+    max_step_tokens: int
+    max_draws: int  # positions that may get logits in one step; at least `max_rows`
+
+
+class Join(Struct, frozen=True, gc=False):
+    """A sequence takes a row, when it is admitted or readmitted."""
+
+    row: int
+    tokens: list[int]  # the prompt and the output so far; the runner copies them in `forward`
+    prompt_length: int
+    sampling: Sampling
+    choice: int
+    logprobs: int | None
+
+
+class Step(Struct, frozen=True, gc=False):
+    """One forward pass. The first four lists have an entry for each sequence in it.
+
+    The runner keeps every row's tokens and appends those that it samples, so a step names positions
+    only, and may be scheduled before the result of the previous one is known.
+
+    A draw at position p yields the token at p + 1. If that is a prompt token it is scored, else it
+    is sampled, and replaces any draft there.
+    """
+
+    rows: list[int]
+    starts: list[int]  # the first position to compute
+    counts: list[int]  # how many positions, drafts included
+    draws: list[int]  # how many of the last of them draw
+    joins: list[Join] = []
+    tables: list[tuple[int, int, int, int]] = []  # (kind, row, entry, block); none repeats an entry
+    drafts: dict[int, list[int]] = {}  # by row: guesses for the positions after `starts`
+    restores: list[tuple[int, int, int]] = []  # (kind, from block, to block), before the pass
+    snapshots: list[tuple[int, int, int]] = []  # the same, after it
+
+
+class StepResult(Struct, frozen=True, gc=False):
+    """The draws of a step, in the order of its sequences and then of their positions."""
+
+    tokens: list[int]  # -1: no token had a finite score
+    scores: dict[int, Score]  # by index of the draw, for rows that asked
+
+
+class Transfer(Struct, frozen=True, gc=False):
+    """Copies between the tiers. They start after every step that was enqueued before them."""
+
+    id: int
+    to_host: bool
+    blocks: list[tuple[int, int, int]]  # (kind, device block, host block)
+
+
+class Runner(Protocol):
+    """Carries out steps in order. Only `collect` waits for the device.
+
+    Each step gets `forward`, `sample` and `collect`, in that order. The next step's `forward` may
+    come between a step's `sample` and its `collect`, and no earlier.
+    """
+
+    @property
+    def capacity(self) -> Capacity: ...
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether the device works while the caller goes on. If not, collect at once."""
+
+    def forward(self, step: Step) -> None: ...
+
+    def sample(self, masks: Mapping[int, Mask]) -> None:
+        """Draws from the last forward pass. `masks` is keyed by index of the draw."""
+
+    def collect(self) -> StepResult:
+        """Waits for the oldest step that has not been collected."""
+
+    def transfer(self, transfer: Transfer) -> None: ...
+
+    def finished_transfers(self) -> list[int]:
+        """The ids of the transfers that have finished since the last call, in any order."""
+
+
+class Constraint(Protocol):
+    """The state of one sequence's grammar. Its methods raise ConstraintError."""
+
+    def fork(self) -> Self: ...
+
+    def mask(self) -> Mask:
+        """The tokens that may come next. Once the grammar is complete, only end tokens."""
+
+    def advance(self, token: int) -> None: ...
+
+    def is_complete(self) -> bool:
+        """Whether nothing but an end token can follow."""
+
+
+class ConstraintError(Exception):
+    """A grammar does not compile, or has failed or run too long. It ends that request alone."""

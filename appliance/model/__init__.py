@@ -1,0 +1,1 @@
+"""One decoder driven by a ModelSpec, and the loading of its weights."""

@@ -1,0 +1,1 @@
+"""One interface of operators with three implementations: reference, cpu and cuda."""

@@ -1,0 +1,174 @@
+"""The operators that the decoder and the runner are written against.
+
+Every operator writes into tensors that the caller owns and returns nothing, so that a sequence of
+calls can be captured once and replayed with new contents in the same tensors. Activations are
+`[tokens, width]` in `Ops.dtype`, with unit stride along the width and any stride between tokens.
+Indices are int32.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from appliance.ops.sampling import Draws, RowSettings
+
+Activation = Literal["silu", "gelu_tanh"]
+
+
+@dataclass(frozen=True, slots=True)
+class Quantized:
+    """A low-bit matrix as loaders hand it over: `weight = scale * (value(code) - zero)`.
+
+    int8  The codes are int8 from -127 to 127, with no zeros.
+    int4  The codes are uint8 from 0 to 15, one to a byte. With no zeros, every zero is 8.
+    fp8   The codes are float8_e4m3fn, with no zeros.
+
+    A group is a run of inputs, a multiple of 32 long, with one scale and zero for each output.
+    """
+
+    format: Literal["int8", "int4", "fp8"]
+    codes: Tensor  # [outputs, inputs]
+    scales: Tensor  # [outputs, groups] float32
+    zeros: Tensor | None = None  # [outputs, groups] uint8
+
+
+class Linear(Protocol):
+    """A matrix and its bias in the layout of the implementation that packed it."""
+
+    @property
+    def outputs(self) -> int: ...
+
+    @property
+    def inputs(self) -> int: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """RMSNorm: `x / sqrt(mean(x * x) + eps) * weight`."""
+
+    weight: Tensor  # [width] float32
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """One attention layer. A row of its `qkv` is all query heads, then keys, then values."""
+
+    heads: int
+    kv_heads: int
+    head_size: int  # a multiple of 32; CUDA has 64, 128, 256 and 512
+    scale: float
+    window: int = 0  # position p sees p - window + 1 to p; 0 is no limit
+    # [positions, rotary] float32: rotary / 2 cosines, then as many sines. Element i of a head pairs
+    # with i + rotary / 2, and those from `rotary` on stay. `rotary` is a multiple of 16.
+    rope: Tensor | None = None
+    q_norm: Norm | None = None  # over each head, before RoPE
+    k_norm: Norm | None = None
+    v_norm: Norm | None = None
+    stores: bool = True  # False: `qkv` has queries only, and the cache is an earlier layer's
+
+
+@dataclass(frozen=True, slots=True)
+class LayerCache:
+    """One layer's share of a pool. Unwritten bytes may hold anything, NaN too."""
+
+    # [blocks, bytes] uint8, strided between blocks. For attention, 2 * kv_heads * 16 * head_size
+    # 16-bit values a block, in an order that is the implementation's own.
+    blocks: Tensor
+    table: Tensor  # [rows, entries]: see `appliance.layout.CacheKind`
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """What the host knows of one sequence in a batch."""
+
+    row: int
+    offset: int  # of its first token in the batch
+    count: int
+    length: int
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Which tokens one forward pass computes.
+
+    Padding comes last. A padding sequence has no tokens and length 0; a padding token has row -1
+    and position 0, is embedded as zeros, attends to nothing (giving zeros) and writes no cache.
+    """
+
+    rows: Tensor  # [sequences]
+    offsets: Tensor  # [sequences + 1]: sequence s has tokens offsets[s] to offsets[s + 1] - 1
+    lengths: Tensor  # [sequences]: the position after each one's last token
+    token_rows: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    drawn: Tensor  # [draws]: the tokens that get logits; 0 for padding
+    # The same facts on the host, by rising count. None under capture, where they would go stale.
+    spans: tuple[Span, ...] | None = None
+
+
+class Ops(Protocol):
+    @property
+    def name(self) -> str:
+        """The kernels in use: "cuda", "avx512", "avx2", "neon" or "reference"."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of activations: float32 on a CPU, the weights' 16-bit type on CUDA."""
+
+    def pack(
+        self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False
+    ) -> Linear:
+        """Takes a 16-bit or low-bit `[outputs, inputs]` matrix from host memory.
+
+        `inputs` is a multiple of 32. A gated matrix is the gate's rows, then as many of the up
+        projection's, a multiple of 32 each, and serves only `gated_linear`.
+        """
+
+    def embed(
+        self, out: Tensor, table: Linear, history: Tensor, batch: Batch, scale: float
+    ) -> None:
+        """`out[t] = table[history[token_rows[t], positions[t]]] * scale`, in float32."""
+
+    def add_norm(
+        self,
+        out: Tensor,
+        residual: Tensor,
+        delta: Tensor | None,
+        norm: Norm,
+        delta_norm: Norm | None = None,
+        scale: float = 1.0,
+    ) -> None:
+        """`residual = (residual + delta_norm(delta)) * scale; out = norm(residual)`.
+
+        `residual` is float32. With no `delta` it stays as it is. `out` may be `delta`.
+        """
+
+    def linear(self, out: Tensor, x: Tensor, weight: Linear) -> None:
+        """`out = x @ weight.T + bias`. For logits `out` is float32, and of any width."""
+
+    def gated_linear(
+        self, out: Tensor, x: Tensor, weight: Linear, activation: Activation, scratch: Tensor
+    ) -> None:
+        """`out = activation(gate(x)) * up(x)`. `scratch` is twice as wide as `out`."""
+
+    def rope_store(self, qkv: Tensor, layer: Attention, cache: LayerCache, batch: Batch) -> None:
+        """Norms and rotates the queries in place; norms, rotates and caches keys and values."""
+
+    def attend(
+        self, out: Tensor, qkv: Tensor, layer: Attention, cache: LayerCache, batch: Batch
+    ) -> None:
+        """Causal attention of the queries in `qkv` over the cache."""
+
+    def take(self, out: Tensor, x: Tensor, index: Tensor) -> None:
+        """`out[i] = x[index[i]]`, for activations."""
+
+    def put(self, target: Tensor, index: Tensor, values: Tensor) -> None:
+        """`target[index[i]] = values[i]`, all flat int32. No index repeats."""
+
+    def sample(self, logits: Tensor, history: Tensor, settings: RowSettings, draws: Draws) -> None:
+        """Draws a token from each row of the float32 `logits`: see `appliance.ops.sampling`."""

@@ -1,0 +1,1 @@
+"""The life of the front process: listener, supervision, logs and metrics."""

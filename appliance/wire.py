@@ -1,0 +1,161 @@
+"""The messages between the front process and the engine process."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from appliance.config import CacheConfig, EngineConfig, ModelConfig
+
+MAX_CHOICES = 128
+MAX_TOP_LOGPROBS = 20
+MAX_LOGIT_BIASES = 1024
+MAX_STOP_TOKENS = 1024
+
+Natural = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+SequenceId = Annotated[int, Meta(ge=0, le=2**62)]
+
+
+class Message(Struct, frozen=True, array_like=True, gc=False):
+    """Both ends are always of one release, so fields travel by position."""
+
+
+class Sampling(Message, frozen=True):
+    """How the next token is chosen. `appliance.ops.sampling` has the exact order of steps."""
+
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = (
+        0  # the front draws one if none is given
+    )
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
+    top_k: Natural = 0  # 0 is off
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    logit_bias: Annotated[
+        dict[Natural, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_LOGIT_BIASES)
+    ] = {}
+
+
+class Grammar(Message, frozen=True):
+    """A constraint on the whole output, compiled in the engine process."""
+
+    source: str  # in llguidance's syntax
+
+
+class Request(Message, frozen=True, tag=True):
+    """One prompt. Its choices are the sequences `id`, `id + 1`, ... `id + choices - 1`."""
+
+    id: SequenceId
+    prompt: Annotated[list[Natural], Meta(min_length=1)]
+    max_tokens: Natural  # with the prompt at most `Ready.max_context`; 0 only reads the prompt
+    sampling: Sampling = Sampling()
+    choices: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    # Every token that ends a sequence, the model's end tokens included unless they are ignored.
+    stop_tokens: Annotated[tuple[Natural, ...], Meta(max_length=MAX_STOP_TOKENS)] = ()
+    min_tokens: Natural = 0  # stop tokens are barred until this many are out
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None  # alternatives a token
+    score_prompt: bool = False  # also give `logprobs` for the prompt
+    grammar: Grammar | None = None
+    owner: str = ""  # the key's name: turns are shared between owners, and no cache is
+    cache_salt: str = ""
+    priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] = 0  # lower runs sooner
+    stable_length: Natural | None = None  # the prompt's tokens before the generation prompt
+
+
+class Abort(Message, frozen=True, tag=True):
+    """Ends sequences, with no further output. Unknown and finished ids are no error."""
+
+    sequences: list[SequenceId]
+
+
+class Score(Message, frozen=True):
+    """The model's own log-probability of one token, and its likeliest alternatives."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+# "rejected": the request is at fault (its grammar does not compile, say). "error": we are.
+Finish = Literal["stop", "length", "rejected", "error"]
+
+
+class Start(Message, frozen=True):
+    """What is known once a sequence's prompt has been read."""
+
+    cached_tokens: int
+    queued_seconds: float
+    prompt_scores: list[Score] | None = None  # of every prompt token but the first
+
+
+class Output(Message, frozen=True):
+    """What one step gave one sequence.
+
+    A request with a grammar first gets, for its first sequence, an output with nothing in it once
+    the grammar has compiled. If it does not compile, every sequence finishes as "rejected".
+    """
+
+    sequence: SequenceId
+    tokens: list[int] = []  # a stop token is included
+    scores: list[Score] | None = None  # one a token, if asked for
+    start: Start | None = None  # once, with the first tokens or with a finish that has none
+    finish: Finish | None = None
+    error: str | None = None  # the cause of "rejected" or "error"; may quote the request
+
+
+class TierStats(Message, frozen=True):
+    """One tier of the cache. Totals count from the engine's start."""
+
+    usage_ratio: float = 0.0  # blocks that requests hold, not evictable ones
+    filled_ratio: float = 0.0  # evictable ones too
+    hit_tokens_total: int = 0
+    evictions_total: int = 0
+    received_bytes_total: int = 0  # copied in from the other tier
+
+
+class Stats(Message, frozen=True):
+    running: int = 0
+    waiting: int = 0
+    preemptions_total: int = 0
+    drafted_tokens_total: int = 0
+    accepted_tokens_total: int = 0
+    device: TierStats = TierStats()
+    host: TierStats = TierStats()
+
+
+class Report(Message, frozen=True, tag=True):
+    """One turn of the engine's loop, and its heartbeat."""
+
+    outputs: list[Output]
+    stats: Stats
+    progressed: bool = True  # False: there is work, and this turn did none of it
+
+
+class Launch(Message, frozen=True):
+    """What the engine process starts from. It holds no secret."""
+
+    folder: str  # the model's files
+    model: ModelConfig
+    engine: EngineConfig
+    cache: CacheConfig
+
+
+class Ready(Message, frozen=True, tag=True):
+    """The model is loaded and has generated once."""
+
+    device: str
+    kernels: str
+    max_context: int
+    device_tokens: int
+    host_tokens: int
+
+
+class Failed(Message, frozen=True, tag=True):
+    """The engine's last words."""
+
+    message: str
+    bad_config: bool
+
+
+ToEngine = Request | Abort
+ToFront = Ready | Report | Failed

@@ -1,0 +1,70 @@
+"""Streams, events, graphs and memory: all that the runner knows of where it runs.
+
+The runner reaches device memory only through `Ops` and `Stream.copy`, so a double of this interface
+sees, and may delay, everything that it does.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor
+
+from appliance.ops.interface import Ops
+
+
+class Event(Protocol):
+    def done(self) -> bool: ...
+
+    def wait(self) -> None:
+        """Blocks the host until the event is done."""
+
+
+class Stream(Protocol):
+    """A queue of work. Two streams run in any order but for the events that they wait on."""
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """Enqueues a copy between contiguous tensors of one shape and type.
+
+        A side in host memory must be part of a `Device.host_buffer`.
+        """
+
+    def record(self) -> Event: ...
+
+    def wait(self, event: Event) -> None:
+        """Holds back what is enqueued from now on until the event is done."""
+
+
+class Device(Protocol):
+    @property
+    def name(self) -> str:
+        """As in the config: "cpu", "cuda:0"."""
+
+    @property
+    def ops(self) -> Ops:
+        """Its operators run on `compute`."""
+
+    @property
+    def compute(self) -> Stream: ...
+
+    @property
+    def to_host(self) -> Stream: ...
+
+    @property
+    def from_host(self) -> Stream: ...
+
+    @property
+    def asynchronous(self) -> bool:
+        """Whether `compute` works while the host goes on.
+
+        If so, decode steps are padded to a few sizes, all captured at start. If not, any shape is
+        captured when it comes up.
+        """
+
+    def host_buffer(self, size_bytes: int) -> Tensor:
+        """Flat uint8 host memory, pinned where that matters, with unspecified contents."""
+
+    def free_bytes(self) -> int:
+        """Device memory that can still be allocated, less what the operators may yet need."""
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Records the operator calls of `work` without running them, and returns their replay."""
