@@ -6,6 +6,7 @@ calls can be captured once and replayed with new contents in the same tensors. A
 Indices are int32.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -71,11 +72,52 @@ class Attention:
 
 
 @dataclass(frozen=True, slots=True)
+class Experts:
+    """Gated MLPs, of which each token takes the `chosen` with its highest scores.
+
+    Among equal scores the lower expert wins, and NaN counts as the lowest score. An expert's weight
+    is the softmax over the chosen scores if `normalize`, else over all, times its entry in `scales`.
+    """
+
+    gate_up: Linear  # from `pack_stack`: [count, 2 * width, hidden]
+    down: Linear  # the same: [count, hidden, width]
+    count: int  # at most 512
+    chosen: int  # at most 16
+    activation: Activation
+    normalize: bool = True
+    scales: Tensor | None = None  # [count] float32
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaNet:
+    """One gated delta net layer. A row of its input is all heads of q, of k, of v, then of z.
+
+    The channels of q, k and v pass through a causal convolution and SiLU. Each head of q and k is
+    then divided by `sqrt(sum(x * x) + 1e-6)`, and q also by `sqrt(key_size)`. Value head h uses key
+    head `h // (value_heads / key_heads)` and a `[key_size, value_size]` state S. For each token:
+
+        S *= exp(decay[h] * softplus(a[h] + decay_bias[h]))
+        S += outer(k, sigmoid(b[h]) * (v - k @ S))
+        out[h] = norm(q @ S) * silu(z[h])
+    """
+
+    key_heads: int
+    value_heads: int
+    key_size: int  # a multiple of 32, at most 256; all published models have 128
+    value_size: int  # the same
+    taps: Tensor  # [taps, channels] float32, 2 to 4 of them; the last weighs the token itself
+    decay: Tensor  # [value_heads] float32, negative
+    decay_bias: Tensor  # [value_heads] float32
+    norm: Norm  # over each value head
+
+
+@dataclass(frozen=True, slots=True)
 class LayerCache:
     """One layer's share of a pool. Unwritten bytes may hold anything, NaN too."""
 
     # [blocks, bytes] uint8, strided between blocks. For attention, 2 * kv_heads * 16 * head_size
-    # 16-bit values a block, in an order that is the implementation's own.
+    # 16-bit values a block, in an order that is the implementation's own. For a delta net, also in
+    # its own order, float32 values: every S, and the convolution's last taps - 1 inputs.
     blocks: Tensor
     table: Tensor  # [rows, entries]: see `appliance.layout.CacheKind`
 
@@ -129,6 +171,15 @@ class Ops(Protocol):
         projection's, a multiple of 32 each, and serves only `gated_linear`.
         """
 
+    def pack_stack(self, weights: Sequence[Tensor | Quantized], *, gated: bool = False) -> Linear:
+        """As `pack`, for the matrices of `Experts`, which are all of one shape and format.
+
+        The result's `outputs` and `inputs` are those of one matrix.
+        """
+
+    def scratch_bytes(self, layer: Experts | DeltaNet, tokens: int) -> int:
+        """The flat uint8 `scratch`, of any contents, that a layer needs for up to `tokens`."""
+
     def embed(
         self, out: Tensor, table: Linear, history: Tensor, batch: Batch, scale: float
     ) -> None:
@@ -149,7 +200,7 @@ class Ops(Protocol):
         """
 
     def linear(self, out: Tensor, x: Tensor, weight: Linear) -> None:
-        """`out = x @ weight.T + bias`. For logits `out` is float32, and of any width."""
+        """`out = x @ weight.T + bias`. For logits and scores `out` is float32, and of any width."""
 
     def gated_linear(
         self, out: Tensor, x: Tensor, weight: Linear, activation: Activation, scratch: Tensor
@@ -163,6 +214,51 @@ class Ops(Protocol):
         self, out: Tensor, qkv: Tensor, layer: Attention, cache: LayerCache, batch: Batch
     ) -> None:
         """Causal attention of the queries in `qkv` over the cache."""
+
+    def delta_net(
+        self,
+        out: Tensor,
+        x: Tensor,
+        gates: Tensor,
+        layer: DeltaNet,
+        cache: LayerCache,
+        batch: Batch,
+        scratch: Tensor,
+    ) -> None:
+        """Advances each sequence's state. A row of the float32 `gates` is every b, then every a.
+
+        `x` stays as it is. Padding tokens get zeros.
+        """
+
+    def mix_experts(
+        self,
+        out: Tensor,
+        x: Tensor,
+        scores: Tensor,
+        layer: Experts,
+        shared: Tensor | None,
+        batch: Batch,
+        scratch: Tensor,
+    ) -> None:
+        """`out = sum(weight * expert(x)) + sigmoid(scores[:, count]) * shared`.
+
+        `scores` is float32, with a column for each expert and one more if there is a `shared`.
+        `out` may be `x`. Padding tokens go to no expert and get zeros.
+        """
+
+    def gate(
+        self, out: Tensor, x: Tensor, gates: Tensor, activation: Activation | Literal["sigmoid"]
+    ) -> None:
+        """`out = x * activation(gates)`. `x` may be float32. `out` may be either input."""
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """`logits = tanh(logits / cap) * cap`, in float32 and of any width."""
+
+    def clear(self, x: Tensor) -> None:
+        """Fills a contiguous float32 tensor with zeros."""
+
+    def take_columns(self, out: Tensor, x: Tensor, index: Tensor) -> None:
+        """`out[t, i] = x[t, index[i]]`, for activations."""
 
     def take(self, out: Tensor, x: Tensor, index: Tensor) -> None:
         """`out[i] = x[index[i]]`, for activations."""

@@ -1,0 +1,5 @@
+"""The operators in plain torch: what the native kernels are held against."""
+
+from appliance.ops.reference.operators import ReferenceOps, dequantize
+
+__all__ = ["ReferenceOps", "dequantize"]

@@ -1,0 +1,303 @@
+"""Every operator but sampling, written to be read.
+
+Each computes in float32 and rounds once, when it stores. They read indices back to the host, so
+they run on any device but cannot be captured.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from appliance.layout import BLOCK_TOKENS
+from appliance.ops.interface import (
+    Activation,
+    Attention,
+    Batch,
+    DeltaNet,
+    Experts,
+    LayerCache,
+    Linear,
+    Norm,
+    Quantized,
+    Span,
+)
+from appliance.ops.reference import sampler
+from appliance.ops.sampling import Draws, RowSettings
+
+# A matrix is widened to float32 this many values at a time, so that a head needs little memory.
+_SLICE_VALUES = 1 << 22
+
+
+def dequantize(weight: Quantized, rows: slice | Tensor = slice(None)) -> Tensor:
+    """The float32 values of some rows of a low-bit matrix."""
+    scales = weight.scales[rows]
+    codes = weight.codes.view(torch.uint8)[rows].view(weight.codes.dtype)  # float8 cannot index
+    values = codes.float().unflatten(1, (scales.shape[1], -1))
+    if weight.zeros is not None:
+        values -= weight.zeros[rows].unsqueeze(2)
+    elif weight.format == "int4":
+        values -= 8
+    return (values * scales.unsqueeze(2)).flatten(1)
+
+
+@dataclass(frozen=True, slots=True)
+class _Matrix:
+    weight: Tensor | Quantized
+    bias: Tensor | None
+    outputs: int
+    inputs: int
+
+    def rows(self, rows: slice | Tensor) -> Tensor:
+        if isinstance(self.weight, Quantized):
+            return dequantize(self.weight, rows)
+        return self.weight[rows].float()
+
+    def apply(self, x: Tensor) -> Tensor:
+        x, step = x.float(), max(1, _SLICE_VALUES // self.inputs)
+        slices = (slice(first, first + step) for first in range(0, self.outputs, step))
+        y = torch.cat([x @ self.rows(rows).T for rows in slices], dim=1)
+        return y if self.bias is None else y + self.bias
+
+    def apply_gated(self, x: Tensor, activation: Activation) -> Tensor:
+        gate, up = self.apply(x).chunk(2, dim=1)
+        return _activate(gate, activation) * up
+
+
+@dataclass(frozen=True, slots=True)
+class _Stack:
+    matrices: tuple[_Matrix, ...]
+    outputs: int
+    inputs: int
+
+
+class ReferenceOps:
+    """Implements `appliance.ops.interface.Ops`. With float32 activations KV is float16."""
+
+    name = "reference"
+
+    def __init__(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32):
+        self.device = torch.device(device)
+        self.dtype = dtype
+        self._kv_dtype = torch.float16 if dtype == torch.float32 else dtype
+
+    def pack(
+        self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False
+    ) -> _Matrix:
+        if isinstance(weight, Quantized):
+            outputs, inputs = weight.codes.shape
+            zeros = None if weight.zeros is None else weight.zeros.to(self.device)
+            codes, scales = weight.codes.to(self.device), weight.scales.to(self.device)
+            weight = Quantized(weight.format, codes, scales, zeros)
+        else:
+            outputs, inputs = weight.shape
+            weight = weight.to(self.device)
+        bias = None if bias is None else bias.to(self.device, torch.float32)
+        return _Matrix(weight, bias, outputs, inputs)
+
+    def pack_stack(self, weights: Sequence[Tensor | Quantized], *, gated: bool = False) -> Linear:
+        matrices = tuple(self.pack(weight) for weight in weights)
+        return _Stack(matrices, matrices[0].outputs, matrices[0].inputs)
+
+    def scratch_bytes(self, layer: Experts | DeltaNet, tokens: int) -> int:
+        return 0
+
+    def embed(
+        self, out: Tensor, table: Linear, history: Tensor, batch: Batch, scale: float
+    ) -> None:
+        assert isinstance(table, _Matrix)
+        real = batch.token_rows >= 0
+        out.zero_()
+        out[real] = table.rows(history[batch.token_rows[real], batch.positions[real]]) * scale
+
+    def add_norm(
+        self,
+        out: Tensor,
+        residual: Tensor,
+        delta: Tensor | None,
+        norm: Norm,
+        delta_norm: Norm | None = None,
+        scale: float = 1.0,
+    ) -> None:
+        if delta is not None:
+            residual.add_(_normalize(delta.float(), delta_norm)).mul_(scale)
+        out.copy_(_normalize(residual, norm))
+
+    def linear(self, out: Tensor, x: Tensor, weight: Linear) -> None:
+        assert isinstance(weight, _Matrix)
+        out.copy_(weight.apply(x))
+
+    def gated_linear(
+        self, out: Tensor, x: Tensor, weight: Linear, activation: Activation, scratch: Tensor
+    ) -> None:
+        assert isinstance(weight, _Matrix)
+        out.copy_(weight.apply_gated(x, activation))
+
+    def rope_store(self, qkv: Tensor, layer: Attention, cache: LayerCache, batch: Batch) -> None:
+        heads = qkv.unflatten(1, (-1, layer.head_size))
+        queries = heads[:, : layer.heads]
+        queries.copy_(_rotate(_normalize(queries.float(), layer.q_norm), layer, batch.positions))
+        if not layer.stores:
+            return
+        real = batch.token_rows >= 0
+        rows, positions = batch.token_rows[real], batch.positions[real]
+        keys, values = heads[real, layer.heads :].float().chunk(2, dim=1)
+        keys = _rotate(_normalize(keys, layer.k_norm), layer, positions)
+        pairs = torch.stack([keys, _normalize(values, layer.v_norm)], dim=1)
+        blocks = cache.table[rows, positions // BLOCK_TOKENS]
+        self._kv(layer, cache)[blocks, positions % BLOCK_TOKENS] = pairs.to(self._kv_dtype)
+
+    def attend(
+        self, out: Tensor, qkv: Tensor, layer: Attention, cache: LayerCache, batch: Batch
+    ) -> None:
+        out.zero_()
+        for span in _spans(batch):
+            start, tokens = span.length - span.count, slice(span.offset, span.offset + span.count)
+            window = layer.window or span.length
+            seen = torch.arange(max(0, start - window + 1), span.length, device=self.device)
+            blocks = cache.table[span.row, seen // BLOCK_TOKENS]
+            keys, values = self._kv(layer, cache)[blocks, seen % BLOCK_TOKENS].float().unbind(1)
+            queries = qkv[tokens, : layer.heads * layer.head_size].float()
+            queries = queries.unflatten(1, (layer.kv_heads, -1, layer.head_size))
+            scores = torch.einsum("tkgd,skd->kgts", queries, keys) * layer.scale
+            distance = torch.arange(start, span.length, device=self.device).unsqueeze(1) - seen
+            scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf)
+            out[tokens] = torch.einsum("kgts,skd->tkgd", scores.softmax(3), values).flatten(1)
+
+    def delta_net(
+        self,
+        out: Tensor,
+        x: Tensor,
+        gates: Tensor,
+        layer: DeltaNet,
+        cache: LayerCache,
+        batch: Batch,
+        scratch: Tensor,
+    ) -> None:
+        out.zero_()
+        for span in _spans(batch):
+            state = cache.blocks[int(cache.table[span.row, 0])].view(torch.float32)
+            if span.length == span.count:
+                state.zero_()
+            tokens = slice(span.offset, span.offset + span.count)
+            out[tokens] = _delta_rule(x[tokens].float(), gates[tokens], layer, state)
+
+    def mix_experts(
+        self,
+        out: Tensor,
+        x: Tensor,
+        scores: Tensor,
+        layer: Experts,
+        shared: Tensor | None,
+        batch: Batch,
+        scratch: Tensor,
+    ) -> None:
+        assert isinstance(layer.gate_up, _Stack)
+        assert isinstance(layer.down, _Stack)
+        routing = scores[:, : layer.count]
+        routing = routing.masked_fill(routing.isnan(), -torch.inf)
+        choices = routing.argsort(dim=1, descending=True, stable=True)[:, : layer.chosen]
+        weights = routing.softmax(1).gather(1, choices)
+        if layer.normalize:
+            weights /= weights.sum(1, keepdim=True)
+        if layer.scales is not None:
+            weights *= layer.scales[choices]
+        total = torch.zeros(out.shape, device=self.device)
+        for expert in set(choices.flatten().tolist()):
+            tokens, ranks = torch.where(choices == expert)
+            inner = layer.gate_up.matrices[expert].apply_gated(x[tokens], layer.activation)
+            total[tokens] += layer.down.matrices[expert].apply(inner) * weights[tokens, ranks, None]
+        if shared is not None:
+            total += scores[:, layer.count, None].sigmoid() * shared
+        out.copy_(total.masked_fill(batch.token_rows.unsqueeze(1) < 0, 0))
+
+    def gate(
+        self, out: Tensor, x: Tensor, gates: Tensor, activation: Activation | Literal["sigmoid"]
+    ) -> None:
+        out.copy_(x * _activate(gates.float(), activation))
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        logits.div_(cap).tanh_().mul_(cap)
+
+    def clear(self, x: Tensor) -> None:
+        x.zero_()
+
+    def take_columns(self, out: Tensor, x: Tensor, index: Tensor) -> None:
+        out.copy_(x[:, index])
+
+    def take(self, out: Tensor, x: Tensor, index: Tensor) -> None:
+        out.copy_(x[index])
+
+    def put(self, target: Tensor, index: Tensor, values: Tensor) -> None:
+        target[index] = values
+
+    def sample(self, logits: Tensor, history: Tensor, settings: RowSettings, draws: Draws) -> None:
+        sampler.sample(logits, history, settings, draws)
+
+    def _kv(self, layer: Attention, cache: LayerCache) -> Tensor:
+        """[blocks, tokens, key or value, kv_heads, head_size]"""
+        shape = (BLOCK_TOKENS, 2, layer.kv_heads, layer.head_size)
+        return cache.blocks.view(self._kv_dtype).unflatten(1, shape)
+
+
+def _spans(batch: Batch) -> Iterator[Span]:
+    """The sequences that have tokens, as the tensors have them."""
+    offsets, lengths = batch.offsets.tolist(), batch.lengths.tolist()
+    for index, row in enumerate(batch.rows.tolist()):
+        if count := offsets[index + 1] - offsets[index]:
+            yield Span(row, offsets[index], count, lengths[index])
+
+
+def _activate(x: Tensor, activation: Activation | Literal["sigmoid"]) -> Tensor:
+    match activation:
+        case "silu":
+            return functional.silu(x)
+        case "gelu_tanh":
+            return functional.gelu(x, approximate="tanh")
+        case "sigmoid":
+            return x.sigmoid()
+
+
+def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+
+
+def _rotate(heads: Tensor, layer: Attention, positions: Tensor) -> Tensor:
+    if layer.rope is None:
+        return heads
+    cos, sin = layer.rope[positions].unsqueeze(1).chunk(2, dim=2)
+    low, high, rest = heads.tensor_split([cos.shape[2], 2 * cos.shape[2]], dim=2)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
+
+
+def _delta_rule(x: Tensor, gates: Tensor, layer: DeltaNet, state: Tensor) -> Tensor:
+    """The outputs for the tokens of one sequence, whose flat `state` is updated."""
+    count, (taps, channels) = len(x), layer.taps.shape
+    shape = (layer.value_heads, layer.key_size, layer.value_size)
+    cells = layer.value_heads * layer.key_size * layer.value_size
+    memory = state[:cells].view(shape)
+    recent = state[cells : cells + (taps - 1) * channels].view(taps - 1, channels)
+
+    inputs = torch.cat([recent, x[:, :channels]])
+    recent.copy_(inputs[count:])
+    mixed = functional.silu((inputs.unfold(0, taps, 1) * layer.taps.T).sum(2))
+    key_channels = 2 * layer.key_heads * layer.key_size
+    units = mixed[:, :key_channels].unflatten(1, (-1, layer.key_size))
+    units = units * torch.rsqrt(units.square().sum(2, keepdim=True) + 1e-6)
+    queries, keys = units.repeat_interleave(layer.value_heads // layer.key_heads, 1).chunk(2, 1)
+    values = mixed[:, key_channels:].unflatten(1, (-1, layer.value_size))
+    b, a = gates.chunk(2, dim=1)
+    rates, kept = b.sigmoid(), torch.exp(layer.decay * functional.softplus(a + layer.decay_bias))
+
+    recalled = torch.empty_like(values)
+    for t in range(count):
+        memory *= kept[t, :, None, None]
+        error = values[t, :, None, :] - keys[t, :, None, :] @ memory
+        memory += keys[t, :, :, None] * (rates[t, :, None, None] * error)
+        recalled[t] = (queries[t, :, None, :] @ memory).squeeze(1) * layer.key_size**-0.5
+    return _normalize(recalled, layer.norm).flatten(1) * functional.silu(x[:, channels:])
