@@ -1,0 +1,56 @@
+"""Which tokens a draw may choose: those that the grammar allows, less stops before `min_tokens`."""
+
+import numpy as np
+
+from appliance.engine.sequence import Group, Sequence
+from appliance.engine.step import Constraint, ConstraintError, Mask
+
+
+def masks_for(sequence: Sequence, draft: list[int], vocab_size: int) -> list[Mask | None]:
+    """A mask for the next token, and one for after each token of the draft.
+
+    The list ends early where the rest of the draft cannot be accepted. Raises ConstraintError.
+    """
+    group = sequence.group
+    if sequence.constraint is None and group.grammar is not None:
+        sequence.constraint = group.grammar.fork()
+    constraint = sequence.constraint
+    early = len(group.request.prompt) + group.request.min_tokens - len(sequence.tokens)
+    mask = _mask(group, constraint, early > 0, vocab_size)
+    if not draft:
+        return [mask]
+
+    masks = [None if mask is None else mask.copy()]  # a constraint may reuse its buffer
+    try:
+        constraint = None if constraint is None else constraint.fork()
+        for token in draft:
+            if token in group.stops or (mask is not None and not _allows(mask, token)):
+                break
+            if constraint is not None:
+                constraint.advance(token)
+                if constraint.is_complete():
+                    break
+            mask = _mask(group, constraint, early > len(masks), vocab_size)
+            masks.append(None if mask is None else mask.copy())
+    except ConstraintError:
+        pass  # if the sequence does get that far, its own constraint fails there
+    return masks
+
+
+def _mask(group: Group, constraint: Constraint | None, early: bool, vocab_size: int) -> Mask | None:
+    allowed = None if constraint is None else constraint.mask()
+    if not early or not group.stops:
+        return allowed
+    if group.no_stops is None:
+        bits = np.zeros(-(-vocab_size // 32) * 32, np.bool_)
+        bits[:vocab_size] = True
+        bits[list(group.stops)] = False
+        group.no_stops = np.packbits(bits, bitorder="little").view(np.int32)
+    if allowed is None:
+        return group.no_stops
+    both = allowed & group.no_stops
+    return both if both.any() else allowed  # a grammar that has to end comes before min_tokens
+
+
+def _allows(mask: Mask, token: int) -> bool:
+    return bool(int(mask[token >> 5]) >> (token & 31) & 1)

@@ -1,0 +1,38 @@
+"""One kind of layer state in both tiers, and what a sequence needs of it to resume."""
+
+from appliance.engine.names import Name
+from appliance.engine.step import Pool
+from appliance.engine.tier import Tier
+from appliance.layout import BLOCK_TOKENS
+
+
+class Shelf:
+    """A boundary is a count of whole blocks: boundary b lies before position 16b.
+
+    Name i of a sequence stands for the KV of its block i, and for the recurrent state at boundary
+    i + 1.
+    """
+
+    def __init__(self, number: int, pool: Pool) -> None:
+        self.number = number
+        self.kind = pool.kind
+        self.device = Tier(pool.device_blocks)
+        self.host = Tier(pool.host_blocks)
+        self.arriving: dict[int, int] = {}  # device block: the load that is filling it
+
+    def first_needed(self, boundary: int) -> int:
+        """To go on from a boundary takes the names from this one up to the boundary."""
+        if self.kind.state == "window":
+            return max(0, boundary * BLOCK_TOKENS - self.kind.window + 1) // BLOCK_TOKENS
+        return max(0, boundary - 1) if self.kind.state == "recurrent" else 0
+
+    def first_missing(self, names: list[Name], boundary: int) -> int:
+        """The first name needed at a boundary that neither tier has, or else the boundary.
+
+        No boundary between the two can be resumed from, since each needs that name too.
+        """
+        device, host = self.device.index, self.host.index
+        for entry in range(self.first_needed(boundary), boundary):
+            if names[entry] not in device and names[entry] not in host:
+                return entry
+        return boundary

@@ -1,0 +1,34 @@
+"""Checks a request against the model, whatever the front has checked already."""
+
+from collections.abc import Collection
+
+from appliance.engine.step import Capacity
+from appliance.wire import Request
+
+
+def fault_in(request: Request, capacity: Capacity) -> str | None:
+    """Why a request cannot be served, or None. Decoding has checked the ranges in `wire`."""
+    length, vocab_size = len(request.prompt), capacity.vocab_size
+    if not length:
+        return "the prompt is empty"
+    if length + request.max_tokens > capacity.max_context:
+        return (
+            f"{length} prompt tokens and max_tokens of {request.max_tokens} exceed the context of "
+            f"{capacity.max_context} tokens"
+        )
+    fields: dict[str, Collection[int]] = {
+        "the prompt": request.prompt,
+        "stop_tokens": request.stop_tokens,
+        "logit_bias": request.sampling.logit_bias,
+    }
+    for field, tokens in fields.items():
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < vocab_size:
+                return f"token {token} in {field} is outside the vocabulary of {vocab_size} tokens"
+    if request.min_tokens > request.max_tokens:
+        return f"min_tokens of {request.min_tokens} exceeds max_tokens of {request.max_tokens}"
+    if request.min_tokens and len(set(request.stop_tokens)) == vocab_size:
+        return "min_tokens cannot be reached, since every token is a stop token"
+    if request.stable_length is not None and request.stable_length > length:
+        return f"stable_length of {request.stable_length} exceeds the prompt's {length} tokens"
+    return None
