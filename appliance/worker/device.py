@@ -60,6 +60,9 @@ class Device(Protocol):
         captured when it comes up.
         """
 
+    def device_buffer(self, size_bytes: int) -> Tensor:
+        """Flat uint8 device memory for a pool, with unspecified contents."""
+
     def host_buffer(self, size_bytes: int) -> Tensor:
         """Flat uint8 host memory, pinned where that matters, with unspecified contents."""
 

@@ -1,0 +1,35 @@
+"""Host memory on huge pages, which spare the kernels a TLB miss for every 4 KiB that they read."""
+
+import contextlib
+import mmap
+
+import torch
+from torch import Tensor
+
+HUGE_PAGE_BYTES = 2 << 20
+CHUNK_BYTES = 256 << 20
+ALIGNMENT_BYTES = 64
+
+
+def huge_pages(size_bytes: int) -> Tensor:
+    """Flat uint8 zeros, which take no memory until they are touched."""
+    pages = mmap.mmap(-1, size_bytes + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):  # advice that a kernel without huge pages refuses
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    memory = torch.frombuffer(pages, dtype=torch.uint8)
+    start = -memory.data_ptr() % HUGE_PAGE_BYTES
+    return memory[start : start + size_bytes]
+
+
+class Arena:
+    """Hands out weights back to back, so that small matrices share huge pages."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, size_bytes: int) -> Tensor:
+        if size_bytes > len(self._free):
+            self._free = huge_pages(max(size_bytes, CHUNK_BYTES))
+        taken = self._free[:size_bytes]
+        self._free = self._free[size_bytes + -size_bytes % ALIGNMENT_BYTES :]
+        return taken

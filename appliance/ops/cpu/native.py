@@ -1,0 +1,57 @@
+"""Picks the native module that this processor can run, and describes tensors to it."""
+
+import importlib
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from appliance.errors import ConfigError
+
+_AVX2 = frozenset({"avx2", "fma", "f16c"})
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"}
+# Best first, with the flags of /proc/cpuinfo that each needs.
+BUILDS = {
+    "avx512_bf16": _AVX512 | {"avx512_bf16"},
+    "avx512": _AVX512,
+    "avx2": _AVX2,
+    "neon": frozenset({"asimd", "asimddp"}),
+}
+
+Table = tuple[int, int, int, int]  # address, count, width, stride: see csrc/cpu/tensors.h
+ABSENT: Table = (0, 0, 0, 0)
+
+
+def runnable_builds() -> list[str]:
+    with Path("/proc/cpuinfo").open() as lines:
+        line = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    flags = set(line.split())
+    return [build for build, needs in BUILDS.items() if needs <= flags]
+
+
+def best_build() -> str:
+    for build in runnable_builds():
+        return build
+    raise ConfigError(
+        "engine.device: the CPU kernels need AVX2, or NEON with dot products, "
+        "and this processor has neither"
+    )
+
+
+def load_build(build: str) -> ModuleType:
+    if build not in runnable_builds():
+        raise ValueError(f"this processor cannot run the {build} kernels")
+    return importlib.import_module(f"appliance.ops._cpu_{build}")
+
+
+def describe(tensor: Tensor, dtype: torch.dtype) -> Table:
+    """A vector is a table of one row."""
+    shape, strides = tensor.shape, tensor.stride()
+    if tensor.dtype is not dtype or not tensor.is_cpu or not 1 <= len(shape) <= 2:
+        raise ValueError(f"expected a {dtype} vector or matrix on the CPU, not {tensor.type()}")
+    if strides[-1] != 1 and shape[-1] > 1 and tensor.numel():
+        raise ValueError(f"expected unit stride along the width, not {strides}")
+    if len(shape) == 1:
+        return tensor.data_ptr(), 1, shape[0], shape[0]
+    return tensor.data_ptr(), shape[0], shape[1], strides[0]

@@ -1,0 +1,123 @@
+"""From a model folder to an engine that has generated once."""
+
+import logging
+import time
+from pathlib import Path
+
+import torch
+
+from appliance.budget import MIB, step_tokens, usable_cores
+from appliance.config import EngineConfig
+from appliance.engine.loop import Engine
+from appliance.engine.sizing import tokens_held
+from appliance.errors import ConfigError
+from appliance.model.decoder import Decoder
+from appliance.model.weights import Weights, load_weights
+from appliance.ops.cpu import CpuOps
+from appliance.spec import ModelSpec, check_checkpoint, load_spec
+from appliance.wire import Launch, Ready, Request, Sampling
+from appliance.worker import selftest
+from appliance.worker.cpu_device import CpuDevice
+from appliance.worker.cuda_device import CudaDevice, cuda_available
+from appliance.worker.device import Device
+from appliance.worker.grammar import Grammars
+from appliance.worker.memory_plan import plan_memory, wanted_context, warm_up
+from appliance.worker.runner import Runner
+
+MIN_DRAWS = 256  # a step's logits: room for scoring prompts and for drafts
+PROGRESS_SECONDS = 5
+
+log = logging.getLogger(__name__)
+
+
+def boot(launch: Launch) -> tuple[Engine, Ready]:
+    folder = Path(launch.folder)
+    spec = load_spec(folder)
+    check_checkpoint(folder, spec)
+    wanted_context(spec, launch)  # refuses a bad one before the long load
+    speculate = launch.engine.speculation == "ngram"
+    if speculate and any(kind.state == "recurrent" for kind in spec.cache_kinds()):
+        raise ConfigError(
+            'engine.speculation = "ngram" cannot be used with this model, whose recurrent state '
+            'cannot take back a wrong guess: set it to "off"'
+        )
+    dtype: torch.dtype = getattr(
+        torch, spec.dtype if launch.model.dtype == "auto" else launch.model.dtype
+    )
+    device = open_device(launch.engine, dtype)
+    if device.asynchronous:
+        selftest.quick(device, spec)
+    runner = build_runner(device, spec, _load(launch, spec, device, dtype), launch)
+
+    grammars = Grammars(folder, spec.vocab_size)
+    _generate_once(Engine(runner, compile_grammar=grammars.compile, speculate=speculate))
+    ready = Ready(
+        device.name,
+        device.ops.name,
+        runner.capacity.max_context,
+        *tokens_held(runner.capacity.pools),
+    )
+    return Engine(runner, compile_grammar=grammars.compile, speculate=speculate), ready
+
+
+def open_device(engine: EngineConfig, dtype: torch.dtype) -> Device:
+    threads = engine.threads or usable_cores()
+    torch.set_num_threads(threads)
+    if engine.device != "cpu" and (engine.device != "auto" or cuda_available()):
+        return CudaDevice("cuda" if engine.device == "auto" else engine.device, dtype)
+    ops = CpuOps(threads)
+    log.info("running on the CPU", extra={"threads": threads, "build": ops.build})
+    return CpuDevice(ops)
+
+
+def build_runner(device: Device, spec: ModelSpec, weights: Weights, launch: Launch) -> Runner:
+    max_tokens = step_tokens(launch.engine, on_gpu=device.asynchronous)
+    max_draws = max(launch.engine.max_running, MIN_DRAWS)
+    decoder = Decoder(
+        spec,
+        weights,
+        device.ops,
+        max_tokens=max_tokens,
+        max_draws=max_draws,
+        max_context=wanted_context(spec, launch),
+    )
+    # From here on torch only copies, and its idle threads would spin against ours.
+    torch.set_num_threads(1)
+    capacity = plan_memory(device, decoder, spec, launch, max_tokens, max_draws)
+    runner = Runner(device, decoder, capacity)
+    if device.asynchronous:
+        warm_up(runner)
+    return runner
+
+
+def _load(launch: Launch, spec: ModelSpec, device: Device, dtype: torch.dtype) -> Weights:
+    quantization = launch.model.quantization
+    needed, free = spec.weight_bytes(quantization), device.free_bytes()
+    if needed > free:
+        raise ConfigError(
+            f"the weights take {needed // MIB} MiB and {device.name} has {free // MIB} MiB free: "
+            "use a smaller model, or set model.quantization"
+        )
+    began = logged = time.monotonic()
+
+    def progress() -> None:
+        nonlocal logged
+        if time.monotonic() - logged > PROGRESS_SECONDS:
+            logged = time.monotonic()
+            log.info("loading weights", extra={"seconds": round(logged - began)})
+
+    weights = load_weights(Path(launch.folder), spec, device.ops, dtype, quantization, progress)
+    seconds = round(time.monotonic() - began, 2)
+    log.info("weights loaded", extra={"weights_mib": needed // MIB, "seconds": seconds})
+    return weights
+
+
+def _generate_once(engine: Engine) -> None:
+    engine.receive(Request(id=0, prompt=[0, 1], max_tokens=2, sampling=Sampling(temperature=0)))
+    while engine.busy:
+        for output in engine.turn().outputs:
+            if output.error is not None:
+                raise ConfigError(
+                    f"the model fails its first generation ({output.error}): its weights may be "
+                    "damaged, or overflow model.dtype"
+                )

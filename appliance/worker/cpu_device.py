@@ -1,0 +1,50 @@
+"""The CPU as a device: everything is done by the time its call returns."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from appliance.budget import free_ram_bytes
+from appliance.ops.cpu import CpuOps
+from appliance.ops.cpu.arena import huge_pages
+from appliance.worker.device import Event
+
+
+class _Past:
+    def done(self) -> bool:
+        return True
+
+    def wait(self) -> None:
+        pass
+
+
+class _Immediate:
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source)
+
+    def record(self) -> Event:
+        return _Past()
+
+    def wait(self, event: Event) -> None:
+        pass
+
+
+class CpuDevice:
+    name = "cpu"
+    asynchronous = False
+    compute = to_host = from_host = _Immediate()
+
+    def __init__(self, ops: CpuOps) -> None:
+        self.ops = ops
+
+    def device_buffer(self, size_bytes: int) -> Tensor:
+        return huge_pages(size_bytes)
+
+    def host_buffer(self, size_bytes: int) -> Tensor:
+        return huge_pages(size_bytes)
+
+    def free_bytes(self) -> int:
+        return free_ram_bytes()
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        return self.ops.capture(work)

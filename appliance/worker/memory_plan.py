@@ -1,0 +1,116 @@
+"""Sizes the cache pools from what is left, so that memory runs out at start or never."""
+
+import gc
+import logging
+
+from msgspec.structs import replace
+
+from appliance.budget import MIB, cache_bytes, free_ram_bytes
+from appliance.engine.sizing import context_that_fits, plan_pools, tokens_held
+from appliance.engine.step import Capacity, Join, Pool, Step
+from appliance.errors import ConfigError
+from appliance.layout import BLOCK_TOKENS
+from appliance.model.decoder import Decoder
+from appliance.spec import ModelSpec
+from appliance.wire import MAX_TOP_LOGPROBS, Launch, Sampling
+from appliance.worker.device import Device
+from appliance.worker.runner import Runner
+
+# For what a warm-up cannot bring out: the allocator's rounding, and library kernels that load at
+# the first use of a shape.
+GPU_MARGIN_BYTES = 384 * MIB
+
+log = logging.getLogger(__name__)
+
+
+def wanted_context(spec: ModelSpec, launch: Launch) -> int:
+    context = launch.model.max_context or spec.max_context
+    if context > spec.max_context:
+        raise ConfigError(
+            f"model.max_context is {context}, but the model's own limit is {spec.max_context}"
+        )
+    if launch.engine.max_running * (context + 1) >= 2**31:
+        raise ConfigError(
+            "engine.max_running times model.max_context must stay under 2**31: lower one of them"
+        )
+    return context
+
+
+def plan_memory(
+    device: Device,
+    decoder: Decoder,
+    spec: ModelSpec,
+    launch: Launch,
+    max_tokens: int,
+    max_draws: int,
+) -> Capacity:
+    kinds, context = spec.cache_kinds(), wanted_context(spec, launch)
+    rows = launch.engine.max_running
+    trial_pools = tuple(Pool(kind, 1, 0) for kind in kinds)
+    trial = Capacity(trial_pools, spec.vocab_size, context, rows, max_tokens, max_draws)
+    ram_bytes, gpu_bytes = free_ram_bytes(), None
+    if device.asynchronous:
+        gpu_bytes = _free_beside(Runner(device, decoder, trial), device) - GPU_MARGIN_BYTES
+        gc.collect()  # the trial runner's buffers and graphs
+    else:
+        ram_bytes -= 4 * (max_draws * spec.vocab_size + rows * context)  # not yet touched
+    device_bytes, host_bytes = cache_bytes(launch.cache, ram_bytes=ram_bytes, gpu_bytes=gpu_bytes)
+
+    if launch.model.max_context is None:
+        fits = context_that_fits(kinds, device_bytes=device_bytes, max_step_tokens=max_tokens)
+        if BLOCK_TOKENS <= fits < context:
+            log.warning("context cut to fit", extra={"max_context": fits, "model_context": context})
+            context = fits
+    pools = plan_pools(
+        kinds,
+        device_bytes=device_bytes,
+        host_bytes=host_bytes,
+        max_context=context,
+        max_rows=rows,
+        max_step_tokens=max_tokens,
+    )
+    device_tokens, host_tokens = tokens_held(pools)
+    log.info(
+        "cache planned",
+        extra={
+            "max_context": context,
+            "device_mib": device_bytes // MIB,
+            "device_tokens": device_tokens,
+            "host_mib": host_bytes // MIB,
+            "host_tokens": host_tokens,
+        },
+    )
+    return replace(trial, pools=pools, max_context=context)
+
+
+def _free_beside(trial: Runner, device: Device) -> int:
+    warm_up(trial)
+    return device.free_bytes()
+
+
+def warm_up(runner: Runner) -> None:
+    """Runs the steps that need the most memory: the longest chunks, then the most rows.
+
+    No table has been filled yet, so they all compute nonsense in block 0.
+    """
+    capacity = runner.capacity
+    context, tokens = capacity.max_context, capacity.max_step_tokens
+    most_rows = min(capacity.max_rows, tokens)
+    sampling = Sampling(top_k=2, top_p=0.5, repetition_penalty=2)
+    for rows, deep in ((min(-(-tokens // context), most_rows), True), (most_rows, False)):
+        count = min(tokens // rows, context)
+        length = context if deep else count
+        runner.forward(
+            Step(
+                rows=list(range(rows)),
+                starts=[length - count] * rows,
+                counts=[count] * rows,
+                draws=[min(count, capacity.max_draws // rows)] * rows,
+                joins=[
+                    Join(row, [0] * length, length, sampling, 0, MAX_TOP_LOGPROBS)
+                    for row in range(rows)
+                ],
+            )
+        )
+        runner.sample({})
+        runner.collect()

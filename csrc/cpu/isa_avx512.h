@@ -1,0 +1,65 @@
+// The intrinsics behind vec.h for AVX-512 with VNNI, and with BF16 where the build has it.
+#pragma once
+
+// GCC 12 warns of the undefined values that its own intrinsics pass on purpose.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+namespace cpu {
+
+constexpr int kAccumulators = 24;     // vectors that a float tile may keep in registers
+constexpr int kIntAccumulators = 16;  // the same for an integer tile
+constexpr int kInt8Bias = 128;        // added to stored int8 weights: VNNI takes them unsigned
+
+INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE bool any(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
+
+template <class V>
+INLINE V permute(V value, Ints indices) {
+  return V(_mm512_permutexvar_ps(__m512i(indices), __m512(value)));
+}
+
+INLINE Vec load_half(const void* source) { return _mm512_cvtph_ps(load<__m256i>(source)); }
+
+INLINE void store_half(Half* target, Vec value) {
+  store(target, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+// Each float8 e4m3 divided by 256, which its bits give when moved into a float16.
+INLINE Vec load_fp8(const void* source) {
+  const __m256i moved = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(source)), 7);
+  return _mm512_cvtph_ps(_mm256_and_si256(moved, _mm256_set1_epi16(~0x4000)));
+}
+
+INLINE void store_bytes(int8_t* target, Ints value) {
+  store(target, _mm512_cvtepi32_epi8(__m512i(value)));
+}
+
+// Adds to each lane the products of its four stored int8 weights and four signed bytes.
+INLINE Ints dot_int8(Ints sum, Words weights, Ints bytes) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(bytes)));
+}
+
+// The same for weights from 0 to 15, at most eight times in a row; `widen_int4` gives the sums.
+INLINE Ints dot_int4(Ints sum, Words weights, Ints bytes) { return dot_int8(sum, weights, bytes); }
+INLINE Ints widen_int4(Ints sum) { return sum; }
+
+#if defined(__AVX512BF16__)
+#define CPU_HAS_BF16_DOT
+
+// Adds to each lane the products of its two pairs of bfloat16.
+INLINE Vec dot_bf16(Vec sum, Words a, Ints b) {
+  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+}
+
+INLINE void store_bf16(uint16_t* target, Vec value) { store(target, _mm512_cvtneps_pbh(value)); }
+#endif
+
+INLINE void relax() { _mm_pause(); }
+
+}  // namespace cpu

@@ -1,0 +1,211 @@
+// Cuts a matmul into tasks and tiles.
+#include "matmul.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "matmul_tiles.h"
+
+namespace cpu {
+namespace {
+
+int env(const char* name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }
+// With few rows the matmul waits for memory, and a core reads several streams faster than one.
+constexpr int kMaxStreams = 4;
+const int kStreams = env("STREAMS", 4);
+const int kPrefetchBytes = env("AHEAD", 1024);
+const int kBlockBytes = env("BLOCK", 256) << 10;  // of converted rows: half of a small L2 cache
+constexpr int kMinBlockRows = 48;  // with fewer, reading the weights again would cost more
+const int64_t kTaskBytes = env("TASK", 512) << 10;  // of weights, where memory is the limit
+constexpr int64_t kTaskProducts = 4 << 20;          // where arithmetic is
+
+template <class Kernel>
+constexpr int kMaxRows = Kernel::kTileVectors / 2;
+
+template <class Kernel>
+constexpr int max_streams(int rows) {
+  return std::min(kMaxStreams, kMaxRows<Kernel> / rows);
+}
+
+template <class Work>
+auto with_kernel(Format format, Work work) {
+  switch (format) {
+    case Format::kBf16:
+      return work(Bf16Kernel{});
+    case Format::kFp16:
+      return work(FloatKernel<Format::kFp16>{});
+    case Format::kFp8:
+      return work(FloatKernel<Format::kFp8>{});
+    case Format::kInt8:
+      return work(IntegerKernel<Format::kInt8>{});
+    case Format::kInt4:
+      return work(IntegerKernel<Format::kInt4>{});
+    default:
+      return work(IntegerKernel<Format::kInt4Zeros>{});
+  }
+}
+
+template <class Kernel, int... kIndex>
+constexpr auto tile_table(std::integer_sequence<int, kIndex...>) {
+  return std::array{
+      &Kernel::template multiply<kIndex / kMaxStreams + 1,
+                                 std::min(kIndex % kMaxStreams + 1,
+                                          max_streams<Kernel>(kIndex / kMaxStreams + 1))>...};
+}
+
+template <class Kernel>
+void multiply_tile(int rows, int streams, const Tile& tile) {
+  static constexpr auto kTiles =
+      tile_table<Kernel>(std::make_integer_sequence<int, kMaxRows<Kernel> * kMaxStreams>());
+  kTiles[(rows - 1) * kMaxStreams + streams - 1](tile);
+}
+
+// Scales one strip's sums, adds the bias, applies the gate and stores.
+void finish(const Matrix& m, Activation activation, int strip, const Vec* sums, int sums_stride,
+            Rows out, Share rows) {
+  int first[2], count[2];
+  Vec bias[2] = {};
+  for (int v = 0; v < 2; ++v) {
+    first[v] = m.first_output(strip, v);
+    count[v] = std::max(m.outputs - first[v], 0);
+    if (m.bias && count[v]) bias[v] = load_first(m.bias + first[v], count[v], 0);
+  }
+  const Vec scale = splat(m.scale);
+  for (int row = rows.begin; row < rows.end; ++row, sums += sums_stride) {
+    const Vec a = fma(sums[0], scale, bias[0]), b = fma(sums[1], scale, bias[1]);
+    if (m.gated) {
+      store(out[row] + first[0], (activation == Activation::kSilu ? silu(a) : gelu_tanh(a)) * b);
+    } else {
+      store_first(out[row] + first[0], a, count[0]);
+      store_first(out[row] + first[1], b, count[1]);
+    }
+  }
+}
+
+template <class Kernel>
+void multiply(const Matrix& m, Activation activation, const void* converted, Rows out, int first,
+              int end) {
+  const int64_t strip_bytes = m.strip_bytes();
+  const int row_tiles = ceil_div(out.count, kMaxRows<Kernel>);
+  Vec sums[Kernel::kTileVectors];
+  Tile tile{.groups = m.inputs / m.group, .group_chunks = m.group / kChunk, .sums = sums};
+
+  if (row_tiles == 1) {
+    // Each stream walks its own long run of strips.
+    const int run = ceil_div(end - first, std::min(kStreams, max_streams<Kernel>(out.count)));
+    tile.x = converted;
+    tile.stream_bytes = run * strip_bytes;
+    tile.ahead_step = kCacheLine;
+    for (int strip = first; strip < first + run; ++strip) {
+      const int streams = ceil_div(end - strip, run);
+      tile.weights = m.data + strip * strip_bytes;
+      tile.ahead = tile.weights + kPrefetchBytes;
+      multiply_tile<Kernel>(out.count, streams, tile);
+      for (int s = 0; s < streams; ++s) {
+        finish(m, activation, strip + s * run, sums + 2 * s, 2 * streams, out, {out.count, 1, 0});
+      }
+    }
+    return;
+  }
+
+  // A strip stays in the cache for all row tiles, and each prefetches its share of the next one.
+  tile.ahead_step = ceil_div(kCacheLine, row_tiles);
+  for (int strip = first; strip < end; ++strip) {
+    tile.weights = m.data + strip * strip_bytes;
+    for (int index = 0; index < row_tiles; ++index) {
+      const Share rows(out.count, row_tiles, index);
+      tile.x = static_cast<const Kernel::Chunk*>(converted) + rows.begin * (m.inputs / kChunk);
+      tile.ahead = tile.weights + strip_bytes + strip_bytes * index / row_tiles;
+      multiply_tile<Kernel>(rows.size(), 1, tile);
+      finish(m, activation, strip, sums, 2, out, rows);
+    }
+  }
+}
+
+// A task is some strips for one block of rows. Each thread converts the block for itself: that
+// costs less than another round of tasks would, and leaves it in the thread's own cache.
+class Linear final : public Op {
+ public:
+  Linear(Rows out, Rows x, const Matrix& matrix, Activation activation)
+      : out_(out),
+        x_(x),
+        m_(matrix),
+        activation_(activation),
+        blocks_(ceil_div(x.count, rows_per_block(matrix))) {}
+
+  int plan(int threads, Buffer&) override {
+    if (blocks_ == 0) return 0;
+    const int64_t products = int64_t{x_.count} / blocks_ * m_.outputs * m_.inputs;
+    const int wanted =
+        std::max(ceil_div(m_.size_bytes(), kTaskBytes), ceil_div(products, kTaskProducts));
+    // Long tasks, since the first strip of each is not prefetched; but enough to even out.
+    const int rounds = std::clamp(wanted / threads, 1, std::max(m_.strips() / threads / 8, 1));
+    parts_ = std::min(rounds * threads, m_.strips());
+    return blocks_ * parts_;
+  }
+
+  void run(int task, Worker& worker) override {
+    const int block = task / parts_;
+    const Share rows(x_.count, blocks_, block), strips(m_.strips(), parts_, task % parts_);
+    if (worker.holds != block) {
+      convert_rows(m_, part(x_, rows), nullptr, rows.size(), worker.scratch);
+      worker.holds = block;
+    }
+    multiply_strips(m_, activation_, worker.scratch.reserve<uint8_t>(0), part(out_, rows),
+                    strips.begin, strips.end);
+  }
+
+ private:
+  static Rows part(Rows all, Share rows) {
+    return {all[rows.begin], rows.size(), all.width, all.stride};
+  }
+
+  const Rows out_, x_;
+  const Matrix m_;
+  const Activation activation_;
+  const int blocks_;
+  int parts_ = 0;
+};
+
+}  // namespace
+
+int rows_per_block(const Matrix& matrix) {
+  return with_kernel(matrix.format, [&]<class Kernel>(Kernel) {
+    const int row_bytes = matrix.inputs / kChunk * sizeof(typename Kernel::Chunk);
+    return std::max(kBlockBytes / row_bytes, kMinBlockRows) / kMaxRows<Kernel> * kMaxRows<Kernel>;
+  });
+}
+
+const void* convert_rows(const Matrix& matrix, Rows x, const int32_t* picks, int count,
+                         Buffer& buffer) {
+  return with_kernel(matrix.format, [&]<class Kernel>(Kernel) -> const void* {
+    const int chunks = matrix.inputs / kChunk, row_tiles = ceil_div(count, kMaxRows<Kernel>);
+    auto* converted = buffer.reserve<typename Kernel::Chunk>(size_t{1} * count * chunks);
+    for (int index = 0; index < row_tiles; ++index) {
+      const Share rows(count, row_tiles, index);
+      for (int row = rows.begin; row < rows.end; ++row) {
+        const float* source = x[picks ? picks[row] : row];
+        auto* target = converted + rows.begin * chunks + row - rows.begin;
+        for (int chunk = 0; chunk < chunks; ++chunk) {
+          Kernel::convert(target[chunk * rows.size()], source + chunk * kChunk);
+        }
+      }
+    }
+    return converted;
+  });
+}
+
+void multiply_strips(const Matrix& matrix, Activation activation, const void* converted, Rows out,
+                     int first_strip, int end_strip) {
+  if (out.count == 0 || first_strip == end_strip) return;
+  with_kernel(matrix.format, [&]<class Kernel>(Kernel) {
+    multiply<Kernel>(matrix, activation, converted, out, first_strip, end_strip);
+  });
+}
+
+void add_linear(Program& program, Rows out, Rows x, const Matrix& matrix, Activation activation) {
+  program.push_back(std::make_unique<Linear>(out, x, matrix, activation));
+}
+
+}  // namespace cpu

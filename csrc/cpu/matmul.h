@@ -1,0 +1,26 @@
+// Activations times a packed matrix.
+#pragma once
+
+#include "matrix.h"
+
+namespace cpu {
+
+enum class Activation { kSilu, kGeluTanh };  // of a gated matrix
+
+// `out = x @ matrix.T + bias`, or for a gated matrix `activation(gate) * up`.
+void add_linear(Program& program, Rows out, Rows x, const Matrix& matrix, Activation activation);
+
+// The two halves of that, for one thread of an operator that cuts up the work in its own way.
+
+// How many rows to convert at a time, for them to stay in the cache.
+int rows_per_block(const Matrix& matrix);
+
+// Converts the rows `x[picks[i]]`, or with no `picks` all of `x`, to what the matrix multiplies.
+const void* convert_rows(const Matrix& matrix, Rows x, const int32_t* picks, int count,
+                         Buffer& buffer);
+
+// Computes the outputs of some strips for the `out.count` converted rows.
+void multiply_strips(const Matrix& matrix, Activation activation, const void* converted, Rows out,
+                     int first_strip, int end_strip);
+
+}  // namespace cpu

@@ -1,0 +1,248 @@
+// The innermost loops of the matmul: R rows of activations against S strips of weights.
+//
+// A kernel is a `Chunk` (32 activations of one row, in the form that it multiplies), `convert`,
+// which makes one, and `multiply`. Every output is summed by one lane in the order of its inputs,
+// whatever R and S are. That is what makes a row's result independent of its batch.
+#pragma once
+
+#include "matrix.h"
+
+namespace cpu {
+
+struct Tile {
+  const uint8_t* weights;  // the first strip
+  int64_t stream_bytes;    // from there to each further strip
+  const void* x;           // Chunk[inputs / kChunk][R]
+  int groups;
+  int group_chunks;
+  // The first strip's prefetch pointer, and how far it moves for each line of weights that is read.
+  const uint8_t* ahead;
+  int ahead_step;
+  Vec* sums;  // the result: [R][S][2]
+};
+
+// Reads S strips in step, and keeps the prefetches going.
+template <int S>
+class Streams {
+ public:
+  explicit Streams(const Tile& tile)
+      : weights_(tile.weights),
+        ahead_(tile.ahead),
+        stream_bytes_(tile.stream_bytes),
+        ahead_step_(tile.ahead_step) {}
+
+  // Vector `v` of the 2 * S, where a vector takes `vector_bytes`.
+  INLINE const uint8_t* at(int v, int vector_bytes) const {
+    return weights_ + v / 2 * stream_bytes_ + v % 2 * vector_bytes;
+  }
+
+  template <int kBytes>
+  INLINE void advance() {
+    constexpr int kLines = ceil_div(kBytes, kCacheLine);
+    UNROLL for (int line = 0; line < kLines; ++line) {
+      UNROLL for (int s = 0; s < S; ++s) __builtin_prefetch(ahead_ + s * stream_bytes_, 0, 2);
+      ahead_ += ahead_step_ / (kLines * kCacheLine / kBytes);
+    }
+    weights_ += kBytes;
+  }
+
+ private:
+  const uint8_t *weights_, *ahead_;
+  const int64_t stream_bytes_;
+  const unsigned ahead_step_;
+};
+
+constexpr int kHalfVectorBytes = kLanes * sizeof(Half);
+
+// Float32 activations against weights that are widened in registers.
+template <Format F>
+struct FloatKernel {
+  static constexpr int kTileVectors = kAccumulators;
+  using Chunk = float[kChunk];
+
+  static INLINE void convert(Chunk& chunk, const float* x) { std::memcpy(chunk, x, sizeof chunk); }
+
+  template <int R, int S>
+  static void multiply(const Tile& tile) {
+    constexpr int kPairBytes = 2 * kStripWidth * weight_bits(F) / 8;
+    Streams<S> streams(tile);
+    const Chunk* x = static_cast<const Chunk*>(tile.x);
+    Vec sums[R][2 * S] = {};
+    for (int group = 0; group < tile.groups; ++group) {
+      Vec scales[2 * S];
+      if constexpr (is_scaled(F)) {
+        UNROLL for (int v = 0; v < 2 * S; ++v) {
+          scales[v] = load_half(streams.at(v, kHalfVectorBytes)) * kFp8Factor;
+        }
+        streams.template advance<header_bytes(F)>();
+      }
+      for (int chunk = 0; chunk < tile.group_chunks; ++chunk, x += R) {
+        _Pragma("GCC unroll 1") for (int pair = 0; pair < kChunk; pair += 2) {
+          UNROLL for (int odd = 0; odd < 2; ++odd) {
+            Vec weights[2 * S];
+            UNROLL for (int v = 0; v < 2 * S; ++v) {
+              weights[v] = widen(streams, v, odd);
+              if constexpr (is_scaled(F)) weights[v] *= scales[v];
+            }
+            UNROLL for (int r = 0; r < R; ++r) {
+              const Vec value = splat(x[r][pair + odd]);
+              UNROLL for (int v = 0; v < 2 * S; ++v) sums[r][v] =
+                  fma(value, weights[v], sums[r][v]);
+            }
+            // Keeps the compiler from hoisting the second input's loads, for which it has no room.
+            asm volatile("" ::: "memory");
+          }
+          streams.template advance<kPairBytes>();
+        }
+      }
+    }
+    UNROLL for (int i = 0; i < R * 2 * S; ++i) tile.sums[i] = sums[i / (2 * S)][i % (2 * S)];
+  }
+
+  template <int S>
+  static INLINE Vec widen(const Streams<S>& streams, int v, int odd) {
+    if constexpr (F == Format::kBf16) {
+      const Words pairs = load<Words>(streams.at(v, sizeof(Words)));
+      return Vec(odd ? pairs & 0xffff0000u : pairs << 16);
+    } else if constexpr (F == Format::kFp16) {
+      return load_half(streams.at(v, kHalfVectorBytes) + odd * 2 * kHalfVectorBytes);
+    } else {
+      return load_fp8(streams.at(v, kLanes) + odd * kStripWidth);
+    }
+  }
+};
+
+#ifdef CPU_HAS_BF16_DOT
+// Activations rounded to bfloat16, as they are on a GPU: twice the products for each instruction.
+struct Bf16Kernel {
+  static constexpr int kTileVectors = kAccumulators;
+  using Chunk = uint16_t[kChunk];
+
+  static INLINE void convert(Chunk& chunk, const float* x) {
+    UNROLL for (int i = 0; i < kChunk; i += kLanes) store_bf16(chunk + i, load(x + i));
+  }
+
+  template <int R, int S>
+  static void multiply(const Tile& tile) {
+    Streams<S> streams(tile);
+    const Chunk* x = static_cast<const Chunk*>(tile.x);
+    Vec sums[R][2 * S] = {};
+    for (int chunk = 0; chunk < tile.group_chunks; ++chunk, x += R) {
+      _Pragma("GCC unroll 1") for (int pair = 0; pair < kChunk; pair += 2) {
+        Words weights[2 * S];
+        UNROLL for (int v = 0; v < 2 * S; ++v) {
+          weights[v] = load<Words>(streams.at(v, sizeof(Words)));
+        }
+        UNROLL for (int r = 0; r < R; ++r) {
+          const Ints values = splat_int(load<int32_t>(x[r] + pair));
+          UNROLL for (int v = 0; v < 2 * S; ++v) {
+            sums[r][v] = dot_bf16(sums[r][v], weights[v], values);
+          }
+        }
+        streams.template advance<2 * sizeof(Words)>();
+      }
+    }
+    UNROLL for (int i = 0; i < R * 2 * S; ++i) tile.sums[i] = sums[i / (2 * S)][i % (2 * S)];
+  }
+};
+#else
+using Bf16Kernel = FloatKernel<Format::kBf16>;
+#endif
+
+// Activations rounded to int8, with a scale for every 32, against integer weights.
+template <Format F>
+struct IntegerKernel {
+  static constexpr int kTileVectors = kIntAccumulators;
+  // What every stored weight is too high by. With zeros of its own, each output has its own.
+  static constexpr int kExcess = F == Format::kInt8   ? kInt8Bias
+                                 : F == Format::kInt4 ? kInt4Zero
+                                                      : 1;
+
+  struct Chunk {
+    int8_t codes[kChunk];
+    float scale;
+    int32_t correction;  // -kExcess * the sum of the codes
+  };
+
+  static INLINE void convert(Chunk& chunk, const float* x) {
+    Vec largest{}, poison{};
+    UNROLL for (int i = 0; i < kChunk; i += kLanes) {
+      largest = vmax(vabs(load(x + i)), largest);
+      poison += load(x + i) * 0.0f;  // NaN if any input is not finite
+    }
+    const float scale = lane_max(largest) / 127;
+    const float inverse = scale > std::numeric_limits<float>::min() ? 1 / scale : 0;
+    Ints total{};
+    UNROLL for (int i = 0; i < kChunk; i += kLanes) {
+      const Ints codes = round_to_int(load(x + i) * inverse);
+      store_bytes(chunk.codes + i, codes);
+      total += codes;
+    }
+    const bool finite = !any(poison != poison);
+    chunk.scale = finite ? scale : std::numeric_limits<float>::quiet_NaN();
+    chunk.correction = finite ? -kExcess * lane_sum(total) : 0;
+  }
+
+  template <int R, int S>
+  static void multiply(const Tile& tile) {
+    Streams<S> streams(tile);
+    const Chunk* x = static_cast<const Chunk*>(tile.x);
+    // The integer sums fill the registers, so the float ones stay in memory.
+    Vec* const sums = tile.sums;
+    UNROLL for (int i = 0; i < R * 2 * S; ++i) sums[i] = Vec{};
+    for (int group = 0; group < tile.groups; ++group) {
+      const Streams<S> header = streams;
+      streams.template advance<header_bytes(F)>();
+      for (int chunk = 0; chunk < tile.group_chunks; ++chunk, x += R) {
+        Ints dots[R][2 * S];
+        dot_chunk(dots, x, streams);
+        UNROLL for (int v = 0; v < 2 * S; ++v) {
+          const uint8_t* scales = header.at(v, kHalfVectorBytes);
+          const Vec scale = load_half(scales);
+          UNROLL for (int r = 0; r < R; ++r) {
+            Vec dot;
+            if constexpr (F == Format::kInt4Zeros) {
+              const Vec zeros = load_half(scales + 2 * kHalfVectorBytes);
+              dot = fma(zeros, splat(x[r].correction), to_float(widen_int4(dots[r][v])));
+            } else if constexpr (F == Format::kInt4) {
+              dot = to_float(widen_int4(dots[r][v]) + x[r].correction);
+            } else {
+              dot = to_float(dots[r][v]);
+            }
+            Vec& sum = sums[r * 2 * S + v];
+            sum = fma(dot, scale * x[r].scale, sum);
+          }
+        }
+      }
+    }
+  }
+
+  template <int R, int S>
+  static INLINE void dot_chunk(Ints (&dots)[R][2 * S], const Chunk* x, Streams<S>& streams) {
+    constexpr int kQuads = is_int4(F) ? 2 : 1;  // runs of four inputs in a step
+    UNROLL for (int r = 0; r < R; ++r) {
+      const Ints start = splat_int(F == Format::kInt8 && kInt8Bias ? x[r].correction : 0);
+      UNROLL for (int v = 0; v < 2 * S; ++v) dots[r][v] = start;
+    }
+    UNROLL for (int input = 0; input < kChunk; input += 4 * kQuads) {
+      UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+        Words weights[2 * S];
+        UNROLL for (int v = 0; v < 2 * S; ++v) {
+          weights[v] = load<Words>(streams.at(v, sizeof(Words)));
+          if constexpr (is_int4(F)) weights[v] = weights[v] >> 4 * quad & 0x0f0f0f0fu;
+        }
+        UNROLL for (int r = 0; r < R; ++r) {
+          const Ints bytes = splat_int(load<int32_t>(x[r].codes + input + 4 * quad));
+          UNROLL for (int v = 0; v < 2 * S; ++v) {
+            dots[r][v] = is_int4(F) ? dot_int4(dots[r][v], weights[v], bytes)
+                                    : dot_int8(dots[r][v], weights[v], bytes);
+            keep_in_register(dots[r][v]);
+          }
+        }
+      }
+      streams.template advance<2 * sizeof(Words)>();
+    }
+  }
+};
+
+}  // namespace cpu

@@ -1,0 +1,125 @@
+// Packing a matrix, and reading a row back.
+#include "matrix.h"
+
+#include <algorithm>
+
+namespace cpu {
+namespace {
+
+class Pack final : public Op {
+ public:
+  Pack(const Matrix& matrix, const Source& source) : m_(matrix), source_(source) {}
+
+  int plan(int, Buffer&) override { return m_.strips(); }
+
+  void run(int strip, Worker&) override {
+    uint8_t* target = m_.data + strip * m_.strip_bytes();
+    // The last strip's spare columns repeat the last output.
+    int64_t outputs[kStripWidth];
+    for (int column = 0; column < kStripWidth; ++column) {
+      const int output = m_.first_output(strip, column / kLanes) + column % kLanes;
+      outputs[column] = std::min(output, m_.outputs - 1);
+    }
+    for (int first = 0; first < m_.inputs; first += m_.group) {
+      if (is_scaled(m_.format)) pack_header(target, outputs, first / m_.group);
+      pack_weights(target + header_bytes(m_.format), outputs, first);
+      target += m_.group_bytes();
+    }
+  }
+
+ private:
+  void pack_header(uint8_t* target, const int64_t* outputs, int group) const {
+    float values[2 * kStripWidth];
+    for (int column = 0; column < kStripWidth; ++column) {
+      const int64_t index = outputs[column] * (m_.inputs / m_.group) + group;
+      values[column] = source_.scales[index] / m_.scale;
+      values[kStripWidth + column] = source_.zeros ? source_.zeros[index] : 0;
+    }
+    for (size_t i = 0; i < header_bytes(m_.format) / sizeof(Half); i += kLanes) {
+      store_half(reinterpret_cast<Half*>(target) + i, load(values + i));
+    }
+  }
+
+  void pack_weights(uint8_t* target, const int64_t* outputs, int first) const {
+    const auto same = [](auto bits) { return bits; };
+    switch (m_.format) {
+      case Format::kBf16:
+        return transpose<uint32_t, uint16_t>(target, outputs, first, same);
+      case Format::kFp16:
+        return transpose<uint16_t, uint16_t>(target, outputs, first, same);
+      case Format::kFp8:
+        return transpose<uint8_t, uint8_t>(target, outputs, first, same);
+      case Format::kInt8:
+        return transpose<uint32_t, uint8_t>(
+            target, outputs, first, [](uint32_t codes) { return codes ^ kInt8Bias * 0x01010101u; });
+      case Format::kInt4:
+      case Format::kInt4Zeros:
+        return transpose<uint64_t, uint8_t>(target, outputs, first, [](uint64_t codes) {
+          return static_cast<uint32_t>(codes | codes >> 32 << 4);
+        });
+    }
+  }
+
+  // Moves one group, a `Step` of `Weight`s for each column at a time.
+  template <class Step, class Weight, class Encode>
+  void transpose(uint8_t* target, const int64_t* outputs, int first, Encode encode) const {
+    const Weight* weights = static_cast<const Weight*>(source_.weights) + first;
+    const int64_t inputs = m_.inputs, group = m_.group;
+    for (int input = 0; input < group; input += sizeof(Step) / sizeof(Weight)) {
+      for (int column = 0; column < kStripWidth; ++column) {
+        const auto encoded = encode(load<Step>(weights + outputs[column] * inputs + input));
+        store(target, encoded);
+        target += sizeof encoded;
+      }
+    }
+  }
+
+  const Matrix m_;
+  const Source source_;
+};
+
+// The stored value of a group's weight, before its zero and scale.
+INLINE float code_at(Format format, const uint8_t* weights, int column, int input) {
+  const int vector = column / kLanes * kLanes, lane = column % kLanes;
+  switch (format) {
+    case Format::kBf16: {
+      const int index = (input / 2 * kStripWidth + column) * 2 + input % 2;
+      const uint32_t bits = uint32_t{load<uint16_t>(weights + 2 * index)} << 16;
+      return load<float>(&bits);
+    }
+    case Format::kFp16:
+      return load_half(weights + 2 * (input * kStripWidth + vector))[lane];
+    case Format::kFp8:
+      return load_fp8(weights + input * kStripWidth + vector)[lane] * kFp8Factor;
+    case Format::kInt8:
+      return int8_t(weights[(input / 4 * kStripWidth + column) * 4 + input % 4] ^ kInt8Bias);
+    default:
+      return weights[(input / 8 * kStripWidth + column) * 4 + input % 4] >> (input & 4) & 15;
+  }
+}
+
+}  // namespace
+
+void add_pack(Program& program, const Matrix& matrix, const Source& source) {
+  program.push_back(std::make_unique<Pack>(matrix, source));
+}
+
+void unpack_row(const Matrix& m, int output, float* row) {
+  const int column = output % kStripWidth;
+  const uint8_t* group = m.data + output / kStripWidth * m.strip_bytes();
+  const auto header = [&](int index) {
+    return load_half(group + index / kLanes * kLanes * sizeof(Half))[index % kLanes];
+  };
+  for (int first = 0; first < m.inputs; first += m.group, group += m.group_bytes()) {
+    const float scale = is_scaled(m.format) ? header(column) * m.scale : 1;
+    const float zero = m.format == Format::kInt4Zeros ? header(kStripWidth + column)
+                       : m.format == Format::kInt4    ? kInt4Zero
+                                                      : 0;
+    const uint8_t* weights = group + header_bytes(m.format);
+    for (int input = 0; input < m.group; ++input) {
+      row[first + input] = (code_at(m.format, weights, column, input) - zero) * scale;
+    }
+  }
+}
+
+}  // namespace cpu

@@ -1,0 +1,98 @@
+// The Python face of the CPU kernels. It trusts its caller, appliance/ops/cpu, to check shapes.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/tuple.h>
+
+#include "attention.h"
+#include "matmul.h"
+#include "rowwise.h"
+#include "sample.h"
+
+namespace nb = nanobind;
+using namespace cpu;
+
+// A tensor arrives as (address, count, width, stride), and an absent one as four zeros.
+template <class T>
+struct nb::detail::type_caster<Table<T>> {
+  NB_TYPE_CASTER(Table<T>, const_name("tuple[int, int, int, int]"))
+
+  bool from_python(handle source, uint32_t, cleanup_list*) noexcept {
+    std::tuple<uintptr_t, int, int, int64_t> fields;
+    if (!try_cast(source, fields)) return false;
+    const auto [address, count, width, stride] = fields;
+    value = {reinterpret_cast<T*>(address), count, width, stride};
+    return true;
+  }
+};
+
+namespace {
+
+using Indices = Table<int32_t>;
+using Bytes = Table<uint8_t>;
+
+void bind_arguments(nb::module_& m) {
+  nb::class_<Matrix>(m, "Matrix")
+      .def("__init__",
+           [](Matrix* self, int format, int outputs, int inputs, int group, bool gated,
+              float scale) {
+             new (self) Matrix{Format(format), outputs, inputs, group, gated, scale};
+           })
+      .def("size_bytes", &Matrix::size_bytes)
+      .def("place", [](Matrix& self, Bytes data, Rows bias) {
+        self.data = data.data;
+        self.bias = bias.data;
+      });
+  nb::class_<Norm>(m, "Norm").def(
+      "__init__", [](Norm* self, Rows weight, float eps) { new (self) Norm{weight.data, eps}; });
+  nb::class_<Batch>(m, "Batch")
+      .def("__init__", [](Batch* self, Indices rows, Indices offsets, Indices lengths,
+                          Indices token_rows, Indices positions) {
+        new (self) Batch{rows.width,   rows.data,       offsets.data,
+                         lengths.data, token_rows.data, positions.data};
+      });
+  nb::class_<LayerCache>(m, "LayerCache").def(nb::init<Bytes, Indices>());
+  nb::class_<Attention>(m, "Attention")
+      .def(nb::init<int, int, int, float, int, Rows, Norm, Norm, Norm, bool>());
+}
+
+void bind_program(nb::module_& m) {
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<>())
+      .def("pack",
+           [](Program& self, const Matrix& matrix, Bytes weights, Rows scales, Bytes zeros) {
+             add_pack(self, matrix, {weights.data, scales.data, zeros.data});
+           })
+      .def("embed", add_embed)
+      .def("add_norm", add_add_norm)
+      .def("linear",
+           [](Program& self, Rows out, Rows x, const Matrix& matrix, int activation) {
+             add_linear(self, out, x, matrix, Activation(activation));
+           })
+      .def("rope_store", add_rope_store)
+      .def("attend", add_attend)
+      .def("take", [](Program& self, Rows out, Rows x,
+                      Indices index) { add_take(self, out, x, index.data); })
+      .def("put",
+           [](Program& self, Indices target, Indices index, Indices values) {
+             add_put(self, target.data, index.data, values.data, index.width);
+           })
+      .def("sample",
+           [](Program& self, Rows logits, Indices history, Table<Settings> settings, Indices rows,
+              Indices positions, Indices mask_rows, Indices masks, Table<Result> results) {
+             add_sample(self, logits, history, settings.data,
+                        {rows.data, positions.data, mask_rows.data, masks, results.data});
+           });
+}
+
+}  // namespace
+
+// Programs are built in place and never copied.
+template <>
+struct nb::detail::is_copy_constructible<Program> : std::false_type {};
+
+NB_MODULE(MODULE_NAME, m) {
+  bind_arguments(m);
+  bind_program(m);
+  nb::class_<Pool>(m, "Pool")
+      .def(nb::init<int>())
+      .def("run", &Pool::run, nb::call_guard<nb::gil_scoped_release>());
+}

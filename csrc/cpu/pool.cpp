@@ -1,0 +1,113 @@
+// The thread pool's tickets and waits.
+#include "pool.h"
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <climits>
+#include <new>
+
+#include "vec.h"
+
+namespace cpu {
+namespace {
+
+// Long enough to span the scheduler's turn between two decode steps. After it a thread sleeps,
+// which frees its core for whichever thread it was waiting for.
+constexpr std::chrono::microseconds kSpinTime{300};
+constexpr int kSpinsPerClockRead = 32;
+
+}  // namespace
+
+void Buffer::grow(size_t size_bytes) {
+  size_bytes_ = (size_bytes + size_bytes / 4 + kCacheLine) / kCacheLine * kCacheLine;
+  data_.reset(std::aligned_alloc(kCacheLine, size_bytes_));
+  if (!data_) throw std::bad_alloc();
+}
+
+Pool::Pool(int threads) : thread_count_(threads) {
+  for (int index = 1; index < threads; ++index) {
+    threads_.emplace_back([this] {
+      Thread self;
+      work_until(stopping_, self);
+    });
+  }
+}
+
+Pool::~Pool() {
+  stopping_ = true;
+  announce();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+void Pool::run(const Program& program) {
+  program_ = &program;
+  next_op_ = 0;
+  program_done_ = false;
+  open_next(caller_);
+  work_until(program_done_, caller_);
+}
+
+void Pool::work_until(const std::atomic<bool>& done, Thread& self) {
+  for (;;) {
+    const uint32_t seen = changes_;
+    if (done) return;
+    if (!run_a_task(self)) wait_for_change(seen);
+  }
+}
+
+bool Pool::run_a_task(Thread& self) {
+  uint64_t ticket = drawn_;
+  do {
+    if (ticket >= issued_) return false;
+  } while (!drawn_.compare_exchange_weak(ticket, ticket + 1));
+  // The operator stays open until this task is counted as finished.
+  const uint64_t last = issued_;
+  if (self.first_ticket != first_ticket_) {
+    self.first_ticket = first_ticket_;
+    self.worker.holds = -1;
+  }
+  op_->run(ticket - first_ticket_, self.worker);
+  if (++finished_ == last) open_next(self);
+  return true;
+}
+
+void Pool::open_next(Thread& self) {
+  while (next_op_ < program_->size()) {
+    op_ = (*program_)[next_op_++].get();
+    const int tasks = op_->plan(thread_count_, shared_);
+    if (tasks == 1) {
+      self.worker.holds = -1;
+      op_->run(0, self.worker);
+    } else if (tasks > 1) {
+      first_ticket_ = issued_;
+      issued_ = first_ticket_ + tasks;
+      return announce();
+    }
+  }
+  program_done_ = true;
+  announce();
+}
+
+void Pool::wait_for_change(uint32_t seen) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  do {
+    for (int spin = 0; spin < kSpinsPerClockRead; ++spin) {
+      if (changes_.load(std::memory_order_relaxed) != seen) return;
+      relax();
+    }
+  } while (std::chrono::steady_clock::now() < deadline);
+  ++sleepers_;
+  syscall(SYS_futex, &changes_, FUTEX_WAIT_PRIVATE, seen, nullptr, nullptr, 0);
+  --sleepers_;
+}
+
+void Pool::announce() {
+  ++changes_;
+  if (sleepers_ > 0)
+    syscall(SYS_futex, &changes_, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
+}
+
+}  // namespace cpu

@@ -1,0 +1,107 @@
+// Runs a list of operators in one parallel region.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <thread>
+#include <vector>
+
+namespace cpu {
+
+// Aligned memory that only grows. Growing drops its contents.
+class Buffer {
+ public:
+  template <class T>
+  T* reserve(size_t count) {
+    if (count * sizeof(T) > size_bytes_) grow(count * sizeof(T));
+    return static_cast<T*>(data_.get());
+  }
+
+ private:
+  struct Free {
+    void operator()(void* data) const { std::free(data); }
+  };
+  void grow(size_t size_bytes);
+
+  std::unique_ptr<void, Free> data_;
+  size_t size_bytes_ = 0;
+};
+
+// What one thread keeps between tasks.
+struct Worker {
+  Buffer scratch;
+  // For an operator to note what it has left in `scratch`. It is -1 at a thread's first task of
+  // each operator.
+  int64_t holds = -1;
+};
+
+// One operator with its arguments. Its tasks run in any order on any threads, after all tasks of
+// the operator before it. A result must not depend on how `plan` cuts the work.
+class Op {
+ public:
+  virtual ~Op() = default;
+  // Runs alone, just before the tasks, and returns their number. `shared` is for all threads, and
+  // keeps its contents into the next operator.
+  virtual int plan(int threads, Buffer& shared) = 0;
+  virtual void run(int task, Worker& worker) = 0;
+};
+
+using Program = std::vector<std::unique_ptr<Op>>;
+
+constexpr int ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Part `index` of `total` things that are cut into `parts` nearly equal runs.
+struct Share {
+  Share(int total, int parts, int index)
+      : begin(int64_t{total} * index / parts), end(int64_t{total} * (index + 1) / parts) {}
+  int size() const { return end - begin; }
+  int begin, end;
+};
+
+// There is no barrier: threads draw numbered tickets, and whoever finishes an operator's last task
+// opens the next operator. A thread that the system has put aside holds up nobody unless it is in
+// the middle of a task.
+class Pool {
+ public:
+  explicit Pool(int threads);
+  ~Pool();
+  // The caller is one of the threads. One call at a time.
+  void run(const Program& program);
+
+ private:
+  struct Thread {
+    Worker worker;
+    uint64_t first_ticket = UINT64_MAX;  // of the operator that it last worked on
+  };
+
+  void work_until(const std::atomic<bool>& done, Thread& self);
+  bool run_a_task(Thread& self);
+  void open_next(Thread& self);
+  void wait_for_change(uint32_t seen);
+  void announce();
+
+  // Written only by the thread that opens an operator, while no task runs.
+  const Program* program_ = nullptr;
+  size_t next_op_ = 0;
+  Op* op_ = nullptr;
+  uint64_t first_ticket_ = 0;
+  Buffer shared_;
+
+  // Tickets count up for the life of the pool, so a late thread cannot take a stale one.
+  alignas(64) std::atomic<uint64_t> issued_{0};
+  std::atomic<uint64_t> drawn_{0};
+  std::atomic<uint64_t> finished_{0};
+  std::atomic<uint32_t> changes_{0};  // a futex
+  std::atomic<int> sleepers_{0};
+  std::atomic<bool> program_done_{true};
+  std::atomic<bool> stopping_{false};
+
+  alignas(64) const int thread_count_;
+  Thread caller_;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace cpu

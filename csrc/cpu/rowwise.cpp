@@ -1,0 +1,60 @@
+// Embedding, norms and moves.
+#include "rowwise.h"
+
+#include <cmath>
+
+namespace cpu {
+
+float inverse_rms(const float* x, int width, float eps) {
+  Vec squares{};
+  for (int i = 0; i < width; i += kLanes) squares = fma(load(x + i), load(x + i), squares);
+  return 1 / std::sqrt(lane_sum(squares) / width + eps);
+}
+
+void rms_norm(float* out, const float* x, int width, Norm norm) {
+  const float factor = inverse_rms(x, width, norm.eps);
+  for (int i = 0; i < width; i += kLanes) {
+    store(out + i, load(x + i) * factor * load(norm.weight + i));
+  }
+}
+
+void add_embed(Program& program, Rows out, const Matrix& table, Table<int32_t> history,
+               const Batch& batch, float scale) {
+  add_rowwise(program, out.count, out.width, [=](int token) {
+    float* target = out[token];
+    const int row = batch.token_rows[token];
+    if (row < 0) return static_cast<void>(std::fill_n(target, out.width, 0.0f));
+    unpack_row(table, history[row][batch.positions[token]], target);
+    for (int i = 0; i < out.width; i += kLanes) store(target + i, load(target + i) * scale);
+  });
+}
+
+void add_add_norm(Program& program, Rows out, Rows residual, Rows delta, Norm norm, Norm delta_norm,
+                  float scale) {
+  add_rowwise(program, out.count, out.width, [=](int token) {
+    float* sum = residual[token];
+    if (delta) {
+      const float* change = delta[token];
+      if (delta_norm.weight) {
+        rms_norm(out[token], change, out.width, delta_norm);
+        change = out[token];
+      }
+      for (int i = 0; i < out.width; i += kLanes) {
+        store(sum + i, (load(sum + i) + load(change + i)) * scale);
+      }
+    }
+    rms_norm(out[token], sum, out.width, norm);
+  });
+}
+
+void add_take(Program& program, Rows out, Rows x, const int32_t* index) {
+  add_rowwise(program, out.count, out.width,
+              [=](int row) { std::copy_n(x[index[row]], out.width, out[row]); });
+}
+
+void add_put(Program& program, int32_t* target, const int32_t* index, const int32_t* values,
+             int count) {
+  add_rowwise(program, count, 1, [=](int i) { target[index[i]] = values[i]; });
+}
+
+}  // namespace cpu

@@ -1,0 +1,151 @@
+// The vector type that every kernel is written against, as wide as one register of this build.
+//
+// Arithmetic, shifts, comparisons and ?: come from the compiler's vector extension. An isa_*.h adds
+// the few operations that need an intrinsic. Nothing here is contracted or reordered (the build
+// sets -ffp-contract=off), so a value depends only on the operations that a kernel spells out.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+#include <limits>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace cpu {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Half = uint16_t;  // the bits of an IEEE float16
+
+constexpr int kCacheLine = 64;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kMaxHalf = 65504.0f;
+
+template <class T = Vec>
+INLINE T load(const void* source) {
+  T value;
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* target, T value) {
+  std::memcpy(target, &value, sizeof value);
+}
+
+INLINE Vec splat(float value) { return value - Vec{}; }
+INLINE Ints splat_int(int32_t value) { return value - Ints{}; }
+INLINE Vec to_float(Ints value) { return __builtin_convertvector(value, Vec); }
+
+}  // namespace cpu
+
+#if defined(__AVX512F__)
+#include "isa_avx512.h"
+#elif defined(__AVX2__)
+#include "isa_avx2.h"
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include "isa_neon.h"
+#else
+#error "The CPU kernels need AVX2, AVX-512, or NEON with the dot product extension."
+#endif
+
+namespace cpu {
+
+INLINE Vec vmax(Vec a, Vec b) { return a > b ? a : b; }  // b if either is NaN
+INLINE Vec vmin(Vec a, Vec b) { return a < b ? a : b; }
+INLINE Vec vabs(Vec a) { return Vec(Words(a) & 0x7fffffffu); }
+
+// Pins a running sum, so that the compiler does not reorder an unrolled loop until it spills.
+template <class V>
+INLINE void keep_in_register(V& value) {
+#if defined(__aarch64__)
+  asm volatile("" : "+w"(value));
+#else
+  asm volatile("" : "+v"(value));
+#endif
+}
+
+// 0, 1, 2, ...
+INLINE Ints lane_indices() {
+  Ints indices;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) indices[lane] = lane;
+  return indices;
+}
+
+// Folds the lanes in a fixed tree.
+template <class V, class Combine>
+INLINE auto fold(V value, Combine combine) {
+  UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    value = combine(value, permute(value, lane_indices() ^ distance));
+  }
+  return value[0];
+}
+
+template <class V>
+INLINE auto lane_sum(V value) {
+  return fold(value, [](V a, V b) { return a + b; });
+}
+
+INLINE float lane_max(Vec value) {
+  return fold(value, [](Vec a, Vec b) { return vmax(a, b); });
+}
+
+// The first `count` floats at `source`, then `fill`.
+INLINE Vec load_first(const float* source, int count, float fill) {
+  if (count >= kLanes) return load(source);
+  Vec value = splat(fill);
+  std::memcpy(&value, source, count * sizeof(float));
+  return value;
+}
+
+INLINE void store_first(float* target, Vec value, int count) {
+  if (count >= kLanes) return store(target, value);
+  std::memcpy(target, &value, count * sizeof(float));
+}
+
+// Beyond float16's range a value saturates. NaN stays NaN.
+INLINE void store_half_saturated(Half* target, Vec value) {
+  store_half(target, vmin(splat(kMaxHalf), vmax(splat(-kMaxHalf), value)));
+}
+
+// Adding this leaves the nearest integer in a small float's lowest bits.
+constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23
+
+INLINE Ints round_to_int(Vec value) { return Ints(value + kRounder) - Ints(splat(kRounder)); }
+
+// e^x to about two units in the last place; exactly 1 at 0, and 0 below -87.
+INLINE Vec vexp(Vec x) {
+  constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  const Vec clamped = vmin(splat(88.0f), x);
+  const Vec rounded = fma(clamped, splat(kLog2E), splat(kRounder));
+  const Vec power = rounded - kRounder;
+  const Vec rest = fma(power, splat(-kLn2Low), fma(power, splat(-kLn2High), clamped));
+  Vec series = splat(1.0f / 720);
+  UNROLL for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = fma(series, rest, splat(term));
+  }
+  const Vec scale = Vec((Words(rounded) + 127) << 23);
+  return x < -87.0f ? Vec{} : series * scale;
+}
+
+INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + vexp(-x)); }
+INLINE Vec silu(Vec x) { return x / (1.0f + vexp(-x)); }
+
+// 0.5 * (1 + tanh(y)) is sigmoid(2 * y).
+INLINE Vec gelu_tanh(Vec x) {
+  constexpr float kTwoSqrt2OverPi = 1.59576912f;
+  return x * sigmoid(kTwoSqrt2OverPi * fma(0.044715f * x * x, x, x));
+}
+
+}  // namespace cpu
