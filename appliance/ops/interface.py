@@ -76,7 +76,7 @@ class Experts:
     """Gated MLPs, of which each token takes the `chosen` with its highest scores.
 
     Among equal scores the lower expert wins, and NaN counts as the lowest score. An expert's weight
-    is the softmax over the chosen scores if `normalize`, else over all, times its entry in `scales`.
+    is the softmax over the chosen scores if `normalize`, else over all, times its `scales` entry.
     """
 
     gate_up: Linear  # from `pack_stack`: [count, 2 * width, hidden]

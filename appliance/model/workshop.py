@@ -1,0 +1,81 @@
+"""What the blocks of one decoder share: operators, weights, RoPE tables and activation buffers."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from appliance.model.weights import Weights
+from appliance.ops.interface import Activation, DeltaNet, Experts, Norm, Ops
+from appliance.spec.blocks import MatrixSpec, NormSpec, RopeSpec
+
+# Gives the `[tokens, width]` view of a buffer for a number of tokens.
+Buffer = Callable[[int], Tensor]
+
+_ROPE_CHUNK = 4096  # positions at a time, to keep the temporaries small
+
+
+class Workshop:
+    """Blocks reserve buffers by name while they are built, and `allocate` then makes them all.
+
+    Buffers of one name and type are the same memory, since blocks run one after the other.
+    """
+
+    def __init__(self, weights: Weights, ops: Ops, max_tokens: int, max_context: int) -> None:
+        self.weights, self.ops = weights, ops
+        self._max_tokens, self._max_context = max_tokens, max_context
+        self._sizes: dict[tuple[str, torch.dtype], int] = {}
+        self._memory: dict[tuple[str, torch.dtype], Tensor] = {}
+        self._ropes: dict[RopeSpec, Tensor] = {}
+
+    def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Buffer:
+        key = self._reserve(name, dtype or self.ops.dtype, self._max_tokens * width)
+        return lambda tokens: self._memory[key].as_strided((tokens, width), (width, 1))
+
+    def scratch(self, layer: Experts | DeltaNet) -> Callable[[], Tensor]:
+        key = self._reserve("scratch", torch.uint8, self.ops.scratch_bytes(layer, self._max_tokens))
+        return lambda: self._memory[key]
+
+    def allocate(self) -> None:
+        for (name, dtype), size in self._sizes.items():
+            self._memory[name, dtype] = torch.empty(size, dtype=dtype, device=self.ops.device)
+
+    def norm(self, spec: NormSpec | None) -> Norm | None:
+        return None if spec is None else self.weights.norm(spec)
+
+    def rope(self, spec: RopeSpec) -> Tensor:
+        if spec not in self._ropes:
+            frequencies = torch.tensor(spec.frequencies, dtype=torch.float32)
+            table = torch.empty(self._max_context, 2 * len(frequencies), device=self.ops.device)
+            for positions in torch.arange(self._max_context).split(_ROPE_CHUNK):
+                angles = positions.unsqueeze(1) * frequencies  # float32, as in training
+                values = torch.cat([angles.cos(), angles.sin()], dim=1) * spec.magnitude
+                table[int(positions[0]) :][: len(values)].copy_(values)
+            self._ropes[spec] = table
+        return self._ropes[spec]
+
+    def _reserve(self, name: str, dtype: torch.dtype, size: int) -> tuple[str, torch.dtype]:
+        self._sizes[name, dtype] = max(size, self._sizes.get((name, dtype), 0))
+        return name, dtype
+
+
+class Matmul:
+    """One matrix, and the reordering of its input that some quantized checkpoints need."""
+
+    def __init__(self, shop: Workshop, spec: MatrixSpec) -> None:
+        self._ops = shop.ops
+        self._packed, self._order = shop.weights.matrices[spec]
+        self._ordered = shop.buffer("ordered", 0 if self._order is None else spec.inputs)
+
+    def __call__(self, out: Tensor, x: Tensor) -> None:
+        self._ops.linear(out, self._input(x), self._packed)
+
+    def gated(self, out: Tensor, x: Tensor, activation: Activation, scratch: Tensor) -> None:
+        self._ops.gated_linear(out, self._input(x), self._packed, activation, scratch)
+
+    def _input(self, x: Tensor) -> Tensor:
+        if self._order is None:
+            return x
+        ordered = self._ordered(x.shape[0])
+        self._ops.take_columns(ordered, x, self._order)
+        return ordered

@@ -1,0 +1,99 @@
+"""ModelSpec: a whole model, and the memory that its weights and its cache take."""
+
+import math
+from typing import Literal
+
+from msgspec import Struct
+
+from appliance.config import Quantization
+from appliance.errors import ConfigError
+from appliance.layout import CacheKind
+from appliance.spec.blocks import (
+    AttentionSpec,
+    BlockSpec,
+    DeltaNetSpec,
+    LayerEmbeddingSpec,
+    MatrixSpec,
+    NormSpec,
+    VectorSpec,
+    tensors,
+)
+from appliance.spec.formats import Format
+
+# Codes and scales together, as `appliance.model.quantize` makes them.
+_BYTES_PER_WEIGHT = {"none": 2.0, "int8": 1 + 4 / 128, "int4": 0.5 + 2 / 32}
+
+
+class CachePlace(Struct, frozen=True):
+    """Where a block's state lies in each block of a pool."""
+
+    kind: int  # an index into `ModelSpec.cache_kinds()`
+    offset: int
+    size: int
+
+
+class ModelSpec(Struct, frozen=True, kw_only=True):
+    family: str
+    vocab_size: int
+    hidden_size: int
+    max_context: int
+    dtype: Literal["bfloat16", "float16"]
+    embedding: MatrixSpec
+    embedding_scale: float
+    layer_embedding: LayerEmbeddingSpec | None
+    blocks: tuple[BlockSpec, ...]
+    norm: NormSpec
+    head: MatrixSpec | None  # None: it is the embedding
+    logit_cap: float  # 0 is none
+    format: Format | None  # of a checkpoint that is already quantized
+
+    def cache_kinds(self) -> tuple[CacheKind, ...]:
+        return self.cache_layout()[0]
+
+    def cache_layout(self) -> tuple[tuple[CacheKind, ...], dict[int, CachePlace]]:
+        """The kinds (full, window, recurrent), and the place of each block that has state."""
+        members: dict[tuple[Literal["full", "window", "recurrent"], int], dict[int, int]] = {}
+        for index, block in enumerate(self.blocks):
+            match block.body:
+                case AttentionSpec(borrows=None, window=window, block_bytes=size):
+                    members.setdefault(("window" if window else "full", window), {})[index] = size
+                case DeltaNetSpec(block_bytes=size):
+                    members.setdefault(("recurrent", 0), {})[index] = size
+        kinds: list[CacheKind] = []
+        places = {}
+        for state, window in sorted(members, key=lambda key: (key[0] == "recurrent", key[1])):
+            offset = 0
+            for index, size in members[state, window].items():
+                places[index] = CachePlace(len(kinds), offset, size)
+                offset += size
+            kinds.append(CacheKind(state, offset, window))
+        for index, block in enumerate(self.blocks):
+            if isinstance(block.body, AttentionSpec) and block.body.borrows is not None:
+                places[index] = places[block.body.borrows]
+        return tuple(kinds), places
+
+    def precision(self, matrix: MatrixSpec, quantization: Quantization) -> Quantization:
+        """What `model.quantization` does to one matrix."""
+        if quantization == "none":
+            return "none"
+        if self.format is not None:
+            raise ConfigError(
+                f'model.quantization = "{quantization}" cannot be applied to a checkpoint that is '
+                f'already quantized ({self.format.name}); set it to "none"'
+            )
+        if matrix.role == "scores":
+            return "none"
+        return "int8" if matrix.role == "vocabulary" else quantization
+
+    def weight_bytes(self, quantization: Quantization) -> int:
+        """What the loaded weights take, to within a few percent."""
+        total = 0.0
+        for leaf in tensors(self):
+            if isinstance(leaf, VectorSpec):
+                total += 4 * math.prod(leaf.shape)
+                continue
+            each = _BYTES_PER_WEIGHT[self.precision(leaf, quantization)]
+            if self.format and leaf.role == "body" and self.format.covers(leaf.sources[0].module):
+                each = self.format.bytes_per_weight
+            total += each * leaf.outputs * leaf.inputs
+        return round(total)

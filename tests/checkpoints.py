@@ -1,0 +1,207 @@
+"""Tiny random checkpoints of every family, saved by transformers, that a whole server can load.
+
+    folder = save_checkpoint(tmp_path / "model", "gemma3", num_hidden_layers=6)
+    expected = reference_logprobs(folder, tokens)
+
+Every weight is exact in both bfloat16 and float16. The tokenizer has one token for each byte, whose
+id is the byte, and then MARKERS.
+"""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+MARKERS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+END_OF_TEXT, TURN_START, TURN_END = range(256, 259)
+VOCAB_SIZE = 272  # as in real checkpoints, a little more than the tokenizer has
+WINDOW = 40
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+_COMMON = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 4096,
+    "bos_token_id": END_OF_TEXT,
+    "eos_token_id": TURN_END,
+    "pad_token_id": END_OF_TEXT,
+}
+_EXPERTS = {"num_experts": 8, "moe_intermediate_size": 64}
+_GEMMA = {"num_hidden_layers": 6, "num_attention_heads": 2, "sliding_window": WINDOW}
+_GEMMA4 = _GEMMA | {
+    "head_dim": 256,
+    "final_logit_softcapping": 30.0,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
+_QWEN35 = {
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [11, 11, 10],
+        "mrope_interleaved": True,
+    },
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+# By name: the model type and its settings. From Qwen3-MoE on, the layer patterns and the head sizes
+# are those of the published models.
+FAMILIES = {
+    "llama": ("llama", {"num_attention_heads": 2}),
+    "llama3": ("llama", {"rope_parameters": _LLAMA3_ROPE}),
+    "smollm2": ("llama", {"tie_word_embeddings": True}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4}),
+    "mistral": ("mistral", {"sliding_window": WINDOW}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _EXPERTS | {"head_dim": 128, "num_experts_per_tok": 3, "norm_topk_prob": True},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        _GEMMA
+        | {
+            "head_dim": 256,
+            "num_key_value_heads": 1,
+            "query_pre_attn_scalar": 168,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+    ),
+    "gemma4": ("gemma4_text", _GEMMA4),
+    "gemma4_moe": (
+        "gemma4_text",
+        _GEMMA4 | _EXPERTS | {"enable_moe_block": True, "top_k_experts": 3},
+    ),
+    "gemma4_edge": (  # as E2B and E4B
+        "gemma4_text",
+        _GEMMA4
+        | {
+            "num_hidden_layers": 10,
+            "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 2,
+            "num_key_value_heads": 1,
+            "attention_k_eq_v": False,
+            "num_kv_shared_layers": 5,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 32,
+            "vocab_size_per_layer_input": VOCAB_SIZE,
+        },
+    ),
+    "qwen3_5": ("qwen3_5_text", _QWEN35),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        _QWEN35 | _EXPERTS | {"num_experts_per_tok": 3, "shared_expert_intermediate_size": 96},
+    ),
+}
+
+
+def make_config(family="llama", **overrides):
+    model_type, settings = FAMILIES[family]
+    settings = json.loads(json.dumps(_COMMON | settings | overrides))  # transformers edits them
+    return transformers.AutoConfig.for_model(model_type, **settings)
+
+
+def make_model(family="llama", *, seed=0, **overrides):
+    """A float32 model of transformers. `overrides` are keys of its config."""
+    model = transformers.AutoModelForCausalLM.from_config(make_config(family, **overrides))
+    return randomize(model, seed)
+
+
+def randomize(model, seed=0):
+    """Gives every tensor values that matter, where transformers leaves many at zero or one."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in sorted(model.state_dict().items()):
+        if not tensor.is_floating_point():
+            continue
+        noise = torch.randn(tensor.shape, generator=generator)
+        if name.endswith(("A_log", "dt_bias")):
+            values = noise - 2  # memories from a few tokens to hundreds
+        elif tensor.ndim <= 1:
+            values = tensor.mean().round() + 0.2 * noise
+            if ".q_norm." in name and "gemma4" in model.config.model_type:
+                values /= 8  # its attention has no scale of its own
+        else:
+            values = noise * tensor.shape[-1] ** -0.5
+        tensor.copy_(values.bfloat16().half())
+    return model.eval()
+
+
+def save_checkpoint(folder, family="llama", *, seed=0, dtype=torch.bfloat16, **overrides):
+    return save_model(folder, make_model(family, seed=seed, **overrides).to(dtype))
+
+
+def save_model(folder, model, **options):
+    """`options` go to `save_pretrained`."""
+    folder = Path(folder)
+    transformers.logging.disable_progress_bar()
+    model.save_pretrained(folder, **options)
+    save_tokenizer(folder)
+    return folder
+
+
+def save_tokenizer(folder):
+    # The byte-level alphabet keeps printable bytes as they are, and moves the rest to 256 and up.
+    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+    moved = iter(sorted(letter for letter in alphabet if ord(letter) >= 256))
+    letters = [chr(byte) if chr(byte) in alphabet else next(moved) for byte in range(256)]
+    tokenizer = Tokenizer(models.BPE({letter: byte for byte, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(MARKERS))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "<|im_end|>",
+        "pad_token": "<|endoftext|>",
+        "chat_template": CHAT_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    generation = {"eos_token_id": [TURN_END, END_OF_TEXT], "pad_token_id": END_OF_TEXT}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+
+
+def edit_config(folder, **changes):
+    """Sets keys of config.json. `...` removes one."""
+    path = folder / "config.json"
+    config = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in config.items() if value is not ...}))
+
+
+def random_tokens(count, seed=0):
+    return torch.randint(256, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def reference_logprobs(model, tokens):
+    """[tokens, vocabulary] by transformers in float32, from a model or a folder."""
+    if isinstance(model, Path):
+        model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
