@@ -1,0 +1,365 @@
+"""Holds any implementation of `Ops` against the reference, on seeded random ragged shapes.
+
+    @pytest.mark.parametrize("seed", range(3))
+    @pytest.mark.parametrize("name", CASES)
+    def test_equals_the_reference(name, seed):
+        check(MyOps(), name, seed)
+
+A case takes a Bench and returns its results by name. Integers must be equal, and floats close.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from appliance.layout import BLOCK_TOKENS
+from appliance.ops.interface import Attention, DeltaNet, Experts, Norm
+from appliance.ops.reference import ReferenceOps
+from appliance.ops.sampling import Draws, Result, Setting
+from tests.ops.bench import Bench
+
+FORMS = ("half", "int8", "int4", "int4_zeros", "fp8")
+# Of the largest error in a result, over the result's root mean square plus the value's own size.
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# For the tokens in a batch: the counts and starts of its sequences, and its padding.
+SHAPES = {
+    "prefill": ((1, 2, 15, 16, 17, 37, 70), (0, 0, 1, 16, 45, 130), 0),
+    "decode": ((1,), (0, 1, 15, 16, 17, 63, 64, 150, 300), 2),
+    "drafts": ((1, 2, 3, 5), (0, 14, 31, 100), 3),
+}
+
+
+def check(ops, name, seed, *, half=None, tolerance=None):
+    """`name` is a key of CASES or CPU_CASES, or a case. `half` is the type of 16-bit weights."""
+    case = (CASES | CPU_CASES)[name] if isinstance(name, str) else name
+    if half is None:
+        half = (
+            (torch.bfloat16, torch.float16)[seed % 2] if ops.dtype == torch.float32 else ops.dtype
+        )
+    bench = Bench(ops, seed, half)
+    got, expected = case(bench), case(Bench(ReferenceOps("cpu", ops.dtype), seed, half))
+    assert bench.margins_are_intact(), "it wrote outside its tensors"
+    for key, wanted in expected.items():
+        actual = got[key].cpu()
+        if not wanted.is_floating_point():
+            assert actual.tolist() == wanted.tolist(), key
+            continue
+        allowed = tolerance or TOLERANCES[ops.dtype]
+        if key == "attended" and ops.dtype == torch.float32:  # it has passed through 16-bit KV
+            allowed = tolerance or TOLERANCES[torch.float16]
+        size = float(wanted.float().nan_to_num(0, 0, 0).square().mean().sqrt())
+        torch.testing.assert_close(
+            actual.float(),
+            wanted.float(),
+            rtol=allowed,
+            atol=allowed * size,
+            msg=lambda text, key=key: f"{key}: {text}",
+        )
+
+
+def embed(b, form):
+    vocabulary, width = b.pick(33, 100, 272), b.pick(32, 96, 256, 576)
+    table = b.ops.pack(*b.matrices(1, vocabulary, width, form))
+    batch = b.batch(b.chunks((1, 3, 20), (0, 7)), padding=b.pick(0, 2))
+    history = b.put(torch.randint(vocabulary, (8, 31), generator=b.generator))
+    out = b.output(len(batch.positions), width, torch.float32)
+    b.ops.embed(out, table, history, batch, b.pick(1.0, 11.3))
+    return {"out": out}
+
+
+def add_norm(b):
+    tokens, width = b.pick(1, 3, 37), b.pick(32, 96, 576, 2080, 5376)
+    identity = Norm(b.put([2.0**50] * width, torch.float32), 2.0**100)
+    residual, results = b.input(tokens, width, torch.float32, scale=3), {}
+    for variant in ("alone", "plain", "in place", "normed", "identity"):
+        delta = None if variant == "alone" else b.input(tokens, width)
+        out = delta if variant in ("in place", "identity") else b.output(tokens, width)
+        extras = (b.norm(width), 0.7) if variant in ("normed", "identity") else ()
+        norm = identity if variant == "identity" else b.norm(width)
+        b.ops.add_norm(out, residual, delta, norm, *extras)
+        results |= {variant: out, f"residual after {variant}": residual.clone()}
+    return results
+
+
+def linear(b, form, floats=False):
+    tokens, inputs = b.pick(1, 2, 3, 5, 8, 17, 40, 70), b.pick(32, 96, 128, 384, 576)
+    outputs = b.pick(1, 4, 9, 129, 272, 1001) if floats else b.pick(32, 64, 160, 320)
+    bias = b.normal(outputs) if b.pick(False, not floats) else None
+    weight = b.ops.pack(*b.matrices(1, outputs, inputs, form), bias)
+    out = b.output(tokens, outputs, torch.float32 if floats else None)
+    b.ops.linear(out, b.input(tokens, inputs), weight)
+    return {"out": out}
+
+
+def gated_linear(b, form):
+    tokens, inputs, width = b.pick(1, 2, 7, 19, 50), b.pick(32, 128, 288), b.pick(32, 96, 192)
+    bias = b.normal(2 * width) if b.pick(False, True) else None
+    weight = b.ops.pack(*b.matrices(1, 2 * width, inputs, form), bias, gated=True)
+    out, scratch = b.output(tokens, width), b.output(tokens, 2 * width)
+    b.ops.gated_linear(out, b.input(tokens, inputs), weight, b.pick("silu", "gelu_tanh"), scratch)
+    return {"out": out}
+
+
+def attention(b, shape, head_size, window=False, borrowed=False):
+    """Caches each sequence's past, and then computes one batch."""
+    counts, starts, padding = SHAPES[shape]
+    chunks = b.chunks(counts, starts, most=4 if head_size <= 128 else 2)
+    kv_heads, group = b.pick(1, 2, 3) if head_size <= 128 else 1, b.pick(1, 2, 3, 4, 7, 8)
+    rotary = b.pick(0, head_size, head_size, max(16, head_size // 64 * 16))
+    angles = b.normal(max(starts) + max(counts), rotary // 2) * 3
+    normed = b.pick(0, 2, 3)
+    layer = Attention(
+        kv_heads * group,
+        kv_heads,
+        head_size,
+        b.pick(1.0, 1.5) * head_size**-0.5,
+        b.pick(1, 5, 16, 33, 64) if window else 0,
+        b.put(torch.cat([angles.cos(), angles.sin()], 1), torch.float32) if rotary else None,
+        *(b.norm(head_size) for _ in range(normed)),
+    )
+    cache, width = b.kv_cache(layer, chunks), layer.heads * head_size
+    qkv_width = width + 2 * kv_heads * head_size
+    if past := [(row, 0, start) for row, start, _ in chunks if start]:
+        earlier = b.batch(past)
+        b.ops.rope_store(b.input(len(earlier.positions), qkv_width), layer, cache, earlier)
+    for row, start, _ in chunks if window else ():
+        cache.table[row, : max(0, start - layer.window + 1) // BLOCK_TOKENS] = 0
+
+    batch = b.batch(chunks, padding)
+    tokens = len(batch.positions)
+    qkv, out = b.input(tokens, qkv_width), b.output(tokens, width)
+    b.ops.rope_store(qkv, layer, cache, batch)
+    if borrowed:
+        layer, qkv = replace(layer, stores=False, k_norm=None, v_norm=None), b.input(tokens, width)
+        b.ops.rope_store(qkv, layer, cache, batch)
+    b.ops.attend(out, qkv, layer, cache, batch)
+    return {"queries": qkv[: tokens - padding, :width], "attended": out}
+
+
+def delta_layer(b, key_size, value_size):
+    key_heads = b.pick(1, 2)
+    value_heads = key_heads * b.pick(1, 2, 3)
+    channels = 2 * key_heads * key_size + value_heads * value_size
+    return DeltaNet(
+        key_heads,
+        value_heads,
+        key_size,
+        value_size,
+        taps=b.put(b.normal(b.pick(4, 4, 2, 3), channels) / 2, torch.float32),
+        decay=b.put(-(b.normal(value_heads) - 1).exp(), torch.float32),
+        decay_bias=b.put(b.normal(value_heads), torch.float32),
+        norm=b.norm(value_size),
+    )
+
+
+def delta_cache(b, layer, rows):
+    taps, channels = layer.taps.shape
+    cells = layer.value_heads * layer.key_size * layer.value_size
+    return b.cache(4 * (cells + (taps - 1) * channels), dict.fromkeys(rows, 1))
+
+
+def delta_net(b, shape, sizes=None):
+    """Three steps: each sequence's past, one batch, and a token that shows the state left."""
+    counts, _, padding = SHAPES[shape]
+    chunks = b.chunks([count for count in counts if count < 40], (0, 1, 2, 9), most=3)
+    layer = delta_layer(b, *(sizes or (b.pick(32, 64, 96, 256), b.pick(32, 64, 160))))
+    cache, width = (
+        delta_cache(b, layer, [row for row, _, _ in chunks]),
+        layer.value_heads * layer.value_size,
+    )
+    steps = {
+        "past": ([(row, 0, start) for row, start, _ in chunks if start], 0),
+        "batch": (chunks, padding),
+        "next": ([(row, start + count, 1) for row, start, count in chunks], 0),
+    }
+    results = {}
+    for name, step in steps.items():
+        if step[0]:
+            batch = b.batch(*step)
+            tokens = len(batch.positions)
+            x, out = b.input(tokens, layer.taps.shape[1] + width), b.output(tokens, width)
+            gates = b.input(tokens, 2 * layer.value_heads, torch.float32, scale=b.pick(1, 1, 15))
+            b.ops.delta_net(out, x, gates, layer, cache, batch, b.scratch(layer, tokens))
+            results |= {name: out, f"input of {name}": x}
+    return results
+
+
+def experts_layer(b, form, count, hidden):
+    width = b.pick(32, 64, 96)
+    return Experts(
+        b.ops.pack_stack(b.matrices(count, 2 * width, hidden, form), gated=True),
+        b.ops.pack_stack(b.matrices(count, hidden, width, form)),
+        count,
+        chosen=min(count, b.pick(1, 2, 3, 8, 10)),
+        activation=b.pick("silu", "gelu_tanh"),
+        normalize=b.pick(True, False),
+        scales=b.pick(None, b.put(1 + 0.3 * b.normal(count), torch.float32)),
+    )
+
+
+def mix_experts(b, shape, form="half", count=None):
+    counts, _, padding = SHAPES[shape]
+    batch = b.batch(b.chunks([count for count in counts if count < 40], (0,)), padding)
+    tokens, hidden = len(batch.positions), 32 if count else b.pick(32, 128, 160)
+    layer = experts_layer(b, form, count or b.pick(2, 5, 12, 33), hidden)
+    shared = b.pick(None, b.input(tokens, hidden))
+    scores = b.input(tokens, layer.count + (shared is not None), torch.float32)
+    scores[::2] = scores[::2].round()  # ties
+    scores[:, 1] += b.pick(0, 5)  # an expert that every token wants
+    if layer.chosen < layer.count:
+        scores[0, 0] = torch.nan
+    x = b.input(tokens, hidden)
+    out = b.pick(x, b.output(tokens, hidden))
+    b.ops.mix_experts(out, x, scores, layer, shared, batch, b.scratch(layer, tokens))
+    return {"out": out}
+
+
+def gate(b):
+    tokens, width, results = b.pick(1, 5, 33), b.pick(32, 256, 1056), {}
+    for activation in ("sigmoid", "silu", "gelu_tanh"):
+        x, gates = b.input(tokens, width), b.input(tokens, width, scale=b.pick(1, 4, 60))
+        floats = b.input(tokens, width, torch.float32)
+        b.ops.gate(x, x, gates, activation)
+        b.ops.gate(gates, floats, gates, activation)
+        results |= {activation: x, f"{activation} of float32": gates}
+    return results
+
+
+def soft_cap(b):
+    logits = b.input(b.pick(1, 3), b.pick(7, 272, 5003), torch.float32, scale=b.pick(1, 30, 3000))
+    b.ops.soft_cap(logits, 30.0)
+    return {"logits": logits}
+
+
+def clear(b):
+    tokens, width = b.pick(1, 9), b.pick(32, 1056)
+    x = b.output(1, tokens * width, torch.float32).view(tokens, width)
+    b.ops.clear(x)
+    return {"x": x}
+
+
+def take(b):
+    tokens, width, count = b.pick(1, 9, 40), b.pick(32, 576), b.pick(1, 3, 50)
+    out, index = b.output(count, width), torch.randint(tokens, (count,), generator=b.generator)
+    b.ops.take(out, b.input(tokens, width), b.put(index))
+    return {"out": out}
+
+
+def take_columns(b):
+    tokens, width = b.pick(1, 9, 40), b.pick(32, 576)
+    out, index = b.output(tokens, width), torch.randperm(width, generator=b.generator)
+    b.ops.take_columns(out, b.input(tokens, width), b.put(index))
+    return {"out": out}
+
+
+def put(b):
+    size = b.pick(1, 50, 3000)
+    index = torch.randperm(size, generator=b.generator)[: b.random.randint(1, size)]
+    target = b.put(torch.arange(size))
+    b.ops.put(target, b.put(index), b.put(-1 - index))
+    return {"target": target}
+
+
+def row_settings(b, vocabulary):
+    words = torch.zeros(Setting.WORDS, dtype=torch.int32)
+    floats = words.view(torch.float32)
+    floats[Setting.TEMPERATURE] = b.pick(0, 0.3, 1, 1, 2.5)
+    floats[Setting.TOP_P] = b.pick(1, 1, 0.9, 0.4, 0)
+    floats[Setting.MIN_P] = b.pick(0, 0, 0.05, 1)
+    floats[Setting.PRESENCE] = b.pick(0, 0, 1.5, -2)
+    floats[Setting.FREQUENCY] = b.pick(0, 0, 0.75, -1)
+    floats[Setting.REPETITION] = b.pick(1, 1, 2, 0.5)
+    words[Setting.TOP_K] = b.pick(0, 0, 1, 5, 40, 10**6)
+    words[Setting.KEY_LOW] = b.pick(-1, b.random.randrange(-(2**31), 2**31))
+    words[Setting.KEY_HIGH] = b.random.randrange(-(2**31), 2**31)
+    words[Setting.PROMPT_LENGTH] = b.pick(1, 5, 20)
+    words[Setting.LOGPROBS] = b.pick(-1, 0, 1, 5, 20)
+    biased = b.random.sample(range(vocabulary), b.pick(0, 0, 1, 30))
+    words[Setting.BIAS_COUNT] = len(biased)
+    for index, token in enumerate(biased):
+        words[Setting.BIASES + 2 * index] = token
+        floats[Setting.BIASES + 2 * index + 1] = b.pick(-100, -1, 0.5, 4)
+    return words
+
+
+def sample(b):
+    vocabulary = b.pick(33, 272, 1001, 5003)
+    places = [
+        (row, start + i)
+        for row, start, count in b.chunks((1, 1, 3), (2, 18, 40), 8)
+        for i in range(count)
+    ]
+    settings = torch.stack([row_settings(b, vocabulary) for _ in range(8)])
+    history = torch.randint(b.pick(8, vocabulary), (8, 45), generator=b.generator)
+    logits = b.normal(len(places), vocabulary) * b.pick(0.5, 3)
+    logits[::2] = (logits[::2] * 4).round() / 4  # ties
+    masks = torch.randint(-(2**31), 2**31, (4, -(-vocabulary // 32)), generator=b.generator)
+    masks[2:] = 0
+    masks[2, (vocabulary - 1) // 32] = -1  # few tokens, and bits past the last one
+    mask_rows = [b.pick(-1, -1, -1, 0, 1, 2) for _ in places]
+    for index, (row, _) in enumerate(places):
+        if settings[row, Setting.LOGPROBS] < 0:  # else the logprobs would have no definition
+            logits[index, :: b.pick(1, 2, 3, 1000)] = b.pick(torch.nan, -torch.inf)
+            mask_rows[index] = b.pick(3, *[mask_rows[index]] * 5)
+    draws = Draws(
+        rows=b.put([row for row, _ in places]),
+        positions=b.put([position for _, position in places]),
+        mask_rows=b.put(mask_rows),
+        masks=b.put(masks),
+        results=b.put(torch.full((len(places), Result.WORDS), 7)),
+        scratch=b.put(torch.full(logits.shape, torch.nan), torch.float32),
+    )
+    history = b.put(history)
+    b.ops.sample(b.put(logits, torch.float32), history, b.put(settings), draws)
+    floats = draws.results.view(torch.float32)
+    return {
+        "tokens": draws.results[:, Result.TOKEN],
+        "history": history,
+        "top tokens": draws.results[:, Result.TOP_TOKENS : Result.TOP_LOGPROBS],
+        "logprobs": floats[:, Result.LOGPROB],
+        "top logprobs": floats[:, Result.TOP_LOGPROBS :],
+    }
+
+
+# What the dense families need.
+DENSE_CASES = {
+    **{case.__name__: case for case in (add_norm, take, put, sample)},
+    **{f"embed-{form}": partial(embed, form=form) for form in ("half", "int8")},
+    **{f"linear-{form}": partial(linear, form=form) for form in FORMS},
+    **{f"logits-{form}": partial(linear, form=form, floats=True) for form in FORMS},
+    **{f"gated_linear-{form}": partial(gated_linear, form=form) for form in FORMS},
+    **{
+        f"attention-{shape}-{size}{'-window' * window}": partial(
+            attention, shape=shape, head_size=size, window=window
+        )
+        for shape in SHAPES
+        for size in (64, 128, 256, 512)
+        for window in (False, True)
+    },
+    **{
+        f"attention-{shape}-borrowed": partial(attention, shape=shape, head_size=64, borrowed=True)
+        for shape in SHAPES
+    },
+}
+# What the other families and checkpoint formats add.
+FAMILY_CASES = {
+    **{case.__name__: case for case in (gate, soft_cap, clear, take_columns)},
+    **{f"delta_net-{shape}": partial(delta_net, shape=shape, sizes=(128, 128)) for shape in SHAPES},
+    **{
+        f"mix_experts-{shape}-{form}": partial(mix_experts, shape=shape, form=form)
+        for shape in ("prefill", "decode")
+        for form in FORMS
+    },
+    "mix_experts-512": partial(mix_experts, shape="drafts", count=512),
+}
+CASES = DENSE_CASES | FAMILY_CASES
+# Sizes that only a CPU has to serve.
+CPU_CASES = {
+    **{f"delta_net-{shape}-any": partial(delta_net, shape=shape) for shape in SHAPES},
+    **{
+        f"attention-{shape}-{size}": partial(attention, shape=shape, head_size=size)
+        for shape in SHAPES
+        for size in (32, 96)
+    },
+}
