@@ -1,0 +1,101 @@
+"""Times the engine's own work in a step, on a runner that does none."""
+
+import gc
+import time
+from concurrent.futures import Future
+from random import Random
+from statistics import mean, median
+
+from appliance.engine.loop import Engine
+from appliance.engine.step import Capacity, Pool, StepResult
+from appliance.layout import CacheKind
+from appliance.wire import Request
+
+VOCAB = 50_000
+PROMPT_TOKENS = 500
+STEPS = 640
+FULL = CacheKind("full", 1)
+HYBRID = (FULL, CacheKind("window", 1, window=256), CacheKind("recurrent", 1))
+
+
+class IdleRunner:
+    overlaps = True
+
+    def __init__(self, capacity):
+        self.capacity = capacity
+        self.random = Random(0)
+        self.tokens = self.random.choices(range(VOCAB), k=1 << 16)
+        self.draws = []
+        self.transfers = []
+
+    def forward(self, step):
+        self.draws.append(sum(step.draws))
+
+    def sample(self, masks):
+        pass
+
+    def collect(self):
+        first = self.random.randrange(1 << 15)
+        return StepResult(self.tokens[first : first + self.draws.pop(0)], {})
+
+    def transfer(self, transfer):
+        self.transfers.append(transfer.id)
+
+    def finished_transfers(self):
+        finished, self.transfers = self.transfers, []
+        return finished
+
+
+def measure(running, waiting=0, blocks=30_000, kinds=(FULL,), rows=None, speculate=False):
+    """CPU microseconds for each decode step, with both tiers full so that every block evicts."""
+    pools = tuple(Pool(kind, blocks, 2 * blocks) for kind in kinds)
+    rows = rows or running
+    runner = IdleRunner(Capacity(pools, VOCAB, 1 << 24, rows, 8192, 8192))
+    engine = Engine(runner, compile_grammar=lambda _: Future(), speculate=speculate)
+    random = Random(1)
+
+    def ask(number, length, max_tokens):
+        prompt = random.choices(range(VOCAB), k=length)
+        engine.receive(Request(number, prompt, max_tokens, owner=f"key{number % 8}"))
+
+    for number in range(4):
+        ask(number, blocks * 8, 1)
+    while engine.busy:
+        engine.turn()
+    for number in range(running):
+        ask(number, PROMPT_TOKENS + number % 16, 4 * STEPS)
+    while len(engine.turn().outputs) < running:
+        pass
+    for number in range(running, running + waiting):
+        # With rows to spare, these wait for memory.
+        ask(number, PROMPT_TOKENS if rows == running else 16 * blocks - 16, 1)
+    gc.collect()
+    gc.freeze()  # as the engine process does once it has started
+    times = []
+    for _ in range(STEPS):
+        began = time.thread_time()
+        engine.turn()
+        times.append((time.thread_time() - began) * 1e6)
+    gc.unfreeze()
+    return times
+
+
+def main():
+    cases = {
+        "1 running": {"running": 1},
+        "1 running, speculation on": {"running": 1, "speculate": True},
+        "256 running": {"running": 256},
+        "256 running, 1,024 waiting": {"running": 256, "waiting": 1024},
+        "256 running, 10,240 waiting": {"running": 256, "waiting": 10_240},
+        "256 running, ten times the pools": {"running": 256, "blocks": 300_000},
+        "256 running, all three kinds": {"running": 256, "kinds": HYBRID},
+        "256 running, speculation on": {"running": 256, "speculate": True},
+    }
+    print(f"{'microseconds a step':<36}{'mean':>8}{'median':>8}")
+    for name, case in cases.items():
+        times = measure(**case)
+        print(f"{name:<36}{mean(times):>8.0f}{median(times):>8.0f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

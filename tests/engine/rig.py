@@ -1,0 +1,198 @@
+"""The real engine on a fake runner, with a check of every output and of the books."""
+
+from collections import Counter
+from concurrent.futures import Future
+from random import Random
+
+from appliance.engine.loop import Engine
+from appliance.engine.step import Capacity, ConstraintError, Pool
+from appliance.layout import CacheKind
+from appliance.wire import Abort, Request, Sampling
+from tests.engine.fake_runner import FakeRunner
+from tests.engine.model import VOCAB, Answer, Rule, right_answer, scope_stamp
+
+FULL = CacheKind("full", 1000)
+WINDOW = CacheKind("window", 3000, window=40)
+RECURRENT = CacheKind("recurrent", 50_000)
+MIXES = {
+    "full": (FULL,),
+    "window": (WINDOW,),
+    "recurrent": (RECURRENT,),
+    "full+window": (FULL, WINDOW),
+    "full+recurrent": (FULL, RECURRENT),
+    "all": (FULL, WINDOW, RECURRENT),
+}
+MAX_IDLE_TURNS = 400
+
+
+def words(count, seed):
+    return Random(seed).choices(range(1, VOCAB), k=count)
+
+
+class Rig:
+    def __init__(
+        self,
+        kinds=(FULL,),
+        device=1000,
+        host=0,
+        *,
+        pools=None,
+        rows=8,
+        step_tokens=256,
+        draws=None,
+        context=8192,
+        overlaps=False,
+        speculate=False,
+        haste=1.0,
+        random=None,
+    ):
+        pools = pools or tuple(Pool(kind, device, host) for kind in kinds)
+        capacity = Capacity(pools, VOCAB, context, rows, step_tokens, draws or max(rows, 32))
+        self.runner = FakeRunner(capacity, overlaps, random or Random(0), {}, haste)
+        self.engine = Engine(
+            self.runner,
+            compile_grammar=self._compile,
+            speculate=speculate,
+            clock=lambda: self.runner.now,
+        )
+        self.compiling = []
+        self.requests = {}  # by sequence, as are the next four
+        self.answers, self.starts, self.errors = {}, {}, {}
+        self.times = {}  # of each output
+        self.ended = []
+        self.aborted, self.announced = set(), set()
+        self.report = None
+        self.idle_turns = 0
+
+    def ask(self, prompt, max_tokens=1, *, temperature=1.0, top_k=0, logit_bias=None, **fields):
+        """Submits a request, and returns its first sequence."""
+        first = len(self.requests)
+        sampling = Sampling(first, temperature, top_k, logit_bias=logit_bias or {})
+        request = Request(first, prompt, max_tokens, sampling, **fields)
+        self.runner.scopes[first] = scope_stamp(request)
+        for sequence in range(first, first + request.choices):
+            self.requests[sequence] = request
+            self.answers[sequence] = Answer([], [], None, None)
+            self.times[sequence] = []
+        self.engine.receive(request)
+        return first
+
+    def abort(self, *sequences):
+        self.aborted.update(s for s in sequences if s in self.answers and s not in self.ended)
+        self.engine.receive(Abort(list(sequences)))
+
+    def finish_compiling(self, index=0):
+        grammar, future = self.compiling.pop(index)
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(Rule.compile(grammar.source))
+            except ConstraintError as error:
+                future.set_exception(error)
+
+    def turn(self):
+        self.report = report = self.engine.turn()
+        self.idle_turns = 0 if report.progressed else self.idle_turns + 1
+        assert self.idle_turns < MAX_IDLE_TURNS, "no progress"
+        for output in report.outputs:
+            self._record(output)
+        return report
+
+    def run(self, until=lambda: False, max_turns=20_000):
+        for _ in range(max_turns):
+            if until() or not self.engine.busy:
+                return
+            self.turn()
+        raise AssertionError("no end")
+
+    def serve(self, prompt, max_tokens=1, **fields):
+        """Runs a request to its end, and returns how many of its tokens were cached."""
+        sequence = self.ask(prompt, max_tokens, **fields)
+        self.run()
+        self.check_answer(sequence)
+        return self.starts[sequence].cached_tokens
+
+    def finish(self):
+        """Runs all to the end, and checks every answer and that nothing has leaked."""
+        while self.compiling:
+            self.finish_compiling()
+        self.run()
+        for sequence in self.requests:
+            self.check_answer(sequence)
+        self.check_books()
+        stats = self.report.stats
+        assert (stats.running, stats.waiting) == (0, 0)
+        assert (stats.device.usage_ratio, stats.host.usage_ratio) == (0, 0)
+        admission = self.engine._scheduler.admission
+        assert not any((admission.waiting, admission._promised, self.runner.copies))
+
+    @property
+    def computed(self):
+        return sum(sum(step.counts) for step in self.runner.steps)
+
+    def phase(self, sequence):
+        return self.engine._ledger.sequences[sequence].phase.name
+
+    def check_answer(self, sequence):
+        request, got = self.requests[sequence], self.answers[sequence]
+        right = right_answer(request, sequence - request.id)
+        if sequence in self.aborted:
+            right.finish = None
+            del right.tokens[len(got.tokens) :], right.scores[len(got.tokens) :]
+        if sequence not in self.starts:
+            assert got.finish in (None, "rejected")
+            right.prompt_scores = None
+        assert got == right, "wrong answer"
+
+    def check_books(self):
+        """Counts every reference again, from the sequences and the transfers that own them."""
+        cache = self.engine._cache
+        holds, pins = Counter(), Counter()
+        for sequence in self.engine._ledger.sequences.values():
+            for table in sequence.tables:
+                holds.update((table.shelf.device, block) for block in table.blocks[table.first :])
+            for state in sequence.states:
+                blocks = [state.live, state.source, *(block for _, block in state.snapshots)]
+                holds.update((state.shelf.device, block) for block in blocks if block is not None)
+        for transfer in (*cache.offload._stores.values(), *cache.offload._loads.values()):
+            for kind, on_device, on_host in transfer.blocks:
+                pins[cache.shelves[kind].device, on_device] += 1
+                pins[cache.shelves[kind].host, on_host] += 1
+        for tier in (tier for shelf in cache.shelves for tier in (shelf.device, shelf.host)):
+            blocks = range(len(tier.names))
+            assert tier._holds == [holds.get((tier, b), 0) for b in blocks], "leaked or lost"
+            assert tier._pins == [pins.get((tier, b), 0) for b in blocks], "leaked or lost"
+            free = [block for block in blocks if not tier._holds[block] + tier._pins[block]]
+            assert sorted([*tier._idle, *tier._empty]) == free, "leaked or lost"
+            assert tier.available == len(free) + tier.size - len(blocks)
+            assert tier.held == len(blocks) - tier._holds.count(0)
+            assert tier.index == {name: block for block, name in enumerate(tier.names) if name}
+
+    def _compile(self, grammar):
+        self.compiling.append((grammar, Future()))
+        return self.compiling[-1][1]
+
+    def _record(self, output):
+        sequence = output.sequence
+        request, answer = self.requests[sequence], self.answers[sequence]
+        assert sequence not in self.aborted, "output after an abort"
+        assert answer.finish is None, "output after the end"
+        if not (output.tokens or output.finish):
+            assert request.grammar
+            assert request.id not in self.announced
+            self.announced.add(request.id)
+            return
+        if output.start:
+            assert sequence not in self.starts
+            assert output.start.cached_tokens < len(request.prompt)
+            assert not request.grammar or request.id in self.announced or self.aborted
+            self.starts[sequence] = output.start
+            scores = output.start.prompt_scores
+            answer.prompt_scores = None if scores is None else list(scores)
+        assert not output.tokens or sequence in self.starts
+        answer.tokens += output.tokens
+        answer.scores += output.scores or []
+        self.times[sequence].append(self.runner.now)
+        assert (output.error is not None) == (output.finish in ("rejected", "error"))
+        if output.finish:
+            answer.finish, self.errors[sequence] = output.finish, output.error
+            self.ended.append(sequence)

@@ -1,0 +1,144 @@
+"""Seeded random schedules: `python -m tests.engine.simulation COUNT [FIRST_SEED]`."""
+
+import sys
+from collections import Counter
+from random import Random
+
+from appliance.engine.sizing import least_blocks
+from appliance.engine.step import Pool
+from appliance.layout import CacheKind
+from appliance.wire import Grammar
+from tests.engine.model import END, VOCAB
+from tests.engine.rig import FULL, MIXES, RECURRENT, Rig
+
+
+def random_rig(random):
+    context = random.choice((64, 112, 200))
+    kinds = [
+        CacheKind("window", 3000, random.choice((2, 16, 17, 40, 64))) if kind.window else kind
+        for kind in random.choice([*MIXES.values(), (FULL,)])
+    ]
+    tight = random.random() < 0.7
+    hosted = random.random() < 0.8
+    pools = tuple(
+        Pool(
+            kind,
+            least_blocks(kind, context) + random.choice((0, 1, 3, 6) if tight else (2, 12, 40)),
+            random.choice((1, 4, 12, 60, 60)) if hosted else 0,
+        )
+        for kind in kinds
+    )
+    rows = random.choice((1, 3, 8, 20))
+    return Rig(
+        pools=pools,
+        rows=rows,
+        step_tokens=random.choice((16, 23, 64, 256)),
+        draws=rows + random.choice((2, 8, 40)),
+        context=context,
+        overlaps=random.random() < 0.5,
+        speculate=RECURRENT not in kinds and random.random() < 0.5,
+        haste=random.choice((0.2, 0.5, 1.0)),
+        random=random,
+    )
+
+
+def ask_something(rig, random, load):
+    """A new conversation, or a repeat, branch or next turn of an earlier one, in any scope."""
+    context = rig.runner.capacity.max_context
+    prompt, owner, salt = [], random.choice("ab"), random.choice(("", "", "", "s"))
+    # Returning conversations are long, and the first three push each other off the device.
+    known = len(rig.requests) > 2 if load == "returning" else rig.requests and random.random() < 0.7
+    if known:
+        earlier = random.randrange(len(rig.requests))
+        request = rig.requests[earlier]
+        prompt = random.choice((request.prompt, request.prompt + rig.answers[earlier].tokens))
+        prompt = prompt[: random.choice((None, None, random.randrange(context)))]
+        if random.random() < 0.85:
+            owner, salt = request.owner, request.cache_salt
+    more = random.choice((0, 1, 9, 16, context // 2) if prompt else (1, 16, 33, context // 2))
+    max_tokens = random.choice((0, 1, 3, 9, 20, 45))
+    if load == "returning":
+        more, max_tokens = min(more, 9) if prompt else context * 2 // 3, min(max_tokens, 9)
+    prompt = (prompt + random.choices(range(VOCAB), k=more))[: context - random.choice((0, 1, 20))]
+    if load == "crowded":  # all fit at first, and then outgrow the pool
+        prompt, max_tokens = prompt[: random.choice((5, 20, 40))], random.choice((30, 50, 80))
+    max_tokens = min(max_tokens, context - len(prompt))
+    fields = {"owner": owner, "cache_salt": salt, "temperature": random.choice((0, 0.1, 1))}
+    options = (
+        ("choices", 0.2, random.choice((2, 3))),
+        ("priority", 0.3, random.choice((-1, 1))),
+        ("stop_tokens", 0.4, (END, random.randrange(VOCAB))),
+        ("min_tokens", 0.2, random.randint(0, max_tokens)),
+        ("logprobs", 0.2, 0),
+        ("score_prompt", 0.1, True),
+        ("stable_length", 0.4, max(0, len(prompt) - random.choice((0, 4, 70)))),
+        ("top_k", 0.05, 20),
+    )
+    fields.update({name: value for name, odds, value in options if random.random() < odds})
+    if random.random() < 0.2:
+        fields["grammar"] = Grammar(random.choice(("bad", "0 -1", "6 -1", "30 -1", "30 0", "30 9")))
+    rig.ask(prompt, max_tokens, **fields)
+
+
+def simulate(seed):
+    """Runs one schedule with every check, and counts what happened in it."""
+    random = Random(seed)
+    rig = random_rig(random)
+    events = Counter()
+    abort_odds = random.choice((0, 0.03, 0.3))
+    load = random.choice(("mixed", "mixed", "crowded", "returning", "returning"))
+    for _ in range(random.randint(3, 9) + 4 * (load == "returning")):
+        ask_something(rig, random, load)
+        for _ in range(random.choice((0, 0, 1, 3, 10, 30))):
+            if rig.compiling and random.random() < 0.4:
+                rig.finish_compiling(random.randrange(len(rig.compiling)))
+            if not rig.engine.busy:
+                break
+            rig.turn()
+            if random.random() < 0.03:
+                rig.check_books()
+            live = rig.engine._ledger.sequences
+            if live and random.random() < abort_odds:
+                by_phase = {rig.phase(sequence): sequence for sequence in live}
+                phase = random.choice(list(by_phase))  # the rare ones as often as the others
+                events[f"aborted while {phase.lower()}"] += 1
+                rig.abort(by_phase[phase], len(rig.requests) + 5)
+    rig.finish()
+    stats = rig.report.stats
+    events.update(
+        {
+            "steps": len(rig.runner.steps),
+            "preemptions": stats.preemptions_total,
+            "device hits": stats.device.hit_tokens_total,
+            "host hits": stats.host.hit_tokens_total,
+            "device evictions": stats.device.evictions_total,
+            "host evictions": stats.host.evictions_total,
+            "restores": sum(len(step.restores) for step in rig.runner.steps),
+            "accepted drafts": stats.accepted_tokens_total,
+            "rejected drafts": stats.drafted_tokens_total - stats.accepted_tokens_total,
+        }
+    )
+    events.update(f"ended by {answer.finish}" for answer in rig.answers.values() if answer.finish)
+    return events
+
+
+def simulate_all(seeds):
+    events = Counter()
+    for seed in seeds:
+        try:
+            events += simulate(seed)
+        except Exception as error:
+            error.add_note(f"in the schedule of seed {seed}")
+            raise
+    return events
+
+
+if __name__ == "__main__":
+    count, first = int(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 0
+    totals = Counter()
+    for start in range(first, first + count, 5000):
+        stop = min(start + 5000, first + count)
+        totals += simulate_all(range(start, stop))
+        print(f"{stop - first} schedules passed", flush=True)
+    for event, times in sorted(totals.items()):
+        print(f"{times:>12,} {event}")

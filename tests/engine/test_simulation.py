@@ -1,0 +1,134 @@
+"""The simulation passes, reaches every state, and fails when a fault is planted."""
+
+import pytest
+
+from appliance.engine.admission import Admission
+from appliance.engine.cache import Cache
+from appliance.engine.names import Namer
+from appliance.engine.offload import Offload
+from appliance.engine.scheduler import Scheduler
+from appliance.engine.sequence import Group
+from appliance.engine.shelf import Shelf
+from tests.engine.fake_runner import FakeRunner
+from tests.engine.rig import Rig
+from tests.engine.simulation import simulate_all
+
+
+def test_random_schedules_read_no_wrong_block_leak_nothing_and_end():
+    events = simulate_all(range(1000))
+    phases = ("compiling", "queued", "following", "loading", "reading", "decoding")
+    expected = [f"aborted while {phase}" for phase in phases]
+    expected += [f"ended by {finish}" for finish in ("stop", "length", "rejected", "error")]
+    expected += ["preemptions", "host hits", "host evictions", "restores", "rejected drafts"]
+    assert [event for event in expected if events[event] < 5] == []
+
+
+def transfers_do_not_wait_for_compute(patch):
+    patch.setattr(FakeRunner, "may_copy", lambda *_: True)
+
+
+def unpinned(patch, tier):
+    """Transfers hold no reference in one tier. The books would tell; the contents have to."""
+    build = Shelf.__init__
+
+    def build_unpinned(shelf, *args):
+        build(shelf, *args)
+        getattr(shelf, tier).pin = getattr(shelf, tier).unpin = lambda block: None
+
+    patch.setattr(Shelf, "__init__", build_unpinned)
+    patch.setattr(Rig, "check_books", lambda rig: None)
+
+
+def a_host_block_may_vanish_during_a_transfer(patch):
+    unpinned(patch, "host")
+
+
+def a_device_block_is_reused_during_a_transfer(patch):
+    unpinned(patch, "device")
+
+
+def a_host_slot_is_freed_twice(patch):
+    finish = Offload._finish
+
+    def finish_and_free(offload, transfer):
+        finish(offload, transfer)
+        kind, _, block = transfer.blocks[0]
+        offload._shelves[kind].host._empty.append(block)
+
+    patch.setattr(Offload, "_finish", finish_and_free)
+
+
+def a_sequence_runs_before_its_load_is_done(patch):
+    attach = Cache.attach
+    patch.setattr(Cache, "attach", lambda c, s, hit: (attach(c, s, hit), s.loads.clear()))
+
+
+def aborted_sequences_keep_their_blocks(patch):
+    release = Cache.release
+    patch.setattr(Cache, "release", lambda c, s: None if s.loads else release(c, s))
+
+
+def nobody_is_preempted(patch):
+    patch.setattr(Scheduler, "_make_room", lambda scheduler: scheduler.short.clear())
+
+
+def followers_are_never_woken(patch):
+    patch.setattr(Admission, "_wake", lambda *_: None)
+
+
+def names_ignore_the_salt(patch):
+    root = Namer.root
+    patch.setattr(Namer, "root", lambda namer, owner, _: root(namer, owner, ""))
+
+
+def a_state_is_not_restored(patch):
+    map_blocks = Cache.map
+    patch.setattr(
+        Cache, "map", lambda c, s, end, step: (map_blocks(c, s, end, step), step.restores.clear())
+    )
+
+
+def a_window_is_one_token_short(patch):
+    first_needed = Shelf.first_needed
+
+    def too_late(shelf, boundary):
+        window = shelf.kind.window
+        return max(0, 16 * boundary - window + 2) // 16 if window else first_needed(shelf, boundary)
+
+    patch.setattr(Shelf, "first_needed", too_late)
+
+
+def a_hit_skips_prompt_scores(patch):
+    place, needs_scores = Admission._place, Group.needs_scores
+
+    def place_blindly(admission, sequence):
+        Group.needs_scores = False
+        placed = place(admission, sequence)
+        Group.needs_scores = needs_scores
+        return placed
+
+    patch.setattr(Group, "needs_scores", needs_scores)
+    patch.setattr(Admission, "_place", place_blindly)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (transfers_do_not_wait_for_compute, "wrong (KV|state) read"),
+        (a_host_block_may_vanish_during_a_transfer, "wrong (KV|state) read"),
+        (a_device_block_is_reused_during_a_transfer, "wrong (KV|state) read"),
+        (a_host_slot_is_freed_twice, "leaked or lost|wrong"),
+        (a_sequence_runs_before_its_load_is_done, "wrong (KV|state) read"),
+        (aborted_sequences_keep_their_blocks, "leaked or lost|no progress"),
+        (nobody_is_preempted, "no progress"),
+        (followers_are_never_woken, "no progress"),
+        (names_ignore_the_salt, "wrong (KV|state) read"),
+        (a_state_is_not_restored, "wrong state read"),
+        (a_window_is_one_token_short, "wrong KV read"),
+        (a_hit_skips_prompt_scores, "wrong answer"),
+    ],
+)
+def test_a_planted_fault_is_caught(monkeypatch, plant, symptom):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=symptom):
+        simulate_all(range(1000))
