@@ -40,9 +40,9 @@ def unpack(module: Module, form: Format, outputs: int, inputs: int) -> Unpacked:
         case "gptq" | "gptq_v2":
             codes = _nibbles(read(module["qweight"]).T)
             scales = read(module["scales"], torch.float32).T
-            zeros = _nibbles(read(module["qzeros"]))[:, :outputs].T
-            if form.name == "gptq":  # the first version stores each zero less one
-                zeros = (zeros + 1) & 15
+            # The first version takes one off each zero, a word at a time, so that a 0 borrows.
+            ones = 0x1111_1111 if form.name == "gptq" else 0
+            zeros = _nibbles(read(module["qzeros"]) + ones)[:, :outputs].T
             group_of = module.get("g_idx")
         case "awq":
             codes, zeros = (

@@ -3,6 +3,9 @@
 #include <nanobind/stl/tuple.h>
 
 #include "attention.h"
+#include "delta_net.h"
+#include "elementwise.h"
+#include "experts.h"
 #include "matmul.h"
 #include "rowwise.h"
 #include "sample.h"
@@ -52,6 +55,19 @@ void bind_arguments(nb::module_& m) {
   nb::class_<LayerCache>(m, "LayerCache").def(nb::init<Bytes, Indices>());
   nb::class_<Attention>(m, "Attention")
       .def(nb::init<int, int, int, float, int, Rows, Norm, Norm, Norm, bool>());
+  nb::class_<DeltaNet>(m, "DeltaNet")
+      .def(nb::init<int, int, int, int, Rows, Rows, Rows, Norm>())
+      .def("scratch_bytes", &DeltaNet::scratch_bytes);
+  nb::class_<Stack>(m, "Stack")
+      .def(nb::init<>())
+      .def("append", [](Stack& self, const Matrix& matrix) { self.matrices.push_back(matrix); });
+  nb::class_<Experts>(m, "Experts")
+      .def("__init__",
+           [](Experts* self, const Stack* gate_up, const Stack* down, int chosen, int activation,
+              bool normalize, Rows scales) {
+             new (self) Experts{gate_up, down, chosen, Activation(activation), normalize, scales};
+           })
+      .def("scratch_bytes", &Experts::scratch_bytes);
 }
 
 void bind_program(nb::module_& m) {
@@ -69,6 +85,14 @@ void bind_program(nb::module_& m) {
            })
       .def("rope_store", add_rope_store)
       .def("attend", add_attend)
+      .def("delta_net", add_delta_net)
+      .def("mix_experts", add_mix_experts)
+      .def("gate", [](Program& self, Rows out, Rows x, Rows gates,
+                      int gate) { add_gate(self, out, x, gates, Gate(gate)); })
+      .def("soft_cap", add_soft_cap)
+      .def("clear", add_clear)
+      .def("take_columns", [](Program& self, Rows out, Rows x,
+                              Indices index) { add_take_columns(self, out, x, index.data); })
       .def("take", [](Program& self, Rows out, Rows x,
                       Indices index) { add_take(self, out, x, index.data); })
       .def("put",

@@ -83,7 +83,7 @@ class Bench:
         scales = (1 + 0.2 * self.normal(outputs, groups)) * inputs**-0.5 / spread
         if form == "int4":  # `quantize` gives scales of either sign
             scales *= self.normal(outputs, groups).sign()
-        return Quantized(form.removesuffix("_zeros"), codes, scales, zeros)
+        return Quantized(form.removesuffix("_zeros"), codes, scales.half().float(), zeros)
 
     def batch(self, chunks, padding=0):
         """Of `(row, start, count)`. With padding it is as under capture, with no spans."""

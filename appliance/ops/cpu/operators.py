@@ -1,7 +1,7 @@
-"""Each operator appends a native call to a program, which runs at once or is kept for replay."""
+"""Packs matrices, and checks the shapes of the operators that every model uses."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -11,7 +11,9 @@ from torch import Tensor
 
 from appliance.layout import BLOCK_TOKENS
 from appliance.ops.cpu.arena import Arena
-from appliance.ops.cpu.native import ABSENT, Table, best_build, describe, load_build
+from appliance.ops.cpu.families import FamilyOperators, Stack
+from appliance.ops.cpu.native import Table
+from appliance.ops.cpu.recorder import ACTIVATIONS, require
 from appliance.ops.interface import (
     Activation,
     Attention,
@@ -25,7 +27,6 @@ from appliance.ops.sampling import Draws, Result, RowSettings, Setting
 
 CHUNK = 32
 MAX_HEAD_SIZE = 512
-ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu_tanh")  # as in csrc/cpu/matmul.h
 
 
 class Format(IntEnum):
@@ -48,31 +49,15 @@ class Packed:
     memory: tuple[Tensor, Tensor | None]
 
 
-class CpuOps:
+class CpuOps(FamilyOperators):
     """Results do not depend on the batch, on how a prompt is chunked, or on `threads`."""
 
     device = torch.device("cpu")
     dtype = torch.float32
 
     def __init__(self, threads: int, build: str | None = None) -> None:
-        self.build = build or best_build()
-        self.name = self.build.removesuffix("_bf16")
-        self._native = load_build(self.build)
-        self._pool = self._native.Pool(threads)
+        super().__init__(threads, build)
         self._arena = Arena()
-        self._program = self._native.Program()
-        self._held: list[object] = []  # all that the program points into
-        self._capturing = False
-
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Records the calls of `work`. A replay runs them in one parallel region."""
-        self._capturing = True
-        try:
-            work()
-        finally:
-            self._capturing = False
-            replay = self._finish_program()
-        return replay
 
     def pack(
         self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False
@@ -87,9 +72,9 @@ class CpuOps:
             layout = {torch.bfloat16: Format.BF16, torch.float16: Format.FP16}[weight.dtype]
         outputs, inputs = source.shape
         groups = 1 if scales is None else scales.shape[1]
-        _require(inputs % (groups * CHUNK) == 0, "groups of inputs come in multiples of 32")
-        _require(not gated or outputs % (2 * CHUNK) == 0, "gates come in multiples of 32")
-        _require(bias is None or bias.shape == (outputs,), "a bias has one value an output")
+        require(inputs % (groups * CHUNK) == 0, "groups of inputs come in multiples of 32")
+        require(not gated or outputs % (2 * CHUNK) == 0, "gates come in multiples of 32")
+        require(bias is None or bias.shape == (outputs,), "a bias has one value an output")
         # The largest scale lands near 2**14, well inside float16.
         factor = 1.0 if scales is None else 2.0 ** (math.frexp(scales.abs().max().item())[1] - 14)
         matrix = self._native.Matrix(layout, outputs, inputs, inputs // groups, gated, factor)
@@ -101,10 +86,19 @@ class CpuOps:
         self._run()
         return Packed(outputs, inputs, gated, matrix, (data, bias))
 
+    def pack_stack(self, weights: Sequence[Tensor | Quantized], *, gated: bool = False) -> Stack:
+        members = tuple(self.pack(weight, gated=gated) for weight in weights)
+        shapes = {(member.outputs, member.inputs) for member in members}
+        require(len(shapes) == 1, "a stack has matrices of one shape")
+        native = self._native.Stack()
+        for member in members:
+            native.append(member.matrix)
+        return Stack(*shapes.pop(), gated, native, members)
+
     def embed(
         self, out: Tensor, table: Linear, history: Tensor, batch: Batch, scale: float
     ) -> None:
-        _require(out.shape == (len(batch.positions), table.inputs), "embed: shapes differ")
+        require(out.shape == (len(batch.positions), table.inputs), "embed: shapes differ")
         matrix = self._matrix(table, gated=False)
         self._program.embed(
             self._floats(out), matrix, self._ints(history), self._batch(batch), scale
@@ -121,7 +115,7 @@ class CpuOps:
         scale: float = 1.0,
     ) -> None:
         shape = out.shape
-        _require(
+        require(
             shape == residual.shape and (delta is None or delta.shape == shape),
             "add_norm: shapes differ",
         )
@@ -150,23 +144,23 @@ class CpuOps:
     def attend(
         self, out: Tensor, qkv: Tensor, layer: Attention, cache: LayerCache, batch: Batch
     ) -> None:
-        _require(out.shape == (len(qkv), layer.heads * layer.head_size), "attend: shapes differ")
+        require(out.shape == (len(qkv), layer.heads * layer.head_size), "attend: shapes differ")
         self._program.attend(self._floats(out), *self._attention(qkv, layer, cache, batch))
         self._run()
 
     def take(self, out: Tensor, x: Tensor, index: Tensor) -> None:
-        _require(out.shape == (len(index), x.shape[1]), "take: shapes differ")
+        require(out.shape == (len(index), x.shape[1]), "take: shapes differ")
         self._program.take(self._floats(out), self._floats(x), self._ints(index))
         self._run()
 
     def put(self, target: Tensor, index: Tensor, values: Tensor) -> None:
-        _require(index.shape == values.shape, "put: shapes differ")
+        require(index.shape == values.shape, "put: shapes differ")
         self._program.put(self._ints(target), self._ints(index), self._ints(values))
         self._run()
 
     def sample(self, logits: Tensor, history: Tensor, settings: RowSettings, draws: Draws) -> None:
         count, vocabulary = logits.shape
-        _require(
+        require(
             len(draws.rows) == len(draws.positions) == len(draws.mask_rows) == count
             and draws.results.shape == (count, Result.WORDS)
             and draws.results.is_contiguous()
@@ -185,7 +179,7 @@ class CpuOps:
     ) -> None:
         gated = activation is not None
         target, source = self._floats(out), self._floats(x)
-        _require(
+        require(
             target[1:3] == (source[1], weight.outputs >> gated) and source[2] == weight.inputs,
             "linear: shapes differ",
         )
@@ -197,8 +191,8 @@ class CpuOps:
         self, qkv: Tensor, layer: Attention, cache: LayerCache, batch: Batch
     ) -> tuple[Table, Any, Any, Any]:
         size = layer.head_size
-        _require(size % CHUNK == 0 and size <= MAX_HEAD_SIZE, "unsupported head size")
-        _require(
+        require(size % CHUNK == 0 and size <= MAX_HEAD_SIZE, "unsupported head size")
+        require(
             len(qkv) == len(batch.positions)
             and qkv.shape[1] >= (layer.heads + 2 * layer.kv_heads * layer.stores) * size
             and cache.blocks.shape[1] >= 4 * layer.kv_heads * BLOCK_TOKENS * size,
@@ -216,60 +210,8 @@ class CpuOps:
         )
         return self._floats(qkv), native_layer, self._cache(cache), self._batch(batch)
 
-    def _cache(self, cache: LayerCache) -> Any:
-        return self._native.LayerCache(self._bytes(cache.blocks), self._ints(cache.table))
-
-    def _batch(self, batch: Batch) -> Any:
-        tensors = (batch.rows, batch.offsets, batch.lengths, batch.token_rows, batch.positions)
-        return self._native.Batch(*map(self._ints, tensors))
-
-    def _norm(self, norm: Norm | None, width: int) -> Any:
-        if norm is None:
-            return self._native.Norm(ABSENT, 0.0)
-        _require(norm.weight.shape == (width,) and width % 16 == 0, "norm: unsupported width")
-        return self._native.Norm(self._floats(norm.weight), norm.eps)
-
     def _matrix(self, weight: Linear, gated: bool) -> Any:
         if not isinstance(weight, Packed) or weight.gated != gated:
             raise ValueError("the matrix was not packed for this operator")
         self._held.append(weight)
         return weight.matrix
-
-    def _floats(self, tensor: Tensor | None) -> Table:
-        return self._hold(tensor, torch.float32)
-
-    def _ints(self, tensor: Tensor) -> Table:
-        return self._hold(tensor, torch.int32)
-
-    def _bytes(self, tensor: Tensor | None) -> Table:
-        return self._hold(tensor, torch.uint8)
-
-    def _hold(self, tensor: Tensor | None, dtype: torch.dtype) -> Table:
-        if tensor is None:
-            return ABSENT
-        self._held.append(tensor)
-        return describe(tensor, dtype)
-
-    def _run(self) -> None:
-        if not self._capturing:
-            self._finish_program()()
-
-    def _finish_program(self) -> Callable[[], None]:
-        replay = _Replay(self._pool, self._program, self._held)
-        self._program, self._held = self._native.Program(), []
-        return replay
-
-
-@dataclass(frozen=True, slots=True)
-class _Replay:
-    pool: Any
-    program: Any
-    held: list[object]
-
-    def __call__(self) -> None:
-        self.pool.run(self.program)
-
-
-def _require(condition: bool, message: str) -> None:
-    if not condition:
-        raise ValueError(message)

@@ -1,0 +1,89 @@
+"""The CPU kernels for experts, delta nets and the small operators beside them."""
+
+import itertools
+
+import pytest
+import torch
+
+from appliance.ops.cpu import CpuOps
+from appliance.ops.cpu.native import runnable_builds
+from tests.ops.bench import Bench
+from tests.ops.cases import (
+    CPU_CASES,
+    FAMILY_CASES,
+    FORMS,
+    check,
+    delta_cache,
+    delta_layer,
+    experts_layer,
+)
+
+NAMES = [*FAMILY_CASES, *(name for name in CPU_CASES if name.startswith("delta_net"))]
+
+
+@pytest.fixture(scope="module", params=runnable_builds())
+def build(request):
+    return request.param
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_equals_the_reference(build, name):
+    ops = CpuOps(2, build)
+    for seed in range(4):
+        # Integer weights take int8 activations, and one build rounds them for bfloat16 weights.
+        rounds = "int" in name or (build.endswith("bf16") and seed % 2 == 0 and "fp8" not in name)
+        check(ops, name, seed, tolerance=0.06 if rounds and "experts" in name else None)
+
+
+def run_delta_net(ops, cuts, companions):
+    """One sequence of 50 tokens in row 0, beside others. Gives its outputs and its last state."""
+    b = Bench(ops, 0, torch.bfloat16)
+    layer = delta_layer(b, 128, 64)
+    width = layer.value_heads * layer.value_size
+    x, gates = b.input(50, layer.taps.shape[1] + width), b.input(50, 2 * layer.value_heads)
+    cache, outputs = delta_cache(b, layer, range(3)), []
+    for start, end in itertools.pairwise([0, *cuts, 50]):
+        batch = b.batch([(0, start, end - start), *((row, 0, 7 * row) for row in companions)])
+        mine, tokens = batch.token_rows == 0, len(batch.positions)
+        all_x, all_gates = b.input(tokens, x.shape[1]), b.input(tokens, gates.shape[1])
+        all_x[mine], all_gates[mine] = x[start:end], gates[start:end]
+        out = b.output(tokens, width)
+        ops.delta_net(out, all_x, all_gates, layer, cache, batch, b.scratch(layer, tokens))
+        outputs.append(out[mine])
+    return torch.cat(outputs), cache.blocks[cache.table[0, 0]]
+
+
+def test_delta_net_does_not_depend_on_chunks_batch_or_threads(build):
+    whole, state = run_delta_net(CpuOps(1, build), (), ())
+    for threads, cuts, companions in ((3, (1, 2, 4, 30), (1, 2)), (2, range(1, 50), ())):
+        cut, cut_state = run_delta_net(CpuOps(threads, build), cuts, companions)
+        assert torch.equal(cut, whole)
+        assert torch.equal(cut_state, state)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_experts_do_not_depend_on_batch_or_threads(build, form):
+    def run(threads, step):
+        b = Bench(CpuOps(threads, build), 1, torch.bfloat16)
+        layer = experts_layer(b, form, count=4, hidden=2048)  # so wide that rows come in blocks
+        x, scores, shared = b.input(300, 2048), b.input(300, 5), b.input(300, 2048)
+        out = b.output(300, 2048)
+        for rows in torch.arange(300).split(step):
+            part, batch = slice(rows[0], rows[-1] + 1), b.batch([(0, 0, len(rows))])
+            scratch = b.scratch(layer, len(rows))
+            b.ops.mix_experts(out[part], x[part], scores[part], layer, shared[part], batch, scratch)
+        return out
+
+    whole = run(1, 300)
+    assert torch.equal(run(3, 37), whole)
+    assert torch.equal(run(2, 1), whole)
+
+
+def test_experts_survive_scores_that_are_all_nan(build):
+    b = Bench(CpuOps(1, build), 0, torch.bfloat16)
+    layer, batch = experts_layer(b, "half", count=12, hidden=32), b.batch([(0, 0, 3)])
+    out, scores = b.output(3, 32), b.input(3, 12)
+    scores[1] = torch.nan
+    b.ops.mix_experts(out, b.input(3, 32), scores, layer, None, batch, b.scratch(layer, 3))
+    assert out.isfinite().all(1).tolist() == [True, False, True]
+    assert b.margins_are_intact()
