@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 Count = Annotated[int, Meta(ge=1, le=1 << 24)]
 Size = Annotated[int, Meta(ge=0, le=1 << 24)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+Name = Annotated[str, Meta(min_length=1, max_length=4096)]
 Quantization = Literal["none", "int8", "int4"]
 ToolFormat = Literal["auto", "hermes", "llama3", "mistral", "qwen_xml", "gemma4", "builtin"]
 
@@ -16,30 +17,30 @@ class Table(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ModelConfig(Table, frozen=True):
-    source: str
-    names: tuple[str, ...] = ()
+    source: Name
+    names: tuple[Name, ...] = ()
     max_context: Annotated[int, Meta(ge=16, le=1 << 24)] | None = None
     quantization: Quantization = "none"
     dtype: Literal["auto", "bfloat16", "float16"] = "auto"
-    revision: str | None = None
-    chat_template: str | None = None
+    revision: Name | None = None
+    chat_template: Name | None = None
     template_defaults: dict[str, str | bool | int | float] = {}
     tool_format: ToolFormat = "auto"
     verify: bool = False
 
 
 class ServerConfig(Table, frozen=True):
-    host: str = "127.0.0.1"
+    host: Name = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65_535)] = 8000
     drain_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 30
-    tls_cert: str | None = None
-    tls_key: str | None = None
-    tls_client_ca: str | None = None
+    tls_cert: Name | None = None
+    tls_key: Name | None = None
+    tls_client_ca: Name | None = None
     root_path: str = ""
 
 
 class AuthConfig(Table, frozen=True):
-    keys_file: str
+    keys_file: Name
     public_metrics: bool = False
 
 
@@ -50,7 +51,7 @@ class EngineConfig(Table, frozen=True):
     speculation: Literal["off", "ngram"] = "off"
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     max_batch_tokens: Annotated[int, Meta(ge=16, le=65_536)] | None = None
-    sandbox: bool = True
+    sandbox: bool | Literal["auto"] = True  # "auto": as far as the kernel can, with a warning
 
 
 class CacheConfig(Table, frozen=True):
@@ -61,6 +62,7 @@ class CacheConfig(Table, frozen=True):
 class LimitsConfig(Table, frozen=True):
     max_body_mib: Annotated[int, Meta(ge=1, le=1024)] = 16
     max_waiting: Size = 1024
+    max_waiting_tokens: Annotated[int, Meta(ge=1, le=1 << 32)] = 1 << 24
     max_connections: Count = 8192
     max_requests_per_key: Count | None = None
     body_seconds: Seconds = 60

@@ -140,6 +140,17 @@ class Launch(Message, frozen=True):
     cache: CacheConfig
 
 
+class Spawn(Message, frozen=True):
+    """The engine process's standard input."""
+
+    launch: Launch
+    parent_pid: int
+    runtime_folder: str
+    inbox: str  # the socket in that folder that the engine binds
+    outbox: str  # the one that the front binds
+    secret_files: tuple[str, ...]  # what the sandbox must hide
+
+
 class Ready(Message, frozen=True, tag=True):
     """The model is loaded and has generated once."""
 

@@ -1,7 +1,8 @@
 """What the routes need from the server around them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from starlette.types import Scope
@@ -20,6 +21,12 @@ class Call:
     cached_tokens: int = 0
     completion_tokens: int = 0
     error_code: str | None = None  # of an error sent inside a stream, after the 200
+    # The gate and the backend fill these in.
+    began: float = field(default_factory=time.monotonic)
+    status: int = 0
+    queue_seconds: float | None = None
+    first_token_seconds: float | None = None
+    on_end: list[Callable[[], None]] = field(default_factory=list)  # the gate calls these
 
 
 def call_of(scope: Scope) -> Call:

@@ -1,0 +1,254 @@
+"""The outermost ASGI layer: request ids, keys, limits and disconnects, before any routing."""
+
+import asyncio
+import re
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import structlog
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from appliance.api.backend import Call
+from appliance.api.errors import ApiError
+from appliance.api.keys import KeyRing
+from appliance.config import Config
+
+CLIENT_LEFT = 499  # the status that is logged, as in nginx, when there was nobody to send one to
+BODIES_HELD = 64  # all open requests together may hold this many bodies of the largest size
+_SANE_ID = re.compile(rb"[\w.:=+/@-]{1,128}")
+_TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
+_SINGLE_HEADERS = (b"authorization", b"content-length", b"transfer-encoding")
+
+_log = structlog.get_logger()
+
+
+def new_request_id() -> str:
+    return f"req_{secrets.token_hex(12)}"
+
+
+def overloaded(message: str, code: str) -> ApiError:
+    return ApiError(429, f"{message} Retry shortly.", code=code, headers={"Retry-After": "1"})
+
+
+def unavailable(message: str, code: str) -> ApiError:
+    return ApiError(503, message, code=code, headers={"Retry-After": "1"})
+
+
+class _ClientLeftError(Exception):
+    pass
+
+
+class _Reply:
+    """The sending side of one request."""
+
+    def __init__(self, send: Send, call: Call) -> None:
+        self._send = send
+        self._call = call
+        self.closes = True  # the connection cannot be reused while the body is unread
+        self.finished = False
+
+    async def __call__(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._call.status = message["status"]
+            headers = [
+                *message.get("headers", ()),
+                (b"x-request-id", self._call.request_id.encode()),
+                (b"x-content-type-options", b"nosniff"),
+            ]
+            if self.closes:
+                headers.append((b"connection", b"close"))
+            message = {**message, "headers": headers}
+        elif not message.get("more_body"):
+            self.finished = True
+        await self._send(message)
+
+
+class Gate:
+    """Lets a request through to `app` only with a key, a whole body and room to serve it.
+
+    `record` gets every request once it has ended, however it ended.
+    """
+
+    def __init__(
+        self, app: ASGIApp, keys: KeyRing, config: Config, record: Callable[[Scope, Call], None]
+    ) -> None:
+        self._app = app
+        self._keys = keys
+        self._limits = config.limits
+        self._root_path = config.server.root_path
+        self._public = {"/health", "/metrics"} if config.auth.public_metrics else {"/health"}
+        self._record = record
+        self._posts_by_key: Counter[str] = Counter()
+        self._held_bytes = 0
+        self.draining = False
+        self.open_requests = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers: dict[bytes, bytes] = dict(scope["headers"])
+        given_id = headers.get(b"x-request-id", b"")
+        call = Call(given_id.decode() if _SANE_ID.fullmatch(given_id) else new_request_id())
+        context = {"request_id": call.request_id}
+        if trace := _TRACEPARENT.match(headers.get(b"traceparent", b"")):
+            context["trace_id"] = trace[1].decode()
+        scope["appliance.call"] = call
+        # From ASGI 2.4 on, starlette leaves disconnects to the server instead of watching too.
+        scope["asgi"] = {"version": "3.0", "spec_version": "2.4"}
+        if scope["path"].startswith(self._root_path + "/"):  # a proxy may have cut it already
+            scope["path"] = scope["path"].removeprefix(self._root_path)
+        reply = _Reply(send, call)
+        with structlog.contextvars.bound_contextvars(**context):
+            try:
+                await self._answer(scope, headers, receive, reply, call)
+            finally:
+                while call.on_end:
+                    call.on_end.pop()()
+                call.status = call.status or CLIENT_LEFT
+                self._record(scope, call)
+
+    async def _answer(
+        self, scope: Scope, headers: dict[bytes, bytes], receive: Receive, reply: _Reply, call: Call
+    ) -> None:
+        try:
+            with ExitStack() as held:
+                self._admit(scope, headers, call, held)
+                body = await self._read_body(headers, receive, call, held)
+                reply.closes = self.draining or scope["state"].get("crowded", False)
+                await self._run(scope, body, receive, reply, call)
+            return
+        except _ClientLeftError:
+            call.error_code = scope["state"]["ending"]()
+            return
+        except ApiError as error:
+            failure = error
+        except HTTPException as error:  # the router's only one: a known path, another method
+            failure = ApiError(
+                error.status_code,
+                "This route does not take that method.",
+                code="method_not_allowed",
+                headers=dict(error.headers or {}),
+            )
+        except Exception:
+            _log.exception("request_crashed")
+            failure = ApiError(
+                500, "The server failed; its log has this request's id.", code="internal_error"
+            )
+        call.error_code = failure.code
+        # A reply that has begun is left unfinished, so that the client sees it break.
+        if not call.status:
+            await failure.response()(scope, receive, reply)
+
+    def _admit(
+        self, scope: Scope, headers: dict[bytes, bytes], call: Call, held: ExitStack
+    ) -> None:
+        """Everything that can be decided from the request's head."""
+        names = [name for name, _ in scope["headers"] if name in _SINGLE_HEADERS]
+        if len(set(names)) < len(names) or {b"content-length", b"transfer-encoding"} <= set(names):
+            raise ApiError(
+                400,
+                "Send one Authorization header, and Content-Length or Transfer-Encoding, not both.",
+                code="ambiguous_headers",
+            )
+        method, path = scope["method"], scope["path"]
+        if method not in ("GET", "HEAD") or path not in self._public:
+            call.key_name = self._authenticate(headers.get(b"authorization", b""))
+        if path in ("/health", "/metrics", "/version"):
+            return
+        if self.draining:
+            raise unavailable("The server is shutting down.", "draining")
+        if scope["state"].get("crowded"):
+            raise overloaded("The server has too many connections.", "too_many_connections")
+        self.open_requests += 1
+        held.callback(self._leave)
+        if method == "POST" and (cap := self._limits.max_requests_per_key):
+            if self._posts_by_key[call.key_name] >= cap:
+                raise overloaded(f"This key already has {cap} open requests.", "key_limit")
+            self._posts_by_key[call.key_name] += 1
+            held.callback(self._posts_by_key.subtract, [call.key_name])
+
+    def _leave(self) -> None:
+        self.open_requests -= 1
+
+    def _authenticate(self, authorization: bytes) -> str:
+        scheme, _, secret = authorization.partition(b" ")
+        name = self._keys.identify(secret.strip()) if scheme.lower() == b"bearer" else None
+        if name is None:
+            problem = "The API key is not valid." if secret else "No API key was sent."
+            raise ApiError(
+                401,
+                f"{problem} Send one as `Authorization: Bearer KEY`.",
+                code="invalid_api_key",
+                headers={"WWW-Authenticate": "Bearer"},
+            )
+        return name
+
+    async def _read_body(
+        self, headers: dict[bytes, bytes], receive: Receive, call: Call, held: ExitStack
+    ) -> bytes:
+        limits = self._limits
+        max_bytes = limits.max_body_mib << 20 if call.key_name else 0
+        if int(headers.get(b"content-length", 0)) > max_bytes:
+            raise _too_large(max_bytes)
+        if (encoding := headers.get(b"content-encoding")) and encoding.lower() != b"identity":
+            raise ApiError(415, "Send the body uncompressed.", code="unsupported_encoding")
+        body = bytearray()
+        try:
+            async with asyncio.timeout(limits.body_seconds):
+                while True:
+                    message = await receive()
+                    if message["type"] == "http.disconnect":
+                        raise _ClientLeftError
+                    if piece := message["body"]:
+                        body += piece
+                        self._held_bytes += len(piece)
+                        if len(body) > max_bytes:
+                            raise _too_large(max_bytes)
+                        if self._held_bytes > BODIES_HELD * max_bytes:
+                            raise overloaded(
+                                "The server holds too many large bodies.", "overloaded"
+                            )
+                    if not message["more_body"]:
+                        return bytes(body)
+        except TimeoutError:
+            text = f"The request's body did not arrive within {limits.body_seconds:g} seconds."
+            raise ApiError(408, text, code="body_timeout") from None
+        finally:
+            held.callback(self._release, len(body))
+
+    def _release(self, size: int) -> None:
+        self._held_bytes -= size
+
+    async def _run(
+        self, scope: Scope, body: bytes, receive: Receive, reply: _Reply, call: Call
+    ) -> None:
+        """Runs the app, and cancels it if the client leaves or the request is long overdue."""
+        unread: asyncio.Queue[Message] = asyncio.Queue()
+        unread.put_nowait({"type": "http.request", "body": body, "more_body": False})
+
+        async def watch() -> None:
+            await receive()  # after the body only a disconnect can come; it also follows a reply
+            if not reply.finished and not deadline.expired():
+                deadline.reschedule(0)
+
+        # The backend ends a generation at `request_seconds`, with an error that can still be sent.
+        seconds = self._limits.request_seconds + self._limits.body_seconds
+        watcher = asyncio.create_task(watch())
+        try:
+            async with asyncio.timeout(call.began + seconds - time.monotonic()) as deadline:
+                await self._app(scope, unread.get, reply)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            if watcher.done():
+                raise _ClientLeftError from None
+            raise ApiError(408, "The request took too long.", code="request_timeout") from None
+        finally:
+            watcher.cancel()
+
+
+def _too_large(max_bytes: int) -> ApiError:
+    limit = f"is over the limit of {max_bytes >> 20} MiB" if max_bytes else "is not expected here"
+    return ApiError(413, f"The request's body {limit}.", code="body_too_large")

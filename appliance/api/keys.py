@@ -1,0 +1,136 @@
+"""The API keys: their file, and who a presented secret belongs to."""
+
+import hashlib
+import hmac
+import os
+import re
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec import Struct
+
+from appliance.errors import ConfigError
+from appliance.textfile import read_lines
+
+MIN_SECRET_CHARACTERS = 16
+MAX_SECRET_CHARACTERS = 1024
+_NAME = re.compile(r"\w[\w.@+-]{0,63}")
+_NAME_RULE = "a key's name is 1 to 64 letters, digits and _ . @ + -"
+_DIGEST = re.compile(r"[0-9a-fA-F]{64}")
+_COMMENT = re.compile(r"(^|\s)#.*", re.DOTALL)
+
+
+class Key(Struct, frozen=True):
+    name: str  # the scope of caches and stored responses; two secrets share one during a rotation
+    digest: bytes
+    is_plain: bool  # the file holds the secret itself
+
+
+class KeyRing:
+    """The keys of one file, which is read at once and again at each `reload`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.keys: tuple[Key, ...] = ()
+        self.reload()
+
+    def reload(self) -> None:
+        """Raises ConfigError, and keeps the old keys, if the file is broken or holds none."""
+        advice = f"add one with `appliance keygen NAME --keys-file {self.path}`"
+        if not os.path.lexists(self.path):
+            raise ConfigError(f"the key file {self.path} is missing or out of reach; {advice}")
+        keys = _read(self.path)
+        if not keys:
+            raise ConfigError(f"the key file {self.path} holds no key; {advice}")
+        self.keys = keys
+
+    def identify(self, secret: bytes) -> str | None:
+        """The name of the secret's key, in a time that depends on neither."""
+        digest = hashlib.sha256(secret).digest()
+        names = [key.name for key in self.keys if hmac.compare_digest(key.digest, digest)]
+        return names[0] if names else None
+
+
+def add_key(path: Path, name: str) -> str:
+    """Appends the digest of a new secret to the file, and returns the secret."""
+    if not _NAME.fullmatch(name):
+        raise ConfigError(f"{name!r} will not do: {_NAME_RULE}")
+    secret = f"sk-{secrets.token_urlsafe(32)}"
+    line = f"{name}:sha256:{hashlib.sha256(secret.encode()).hexdigest()}\n".encode()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Appending in place keeps an existing file's owner and mode.
+        with open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            _read(path)  # a key that joined a broken file would never be loaded
+            file.seek(0)
+            before = file.read()
+            if b"\0" in before or before.endswith(b"\x1a"):
+                raise ConfigError(f"cannot append to the key file {path}; save it as plain UTF-8")
+            file.write(line if before[-1:] in (b"", b"\n") else b"\n" + line)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise ConfigError(f"cannot write the key file {path}: {error.strerror}") from None
+    return secret
+
+
+def parse_keys(lines: Iterable[str]) -> tuple[Key, ...]:
+    """Raises ConfigError, which names a line and never quotes it."""
+    keys: dict[bytes, Key] = {}
+    for number, line in enumerate(lines, 1):
+        if not (entry := _COMMENT.sub("", line).strip()):
+            continue
+        try:
+            key = _parse(entry)
+            if keys.setdefault(key.digest, key).name != key.name:
+                raise ConfigError("this secret already has another name")
+        except ConfigError as error:
+            raise ConfigError(f"line {number}: {error}") from None
+    return tuple(keys.values())
+
+
+def _read(path: Path) -> tuple[Key, ...]:
+    lines = read_lines(path, "the key file")
+    try:
+        return parse_keys(lines)
+    except ConfigError as error:
+        raise ConfigError(f"the key file {path}, {error}") from None
+
+
+def _parse(entry: str) -> Key:
+    *labels, value = (part.strip() for part in entry.split(":"))
+    is_plain = not labels or labels[-1].lower() != "sha256"
+    names = labels if is_plain else labels[:-1]
+    if len(names) > 1:
+        raise ConfigError("expected NAME:SECRET, NAME:sha256:HEX or a secret with no colon")
+    if names and not _NAME.fullmatch(names[0]):
+        raise ConfigError(_NAME_RULE)
+    digest = _digest_of(value) if is_plain else _parse_digest(value)
+    # A nameless key's scope must not depend on its place in the file.
+    name = names[0] if names else f"key-{hashlib.sha256(digest).hexdigest()[:12]}"
+    return Key(name, digest, is_plain)
+
+
+def _digest_of(secret: str) -> bytes:
+    if not re.fullmatch(r"[!-~]*", secret):
+        raise ConfigError("a secret is ASCII with no spaces; write NAME:SECRET, one key a line")
+    if secret[:1] in ("'", '"') or secret[-1:] in ("'", '"', ",", ";"):
+        raise ConfigError("write the secret without quotes or a separator after it")
+    if not MIN_SECRET_CHARACTERS <= len(secret) <= MAX_SECRET_CHARACTERS:
+        problem = "short" if len(secret) < MIN_SECRET_CHARACTERS else "long"
+        raise ConfigError(
+            f"the secret is too {problem} ({MIN_SECRET_CHARACTERS} to {MAX_SECRET_CHARACTERS} "
+            "characters); make one with `appliance keygen`"
+        )
+    return hashlib.sha256(secret.encode()).digest()
+
+
+def _parse_digest(text: str) -> bytes:
+    if not _DIGEST.fullmatch(text):
+        raise ConfigError("a sha256 digest is 64 hexadecimal digits")
+    digest = bytes.fromhex(text)
+    # What `printf "$UNSET" | sha256sum` gives.
+    if digest in (hashlib.sha256(b"").digest(), hashlib.sha256(b"\n").digest()):
+        raise ConfigError("this is the digest of an empty secret")
+    return digest

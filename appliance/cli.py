@@ -1,0 +1,164 @@
+"""The `appliance` command: the only place that wires the parts together.
+
+Each command imports what it needs when it needs it. `start` has the engine booting before the web
+stack is imported, and only `selftest` brings torch into this process.
+"""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from appliance.errors import ConfigError
+
+EXIT_FAILURE = 1
+EXIT_CONFIG = 78  # EX_CONFIG: starting again will not help
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    command = options.pop("command")
+    try:
+        status: int = command(**options)
+    except (ConfigError, OSError) as error:
+        sys.stdout.flush()
+        print(f"appliance: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return EXIT_CONFIG if isinstance(error, ConfigError) else EXIT_FAILURE
+    except KeyboardInterrupt:
+        return EXIT_FAILURE
+    return status
+
+
+def start(config_file: Path) -> int:
+    """Serve the model until SIGTERM or SIGINT. SIGHUP reloads the keys."""
+    # These wait until the event loop can act on them, so a stop is clean from the first moment.
+    signals = {int(signal.SIGTERM), int(signal.SIGINT), int(signal.SIGHUP)}
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    status = 0
+    try:
+        _serve(config_file, signals)
+    except Exception as error:
+        from appliance.server import logs
+
+        logs.report_fatal(error)
+        status = EXIT_CONFIG if isinstance(error, ConfigError) else EXIT_FAILURE
+    # Everything is cleaned up. A download or a tokenizer may still be at work in some thread, and
+    # a normal exit would wait for it.
+    os._exit(status)
+
+
+def _serve(config_file: Path, blocked_signals: set[int]) -> None:
+    from appliance.api.keys import KeyRing
+    from appliance.process import forbid_core_dumps, set_title
+    from appliance.server.configfile import load_config
+    from appliance.server.launcher import Launcher
+    from appliance.server.listener import load_tls, open_listener
+    from appliance.server.source import find_model
+    from appliance.spec import check_checkpoint, load_spec
+
+    set_title(f"appliance-front start --config {config_file}")
+    forbid_core_dumps()
+    config = load_config(config_file)
+    keys = KeyRing(Path(config.auth.keys_file))
+    tls = load_tls(config.server)
+    if folder := find_model(config.model):
+        check_checkpoint(folder, load_spec(folder))
+    with ExitStack() as stack:
+        listener = stack.enter_context(open_listener(config.server))
+        launcher = stack.enter_context(Launcher(config))
+        if folder and not config.model.verify:
+            launcher.start(folder)
+
+        import asyncio
+
+        from appliance.server import logs
+
+        logs.configure()
+
+        from appliance.server.service import Service
+
+        async def run() -> None:
+            await Service(config, keys, listener, tls, launcher).run(folder, blocked_signals)
+
+        # Not `asyncio.run`, which ends by waiting for every thread of the default executor.
+        asyncio.new_event_loop().run_until_complete(run())
+
+
+def check(config_file: Path) -> int:
+    """Validate the config, keys, TLS and model without loading weights; print the memory plan."""
+    from appliance.server.check import check_all
+    from appliance.server.configfile import load_config
+
+    for subject, finding in check_all(load_config(config_file)):
+        print(f"{subject:<18}{finding}", flush=True)
+    return 0
+
+
+def selftest(config_file: Path) -> int:
+    """Compare this device's kernels, graphs and copies with the reference, and generate once."""
+    from appliance.server.configfile import load_config
+    from appliance.server.launcher import ENGINE_SETTINGS, launch_of
+    from appliance.server.source import download, find_model
+
+    config = load_config(config_file)
+    folder = find_model(config.model) or download(config.model)
+    os.environ.update(ENGINE_SETTINGS)
+
+    from appliance.worker.selftest import main as run_selftest
+
+    return run_selftest(launch_of(config, folder))
+
+
+def fetch(hub_id: str, folder: Path, revision: str | None) -> int:
+    """Download a model's safetensors, config and tokenizer, and write SHA256SUMS."""
+    from appliance.server import source
+
+    names = source.fetch(hub_id, folder, revision)
+    print(f"{len(names)} files of {hub_id} are in {folder}, and listed in its {source.SUMS_FILE}.")
+    return 0
+
+
+def keygen(name: str, keys_file: Path) -> int:
+    """Print a new secret once, and append its digest to the key file."""
+    from appliance.api.keys import add_key
+
+    print(add_key(keys_file, name))
+    if sys.stdout.isatty():
+        print("It is shown only once. A running server takes it on SIGHUP.", file=sys.stderr)
+    return 0
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"appliance {version('appliance')}")
+        parser.exit()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="appliance",
+        description="One language model on one device behind the OpenAI API.",
+        epilog="Exit status: 0 done; 78 a bad config, key file or model; 1 any other failure.",
+    )
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, default=argparse.SUPPRESS)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    parsers = {}
+    for command in (start, check, selftest, fetch, keygen):
+        name, text = command.__name__, command.__doc__
+        parsers[name] = commands.add_parser(name, help=text, description=text)
+        parsers[name].set_defaults(command=command)
+    for name in ("start", "check", "selftest"):
+        parsers[name].add_argument(
+            "--config", dest="config_file", type=Path, required=True, metavar="FILE"
+        )
+    parsers["fetch"].add_argument("hub_id", metavar="HUB_ID")
+    parsers["fetch"].add_argument("folder", type=Path, metavar="FOLDER")
+    parsers["fetch"].add_argument("--revision", metavar="R", help="a branch, tag or commit")
+    parsers["keygen"].add_argument("name", metavar="NAME", help="shown in logs and metrics")
+    parsers["keygen"].add_argument("--keys-file", type=Path, required=True, metavar="FILE")
+    return parser

@@ -1,0 +1,155 @@
+"""Loads a config file strictly, and says in one line what is wrong with it."""
+
+import difflib
+import ipaddress
+import re
+import tomllib
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import msgspec
+from msgspec.structs import FieldInfo, fields, replace
+
+from appliance.config import Config, ModelConfig, ServerConfig
+from appliance.errors import ConfigError
+from appliance.textfile import read_lines
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_ROOT_PATH = re.compile(r"(/[\w~-][\w.~-]*)*", re.ASCII)
+_HOST_NAME = re.compile(r"[A-Za-z0-9.-]*[A-Za-z][A-Za-z0-9.-]*")
+_ROUTE_PREFIXES = ("/v1", "/health", "/metrics", "/version", "/tokenize", "/detokenize")
+
+
+def load_config(path: Path) -> Config:
+    """The settings, with absolute paths and at least one model name."""
+    text = "\n".join(read_lines(path, "the config file"))
+    try:
+        tables = tomllib.loads(text)
+        _refuse_unknown_keys(tables)
+        return _complete(_convert(tables), path.absolute().parent)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def settings() -> dict[str, FieldInfo]:
+    """Every setting, by its dotted name."""
+    return {f"{t.name}.{key.name}": key for t in fields(Config) for key in fields(t.type)}
+
+
+def _refuse_unknown_keys(tables: dict[str, Any]) -> None:
+    known = settings()
+    table_names = [table.name for table in fields(Config)]
+    for table, values in tables.items():
+        if table in table_names:
+            if not isinstance(values, dict):
+                raise ConfigError(f"{table} must be a table: write [{table}] above its keys")
+            for key in values:
+                if f"{table}.{key}" not in known:
+                    name = f"{table}.{key}"
+                    raise ConfigError(f"unknown key {name!r}; {_hint(table, key)}")
+        elif isinstance(values, dict):
+            (nearest,) = difflib.get_close_matches(table.lower(), table_names, n=1, cutoff=0)
+            raise ConfigError(f"unknown table {table!r}; did you mean [{nearest}]?")
+        else:
+            raise ConfigError(f"key {table!r} is outside any table; {_hint('', table)}")
+
+
+def _hint(table: str, key: str) -> str:
+    def likeness(name: str) -> float:
+        home, _, known = name.partition(".")
+        ratio = difflib.SequenceMatcher(None, key.lower().replace("-", "_"), known).ratio()
+        return 2 if known == key else ratio + 0.25 * (home == table)
+
+    return f"did you mean {max(settings(), key=likeness)}?"
+
+
+def _convert(tables: dict[str, Any]) -> Config:
+    known = settings()
+    for name, setting in known.items():
+        table, key = name.split(".")
+        if key not in tables.get(table, {}):
+            if setting.required:
+                raise ConfigError(f"{name} is required")
+            continue
+        try:
+            msgspec.convert(tables[table][key], setting.type)
+        except msgspec.ValidationError as error:
+            choices = _choices(setting.type)
+            reason = str(error).replace(" | null", "").replace("`", "")
+            if choices and "enum" in reason:
+                reason = f"{tables[table][key]!r} is not one of {', '.join(choices)}"
+            elif name == "engine.device":
+                reason = f'{tables[table][key]!r} is not "auto", "cpu", "cuda" or "cuda:N"'
+            raise ConfigError(f"{name}: {reason[0].lower()}{reason[1:]}") from None
+    return msgspec.convert(tables, Config)
+
+
+def _choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return [f'"{choice}"' for choice in get_args(annotation)]
+    if annotation is bool:
+        return ["true", "false"]
+    return [choice for member in get_args(annotation) for choice in _choices(member)]
+
+
+def _complete(config: Config, base: Path) -> Config:
+    return replace(
+        config,
+        model=_complete_model(config.model, base),
+        server=_complete_server(config.server, base),
+        auth=replace(config.auth, keys_file=_locate(config.auth.keys_file, base)),
+    )
+
+
+def _complete_model(model: ModelConfig, base: Path) -> ModelConfig:
+    source = model.source
+    folder = Path(_locate(source, base))
+    # "models/llama" has the shape of a hub id, but is a path where "models" is a folder.
+    if not HUB_ID.fullmatch(source) or folder.parent.is_dir():
+        source = str(folder)
+        if model.revision is not None:
+            raise ConfigError("model.revision needs a hub id, and model.source is a folder")
+    elif model.verify:
+        raise ConfigError("model.verify needs a folder: `appliance fetch` writes its checksums")
+    names = model.names or (folder.resolve().name if folder.name == ".." else folder.name,)
+    if len(set(names)) < len(names):
+        raise ConfigError("model.names has a name twice")
+    template = model.chat_template and _locate(model.chat_template, base)
+    return replace(model, source=source, names=names, chat_template=template)
+
+
+def _complete_server(server: ServerConfig, base: Path) -> ServerConfig:
+    if (server.tls_cert is None) != (server.tls_key is None):
+        raise ConfigError("server.tls_cert and server.tls_key go together: set both or neither")
+    if server.tls_client_ca and not server.tls_cert:
+        raise ConfigError("server.tls_client_ca needs server.tls_cert and server.tls_key")
+    host = server.host.removeprefix("[").removesuffix("]")
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        if not _HOST_NAME.fullmatch(host):
+            raise ConfigError(f"server.host: {host!r} is no IP address or host name") from None
+    root_path = server.root_path.rstrip("/")
+    if not _ROOT_PATH.fullmatch(root_path):
+        raise ConfigError(f'server.root_path: {root_path!r} is not a plain path such as "/llm"')
+    if root_path in _ROUTE_PREFIXES:
+        raise ConfigError(f"server.root_path: {root_path} is part of the routes; leave it out")
+    return replace(
+        server,
+        host=host,
+        root_path=root_path,
+        tls_cert=server.tls_cert and _locate(server.tls_cert, base),
+        tls_key=server.tls_key and _locate(server.tls_key, base),
+        tls_client_ca=server.tls_client_ca and _locate(server.tls_client_ca, base),
+    )
+
+
+def _locate(path: str, base: Path) -> str:
+    if not path.isprintable():
+        raise ConfigError(f"the path {path!r} holds a control character; use / between folders")
+    try:
+        return str(base / Path(path).expanduser())
+    except RuntimeError:
+        raise ConfigError(f"the path {path!r} names a home folder that does not exist") from None

@@ -1,0 +1,136 @@
+"""Starts engine processes, and makes sure that nothing of them stays behind."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from appliance.config import Config
+from appliance.errors import ConfigError
+from appliance.wire import Launch, Spawn
+
+_FOLDER_PREFIX = "appliance-ipc-"
+# The engine gets no other variable, so a hub token or a cloud credential cannot reach it.
+_PASSED_NAMES = {"HOME", "LANG", "PATH", "TZ", "GLIBC_TUNABLES", "LD_LIBRARY_PATH", "LD_PRELOAD"}
+_PASSED_PREFIXES = ("CUBLAS", "CUDA_", "LC_", "MALLOC_", "NVIDIA_", "PYTHON", "PYTORCH_", "TORCH_")
+# Our own kernels do the work: no library may compile code, or keep a pool that spins beside ours.
+ENGINE_SETTINGS = {
+    "TORCH_DISABLE_NATIVE_JIT": "1",
+    "OPENBLAS_NUM_THREADS": "1",  # numpy would start its threads on import
+    "OMP_WAIT_POLICY": "PASSIVE",
+    "GOMP_SPINCOUNT": "0",
+    "KMP_BLOCKTIME": "0",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+def launch_of(config: Config, folder: Path) -> Launch:
+    return Launch(str(folder), config.model, config.engine, config.cache)
+
+
+class Child:
+    """One engine process. Its standard output and error are `output`."""
+
+    def __init__(self, spawn: Spawn) -> None:
+        self.spawn = spawn
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if name in _PASSED_NAMES or name.startswith(_PASSED_PREFIXES)
+        }
+        environment |= ENGINE_SETTINGS | {"TMPDIR": spawn.runtime_folder}
+        environment.setdefault("CUDA_CACHE_PATH", f"{spawn.runtime_folder}/cuda")
+        self.output, output_end = os.pipe()
+        os.set_blocking(self.output, False)
+        with open(os.memfd_create("spawn"), "w+b") as orders:  # noqa: PTH123
+            orders.write(msgspec.msgpack.encode(spawn))
+            orders.seek(0)
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "appliance.worker"],
+                stdin=orders,
+                stdout=output_end,
+                stderr=output_end,
+                env=environment,
+                start_new_session=True,  # a terminal's Ctrl-C is for the front, which drains first
+            )
+        os.close(output_end)
+
+    def kill(self) -> None:
+        """Ends the process and its descendants, which share its process group."""
+        if self.process.returncode is None:  # once it is reaped, its id may be another's
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+
+
+class Launcher:
+    """Owns the runtime folder and the newest child. Use it from the main thread only.
+
+    The kernel kills a child when the thread that started it ends.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._count = 0
+        self.child: Child | None = None
+        base = os.environ.get("RUNTIME_DIRECTORY", "").partition(":")[0]
+        base = base or os.environ.get("XDG_RUNTIME_DIR", "")
+        try:
+            self.folder = Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=base or None)).resolve()
+        except OSError as error:
+            raise ConfigError(
+                f"cannot make a runtime folder in {base or 'the temp folder'}: {error.strerror}; "
+                "set RUNTIME_DIRECTORY to a writable folder"
+            ) from None
+        self.folder_descriptor = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
+        fcntl.flock(self.folder_descriptor, fcntl.LOCK_EX)
+        (self.folder / "locked").touch()
+        for other in self.folder.parent.glob(f"{_FOLDER_PREFIX}*"):
+            _remove_if_abandoned(other)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.child:
+            self.child.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver
+                self.child.process.wait(10)
+        shutil.rmtree(self.folder, ignore_errors=True)
+        os.close(self.folder_descriptor)
+
+    def start(self, model_folder: Path) -> Child:
+        """Each child gets sockets of its own, so nothing meant for a dead one can reach it."""
+        self._count += 1
+        secret_files = (self._config.auth.keys_file, self._config.server.tls_key)
+        self.child = Child(
+            Spawn(
+                launch_of(self._config, model_folder),
+                parent_pid=os.getpid(),
+                runtime_folder=str(self.folder),
+                inbox=f"requests-{self._count}",
+                outbox=f"reports-{self._count}",
+                secret_files=tuple(path for path in secret_files if path),
+            )
+        )
+        return self.child
+
+
+def _remove_if_abandoned(folder: Path) -> None:
+    """Clears what a killed server left. A live one holds its folder's lock."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            # Without the marker, its server may be just about to take the lock.
+            if os.fstat(descriptor).st_uid == os.geteuid() and (folder / "locked").exists():
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder)
+        finally:
+            os.close(descriptor)

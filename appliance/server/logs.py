@@ -1,0 +1,128 @@
+"""Turns everything that either process says into structured lines on standard error."""
+
+import io
+import json
+import logging
+import sys
+import threading
+import traceback
+from typing import Any, TextIO
+
+import structlog
+from structlog.typing import EventDict, Processor
+
+from appliance.errors import ConfigError
+
+MAX_TEXT_CHARACTERS = 2000
+_LEVELS = ("debug", "info", "warning", "error", "critical")
+
+
+def configure() -> None:
+    """JSON lines, or the console form on a terminal."""
+    if structlog.is_configured():
+        return
+    stream = sys.stderr
+    renderer: Processor = structlog.processors.JSONRenderer()
+    if stream.isatty():
+        renderer = structlog.dev.ConsoleRenderer()
+    else:
+        sys.stderr = _StrayText()  # libraries, warnings and the interpreter all write there
+    structlog.configure(
+        processors=[
+            structlog.contextvars.merge_contextvars,
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso", key="timestamp"),
+            _name_process,
+            _describe_exception,
+            renderer,
+        ],
+        logger_factory=lambda *_: _Writer(stream),
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        cache_logger_on_first_use=True,
+    )
+    logging.basicConfig(level=logging.WARNING, handlers=[_LibraryHandler()], force=True)
+    logging.captureWarnings(True)
+    sys.excepthook = lambda _kind, error, _trace: _crashed(error)
+    threading.excepthook = lambda failure: _crashed(failure.exc_value)
+
+
+def report_fatal(error: Exception) -> None:
+    """The last line of a server that gives up. Only our own errors' words are safe to log."""
+    configure()
+    if isinstance(error, ConfigError | OSError):
+        structlog.get_logger().error("fatal", error=str(error))
+    else:
+        structlog.get_logger().error("fatal", error="a fault of the program", exc_info=error)
+
+
+def relay_engine_line(line: bytes) -> None:
+    """Logs a line of the engine's output: one of its own records, or any other text."""
+    log = structlog.get_logger().bind(process="engine")
+    try:
+        fields = json.loads(line)
+    except (ValueError, RecursionError):
+        fields = None
+    if isinstance(fields, dict) and "event" in fields and fields.get("level") in _LEVELS:
+        event, level = str(fields.pop("event")), fields.pop("level")
+        getattr(log.bind(**fields), level)(event)
+    elif text := line.decode(errors="replace").rstrip():
+        log.warning("output", text=text[:MAX_TEXT_CHARACTERS])
+
+
+class _Writer:
+    """One write a line, so that threads do not mix theirs; a log that fails stops no request."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def msg(self, line: str) -> None:
+        try:
+            self._stream.write(line + "\n")
+            self._stream.flush()
+        except OSError:
+            return
+
+    debug = info = warning = error = critical = msg
+
+
+class _StrayText(io.TextIOBase):
+    def write(self, text: str) -> int:
+        if text.strip():
+            structlog.get_logger().warning("output", text=text.strip()[:MAX_TEXT_CHARACTERS])
+        return len(text)
+
+
+class _LibraryHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # asyncio adds the repr of tasks and callbacks below its first line, arguments included.
+        text = record.getMessage().strip()
+        text = text.partition("\n")[0].partition("(")[0] if record.name == "asyncio" else text
+        structlog.get_logger().log(
+            min(max(record.levelno // 10 * 10, logging.INFO), logging.CRITICAL),
+            "library_message",
+            logger=record.name,
+            text=text[:MAX_TEXT_CHARACTERS],
+            exc_info=record.exc_info and record.exc_info[1],
+        )
+
+
+def _crashed(error: BaseException | None) -> None:
+    structlog.get_logger().error("crashed", exc_info=error)
+
+
+def _name_process(_logger: Any, _method: str, event: EventDict) -> EventDict:
+    event.setdefault("process", "front")
+    return event
+
+
+def _describe_exception(_logger: Any, _method: str, event: EventDict) -> EventDict:
+    """An exception's type and stack. Its message may quote a request, so it is left out."""
+    error = event.pop("exc_info", None)
+    error = sys.exception() if error is True else error
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, BaseException):
+        frames = traceback.walk_tb(error.__traceback__)
+        event["error_type"] = type(error).__qualname__
+        event["stack"] = [f"{f.f_code.co_filename}:{n} {f.f_code.co_name}" for f, n in frames][-30:]
+    return event

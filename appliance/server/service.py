@@ -1,0 +1,217 @@
+"""The front's life: listen, load, serve, reload, drain."""
+
+import asyncio
+import contextlib
+import gc
+import resource
+import signal
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from importlib.metadata import version
+from pathlib import Path
+from typing import TypeVar
+
+import structlog
+from msgspec.structs import replace
+from starlette.routing import Route
+
+from appliance.api.errors import ApiError
+from appliance.api.gate import Gate, unavailable
+from appliance.api.keys import KeyRing
+from appliance.config import Config, LimitsConfig
+from appliance.errors import ConfigError
+from appliance.server import source
+from appliance.server.app import App
+from appliance.server.connection import SPARE_CONNECTIONS, HttpServer
+from appliance.server.dispatch import Dispatcher
+from appliance.server.launcher import Launcher
+from appliance.server.listener import describe, load_tls
+from appliance.server.metrics import Metrics
+from appliance.server.notify import Notifier
+from appliance.server.supervisor import Supervisor
+from appliance.spec import check_checkpoint, load_spec
+
+OPEN_FILES = 65_535
+FLUSH_SECONDS = 2
+_OWN_FILES = 64  # descriptors that the front needs for other things than clients
+
+T = TypeVar("T")
+_log = structlog.get_logger()
+
+
+class Service:
+    """Made and run inside the main thread's event loop."""
+
+    def __init__(
+        self,
+        config: Config,
+        keys: KeyRing,
+        listener: socket.socket,
+        tls: ssl.SSLContext | None,
+        launcher: Launcher,
+    ) -> None:
+        self._config = config
+        self._keys = keys
+        self._url = describe(listener, tls is not None) + config.server.root_path
+        self._notifier = Notifier()
+        self._version = version("appliance")
+        self._metrics = metrics = Metrics(self._version, config.model.names[0])
+        self._dispatcher = Dispatcher(config, metrics)
+        self._supervisor = Supervisor(
+            config.engine, launcher, self._dispatcher, metrics, self._announce
+        )
+        self._app = App(self._version, metrics, self._check_health)
+        self._gate = Gate(self._app, keys, config, self._app.record)
+        limits = _raise_file_limit(config.limits)
+        self._http = HttpServer(listener, tls, self._gate, limits, self._app.record)
+        metrics.is_healthy = self._is_healthy
+        metrics.count_connections = self._http.connections.__len__
+        self._has_served = False
+        self._stop_signals: asyncio.Queue[None] = asyncio.Queue()
+
+    async def run(self, folder: Path | None, blocked_signals: set[int]) -> None:
+        """Returns after a drain. `folder` is the model's, unless it has yet to be downloaded."""
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._stop_signals.put_nowait, None)
+        loop.add_signal_handler(signal.SIGHUP, self._reload)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked_signals)
+        _log.info("listening", url=self._url, version=self._version, keys=len(self._keys.keys))
+        self._warn_of_exposure()
+        watchdog = asyncio.create_task(self._notifier.feed_watchdog())
+        serving = asyncio.create_task(self._serve(folder))
+        draining = asyncio.create_task(self._drain())
+        await asyncio.wait([serving, draining], return_when=asyncio.FIRST_COMPLETED)
+        self._gate.draining = True
+        self._dispatcher.detach("The server is shutting down.", "draining")
+        for task in (serving, draining):
+            task.cancel()
+        await self._http.close(FLUSH_SECONDS)
+        watchdog.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await serving  # raises what made it give up
+        _log.info("stopped")
+
+    async def _serve(self, folder: Path | None) -> None:
+        model = self._config.model
+        if folder is None:
+            _log.info("downloading", model=model.source)
+            self._notifier.send(f"STATUS=Downloading {model.source}")
+            folder = await _in_thread(lambda: source.download(model))
+            check_checkpoint(folder, load_spec(folder))
+        if model.verify:
+            self._notifier.send("STATUS=Verifying the model's checksums")
+            _log.info("model_verified", files=await _in_thread(lambda: source.verify(folder)))
+        self._notifier.send("STATUS=Loading the model")
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._supervisor.run(folder))
+                self._app.add_api(await _in_thread(lambda: self._load_api(folder)))
+                # The libraries' objects stay for good: full collections need not walk them.
+                gc.collect()
+                gc.freeze()
+                self._announce()
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    def _load_api(self, folder: Path) -> list[Route]:
+        # Imported here, while the engine boots and /health already answers: it takes a second.
+        from appliance.api.routes import build_routes
+        from appliance.text.model import load_text
+
+        text = load_text(folder, self._config.model, load_spec(folder).vocab_size)
+        return build_routes(text, self._dispatcher, self._config)
+
+    async def _drain(self) -> None:
+        """Waits for a signal, then for the open requests. A second signal ends the wait."""
+        await self._stop_signals.get()
+        self._gate.draining = True
+        seconds = self._config.server.drain_seconds
+        _log.info("draining", open_requests=self._gate.open_requests, seconds=seconds)
+        extension = round((seconds + 3 * FLUSH_SECONDS + 10) * 1e6)
+        self._notifier.send("STOPPING=1", "STATUS=Draining", f"EXTEND_TIMEOUT_USEC={extension}")
+        deadline = time.monotonic() + seconds
+        while self._gate.open_requests and self._stop_signals.empty():
+            if time.monotonic() >= deadline:
+                _log.warning("drain_timed_out", open_requests=self._gate.open_requests)
+                return
+            await asyncio.sleep(0.02)
+
+    def _reload(self) -> None:
+        """Reads the keys and the certificate again. Either stays as it was if its file is broken."""
+        try:
+            self._keys.reload()
+            _log.info("keys_reloaded", keys=len(self._keys.keys))
+        except ConfigError as error:
+            self._metrics.failed_reloads.inc()
+            _log.error("reload_failed", error=str(error), kept="the old keys")
+        try:
+            if tls := load_tls(self._config.server):
+                self._http.tls = tls
+                _log.info("tls_reloaded")
+        except ConfigError as error:
+            self._metrics.failed_reloads.inc()
+            _log.error("reload_failed", error=str(error), kept="the old certificate")
+
+    def _check_health(self) -> None:
+        if self._gate.draining:
+            raise unavailable("The server is shutting down.", "draining")
+        self._dispatcher.ready()
+        if not self._app.has_api:
+            raise unavailable("The model is still loading.", "starting")
+
+    def _is_healthy(self) -> bool:
+        try:
+            self._check_health()
+        except ApiError:
+            return False
+        return True
+
+    def _announce(self) -> None:
+        name = self._config.model.names[0]
+        if self._is_healthy():
+            self._notifier.send("READY=1", f"STATUS=Serving {name} at {self._url}")
+            if not self._has_served:
+                _log.info("ready", url=self._url, model=name)
+            self._has_served = True
+        elif self._has_served and not self._gate.draining:
+            self._notifier.send("STATUS=Restarting the engine")
+
+    def _warn_of_exposure(self) -> None:
+        path = self._keys.path
+        with contextlib.suppress(OSError):
+            mode = path.stat().st_mode
+            if mode & 0o002 or (mode & 0o004 and any(key.is_plain for key in self._keys.keys)):
+                _log.warning("key_file_exposed", path=str(path), advice="chmod o-rw")
+
+
+def _raise_file_limit(limits: LimitsConfig) -> LimitsConfig:
+    """Returns the limits with no more connections than there are descriptors for."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    reserve = SPARE_CONNECTIONS + _OWN_FILES
+    wanted = max(OPEN_FILES, limits.max_connections + reserve)
+    soft = max(soft, min(wanted, hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    connections = min(limits.max_connections, max(soft - reserve, soft // 4))
+    if soft < wanted:
+        _log.warning("open_file_limit_low", limit=soft, wanted=wanted, max_connections=connections)
+    return replace(limits, max_connections=connections)
+
+
+async def _in_thread(work: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but a shutdown does not wait for the work."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)

@@ -1,0 +1,168 @@
+"""Keeps one engine alive: notices its death or its silence, and starts the next."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+import structlog
+
+from appliance.config import EngineConfig
+from appliance.errors import ConfigError
+from appliance.server.dispatch import Dispatcher
+from appliance.server.launcher import Child, Launcher
+from appliance.server.link import Link
+from appliance.server.metrics import Metrics
+from appliance.wire import Failed, Ready, Report, ToFront
+
+FIRST_BACKOFF_SECONDS = 0.25
+MAX_BACKOFF_SECONDS = 8
+STABLE_SECONDS = 30
+MAX_FRUITLESS_LIVES = 5  # in a row, that neither lasted `STABLE_SECONDS` nor finished a request
+MIN_START_STALL_SECONDS = 10
+_LAST_WORDS_SECONDS = 0.05
+
+_log = structlog.get_logger()
+
+
+class EngineError(ChildProcessError):
+    """The engine cannot be kept running: exit status 1."""
+
+
+class Supervisor:
+    """`on_change` is called whenever an engine has become ready or has failed."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        launcher: Launcher,
+        dispatcher: Dispatcher,
+        metrics: Metrics,
+        on_change: Callable[[], None],
+    ) -> None:
+        self._config = config
+        self._launcher = launcher
+        self._dispatcher = dispatcher
+        self._metrics = metrics
+        self._on_change = on_change
+        # Of the current engine.
+        self._link: Link | None = None
+        self._started_at = 0.0
+        self._ready_at: float | None = None
+        self._failure: Failed | None = None
+        self._progressed = False
+
+    async def run(self, model_folder: Path) -> None:
+        """Never returns. Raises ConfigError or EngineError when it gives up."""
+        failure = await self._live(self._launcher.child or self._launcher.start(model_folder))
+        if self._ready_at is None:
+            if failure.bad_config:
+                raise ConfigError(failure.message)
+            raise EngineError(f"the engine failed to start: {failure.message}{self._hint()}")
+        backoff_seconds, fruitless_lives, finished = FIRST_BACKOFF_SECONDS, 0, 0
+        while True:
+            stable = self._ready_at and time.monotonic() - self._ready_at > STABLE_SECONDS
+            if stable:
+                backoff_seconds = FIRST_BACKOFF_SECONDS
+            fruitful = stable or self._dispatcher.finished_sequences > finished
+            fruitless_lives = 0 if fruitful else fruitless_lives + 1
+            finished = self._dispatcher.finished_sequences
+            if fruitless_lives >= MAX_FRUITLESS_LIVES:
+                raise EngineError(
+                    f"the engine failed {fruitless_lives} times in a row: {failure.message}"
+                )
+            _log.error("engine_failed", error=failure.message, restart_seconds=backoff_seconds)
+            await asyncio.sleep(backoff_seconds)
+            backoff_seconds = min(2 * backoff_seconds, MAX_BACKOFF_SECONDS)
+            self._metrics.restarts.inc()
+            failure = await self._live(self._launcher.start(model_folder))
+
+    async def _live(self, child: Child) -> Failed:
+        """Serves with one engine for as long as it works, and returns what ended it."""
+        self._started_at, self._ready_at, self._failure = time.monotonic(), None, None
+        self._link = link = Link(child, self._launcher.folder_descriptor, self._receive)
+        self._metrics.engine_pid = child.process.pid
+        try:
+            await self._watch(link)
+            self._withdraw()
+            if link.exited.is_set():
+                await asyncio.sleep(_LAST_WORDS_SECONDS)  # they may still be in the socket
+        finally:
+            ending = await link.close()
+            self._metrics.retire_engine()
+        return self._failure or Failed(ending, bad_config=False)
+
+    async def _watch(self, link: Link) -> None:
+        """Returns once the engine has exited, failed or stalled."""
+        stall_seconds = self._config.stall_seconds
+        tick_seconds = min(1, stall_seconds / 8)
+        silent_seconds, activity = 0.0, None
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(link.exited.wait(), tick_seconds)
+            if link.exited.is_set() or self._failure:
+                return
+            limit = stall_seconds
+            if self._ready_at is None:
+                # A load sends no reports, and may be slow; but it is never entirely still.
+                before, activity = activity, _activity(link.child.process.pid)
+                self._progressed = activity != before
+                limit = max(stall_seconds, MIN_START_STALL_SECONDS)
+            # Counting ticks, not the clock, forgives a pause of the front or the whole machine.
+            silent_seconds = 0 if self._progressed else silent_seconds + tick_seconds
+            self._progressed = False
+            if silent_seconds >= limit:
+                message = f"it made no progress for {limit:g} seconds (engine.stall_seconds)"
+                self._failure = Failed(message, bad_config=False)
+                return
+
+    def _receive(self, message: ToFront) -> None:
+        if isinstance(message, Report):
+            self._progressed |= message.progressed
+            self._metrics.stats = message.stats
+            self._dispatcher.route(message.outputs)
+        elif isinstance(message, Ready):
+            self._welcome(message)
+        elif self._failure is None:
+            self._failure = message
+            self._withdraw()
+
+    def _welcome(self, ready: Ready) -> None:
+        link = self._link
+        if link is None or link.exited.is_set() or self._ready_at or self._failure:
+            return
+        self._ready_at, self._progressed = time.monotonic(), True
+        link.connect()
+        self._dispatcher.attach(ready, link.send)
+        self._metrics.ready = ready
+        _log.info(
+            "engine_ready",
+            pid=link.child.process.pid,
+            device=ready.device,
+            kernels=ready.kernels,
+            max_context=ready.max_context,
+            device_tokens=ready.device_tokens,
+            host_tokens=ready.host_tokens,
+            seconds=round(self._ready_at - self._started_at, 2),
+        )
+        self._on_change()
+
+    def _withdraw(self) -> None:
+        if self._ready_at is not None:
+            self._dispatcher.detach("The engine failed and is being restarted.", "restarting")
+            self._on_change()
+
+    def _hint(self) -> str:
+        if not self._config.sandbox:
+            return ""
+        return "; it ran confined, and engine.sandbox = false would show whether that is the cause"
+
+
+def _activity(pid: int) -> object:
+    try:
+        process = psutil.Process(pid)
+        return process.cpu_times(), process.num_ctx_switches(), process.memory_info()
+    except (psutil.Error, NotImplementedError):
+        return object()  # where it cannot be told, the load counts as alive

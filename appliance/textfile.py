@@ -1,0 +1,37 @@
+"""Reads a file that an operator wrote, however their editor saved it."""
+
+import codecs
+import re
+from pathlib import Path
+
+from appliance.errors import ConfigError
+
+MAX_BYTES = 16 << 20
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # begins like UTF-16's mark, so it comes first
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+# Padding that a paste from a web page, or joining two files, leaves at the ends of a line.
+_PADDING = " \t\u00a0\u200b\ufeff"
+
+
+def read_lines(path: Path, what: str) -> list[str]:
+    """The file's lines, without byte order marks, line ends or padding. `what` names the file."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {what} {path}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{what} {path} is over {MAX_BYTES >> 20} MiB; is it the right file?")
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{what} {path}, line {line}: not UTF-8; save it as UTF-8") from None
+    if "\0" in text:
+        raise ConfigError(f"{what} {path} holds NUL bytes; save it as UTF-8")
+    return [line.strip(_PADDING) for line in re.split(r"\r*\n|\r", text.removesuffix("\x1a"))]

@@ -1,0 +1,240 @@
+"""Confines the engine process with Landlock and seccomp: no network, no exec, no secrets.
+
+Both bind only the calling thread and its later descendants, so this runs before any thread starts.
+"""
+
+import contextlib
+import ctypes
+import errno
+import logging
+import os
+import platform
+import socket
+import stat
+import struct
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import appliance
+from appliance.errors import ConfigError
+
+_log = logging.getLogger(__name__)
+
+# From linux/landlock.h. These calls have the same numbers on every architecture.
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR, _REMOVE_DIR, _REMOVE_FILE = (1 << n for n in range(6))
+_MAKE_DIR, _MAKE_FILE, _MAKE_SOCKET = 1 << 7, 1 << 8, 1 << 9
+_TRUNCATE, _DEVICE_IOCTL, _CONNECT_UNIX = 1 << 14, 1 << 15, 1 << 16
+_RIGHTS_SINCE_ABI = {1: (1 << 13) - 1, 2: 1 << 13, 3: _TRUNCATE, 5: _DEVICE_IOCTL, 9: _CONNECT_UNIX}
+_FILE_RIGHTS = _WRITE_FILE | _READ_FILE | _TRUNCATE | _DEVICE_IOCTL | _CONNECT_UNIX
+_READ = _READ_FILE | _READ_DIR
+_WRITE = _READ | _WRITE_FILE | _TRUNCATE
+_OWN = _WRITE | _REMOVE_DIR | _REMOVE_FILE | _MAKE_DIR | _MAKE_FILE | _MAKE_SOCKET | _CONNECT_UNIX
+_TCP, _SCOPES = 0b11, 0b11  # bind and connect; abstract sockets and signals
+
+# Landlock also bars every other process's memory, environment and descriptors under /proc.
+_SYSTEM_READS = (
+    "/lib /lib64 /usr /nix/store /proc /sys /etc/ld.so.cache /etc/localtime /etc/nvidia "
+    "/etc/alternatives /run/nvidia/driver/usr /run/opengl-driver /dev/random /dev/urandom"
+)
+_DEVICES = ("null", "zero", "nvidia*", "dxg")  # dxg is the GPU under WSL
+_DRIVER_SOCKETS = ("/run/nvidia-persistenced", "/tmp/nvidia-mps")
+
+# From linux/seccomp.h, linux/filter.h and linux/audit.h.
+_LOAD, _JUMP_EQUAL, _JUMP_AT_LEAST, _JUMP_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
+_ALLOW, _FAIL, _KILL = 0x7FFF0000, 0x00050000, 0x80000000
+_NUMBER_AT, _ARCHITECTURE_AT, _FIRST_ARGUMENT_AT = 0, 4, 16
+_ARCHITECTURES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}  # column, audit number
+_X32_CALLS, _CLONE_THREAD, _CLONE3 = 0x40000000, 0x10000, 435
+_SOCKET, _CLONE = (41, 198), (56, 220)
+# A list of what is denied, not of what is allowed: a GPU driver's calls change with its version.
+DENIED_CALLS: dict[str, tuple[int, int | None]] = {
+    "execve": (59, 221),
+    "execveat": (322, 281),
+    "fork": (57, None),
+    "vfork": (58, None),
+    # Ways into other processes.
+    "ptrace": (101, 117),
+    "process_vm_readv": (310, 270),
+    "process_vm_writev": (311, 271),
+    "pidfd_getfd": (438, 438),
+    # Ways around the filter on `socket`, and around Landlock.
+    "io_uring_setup": (425, 425),
+    "open_by_handle_at": (304, 265),
+    # Changes to files that Landlock does not cover, or only in later versions.
+    "chmod": (90, None),
+    "fchmod": (91, 52),
+    "fchmodat": (268, 53),
+    "fchmodat2": (452, 452),
+    "chown": (92, None),
+    "fchown": (93, 55),
+    "lchown": (94, None),
+    "fchownat": (260, 54),
+    "setxattr": (188, 5),
+    "lsetxattr": (189, 6),
+    "fsetxattr": (190, 7),
+    "setxattrat": (463, 463),
+    "truncate": (76, 45),
+    # Parts of the kernel that the engine has no use for.
+    "add_key": (248, 217),
+    "request_key": (249, 218),
+    "keyctl": (250, 219),
+    "bpf": (321, 280),
+    "perf_event_open": (298, 241),
+    "userfaultfd": (323, 282),
+    "unshare": (272, 97),
+    "setns": (308, 268),
+    "mount": (165, 40),
+    "open_tree": (428, 428),
+    "fsopen": (430, 430),
+    "chroot": (161, 51),
+    "init_module": (175, 105),
+    "finit_module": (313, 273),
+    "delete_module": (176, 106),
+    "kexec_load": (246, 104),
+    "kexec_file_load": (320, 294),
+    "reboot": (169, 142),
+}
+_SET_NO_NEW_PRIVILEGES, _SET_SECCOMP, _FILTER_MODE = 38, 22, 2
+
+
+def confine(
+    model_folder: Path, runtime_folder: Path, secret_files: Iterable[str], required: bool
+) -> None:
+    """Raises ConfigError if a secret stays readable, or if `required` and the kernel cannot."""
+    if len(list(Path("/proc/self/task").iterdir())) > 1:
+        raise ConfigError(
+            "engine.sandbox: a preloaded library started a thread that would stay unconfined; "
+            "remove it from LD_PRELOAD, or set engine.sandbox = false"
+        )
+    secrets = [Path(path).resolve() for path in secret_files]
+    rules = list(_rules(model_folder, runtime_folder))
+
+    def attempt(name: str, error: OSError) -> None:
+        if required:
+            raise ConfigError(
+                f"engine.sandbox: this system offers no {name} ({error.strerror}); enable it, or "
+                'set engine.sandbox = "auto" to run with less confinement'
+            )
+        _log.warning("sandbox_incomplete", extra={"missing": name, "error": error.strerror})
+
+    try:
+        _restrict_files(rules, secrets)
+    except OSError as error:
+        attempt("Landlock", error)
+    else:
+        _prove_hidden(secrets)
+    try:
+        _restrict_calls()
+    except OSError as error:
+        attempt("seccomp", error)
+
+
+def _rules(model_folder: Path, runtime_folder: Path) -> Iterator[tuple[Path, int]]:
+    code = [*sys.path, sys.prefix, sys.base_prefix, *appliance.__path__]
+    libraries = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    for path in (*_SYSTEM_READS.split(), *code, *libraries):
+        if path:
+            yield Path(path), _READ
+    yield model_folder, _READ
+    # In the hub's cache a model's files are links to a folder of blobs.
+    yield from ((path, _READ_FILE) for path in model_folder.iterdir() if path.is_symlink())
+    yield runtime_folder, _OWN
+    yield Path("/proc/self/task"), _WRITE  # CUDA names its threads
+    for pattern in _DEVICES:
+        yield from ((path, _WRITE | _DEVICE_IOCTL) for path in Path("/dev").glob(pattern))
+    yield from ((Path(path), _CONNECT_UNIX) for path in _DRIVER_SOCKETS)
+
+
+def _around(path: Path, rights: int, secrets: list[Path]) -> Iterator[tuple[Path, int]]:
+    """Landlock can only allow. To leave a file out of a folder, allow all that is beside it."""
+    if not any(secret.is_relative_to(path) for secret in secrets):
+        yield path, rights
+    elif path not in secrets:
+        yield path, rights & _READ_DIR
+        with contextlib.suppress(OSError):
+            for child in sorted(path.iterdir()):
+                if not child.is_symlink():
+                    yield from _around(child, rights, secrets)
+
+
+def _restrict_files(rules: list[tuple[Path, int]], secrets: list[Path]) -> None:
+    abi = _call("syscall", _CREATE_RULESET, None, 0, 1)
+    handled = sum(rights for since, rights in _RIGHTS_SINCE_ABI.items() if abi >= since)
+    attributes = struct.pack("QQQ", handled, _TCP * (abi >= 4), _SCOPES * (abi >= 6))
+    ruleset = _call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
+    try:
+        for root, root_rights in rules:
+            for path, rights in _around(Path(os.path.realpath(root)), root_rights, secrets):
+                _allow(ruleset, path, rights & handled)
+        _call("prctl", _SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+        _call("syscall", _RESTRICT_SELF, ruleset, 0)
+    finally:
+        os.close(ruleset)
+
+
+def _allow(ruleset: int, path: Path, rights: int) -> None:
+    try:
+        descriptor = os.open(path, os.O_PATH)
+    except OSError:
+        return  # this system has no such path
+    try:
+        if not stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            rights &= _FILE_RIGHTS
+        if rights:
+            _call("syscall", _ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, descriptor), 0)
+    finally:
+        os.close(descriptor)
+
+
+def _prove_hidden(secrets: list[Path]) -> None:
+    """A hard link or a bind mount can bring a secret back into an allowed folder."""
+    for secret in secrets:
+        try:
+            secret.open("rb").close()
+        except OSError:
+            continue
+        raise ConfigError(
+            f"engine.sandbox cannot hide {secret} from the engine; "
+            "move it out of the model's and Python's folders"
+        )
+
+
+def _restrict_calls() -> None:
+    if platform.machine() not in _ARCHITECTURES:
+        raise OSError(errno.ENOSYS, f"no filter for {platform.machine()}")
+    column, architecture = _ARCHITECTURES[platform.machine()]
+    deny, allow = (_RETURN, 0, 0, _FAIL | errno.EPERM), (_RETURN, 0, 0, _ALLOW)
+    load_argument = (_LOAD, 0, 0, _FIRST_ARGUMENT_AT)
+    # An instruction is (operation, skip if true, skip if false, operand).
+    program = [
+        (_LOAD, 0, 0, _ARCHITECTURE_AT),
+        (_JUMP_EQUAL, 1, 0, architecture),
+        (_RETURN, 0, 0, _KILL),
+        (_LOAD, 0, 0, _NUMBER_AT),
+        *[(_JUMP_AT_LEAST, 0, 1, _X32_CALLS), deny],
+        # clone3 hides its flags behind a pointer. Told that it is missing, libc uses clone.
+        *[(_JUMP_EQUAL, 0, 1, _CLONE3), (_RETURN, 0, 0, _FAIL | errno.ENOSYS)],
+        (_JUMP_EQUAL, 0, 4, _CLONE[column]),
+        *[load_argument, (_JUMP_ANY_BIT, 0, 1, _CLONE_THREAD), allow, deny],
+        (_JUMP_EQUAL, 0, 4, _SOCKET[column]),
+        *[load_argument, (_JUMP_EQUAL, 0, 1, socket.AF_UNIX), allow, deny],
+    ]
+    for numbers in DENIED_CALLS.values():
+        if (number := numbers[column]) is not None:
+            program += [(_JUMP_EQUAL, 0, 1, number), deny]
+    program.append(allow)
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
+    header = struct.pack("HP", len(program), ctypes.addressof(code))
+    _call("prctl", _SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    _call("prctl", _SET_SECCOMP, _FILTER_MODE, header, 0, 0)
+
+
+def _call(function: str, *arguments: int | bytes | None) -> int:
+    """Calls a variadic function of libc, with integers at their full width."""
+    widened = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
+    result: int = getattr(ctypes.CDLL(None, use_errno=True), function)(*widened)
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result

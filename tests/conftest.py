@@ -1,0 +1,31 @@
+"""Fixtures that tests of any package may use. Each is made once, and only if a test asks."""
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A folder with a small random Llama, a byte tokenizer and a ChatML template."""
+    from tests.checkpoints import save_checkpoint
+
+    folder = tmp_path_factory.mktemp("tiny-model")
+    save_checkpoint(folder, "llama")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny_model):
+    """Shared between tests: leave it running and its settings as they are."""
+    from tests.serving import Server
+
+    with Server(tiny_model) as server:
+        yield server.start()
+
+
+@pytest.fixture(scope="session")
+def small_server():
+    """SmolLM2-135M-Instruct, shared likewise."""
+    from tests.serving import SMALL_MODEL, Server
+
+    with Server(SMALL_MODEL, model={"max_context": 4096}, engine={"threads": None}) as server:
+        yield server.start()
