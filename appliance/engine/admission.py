@@ -21,7 +21,8 @@ LOOKUP_BLOCKS = 32  # what a lookup costs besides its blocks
 class Admission:
     """A sequence starts only when all of its tokens fit, with room left for the others to grow.
 
-    Those that fit may overtake one that does not, but only MAX_OVERTAKES of them.
+    Those that fit may overtake one that does not, but only MAX_OVERTAKES of them, and none that its
+    owner holds less urgent.
     """
 
     def __init__(self, cache: Cache, capacity: Capacity, clock: Callable[[], float]) -> None:
@@ -33,7 +34,7 @@ class Admission:
         self._row_count = min(capacity.max_rows, capacity.max_step_tokens)
         self._free_rows = list(reversed(range(self._row_count)))
         self._promised: dict[Name, Sequence] = {}  # blocks that a running sequence has yet to fill
-        self._blocked: Sequence | None = None
+        self._blocked: Sequence | None = None  # the oldest that has been found not to fit
         self._overtakes = 0
         self._tickets = 0
         self._round = 0
@@ -86,20 +87,21 @@ class Admission:
 
     def _next(self) -> Sequence | None:
         """Takes one sequence out of the queue, to start or to follow."""
-        blocked = self._blocked
-        if blocked is not None:
-            if self._place(blocked):
-                return blocked
-            if self._overtakes >= MAX_OVERTAKES:
-                return None
-        for sequence in self.waiting.head(LOOKAHEAD):
-            if sequence is blocked:
+        if self._blocked is not None and self._overtakes >= MAX_OVERTAKES:
+            candidates = [self._blocked]
+        else:
+            candidates = self.waiting.head(LOOKAHEAD)
+        passed: dict[str, int] = {}  # by owner: the priority of one that did not fit
+        for sequence in candidates:
+            request = sequence.group.request
+            if request.priority > passed.get(request.owner, request.priority):
                 continue
             if self._place(sequence):
-                self._overtakes += sequence.row >= 0
+                self._overtakes += self._blocked is not None and sequence.row >= 0
                 return sequence
-            if self._blocked is None:
-                self._blocked, self._overtakes = sequence, 0
+            passed[request.owner] = request.priority
+            if self._blocked is None or sequence.arrival < self._blocked.arrival:
+                self._blocked = sequence
             if self._effort >= ROUND_BLOCKS:
                 break
         return None
@@ -192,7 +194,7 @@ class Admission:
         self.waiting.remove(sequence, served=served)
         sequence.demand = None
         if sequence is self._blocked:
-            self._blocked = None
+            self._blocked, self._overtakes = None, 0
 
     def _withdraw(self, sequence: Sequence, names: list[Name]) -> None:
         for name in names:

@@ -24,6 +24,10 @@ class Guesser:
         self._matched = 0  # how many tokens before the cursor equal the last ones
         self._odds = list(FIRST_ODDS)  # that a guess is right, by class
 
+    @property
+    def has_match(self) -> bool:
+        return bool(self._cursor)
+
     def draft(self, tokens: list[int], unknown: int, price: float) -> list[int]:
         """Guesses for as long as the odds of acceptance are above `price`.
 

@@ -15,6 +15,7 @@ from appliance.layout import BLOCK_TOKENS
 
 MAX_SKIPPED_STEPS = 3  # then the oldest prompt is read first
 MAX_PREEMPTIONS = 3  # then a sequence gives way only to older ones
+GUESSES_A_STEP = 32  # in a larger batch, the sequences with no match take turns to look for one
 
 
 @dataclass(slots=True)
@@ -196,9 +197,13 @@ class Scheduler:
             return
         step = plan.step
         spare = min(self._capacity.max_step_tokens, self._capacity.max_draws) - plan.decodes
+        stride = 1 + plan.decodes // GUESSES_A_STEP
+        self._rounds += 1
         for index, sequence in enumerate(plan.sequences):
             if sequence.guesser is None:
                 sequence.guesser = Guesser()
+            if (index + self._rounds) % stride and not sequence.guesser.has_match:
+                continue
             start = sequence.scheduled
             draft = sequence.guesser.draft(sequence.tokens, start - len(sequence.tokens), price)
             if not draft:

@@ -25,6 +25,15 @@ def test_a_lower_priority_runs_sooner():
     assert rig.ended == [order[2], order[1], order[3], order[0]]
 
 
+def test_priorities_hold_while_requests_wait_for_memory():
+    rig = Rig(device=100)
+    running, low = rig.ask(words(1000, 0), 30), rig.ask(words(1000, 1), priority=1)
+    rig.turn()
+    high, small = rig.ask(words(1590, 2)), rig.ask(words(20, 3), priority=2)
+    rig.finish()
+    assert rig.ended == [running, high, low, small]
+
+
 def test_owners_take_turns_whatever_priority_they_claim():
     rig = Rig(rows=1)
     for owner, priority, count in (("a", -100, 10), ("b", 0, 2), ("c", 7, 2)):

@@ -1,0 +1,139 @@
+"""On the CPU kernels, tokens and logprobs are the same however the engine comes by them."""
+
+from itertools import count
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from appliance.engine.loop import Engine
+from appliance.engine.sizing import least_blocks
+from appliance.engine.step import Capacity, Pool
+from appliance.model.decoder import Decoder
+from appliance.model.weights import load_weights
+from appliance.ops.cpu import CpuOps
+from appliance.spec import load_spec
+from appliance.wire import Request, Sampling
+from appliance.worker.cpu_device import CpuDevice
+from appliance.worker.runner import Runner
+from tests.checkpoints import random_tokens, save_checkpoint
+
+CONTEXT = 256
+# The first two are kept to a few tokens, so that they repeat themselves and drafts are accepted.
+FEW = {5: 30.0, 6: 30.0}
+SAMPLINGS = (
+    Sampling(1, temperature=0, logit_bias=FEW),
+    Sampling(2, temperature=0.3, logit_bias=FEW, frequency_penalty=0.01),
+    Sampling(3, top_p=0.9, repetition_penalty=1.2),
+    Sampling(4),
+)
+REQUESTS = [
+    Request(number, random_tokens(length, number), 100, sampling, logprobs=3)
+    for number, (length, sampling) in enumerate(zip((70, 49, 64, 101), SAMPLINGS, strict=True))
+]
+
+
+class Model:
+    def __init__(self, folder):
+        self.spec = load_spec(folder)
+        self.device = CpuDevice(CpuOps(1))
+        ops = self.device.ops
+        weights = load_weights(folder, self.spec, ops, torch.bfloat16, "none", lambda: None)
+        self.decoder = Decoder(
+            self.spec, weights, ops, max_tokens=128, max_draws=32, max_context=CONTEXT
+        )
+        self.cold = [serve(self.engine(), [request])[0][0] for request in REQUESTS]
+
+    def engine(self, *, spare=100, host=0, step_tokens=128, speculate=False):
+        """A new engine with empty caches, which takes the decoder over from the last."""
+        pools = tuple(
+            Pool(kind, least_blocks(kind, CONTEXT) + spare, host)
+            for kind in self.spec.cache_kinds()
+        )
+        capacity = Capacity(pools, self.spec.vocab_size, CONTEXT, 8, step_tokens, 32)
+        runner = Runner(self.device, self.decoder, capacity)
+        ticks = count()  # every step takes a millisecond, so that the schedule is always the same
+        return Engine(
+            runner, compile_grammar=None, speculate=speculate, clock=lambda: next(ticks) / 1000
+        )
+
+
+def serve(engine, requests):
+    """Each request's prompt scores, tokens and scores; then the engine's last stats."""
+    answers = {request.id: ([], [], []) for request in requests}
+    for request in requests:
+        engine.receive(request)
+    while engine.busy:
+        report = engine.turn()
+        for output in report.outputs:
+            assert output.error is None
+            prompt_scores, tokens, scores = answers[output.sequence]
+            prompt_scores += (output.start and output.start.prompt_scores) or []
+            tokens += output.tokens
+            scores += output.scores or []
+    return list(answers.values()), report.stats
+
+
+@pytest.fixture(
+    scope="module",
+    params=["llama", "mistral", "qwen3_moe", "gemma3", "gemma4_edge", "qwen3_5", "qwen3_5_moe"],
+)
+def model(request, tmp_path_factory):
+    return Model(save_checkpoint(tmp_path_factory.mktemp("model"), request.param))
+
+
+def test_batched_and_then_hit_on_the_device(model):
+    engine = model.engine()
+    assert serve(engine, REQUESTS)[0] == model.cold
+    answers, stats = serve(engine, REQUESTS)
+    assert answers == model.cold
+    assert stats.device.hit_tokens_total == 64 + 48 + 48 + 96
+
+
+def test_loaded_from_the_host(model):
+    engine = model.engine(spare=1, host=100)
+    for _ in range(2):
+        served = [serve(engine, [request]) for request in REQUESTS]
+        assert [answers[0] for answers, _ in served] == model.cold
+    assert served[-1][1].host.hit_tokens_total >= 200
+
+
+@pytest.mark.parametrize("host", [0, 100])
+def test_preempted(model, host):
+    # Short prompts all fit at first, even in a window's pool.
+    requests = [replace(request, prompt=request.prompt[:7]) for request in REQUESTS]
+    roomy, _ = serve(model.engine(), requests)
+    answers, stats = serve(model.engine(spare=5, host=host), requests)
+    assert answers == roomy
+    assert stats.preemptions_total > 0
+    assert (stats.host.hit_tokens_total > 0) == bool(host)
+
+
+def test_chunked_differently(model):
+    assert serve(model.engine(step_tokens=19), REQUESTS)[0] == model.cold
+
+
+def test_speculated(model):
+    if any(kind.state == "recurrent" for kind in model.spec.cache_kinds()):
+        with pytest.raises(ValueError, match="recurrent"):
+            model.engine(speculate=True)
+        return
+    answers, stats = serve(model.engine(speculate=True), REQUESTS)
+    assert answers == model.cold
+    assert 20 < stats.accepted_tokens_total < stats.drafted_tokens_total
+
+
+def test_an_answer_read_back_as_a_prompt_has_the_scores_that_it_was_sampled_with(model):
+    engine, first = model.engine(), REQUESTS[3]
+    _, tokens, scores = serve(engine, [first])[0][0]
+    again = replace(first, prompt=first.prompt + tokens, max_tokens=0, score_prompt=True)
+    assert serve(engine, [again])[0][0][0][-len(scores) :] == scores
+
+
+def test_a_second_turn_goes_on_from_the_first_answer(model):
+    engine, first = model.engine(), REQUESTS[3]
+    tokens = serve(engine, [first])[0][0][1]
+    second = replace(first, prompt=first.prompt + tokens + [1, 2, 3], max_tokens=8)
+    answers, stats = serve(engine, [second])
+    assert stats.device.hit_tokens_total == 192
+    assert answers == serve(model.engine(), [second])[0]
