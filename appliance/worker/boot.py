@@ -18,7 +18,7 @@ from appliance.spec import ModelSpec, check_checkpoint, load_spec
 from appliance.wire import Launch, Ready, Request, Sampling
 from appliance.worker import selftest
 from appliance.worker.cpu_device import CpuDevice
-from appliance.worker.cuda_device import CudaDevice, cuda_available
+from appliance.worker.cuda_device import cuda_available, open_cuda
 from appliance.worker.device import Device
 from appliance.worker.grammar import Grammars
 from appliance.worker.memory_plan import plan_memory, wanted_context, warm_up
@@ -64,7 +64,7 @@ def open_device(engine: EngineConfig, dtype: torch.dtype) -> Device:
     threads = engine.threads or usable_cores()
     torch.set_num_threads(threads)
     if engine.device != "cpu" and (engine.device != "auto" or cuda_available()):
-        return CudaDevice("cuda" if engine.device == "auto" else engine.device, dtype)
+        return open_cuda("cuda" if engine.device == "auto" else engine.device, dtype)
     ops = CpuOps(threads)
     log.info("running on the CPU", extra={"threads": threads, "build": ops.build})
     return CpuDevice(ops)

@@ -1,0 +1,69 @@
+"""Tensors as the kernels take them. Every address passes through here, and is checked."""
+
+import torch
+from torch import Tensor
+
+from appliance.ops import _cuda
+from appliance.ops.interface import Attention, Batch, LayerCache, Norm
+
+TYPES = {
+    torch.bfloat16: _cuda.Type.bfloat16,
+    torch.float16: _cuda.Type.float16,
+    torch.float32: _cuda.Type.float32,
+    torch.int32: _cuda.Type.int32,
+}
+_NO_MATRIX = _cuda.Matrix(0, _cuda.Type.float32, 0, 0, 0)
+_NO_NORM = _cuda.Norm(0, 0)
+
+
+def _on_gpu(tensor: Tensor) -> int:
+    if not tensor.is_cuda:
+        raise ValueError("a CUDA kernel was given a tensor in host memory")
+    return tensor.data_ptr()
+
+
+def address(tensor: Tensor | None, dtype: torch.dtype = torch.int32) -> int:
+    if tensor is None:
+        return 0
+    if tensor.dtype != dtype or not tensor.is_contiguous():
+        raise ValueError(f"a CUDA kernel needs a contiguous {dtype} tensor, not {tensor.dtype}")
+    return _on_gpu(tensor)
+
+
+def matrix(tensor: Tensor | None) -> _cuda.Matrix:
+    if tensor is None:
+        return _NO_MATRIX
+    (rows, width), (stride, inner_stride) = tensor.shape, tensor.stride()
+    if inner_stride != 1 and width > 1:
+        raise ValueError("a CUDA kernel needs unit stride along a matrix's width")
+    stride_bytes = stride * tensor.itemsize if rows > 1 else 0  # torch leaves a lone row's free
+    return _cuda.Matrix(_on_gpu(tensor), TYPES[tensor.dtype], rows, width, stride_bytes)
+
+
+def norm(layer: Norm | None) -> _cuda.Norm:
+    if layer is None:
+        return _NO_NORM
+    weight = address(layer.weight, torch.float32)
+    if weight % 16:
+        raise ValueError("a norm's weight must be aligned to 16 bytes")
+    return _cuda.Norm(weight, layer.eps)
+
+
+def attention(layer: Attention) -> _cuda.Attention:
+    return _cuda.Attention(layer.heads, layer.kv_heads, layer.head_size, layer.scale, layer.window)
+
+
+def cache(layer: LayerCache) -> _cuda.Cache:
+    return _cuda.Cache(_on_gpu(layer.blocks), layer.blocks.stride(0), matrix(layer.table))
+
+
+def batch(tokens: Batch, sequences: int | None = None) -> _cuda.Batch:
+    """With `sequences`, a batch that ends after so many."""
+    return _cuda.Batch(
+        tokens.rows.numel() if sequences is None else sequences,
+        address(tokens.rows),
+        address(tokens.offsets),
+        address(tokens.lengths),
+        address(tokens.token_rows),
+        address(tokens.positions),
+    )

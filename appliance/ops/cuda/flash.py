@@ -1,0 +1,115 @@
+"""Attention for long prompt chunks: gather their keys and values, then call torch's flash attention.
+
+Its paged form needs blocks of 256 tokens, and torch 2.11 lacks it.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from appliance.ops import _cuda
+from appliance.ops.cuda import arguments
+from appliance.ops.interface import Attention, Batch, LayerCache, Span
+
+# Flash attention gives a chunk one block a head, so below this our split kernel is ahead.
+MIN_TOKENS = 64
+MAX_HEAD_SIZE = 256
+_MAX_SEQUENCES = 255  # in one call
+
+
+class FlashAttention:
+    def __init__(self, context: _cuda.Context, workspace: Tensor) -> None:
+        """`workspace` is flat, and of the activations' type."""
+        self._context = context
+        self._halves = workspace.chunk(2)
+        self._offsets = torch.zeros(
+            2, _MAX_SEQUENCES + 1, dtype=torch.int32, device=workspace.device
+        ).unbind()
+        self._available = torch.backends.cuda.is_flash_attention_available()  # type: ignore[no-untyped-call]
+
+    def first_taken(self, layer: Attention, spans: Sequence[Span]) -> int:
+        """The index of the span from which on this attends for the batch."""
+        first = len(spans)
+        if self._available and layer.head_size <= MAX_HEAD_SIZE:
+            while first > 0 and self._takes(layer, spans[first - 1]):
+                first -= 1
+        return first
+
+    def attend(
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        layer: Attention,
+        cache: LayerCache,
+        batch: Batch,
+        first: int,
+    ) -> None:
+        assert batch.spans is not None
+        for start, end in self._runs(layer, batch.spans, first):
+            spans = batch.spans[start:end]
+            keys = [_keys_seen(layer, span) for span in spans]
+            tokens = slice(spans[0].offset, spans[-1].offset + spans[-1].count)
+            query_offsets, key_offsets = (offsets[: len(spans) + 1] for offsets in self._offsets)
+            # A context too long for the workspace is taken a few heads at a time.
+            at_once = self._halves[0].numel() // (sum(keys) * layer.head_size)
+            for head in range(0, layer.kv_heads, at_once):
+                heads = min(at_once, layer.kv_heads - head)
+                k, v = (
+                    half[: sum(keys) * heads * layer.head_size].view(-1, heads, layer.head_size)
+                    for half in self._halves
+                )
+                _cuda.gather(
+                    self._context,
+                    arguments.matrix(k.flatten(1)),
+                    arguments.matrix(v.flatten(1)),
+                    arguments.address(query_offsets),
+                    arguments.address(key_offsets),
+                    arguments.attention(layer),
+                    arguments.cache(cache),
+                    arguments.batch(batch, end),
+                    start,
+                    head,
+                    max(keys),
+                )
+                group_width = layer.heads // layer.kv_heads * layer.head_size
+                columns = slice(head * group_width, (head + heads) * group_width)
+                # Causal masks align at the bottom right, as a chunk's queries do with its keys.
+                attended = torch.ops.aten._flash_attention_forward.default(
+                    qkv[tokens, columns].unflatten(1, (-1, layer.head_size)),
+                    k,
+                    v,
+                    query_offsets,
+                    key_offsets,
+                    max(span.count for span in spans),
+                    max(keys),
+                    0.0,  # dropout
+                    True,  # causal
+                    False,  # a debugging mask
+                    scale=layer.scale,
+                    window_size_left=layer.window - 1,  # -1 is no limit
+                    window_size_right=0,
+                )[0]
+                out[tokens, columns].unflatten(1, (-1, layer.head_size)).copy_(attended)
+                del attended  # before the next one is allocated
+
+    def _takes(self, layer: Attention, span: Span) -> bool:
+        one_head = _keys_seen(layer, span) * layer.head_size
+        return span.count >= MIN_TOKENS and one_head <= self._halves[0].numel()
+
+    def _runs(
+        self, layer: Attention, spans: Sequence[Span], start: int
+    ) -> Iterator[tuple[int, int]]:
+        """Cuts the spans into runs whose keys fit the workspace together, or that are one span."""
+        room = self._halves[0].numel() // (layer.kv_heads * layer.head_size)
+        keys = 0
+        for end in range(start, len(spans)):
+            keys += _keys_seen(layer, spans[end])
+            if end > start and (keys > room or end - start == _MAX_SEQUENCES):
+                yield start, end
+                start, keys = end, _keys_seen(layer, spans[end])
+        yield start, len(spans)
+
+
+def _keys_seen(layer: Attention, span: Span) -> int:
+    return min(span.length, span.count + layer.window - 1) if layer.window else span.length

@@ -1,0 +1,282 @@
+"""Hands each operator to our kernels, to cuBLAS or to flash attention."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from appliance.ops import _cuda
+from appliance.ops.cuda import arguments
+from appliance.ops.cuda.arguments import address, matrix
+from appliance.ops.cuda.flash import FlashAttention
+from appliance.ops.cuda.weights import STRIP, Matrix, pack_matrix, pack_strips
+from appliance.ops.interface import (
+    Activation,
+    Attention,
+    Batch,
+    DeltaNet,
+    Experts,
+    LayerCache,
+    Linear,
+    Norm,
+    Quantized,
+)
+from appliance.ops.sampling import Draws, RowSettings
+
+# Holds, by turns, partial sums, gathered keys and values, and widened weights.
+WORKSPACE_BYTES = 256 << 20
+# From here on a product is bound by arithmetic, and widening the weights for cuBLAS pays.
+WIDEN_FROM_TOKENS = 257
+
+
+class CudaOps:
+    """Implements `appliance.ops.interface.Ops` on `stream`, which must be torch's current one."""
+
+    name = "cuda"
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, stream: int, multiprocessors: int
+    ) -> None:
+        self.device = device
+        self.dtype = dtype
+        # The most that a step has borrowed from torch's allocator, or might have at its size.
+        self.borrowed_bytes = 0
+        size = max(WORKSPACE_BYTES, multiprocessors * _cuda.WORKSPACE_BYTES_PER_MULTIPROCESSOR)
+        self._workspace = torch.empty(size // dtype.itemsize, dtype=dtype, device=device)
+        counters = multiprocessors * _cuda.COUNTERS_PER_MULTIPROCESSOR
+        self._counters = torch.zeros(counters, dtype=torch.int32, device=device)
+        self._context = _cuda.Context(
+            stream, multiprocessors, address(self._workspace, dtype), size, address(self._counters)
+        )
+        self._flash = FlashAttention(self._context, self._workspace)
+
+    def pack(
+        self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False
+    ) -> Linear:
+        return pack_matrix(weight, bias, gated, self.device, self.dtype)
+
+    def pack_stack(self, weights: Sequence[Tensor | Quantized], *, gated: bool = False) -> Linear:
+        return pack_strips(weights, None, gated, self.device, self.dtype)
+
+    def scratch_bytes(self, layer: Experts | DeltaNet, tokens: int) -> int:
+        if isinstance(layer, Experts):
+            return _cuda.experts_scratch_bytes(_experts(layer), tokens)
+        return _cuda.delta_net_scratch_bytes(_delta_net(layer), tokens)
+
+    def embed(
+        self, out: Tensor, table: Linear, history: Tensor, batch: Batch, scale: float
+    ) -> None:
+        _cuda.embed(
+            self._context,
+            matrix(out),
+            _own(table).native,
+            arguments.TYPES[self.dtype],
+            matrix(history),
+            arguments.batch(batch),
+            scale,
+        )
+
+    def add_norm(
+        self,
+        out: Tensor,
+        residual: Tensor,
+        delta: Tensor | None,
+        norm: Norm,
+        delta_norm: Norm | None = None,
+        scale: float = 1.0,
+    ) -> None:
+        _cuda.add_norm(
+            self._context,
+            matrix(out),
+            matrix(residual),
+            matrix(delta),
+            arguments.norm(norm),
+            arguments.norm(delta_norm),
+            scale,
+        )
+
+    def linear(self, out: Tensor, x: Tensor, weight: Linear) -> None:
+        weight = _own(weight)
+        if not weight.packed:
+            _multiply(out, x, weight.codes, weight.bias)
+        elif x.shape[0] >= WIDEN_FROM_TOKENS:
+            self._multiply_widened(out, x, weight)
+        else:
+            _cuda.linear(
+                self._context, matrix(out), matrix(x), weight.native, _cuda.Activation.none
+            )
+
+    def gated_linear(
+        self, out: Tensor, x: Tensor, weight: Linear, activation: Activation, scratch: Tensor
+    ) -> None:
+        weight, function = _own(weight), _cuda.Activation[activation]
+        if weight.packed and x.shape[0] < WIDEN_FROM_TOKENS:
+            _cuda.linear(self._context, matrix(out), matrix(x), weight.native, function)
+        else:
+            self.linear(scratch, x, weight)
+            _cuda.gate_interleaved(self._context, matrix(out), matrix(scratch), function)
+
+    def rope_store(self, qkv: Tensor, layer: Attention, cache: LayerCache, batch: Batch) -> None:
+        _cuda.rope_store(
+            self._context,
+            matrix(qkv),
+            arguments.attention(layer),
+            matrix(layer.rope),
+            arguments.norm(layer.q_norm),
+            arguments.norm(layer.k_norm),
+            arguments.norm(layer.v_norm),
+            layer.stores,
+            arguments.cache(cache),
+            arguments.batch(batch),
+        )
+
+    def attend(
+        self, out: Tensor, qkv: Tensor, layer: Attention, cache: LayerCache, batch: Batch
+    ) -> None:
+        sequences, tokens = None, out.shape[0]
+        if batch.spans:
+            # Flash attention allocates its output and a float for each head of it.
+            self.borrowed_bytes = max(self.borrowed_bytes, out.nbytes + 4 * tokens * layer.heads)
+            first = self._flash.first_taken(layer, batch.spans)
+            if first < len(batch.spans):
+                self._flash.attend(out, qkv, layer, cache, batch, first)
+                sequences, tokens = first, batch.spans[first].offset
+        _cuda.attend(
+            self._context,
+            matrix(out),
+            matrix(qkv),
+            arguments.attention(layer),
+            arguments.cache(cache),
+            arguments.batch(batch, sequences),
+            tokens,
+        )
+
+    def delta_net(
+        self,
+        out: Tensor,
+        x: Tensor,
+        gates: Tensor,
+        layer: DeltaNet,
+        cache: LayerCache,
+        batch: Batch,
+        scratch: Tensor,
+    ) -> None:
+        _cuda.delta_net(
+            self._context,
+            matrix(out),
+            matrix(x),
+            matrix(gates),
+            _delta_net(layer),
+            arguments.cache(cache),
+            arguments.batch(batch),
+            address(scratch, torch.uint8),
+            scratch.nbytes,
+        )
+
+    def mix_experts(
+        self,
+        out: Tensor,
+        x: Tensor,
+        scores: Tensor,
+        layer: Experts,
+        shared: Tensor | None,
+        batch: Batch,
+        scratch: Tensor,
+    ) -> None:
+        _cuda.mix_experts(
+            self._context,
+            matrix(out),
+            matrix(x),
+            matrix(scores),
+            _experts(layer),
+            matrix(shared),
+            arguments.batch(batch),
+            address(scratch, torch.uint8),
+            scratch.nbytes,
+        )
+
+    def gate(
+        self, out: Tensor, x: Tensor, gates: Tensor, activation: Activation | Literal["sigmoid"]
+    ) -> None:
+        function = _cuda.Activation[activation]
+        _cuda.gate(self._context, matrix(out), matrix(x), matrix(gates), function)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        _cuda.soft_cap(self._context, matrix(logits), cap)
+
+    def clear(self, x: Tensor) -> None:
+        x.zero_()
+
+    def take_columns(self, out: Tensor, x: Tensor, index: Tensor) -> None:
+        _cuda.take_columns(self._context, matrix(out), matrix(x), address(index))
+
+    def take(self, out: Tensor, x: Tensor, index: Tensor) -> None:
+        _cuda.take(self._context, matrix(out), matrix(x), address(index))
+
+    def put(self, target: Tensor, index: Tensor, values: Tensor) -> None:
+        _cuda.put(self._context, address(target), address(index), address(values), index.numel())
+
+    def sample(self, logits: Tensor, history: Tensor, settings: RowSettings, draws: Draws) -> None:
+        native = _cuda.Draws(
+            address(draws.rows),
+            address(draws.positions),
+            address(draws.mask_rows),
+            matrix(draws.masks),
+            matrix(draws.results),
+            matrix(draws.scratch),
+        )
+        _cuda.sample(self._context, matrix(logits), matrix(history), matrix(settings), native)
+
+    def _multiply_widened(self, out: Tensor, x: Tensor, weight: Matrix) -> None:
+        at_once = self._workspace.numel() // weight.inputs // STRIP * STRIP
+        for first in range(0, weight.outputs, at_once):
+            outputs = slice(first, min(first + at_once, weight.outputs))
+            rows = self._workspace[: (outputs.stop - first) * weight.inputs].view(-1, weight.inputs)
+            _cuda.dequantize(self._context, matrix(rows), weight.native, first)
+            bias = None if weight.bias is None else weight.bias[outputs]
+            _multiply(out[:, outputs], x, rows, bias)
+
+
+def _multiply(out: Tensor, x: Tensor, rows: Tensor, bias: Tensor | None) -> None:
+    """By cuBLAS, straight into `out`, whatever the stride between its rows."""
+    if out.shape[0] == 0:
+        return
+    if out.dtype != x.dtype:
+        torch.ops.aten.mm.dtype_out(x, rows.T, out.dtype, out=out)
+        if bias is not None:
+            out.add_(bias)
+    elif bias is None:
+        torch.mm(x, rows.T, out=out)
+    else:
+        torch.addmm(bias, x, rows.T, out=out)
+
+
+def _own(weight: Linear) -> Matrix:
+    assert isinstance(weight, Matrix)
+    return weight
+
+
+def _experts(layer: Experts) -> _cuda.Experts:
+    return _cuda.Experts(
+        _own(layer.gate_up).native,
+        _own(layer.down).native,
+        layer.count,
+        layer.chosen,
+        _cuda.Activation[layer.activation],
+        layer.normalize,
+        address(layer.scales, torch.float32),
+    )
+
+
+def _delta_net(layer: DeltaNet) -> _cuda.DeltaNet:
+    return _cuda.DeltaNet(
+        layer.key_heads,
+        layer.value_heads,
+        layer.key_size,
+        layer.value_size,
+        matrix(layer.taps),
+        address(layer.decay, torch.float32),
+        address(layer.decay_bias, torch.float32),
+        arguments.norm(layer.norm),
+    )

@@ -1,0 +1,75 @@
+"""Finds the GPU, and says what to mend where there is one that cannot be used."""
+
+import ctypes
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from appliance.errors import ConfigError
+from appliance.worker.device import Device
+
+_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+_OR_CPU = 'or set engine.device = "cpu"'
+
+
+def cuda_available() -> bool:
+    """Whether the machine shows a GPU. If so, serving on the CPU instead would be a surprise."""
+    return _count_gpus() > 0
+
+
+def open_cuda(name: str, dtype: torch.dtype) -> Device:
+    """`name` is "cuda" or "cuda:N". The calling thread is the one that may use the device."""
+    index, count = int(name.partition(":")[2] or 0), _count_gpus()
+    if index >= count:
+        seen = f"only {count} GPU{'s are' if count > 1 else ' is'}" if count else "no GPU is"
+        raise ConfigError(
+            f'engine.device is "{name}", but {seen} visible to CUDA: check nvidia-smi and '
+            f"CUDA_VISIBLE_DEVICES, {_OR_CPU}"
+        )
+    if find_spec("appliance.ops._cuda") is None:
+        raise ConfigError(
+            "there is a GPU, but appliance was built without its CUDA kernels: use `make run`, "
+            f"which fetches nvcc, or reinstall with nvcc on PATH, {_OR_CPU}"
+        )
+    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        raise ConfigError(
+            f"there is a GPU, but torch {torch.__version__} is a CPU-only build: install one "
+            f"with CUDA (pip install --force-reinstall torch), {_OR_CPU}"
+        )
+    if not torch.cuda.is_available():
+        raise ConfigError(
+            f"there is a GPU, but torch cannot use it: its CUDA {torch.version.cuda} may need a "
+            f"newer NVIDIA driver (580 for CUDA 13), {_OR_CPU}"
+        )
+    gpu = torch.cuda.get_device_properties(index)
+    if gpu.major < 8:
+        raise ConfigError(
+            f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}: use a GPU with 8.0 or "
+            f"more (RTX 30, A100 or newer), {_OR_CPU}"
+        )
+    from appliance.worker.cuda_device.device import CudaDevice  # needs the kernels
+
+    return CudaDevice(index, dtype)
+
+
+def _count_gpus() -> int:
+    """Asks the driver itself, since a CPU-only torch knows of no GPU."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        problem = "libcuda.so.1 is missing"
+    else:
+        count = ctypes.c_int(0)
+        status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+        if status in (0, _NO_DEVICE):
+            return count.value
+        problem = f"the driver fails with CUDA error {status}"
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if not hidden and any(Path("/dev").glob("nvidia[0-9]*")):
+        raise ConfigError(
+            f"there is a GPU, but {problem}: check nvidia-smi, the container's GPU access and "
+            f"engine.sandbox, {_OR_CPU}"
+        )
+    return 0

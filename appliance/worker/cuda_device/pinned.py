@@ -1,0 +1,108 @@
+"""Host memory that the GPU can copy to and from while it computes.
+
+torch's pinned allocator rounds sizes up to a power of two, and pinning tens of gigabytes at once
+takes many seconds. So a buffer is mapped at its exact size and pinned piece by piece: behind the
+scenes, or at once when a copy needs a piece that has not had its turn.
+"""
+
+import contextlib
+import logging
+import mmap
+import threading
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from appliance.ops import _cuda
+
+PIECE_BYTES = 64 << 20
+
+log = logging.getLogger(__name__)
+
+
+class _Buffer:
+    def __init__(self, size_bytes: int) -> None:
+        pages = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # not every kernel has them
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        self.memory = torch.frombuffer(pages, dtype=torch.uint8)
+        self.start = self.memory.data_ptr()
+        self.end = self.start + size_bytes
+        self.pieces = range(self.start, self.end, PIECE_BYTES)
+        self.pinned: set[int] = set()
+        self._locks = {piece: threading.Lock() for piece in self.pieces}
+
+    def pin(self, piece: int) -> None:
+        if piece not in self.pinned:
+            with self._locks[piece]:
+                if piece not in self.pinned:
+                    _cuda.pin(piece, min(PIECE_BYTES, self.end - piece))
+                    self.pinned.add(piece)
+
+
+class PinnedMemory:
+    """Its buffers last as long as it does."""
+
+    def __init__(self, device_index: int) -> None:
+        self._device_index = device_index
+        self._buffers: list[_Buffer] = []
+        self._pinners: list[threading.Thread] = []
+        self._closing = threading.Event()
+        weakref.finalize(self, _release, self._buffers, self._pinners, self._closing).atexit = False
+
+    def allocate(self, size_bytes: int) -> Tensor:
+        if size_bytes == 0:
+            return torch.empty(0, dtype=torch.uint8)
+        buffer = _Buffer(size_bytes)
+        self._buffers.append(buffer)
+        buffer.pin(buffer.start)  # so that a system that cannot pin fails at start
+        if len(buffer.pieces) > 1:
+            pinner = threading.Thread(
+                target=_pin_all,
+                args=(buffer, self._device_index, self._closing),
+                name="pinner",
+                daemon=True,
+            )
+            pinner.start()
+            self._pinners.append(pinner)
+        return buffer.memory
+
+    def runs(self, address: int, size_bytes: int) -> Iterator[tuple[int, int]]:
+        """Cuts a range into pinned (offset, size) runs. One copy cannot span two pieces."""
+        end = address + size_bytes
+        for buffer in self._buffers:
+            if buffer.start <= address and end <= buffer.end:
+                first = address - (address - buffer.start) % PIECE_BYTES
+                for piece in range(first, end, PIECE_BYTES):
+                    buffer.pin(piece)
+                    start = max(piece, address)
+                    yield start - address, min(piece + PIECE_BYTES, end) - start
+                return
+        raise ValueError("the host side of a copy is not part of a host buffer")
+
+
+def _pin_all(buffer: _Buffer, device_index: int, closing: threading.Event) -> None:
+    try:
+        _cuda.use_device(device_index)
+        for piece in buffer.pieces:
+            if closing.is_set():
+                return
+            buffer.pin(piece)
+    except RuntimeError as error:
+        # The first copy that needs this piece tries again, and ends the engine if it fails too.
+        log.error("cannot pin the host cache: lower cache.host_mib", extra={"error": str(error)})
+
+
+def _release(
+    buffers: list[_Buffer], pinners: list[threading.Thread], closing: threading.Event
+) -> None:
+    closing.set()
+    for pinner in pinners:
+        if pinner is not threading.current_thread():
+            pinner.join()
+    torch.cuda.synchronize()
+    for buffer in buffers:
+        for piece in buffer.pinned:
+            _cuda.unpin(piece)

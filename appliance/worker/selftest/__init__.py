@@ -1,0 +1,1 @@
+"""Holds a device against the reference operators."""

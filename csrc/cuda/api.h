@@ -1,0 +1,173 @@
+// What Python may call. appliance/ops/interface.py defines the operators that these make up.
+//
+// A launcher enqueues on the context's stream and returns. It never allocates or waits, so it can be
+// captured. It throws std::invalid_argument for a shape that its kernel would get wrong.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+
+#ifdef __CUDACC__
+#define HOST_AND_DEVICE __host__ __device__
+#else
+#define HOST_AND_DEVICE
+#endif
+
+namespace appliance {
+
+constexpr int kBlockTokens = 16;
+// What the context's workspace and counters must hold at least, for each multiprocessor.
+constexpr size_t kWorkspaceBytesPerMultiprocessor = 512 << 10;
+constexpr int kCountersPerMultiprocessor = 512;
+
+enum class Type { kBfloat16, kFloat16, kFloat32, kInt32 };
+enum class Format { kDense, kInt8, kInt4, kFp8 };
+enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid };
+
+// An address that Python passes as an integer. Null stands for "none".
+template <class T>
+struct Pointer {
+  T* raw;
+  HOST_AND_DEVICE operator T*() const { return raw; }
+};
+
+struct Context {
+  uintptr_t stream;
+  int multiprocessors;
+  Pointer<char> workspace;  // any contents; free again when an operator ends
+  size_t workspace_bytes;
+  Pointer<int> counters;  // zero between launches
+};
+
+struct Matrix {
+  Pointer<char> data;
+  Type type;
+  int rows;
+  int width;
+  int64_t stride;  // bytes between rows
+};
+
+struct Norm {
+  Pointer<const float> weight;
+  float eps;
+};
+
+struct Batch {
+  int sequences;
+  Pointer<const int> rows;
+  Pointer<const int> offsets;
+  Pointer<const int> lengths;
+  Pointer<const int> token_rows;
+  Pointer<const int> positions;
+};
+
+struct Cache {
+  Pointer<char> blocks;
+  int64_t block_stride;  // bytes
+  Matrix table;
+};
+
+struct Attention {
+  int heads;
+  int kv_heads;
+  int head_size;
+  float scale;
+  int window;
+};
+
+// One matrix, or a stack of them, in the layout of weights.cuh.
+struct Weights {
+  Format format;
+  int outputs;
+  int inputs;
+  int groups;
+  Pointer<const char> codes;
+  Pointer<const float> scales;
+  Pointer<const float> bias;
+};
+
+struct Experts {
+  Weights gate_up;
+  Weights down;
+  int count;
+  int chosen;
+  Activation activation;
+  bool normalize;
+  Pointer<const float> scales;
+};
+
+struct DeltaNet {
+  int key_heads;
+  int value_heads;
+  int key_size;
+  int value_size;
+  Matrix taps;
+  Pointer<const float> decay;
+  Pointer<const float> decay_bias;
+  Norm norm;
+};
+
+struct Draws {
+  Pointer<const int> rows;
+  Pointer<const int> positions;
+  Pointer<const int> mask_rows;
+  Matrix masks;
+  Matrix results;
+  Matrix scratch;
+};
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+// gpu/runtime.cu
+void use_device(int index);
+void pin(Pointer<void> host, size_t size_bytes);
+void unpin(Pointer<void> host);
+void copy(uintptr_t stream, Pointer<void> target, Pointer<const void> source, size_t size_bytes);
+
+// elementwise.cu
+void add_norm(const Context& context, Matrix out, Matrix residual, Matrix delta, Norm norm,
+              Norm delta_norm, float scale);
+void gate(const Context& context, Matrix out, Matrix x, Matrix gates, Activation activation);
+void gate_interleaved(const Context& context, Matrix out, Matrix x, Activation activation);
+void soft_cap(const Context& context, Matrix logits, float cap);
+void take(const Context& context, Matrix out, Matrix x, Pointer<const int> index);
+void take_columns(const Context& context, Matrix out, Matrix x, Pointer<const int> index);
+void put(const Context& context, Pointer<int> target, Pointer<const int> index,
+         Pointer<const int> values, int count);
+
+// cache.cu
+void rope_store(const Context& context, Matrix qkv, Attention layer, Matrix rope, Norm q_norm,
+                Norm k_norm, Norm v_norm, bool stores, Cache cache, Batch batch);
+void gather(const Context& context, Matrix keys, Matrix values, Pointer<int> query_offsets,
+            Pointer<int> key_offsets, Attention layer, Cache cache, Batch batch, int first_sequence,
+            int first_head, int most_keys);
+
+// attention.cu
+void attend(const Context& context, Matrix out, Matrix qkv, Attention layer, Cache cache,
+            Batch batch, int tokens);
+
+// weights.cu
+void embed(const Context& context, Matrix out, Weights table, Type type, Matrix history,
+           Batch batch, float scale);
+void dequantize(const Context& context, Matrix out, Weights weights, int first_output);
+
+// matmul.cu
+void linear(const Context& context, Matrix out, Matrix x, Weights weights, Activation activation);
+
+// experts.cu
+size_t experts_scratch_bytes(Experts layer, int tokens);
+void mix_experts(const Context& context, Matrix out, Matrix x, Matrix scores, Experts layer,
+                 Matrix shared, Batch batch, Pointer<char> scratch, size_t scratch_bytes);
+
+// delta_net.cu
+size_t delta_net_scratch_bytes(DeltaNet layer, int tokens);
+void delta_net(const Context& context, Matrix out, Matrix x, Matrix gates, DeltaNet layer,
+               Cache cache, Batch batch, Pointer<char> scratch, size_t scratch_bytes);
+
+// sampler.cu
+void sample(const Context& context, Matrix logits, Matrix history, Matrix settings, Draws draws);
+
+}  // namespace appliance

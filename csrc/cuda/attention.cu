@@ -1,0 +1,400 @@
+// Causal attention over the paged cache on tensor cores, with long contexts split between blocks.
+//
+// Keys and values go from global memory straight into mma operands, 16 bytes a lane. That works
+// because a dot product does not care in which order it meets the dimensions, as long as queries and
+// keys agree, and because the columns of the output can be put in order when they are stored.
+// With g = lane / 4 and t = lane % 4, for a warp's slice of the head a lane holds
+//
+//   queries  rows g and g + 8           dimensions 32s + 8t ...  + 7, for each s
+//   keys     tokens g and g + 8         the same
+//   values   tokens 2t, 2t + 1, and + 8 dimensions 64c + 8g ...  + 7, for each c
+//   output   rows g and g + 8           dimensions 64c + 16t ... + 15
+//
+// A block has four warps. Up to a head size of 128 each takes every fourth page. Wider heads would
+// spill, so two or four warps share a page, a slice of 128 dimensions each, and add up their scores.
+#include "attention_plan.cuh"
+
+namespace appliance {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kLanes;
+constexpr int kBlocksPerMultiprocessor = 4;  // to aim for: two are resident, so two rounds
+constexpr float kLog2E = 1.4426950409f;
+
+// What the merge must know of a token.
+struct alignas(16) Partition {
+  int splits;
+  int first_slot;
+  int first_row;  // among its sequence's rows
+};
+
+struct Partials {
+  float* outputs;   // [slot][kv head][row][head size], each normalized by itself
+  float* log_sums;  // [slot][kv head][row], in base 2
+  Partition* partitions;
+};
+
+template <int kHeadSize>
+struct Shape {
+  static constexpr int kSlice = kHeadSize < 128 ? kHeadSize : 128;
+  static constexpr int kSliceWarps = kHeadSize / kSlice;
+  static constexpr int kPageWarps = kWarps / kSliceWarps;
+  static constexpr int kKeySteps = kSlice / 32;
+  static constexpr int kValueSteps = kSlice / 64;
+  static constexpr int kOutputVectors = kValueSteps * 4;  // [c][row][half of the 16 dimensions]
+
+  // All indexed by lane last, which cannot conflict.
+  struct Shared {
+    Floats4 scores[2][kWarps][2][kLanes];  // pages take turns, so one barrier a page is enough
+    Floats4 outputs[kWarps][kOutputVectors][2][kLanes];
+    Pack<float, 2> softmax[kWarps][2][kLanes];
+  };
+};
+
+// Where a row has seen nothing yet, exp2(-inf - 0) gives 0 and not NaN.
+DEVICE float finite_or_zero(float highest) { return highest == -INFINITY ? 0 : highest; }
+
+// One warp's share of an item: flash attention's running softmax for the lane's two rows.
+template <Type kType, int kHeadSize>
+struct Slice : Shape<kHeadSize> {
+  using S = Shape<kHeadSize>;
+
+  Words queries[2][S::kKeySteps];
+  Words keys[2][S::kKeySteps];
+  Words values[4][S::kValueSteps];
+  float output[S::kValueSteps][kVector][4] = {};
+  float highest[2] = {-INFINITY, -INFINITY};
+  float sums[2] = {0, 0};  // over this lane's keys only
+
+  // Slots outside [begin, end) may hold NaN, which a weight of 0 would not cancel: they read as 0.
+  DEVICE void load_keys(const uint16_t* head, int page_start, int begin, int end) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int token = half * 8 + lane_index() / 4;
+      const bool valid = page_start + token >= begin && page_start + token < end;
+      const uint16_t* source = head + token * kHeadSize + lane_index() % 4 * kVector;
+#pragma unroll
+      for (int s = 0; s < S::kKeySteps; ++s) {
+        keys[half][s] = valid ? load<Words>(source + s * 32) : Words{};
+      }
+    }
+  }
+
+  DEVICE void load_values(const uint16_t* head, int page_start, int begin, int end) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int token = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+      const bool valid = page_start + token >= begin && page_start + token < end;
+      const uint16_t* source = head + token * kHeadSize + lane_index() / 4 * kVector;
+#pragma unroll
+      for (int c = 0; c < S::kValueSteps; ++c) {
+        values[i][c] = valid ? load<Words>(source + c * 64) : Words{};
+      }
+    }
+  }
+
+  // scores[half][2 * row + i] is that of token 8 * half + 2t + i.
+  DEVICE void score(Floats4 (&scores)[2]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      scores[half] = {};
+#pragma unroll
+      for (int s = 0; s < S::kKeySteps; ++s) {
+        const Words &upper = queries[0][s], &lower = queries[1][s], &key = keys[half][s];
+        mma<kType>(scores[half].items, upper[0], lower[0], upper[1], lower[1], key[0], key[1]);
+        mma<kType>(scores[half].items, upper[2], lower[2], upper[3], lower[3], key[2], key[3]);
+      }
+    }
+  }
+
+  // Takes scores in base 2, with -inf for what a row may not see.
+  DEVICE void accumulate(const Floats4 (&scores)[2]) {
+    uint32_t weights[2][2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float top = highest[row];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) top = fmaxf(top, scores[i / 2][2 * row + i % 2]);
+      top = fmaxf(top, shuffle_xor(top, 1));
+      top = fmaxf(top, shuffle_xor(top, 2));
+      const float base = finite_or_zero(top);
+      const float shrink = exp2f(highest[row] - base);
+      highest[row] = top;
+      sums[row] *= shrink;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float even = exp2f(scores[half][2 * row] - base);
+        const float odd = exp2f(scores[half][2 * row + 1] - base);
+        sums[row] += even + odd;
+        weights[half][row] = pack_pair<kType>(even, odd);
+      }
+#pragma unroll
+      for (int i = 0; i < S::kValueSteps * kVector; ++i) {
+        output[i / kVector][i % kVector][2 * row] *= shrink;
+        output[i / kVector][i % kVector][2 * row + 1] *= shrink;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < S::kValueSteps * kVector; ++i) {
+      const int c = i / kVector, word = i % kVector / 2;
+      const uint32_t halves = i % 2 ? 0x7632 : 0x5410;  // one dimension of two tokens
+      mma<kType>(output[c][i % kVector], weights[0][0], weights[0][1], weights[1][0], weights[1][1],
+                 __byte_perm(values[0][c][word], values[1][c][word], halves),
+                 __byte_perm(values[2][c][word], values[3][c][word], halves));
+    }
+  }
+
+  DEVICE void publish(typename S::Shared& shared) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      store_shared(shared.softmax[warp_index()][row][lane_index()],
+                   {highest[row], warp_reduce(sums[row], Sum{}, 4)});
+    }
+#pragma unroll
+    for (int v = 0; v < S::kOutputVectors; ++v) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Floats4 part;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) part[i] = output[v / 4][half * 4 + i][v % 4];
+        store_shared(shared.outputs[warp_index()][v][half][lane_index()], part);
+      }
+    }
+  }
+};
+
+template <class S>
+DEVICE void add_up_slices(Floats4 (&scores)[2], Floats4 (&cells)[kWarps][2][kLanes]) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    store_shared(cells[warp_index()][half][lane_index()], scores[half]);
+    scores[half] = {};
+  }
+  __syncthreads();
+  const int first_warp = warp_index() / S::kSliceWarps * S::kSliceWarps;
+#pragma unroll
+  for (int i = 0; i < S::kSliceWarps * 2; ++i) {
+    const Floats4 part = load_shared(cells[first_warp + i / 2][i % 2][lane_index()]);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) scores[i % 2][j] += part[j];
+  }
+}
+
+struct Merged {
+  Floats8 output;
+  float log_sum;
+};
+
+// Output vector `v` of this warp's slice, over the warps that took its pages.
+template <class S>
+DEVICE Merged merge_warps(const typename S::Shared& shared, int v) {
+  const int row = v / 2 % 2;
+  float top = -INFINITY;
+  for (int warp = warp_index() % S::kSliceWarps; warp < kWarps; warp += S::kSliceWarps) {
+    top = fmaxf(top, load_shared(shared.softmax[warp][row][lane_index()])[0]);
+  }
+  Floats8 output = {};
+  float sum = 0;
+  for (int warp = warp_index() % S::kSliceWarps; warp < kWarps; warp += S::kSliceWarps) {
+    const auto softmax = load_shared(shared.softmax[warp][row][lane_index()]);
+    const float weight = exp2f(softmax[0] - finite_or_zero(top));
+    sum += weight * softmax[1];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Floats4 part = load_shared(shared.outputs[warp][v][half][lane_index()]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) output[half * 4 + i] += weight * part[i];
+    }
+  }
+  const float inverse = sum == 0 ? 0 : 1 / sum;
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) output[i] *= inverse;
+  return {output, top + log2f(sum)};
+}
+
+// The grid is [item][kv head].
+template <Type kType, int kHeadSize>
+__global__ void __launch_bounds__(kThreads, 2)
+    attend_kernel(Matrix out, Matrix qkv, Attention layer, Cache cache, Batch batch, int target,
+                  Partials partials) {
+  using S = Shape<kHeadSize>;
+  const Item item = find_item(blockIdx.x, target, layer, batch);
+  if (item.sequence < 0) return;
+  auto& shared = shared_memory<typename S::Shared>();
+  const int g = lane_index() / 4, t = lane_index() % 4;
+  const int kv_head = blockIdx.y, group = layer.heads / layer.kv_heads;
+  const int page_warp = warp_index() / S::kSliceWarps;
+  const int slice_start = warp_index() % S::kSliceWarps * S::kSlice;
+
+  const int first_token = batch.offsets[item.sequence];
+  const int count = batch.offsets[item.sequence + 1] - first_token;
+  const int first_position = batch.lengths[item.sequence] - count;
+  const int first_row = item.tile * kTileRows, rows = count * group;
+  // The positions that the tile sees, and this split's part of them.
+  const int begin = first_seen(layer, first_position + first_row / group);
+  const int tile_end = first_position + (min(first_row + kTileRows, rows) - 1) / group + 1;
+  const int pages = ceil_div(ceil_div(tile_end, kBlockTokens) - begin / kBlockTokens, item.splits);
+  const int split_start = (begin / kBlockTokens + item.split * pages) * kBlockTokens;
+  const int end = min(tile_end, split_start + pages * kBlockTokens);
+
+  Slice<kType, kHeadSize> slice;
+  int row_begin[2], row_end[2];
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const int row = min(first_row + r * 8 + g, rows - 1);  // spare rows repeat the last
+    const uint16_t* query = row_of<uint16_t>(qkv, first_token + row / group) +
+                            (kv_head * group + row % group) * kHeadSize + slice_start;
+#pragma unroll
+    for (int s = 0; s < S::kKeySteps; ++s) {
+      slice.queries[r][s] = load<Words>(query + s * 32 + t * kVector);
+    }
+    row_begin[r] = first_seen(layer, first_position + row / group);
+    row_end[r] = min(end, first_position + row / group + 1);
+  }
+
+  // The next page's keys and values are asked for as soon as their registers are free, and its
+  // address a page earlier still.
+  constexpr int kStride = S::kPageWarps * kBlockTokens;
+  const int cache_row = batch.rows[item.sequence];
+  const auto keys_at = [&](int start) {
+    char* block = start < end ? block_of(cache, cache_row, start / kBlockTokens) : cache.blocks.raw;
+    return cached_head(block, kv_head, 0, kHeadSize) + slice_start;
+  };
+  const int to_values = layer.kv_heads * kBlockTokens * kHeadSize;
+  int start = split_start + page_warp * kBlockTokens;
+  const uint16_t* next = keys_at(start);
+  slice.load_keys(next, start, begin, end);
+  slice.load_values(next + to_values, start, begin, end);
+  next = keys_at(start + kStride);
+  for (int round = 0; split_start + round * kStride < end; ++round, start += kStride) {
+    Floats4 scores[2];
+    slice.score(scores);
+    slice.load_keys(next, start + kStride, begin, end);
+    const uint16_t* after_next = keys_at(start + 2 * kStride);
+    if constexpr (S::kSliceWarps > 1) add_up_slices<S>(scores, shared.scores[round % 2]);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int position = start + i / 4 * 8 + 2 * t + i % 2, r = i / 2 % 2;
+      const bool seen = position >= row_begin[r] && position < row_end[r];
+      scores[i / 4][i % 4] = seen ? scores[i / 4][i % 4] * (layer.scale * kLog2E) : -INFINITY;
+    }
+    slice.accumulate(scores);
+    slice.load_values(next + to_values, start + kStride, begin, end);
+    next = after_next;
+  }
+
+  slice.publish(shared);
+  __syncthreads();
+  const int slot = item.first_slot + item.tile * item.splits + item.split;
+  for (int v = page_warp; v < S::kOutputVectors; v += S::kPageWarps) {
+    const Merged merged = merge_warps<S>(shared, v);
+    const int tile_row = v / 2 % 2 * 8 + g, row = first_row + tile_row;
+    const int dimension = slice_start + v / 4 * 64 + t * 16 + v % 2 * kVector;
+    if (row >= rows) continue;
+    const int token = first_token + row / group;
+    if (item.split == 0 && kv_head == 0 && row % group == 0 && dimension == 0) {
+      partials.partitions[token] = {item.splits, item.first_slot, row};
+    }
+    if (item.splits == 1) {
+      const int column = (kv_head * group + row % group) * kHeadSize + dimension;
+      store(row_of<uint16_t>(out, token) + column, pack(kType, merged.output));
+    } else {
+      const int partial = (slot * layer.kv_heads + kv_head) * kTileRows + tile_row;
+      store(partials.outputs + partial * kHeadSize + dimension, merged.output);
+      if (dimension == 0) partials.log_sums[partial] = merged.log_sum;
+    }
+  }
+}
+
+// Joins the splits of the first `tokens` tokens, and clears padding. A warp takes 64 dimensions of a
+// token's head: eight lanes span them, and four such teams share the splits.
+__global__ void __launch_bounds__(kThreads)
+    merge_splits_kernel(Matrix out, Attention layer, Batch batch, int tokens, Partials partials) {
+  constexpr int kTeams = 4;
+  const int token = blockIdx.x;
+  const int column = (blockIdx.y * kWarps + warp_index()) * 64 + lane_index() % 8 * kVector;
+  const int team = lane_index() / 8;
+  if (column >= out.width) return;
+  Floats8 output = {};
+  if (batch.token_rows[token] >= 0) {
+    if (token >= tokens) return;
+    const Partition partition = partials.partitions[token];
+    if (partition.splits == 1) return;
+    const int head = column / layer.head_size, group = layer.heads / layer.kv_heads;
+    const int row = partition.first_row + head % group;
+    const int slot = partition.first_slot + row / kTileRows * partition.splits;
+    const int first = (slot * layer.kv_heads + head / group) * kTileRows + row % kTileRows;
+    const int stride = layer.kv_heads * kTileRows;
+
+    float top = -INFINITY;
+    for (int split = lane_index(); split < partition.splits; split += kLanes) {
+      top = fmaxf(top, partials.log_sums[first + split * stride]);
+    }
+    top = warp_reduce(top, Max{});
+    float sum = 0;
+#pragma unroll 4
+    for (int split = team; split < partition.splits; split += kTeams) {
+      const int partial = first + split * stride;
+      const float weight = exp2f(partials.log_sums[partial] - top);
+      const auto part =
+          load<Floats8>(partials.outputs + partial * layer.head_size + column % layer.head_size);
+      sum += weight;
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) output[i] += weight * part[i];
+    }
+    const auto over_teams = [](float value) {
+      value += shuffle_xor(value, 8);
+      return value + shuffle_xor(value, 16);
+    };
+    const float inverse = 1 / over_teams(sum);
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) output[i] = over_teams(output[i]) * inverse;
+  }
+  if (team == 0) store_vector(out, token, column, output);
+}
+
+template <int kHeadSize, class... Arguments>
+void launch_attend(const Context& context, Type type, dim3 grid, const Arguments&... arguments) {
+  const auto kernel = type == Type::kBfloat16 ? attend_kernel<Type::kBfloat16, kHeadSize>
+                                              : attend_kernel<Type::kFloat16, kHeadSize>;
+  launch("attend", kernel, context, grid, kThreads, sizeof(typename Shape<kHeadSize>::Shared),
+         arguments...);
+}
+
+}  // namespace
+
+// The batch's sequences have the first `tokens` tokens. Later ones are left alone, but for padding.
+void attend(const Context& context, Matrix out, Matrix qkv, Attention layer, Cache cache,
+            Batch batch, int tokens) {
+  require_attention(layer, cache);
+  require_vectors(out, qkv);
+  require(is_16_bit(out) && out.type == qkv.type && out.rows == qkv.rows && tokens <= out.rows &&
+              out.width == layer.heads * layer.head_size && qkv.width >= out.width,
+          "attend: the shapes do not fit the layer");
+
+  const int target = ceil_div(kBlocksPerMultiprocessor * context.multiprocessors, layer.kv_heads);
+  const size_t partial_rows = size_t{kTileRows} * most_slots(target) * layer.kv_heads;
+  const size_t partial_bytes = partial_rows * (layer.head_size + 1) * sizeof(float);
+  require(partial_bytes + tokens * sizeof(Partition) <= context.workspace_bytes,
+          "attend: the workspace is too small");
+  auto* floats = reinterpret_cast<float*>(context.workspace.raw);
+  const Partials partials{floats, floats + partial_rows * layer.head_size,
+                          reinterpret_cast<Partition*>(context.workspace + partial_bytes)};
+
+  const int items = most_items(tokens, batch.sequences, layer.heads / layer.kv_heads, target);
+  const dim3 grid(tokens > 0 ? items : 0, layer.kv_heads);
+  const auto run = [&](auto size) {
+    launch_attend<decltype(size)::value>(context, out.type, grid, out, qkv, layer, cache, batch,
+                                         target, partials);
+  };
+  if (layer.head_size == 64) run(std::integral_constant<int, 64>{});
+  if (layer.head_size == 128) run(std::integral_constant<int, 128>{});
+  if (layer.head_size == 256) run(std::integral_constant<int, 256>{});
+  if (layer.head_size == 512) run(std::integral_constant<int, 512>{});
+  launch("merge_splits", merge_splits_kernel, context,
+         dim3(out.rows, ceil_div(out.width, kWarps * 64)), kThreads, 0, out, layer, batch, tokens,
+         partials);
+}
+
+}  // namespace appliance

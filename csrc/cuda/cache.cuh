@@ -1,0 +1,31 @@
+// Where keys and values lie. A layer's share of a block is [key or value][kv head][token][head size].
+#pragma once
+
+#include "vectors.cuh"
+
+namespace appliance {
+
+DEVICE char* block_of(const Cache& cache, int row, int entry) {
+  return cache.blocks + row_of<int>(cache.table, row)[entry] * cache.block_stride;
+}
+
+// `head` counts the keys' heads, then the values'.
+DEVICE uint16_t* cached_head(char* block, int head, int position, int head_size) {
+  return reinterpret_cast<uint16_t*>(block) +
+         (head * kBlockTokens + position % kBlockTokens) * head_size;
+}
+
+// The earliest position that the token at `position` attends to.
+DEVICE int first_seen(const Attention& layer, int position) {
+  return layer.window > 0 ? max(0, position - layer.window + 1) : 0;
+}
+
+inline void require_attention(const Attention& layer, const Cache& cache) {
+  const int size = layer.head_size;
+  require(size == 64 || size == 128 || size == 256 || size == 512,
+          "attention on CUDA needs a head size of 64, 128, 256 or 512");
+  require(layer.heads % layer.kv_heads == 0, "the query heads are no multiple of the KV heads");
+  require(is_aligned(cache.blocks) && cache.block_stride % 16 == 0, "the cache is not aligned");
+}
+
+}  // namespace appliance

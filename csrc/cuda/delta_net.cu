@@ -1,0 +1,223 @@
+// The gated delta net in three launches: what each token needs by itself, the recurrence, the norm.
+//
+// A sequence's state is S as [value head][value][key], then the convolution's last inputs, oldest
+// first, as [taps - 1][channel]. The scratch has a float32 row for each token:
+//
+//   every head of q, of k and of v, ready for use | (kept, rate) for each value head
+//
+// and the recurrence leaves its output in place of v.
+#include "cache.cuh"
+#include "reduce.cuh"
+
+namespace appliance {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kMaxTaps = 4;
+constexpr int kMaxHeadSize = kLanes * kVector;
+constexpr int kHeldRuns = 4;  // of four keys, in a thread of the recurrence
+
+ANYWHERE int key_channels(const DeltaNet& layer) { return 2 * layer.key_heads * layer.key_size; }
+ANYWHERE int channels(const DeltaNet& layer) { return layer.taps.width; }
+
+DEVICE float* memory_of(const Cache& cache, int row) {
+  return reinterpret_cast<float*>(block_of(cache, row, 0));
+}
+
+DEVICE float* recent_of(const DeltaNet& layer, const Cache& cache, int row) {
+  return memory_of(cache, row) + layer.value_heads * layer.value_size * layer.key_size;
+}
+
+// The lanes that share a value's keys in the recurrence: a power of two.
+ANYWHERE int team_size(const DeltaNet& layer) {
+  int lanes = 1;
+  while (lanes * kHeldRuns * 4 < layer.key_size) lanes *= 2;
+  return lanes;
+}
+
+// The grid is [token][4 heads of q, k and v]. A warp takes a head, and a lane a vector of it.
+__global__ void __launch_bounds__(kThreads)
+    prepare_kernel(Matrix prepared, Matrix x, Matrix gates, DeltaNet layer, Cache cache,
+                   Batch batch) {
+  const int token = blockIdx.x, head = blockIdx.y * (kThreads / kLanes) + warp_index();
+  const int value_head = head - 2 * layer.key_heads;
+  const int row = batch.token_rows[token];
+  if (row < 0 || value_head >= layer.value_heads) return;
+  const bool is_value = value_head >= 0;
+  const bool active = lane_index() * kVector < (is_value ? layer.value_size : layer.key_size);
+  const int channel =
+      (is_value ? key_channels(layer) + value_head * layer.value_size : head * layer.key_size) +
+      lane_index() * kVector;
+
+  Floats8 mixed = {};
+  const int taps = layer.taps.rows, reach = min(taps - 1, batch.positions[token]);
+  for (int back = 0, in_batch = 0; active && back <= reach; ++back) {
+    if (back <= token && batch.token_rows[token - back] == row) in_batch = back;
+    const int recent = taps - 1 - (back - in_batch);
+    const Floats8 input =
+        in_batch == back
+            ? load_vector(x, token - back, channel)
+            : load<Floats8>(recent_of(layer, cache, row) + recent * channels(layer) + channel);
+    const auto weights = load<Floats8>(row_of<float>(layer.taps, taps - 1 - back) + channel);
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) mixed[i] += input[i] * weights[i];
+  }
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) mixed[i] = activate(Activation::kSilu, mixed[i]);
+
+  float* target = row_of<float>(prepared, token);
+  if (!is_value) {
+    float factor = rsqrtf(warp_reduce(sum_of_squares(mixed), Sum{}) + 1e-6f);
+    if (head < layer.key_heads) factor *= rsqrtf(static_cast<float>(layer.key_size));
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) mixed[i] *= factor;
+  } else if (lane_index() == 0) {
+    const float* b = row_of<float>(gates, token) + value_head;
+    const float a = b[layer.value_heads] + layer.decay_bias[value_head];
+    const float softplus = fmaxf(a, 0) + log1pf(expf(-fabsf(a)));
+    store(target + channels(layer) + 2 * value_head,
+          Pack<float, 2>{expf(layer.decay[value_head] * softplus), sigmoid(*b)});
+  }
+  if (active) store(target + channel, mixed);
+}
+
+// Shifts `count` new inputs into the convolution's memory. A thread takes whole channels.
+DEVICE void remember_inputs(float* recent, const Matrix& x, const DeltaNet& layer, int first_token,
+                            int count) {
+  const int kept = layer.taps.rows - 1;
+  for (int channel = thread_in_grid(); channel < channels(layer); channel += gridDim.x * kThreads) {
+    for (int i = 0; i < kept; ++i) {
+      const int token = count - kept + i;
+      recent[i * channels(layer) + channel] =
+          token >= 0 ? to_float(x.type, row_of<uint16_t>(x, first_token + token)[channel])
+                     : recent[(i + count) * channels(layer) + channel];
+    }
+  }
+}
+
+// The grid is [values of all heads][sequence]. The values of S do not meet, so a team of lanes
+// keeps one value's keys in registers through all the sequence's tokens.
+__global__ void __launch_bounds__(kThreads)
+    recur_kernel(Matrix prepared, Matrix x, DeltaNet layer, Cache cache, Batch batch) {
+  const int first_token = batch.offsets[blockIdx.y];
+  const int count = batch.offsets[blockIdx.y + 1] - first_token;
+  if (count == 0) return;
+  const int row = batch.rows[blockIdx.y];
+  remember_inputs(recent_of(layer, cache, row), x, layer, first_token, count);
+
+  const int team = team_size(layer), member = threadIdx.x % team;
+  const int value = thread_in_grid() / team, head = value / layer.value_size;
+  if (head >= layer.value_heads) return;  // whole warps
+  const int query_start = head / (layer.value_heads / layer.key_heads) * layer.key_size;
+  const auto each_run = [&](auto visit) {
+#pragma unroll
+    for (int run = 0; run < kHeldRuns; ++run) {
+      const int key = (run * team + member) * 4;
+      if (key < layer.key_size) visit(run, key);
+    }
+  };
+
+  struct Inputs {
+    Floats4 queries[kHeldRuns];
+    Floats4 keys[kHeldRuns];
+    Pack<float, 2> gates;
+    float value;
+  };
+  const auto inputs_of = [&](int token) {
+    const float* source = row_of<float>(prepared, token);
+    Inputs inputs = {};
+    each_run([&](int run, int key) {
+      inputs.queries[run] = load<Floats4>(source + query_start + key);
+      inputs.keys[run] = load<Floats4>(source + key_channels(layer) / 2 + query_start + key);
+    });
+    inputs.gates = load<Pack<float, 2>>(source + channels(layer) + 2 * head);
+    inputs.value = source[key_channels(layer) + value];
+    return inputs;
+  };
+  Floats4 memory[kHeldRuns] = {};
+  const auto recall = [&](const Floats4(&by)[kHeldRuns]) {
+    Floats4 sums = {};
+#pragma unroll
+    for (int i = 0; i < kHeldRuns * 4; ++i) sums[i % 4] += by[i / 4][i % 4] * memory[i / 4][i % 4];
+    return warp_reduce((sums[0] + sums[1]) + (sums[2] + sums[3]), Sum{}, team);
+  };
+
+  float* stored = memory_of(cache, row) + value * layer.key_size;
+  if (batch.lengths[blockIdx.y] > count) {
+    each_run([&](int run, int key) { memory[run] = load<Floats4>(stored + key); });
+  }
+  Inputs next = inputs_of(first_token);
+  for (int token = first_token; token < first_token + count; ++token) {
+    const Inputs now = next;
+    if (token + 1 < first_token + count) next = inputs_of(token + 1);
+    const float kept = now.gates[0];
+    const float correction = now.gates[1] * (now.value - kept * recall(now.keys));
+#pragma unroll
+    for (int i = 0; i < kHeldRuns * 4; ++i) {
+      memory[i / 4][i % 4] = memory[i / 4][i % 4] * kept + now.keys[i / 4][i % 4] * correction;
+    }
+    const float recalled = recall(now.queries);
+    if (member == 0) row_of<float>(prepared, token)[key_channels(layer) + value] = recalled;
+  }
+  each_run([&](int run, int key) { store(stored + key, memory[run]); });
+}
+
+// The grid is [token][4 value heads]. A warp takes a head, and a lane a vector of it.
+__global__ void __launch_bounds__(kThreads)
+    finish_kernel(Matrix out, Matrix prepared, Matrix x, DeltaNet layer, Batch batch) {
+  const int token = blockIdx.x, head = blockIdx.y * (kThreads / kLanes) + warp_index();
+  if (head >= layer.value_heads) return;
+  const int within = lane_index() * kVector, column = head * layer.value_size + within;
+  const bool real = within < layer.value_size && batch.token_rows[token] >= 0;
+  Floats8 values = real ? load_vector(prepared, token, key_channels(layer) + column) : Floats8{};
+  const float squares = warp_reduce(sum_of_squares(values), Sum{});
+  if (real) {
+    const float factor = norm_factor(layer.norm, squares, layer.value_size);
+    values = normalized(values, layer.norm, within, factor);
+    const Floats8 z = load_vector(x, token, channels(layer) + column);
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) values[i] *= activate(Activation::kSilu, z[i]);
+  }
+  if (within < layer.value_size) store_vector(out, token, column, values);
+}
+
+int prepared_width(const DeltaNet& layer) {
+  return channels(layer) + ceil_div(2 * layer.value_heads, kVector) * kVector;
+}
+
+}  // namespace
+
+size_t delta_net_scratch_bytes(DeltaNet layer, int tokens) {
+  return sizeof(float) * tokens * prepared_width(layer);
+}
+
+void delta_net(const Context& context, Matrix out, Matrix x, Matrix gates, DeltaNet layer,
+               Cache cache, Batch batch, Pointer<char> scratch, size_t scratch_bytes) {
+  require_vectors(out, x, layer.taps);
+  require(layer.key_size % 32 == 0 && layer.key_size <= kMaxHeadSize &&
+              layer.value_size % 32 == 0 && layer.value_size <= kMaxHeadSize &&
+              layer.value_heads % layer.key_heads == 0 && layer.taps.rows <= kMaxTaps,
+          "delta_net: heads must be a multiple of 32 up to 256, and taps at most 4");
+  const int values = layer.value_heads * layer.value_size;
+  require(is_16_bit(x) && channels(layer) == key_channels(layer) + values &&
+              x.width == channels(layer) + values && out.width == values && out.rows == x.rows &&
+              gates.type == Type::kFloat32 && gates.width == 2 * layer.value_heads,
+          "delta_net: the shapes do not fit the layer");
+  require(is_aligned(cache.blocks) && cache.block_stride % 16 == 0, "the cache is not aligned");
+  require(is_aligned(scratch) && delta_net_scratch_bytes(layer, x.rows) <= scratch_bytes,
+          "delta_net: the scratch is too small or not aligned");
+
+  const int width = prepared_width(layer);
+  const Matrix prepared{scratch, Type::kFloat32, x.rows, width, int64_t{width} * 4};
+  const auto by_heads = [&](int heads) { return dim3(x.rows, ceil_div(heads, kThreads / kLanes)); };
+  launch("delta_net_prepare", prepare_kernel, context,
+         by_heads(2 * layer.key_heads + layer.value_heads), kThreads, 0, prepared, x, gates, layer,
+         cache, batch);
+  launch("delta_net_recur", recur_kernel, context,
+         dim3(ceil_div(values * team_size(layer), kThreads), batch.sequences), kThreads, 0,
+         prepared, x, layer, cache, batch);
+  launch("delta_net_finish", finish_kernel, context, by_heads(layer.value_heads), kThreads, 0, out,
+         prepared, x, layer, batch);
+}
+
+}  // namespace appliance

@@ -1,0 +1,181 @@
+// Operators that touch each value once or twice: norms, gates and index copies.
+#include <algorithm>
+
+#include "reduce.cuh"
+
+namespace appliance {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kNormThreads = 512;
+constexpr int kNormVectors = 4;  // that a thread keeps in registers
+
+using NormCells = float[kNormThreads / kLanes];
+
+// A block takes a token. Thread i holds vectors i, i + threads, ... of it.
+__global__ void __launch_bounds__(kNormThreads)
+    add_norm_kernel(Matrix out, Matrix residual, Matrix delta, Norm norm, Norm delta_norm,
+                    float scale) {
+  const int token = blockIdx.x;
+  const auto each_vector = [&](auto visit) {
+#pragma unroll
+    for (int v = 0; v < kNormVectors; ++v) {
+      const int column = (v * blockDim.x + threadIdx.x) * kVector;
+      if (column < out.width) visit(v, column);
+    }
+  };
+  Floats8 held[kNormVectors];
+  const auto normalize_held = [&](const Norm& by) {
+    float squares = 0;
+    each_vector([&](int v, int) { squares += sum_of_squares(held[v]); });
+    squares = block_reduce(squares, Sum{}, shared_memory<NormCells>());
+    const float factor = norm_factor(by, squares, out.width);
+    each_vector([&](int v, int column) { held[v] = normalized(held[v], by, column, factor); });
+  };
+
+  if (delta.data) {
+    each_vector([&](int v, int column) { held[v] = load_vector(delta, token, column); });
+    if (delta_norm.weight) normalize_held(delta_norm);
+    each_vector([&](int v, int column) {
+      float* cells = row_of<float>(residual, token) + column;
+      const auto before = load<Floats8>(cells);
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) held[v][i] = (before[i] + held[v][i]) * scale;
+      store(cells, held[v]);
+    });
+  } else {
+    each_vector([&](int v, int column) { held[v] = load_vector(residual, token, column); });
+  }
+  normalize_held(norm);
+  each_vector([&](int v, int column) { store_vector(out, token, column, held[v]); });
+}
+
+// In the other kernels a thread takes one run of `run` values of `matrix`, or nothing.
+struct Place {
+  int row;
+  int column;
+};
+
+DEVICE Place place_in(const Matrix& matrix, int run) {
+  const int runs = matrix.width / run;
+  const int blocks_per_row = ceil_div(runs, kThreads);
+  const int column = (blockIdx.x % blocks_per_row * kThreads + threadIdx.x) * run;
+  return {static_cast<int>(blockIdx.x / blocks_per_row), column};
+}
+
+dim3 grid_over(const Matrix& matrix, int run) {
+  return dim3(matrix.rows * ceil_div(matrix.width / run, kThreads));
+}
+
+__global__ void gate_kernel(Matrix out, Matrix x, Matrix gates, Activation activation) {
+  const auto [row, column] = place_in(out, kVector);
+  if (column >= out.width) return;
+  Floats8 values = load_vector(x, row, column);
+  const Floats8 openings = load_vector(gates, row, column);
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) values[i] *= activate(activation, openings[i]);
+  store_vector(out, row, column, values);
+}
+
+// A row of x alternates the gate's and the up projection's values.
+__global__ void gate_interleaved_kernel(Matrix out, Matrix x, Activation activation) {
+  const auto [row, column] = place_in(out, kVector);
+  if (column >= out.width) return;
+  Floats8 values;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const Floats8 pairs = load_vector(x, row, 2 * column + half * kVector);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      values[half * 4 + i] = activate(activation, pairs[2 * i]) * pairs[2 * i + 1];
+    }
+  }
+  store_vector(out, row, column, values);
+}
+
+template <int kRun>
+__global__ void soft_cap_kernel(Matrix logits, float cap) {
+  const auto [row, column] = place_in(logits, kRun);
+  if (column >= logits.width) return;
+  float* cells = row_of<float>(logits, row) + column;
+  auto values = load<Pack<float, kRun>>(cells);
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) values[i] = tanhf(values[i] / cap) * cap;
+  store(cells, values);
+}
+
+__global__ void take_kernel(Matrix out, Matrix x, const int* index) {
+  const auto [row, column] = place_in(out, kVector);
+  if (column < out.width) store_vector(out, row, column, load_vector(x, index[row], column));
+}
+
+__global__ void take_columns_kernel(Matrix out, Matrix x, const int* index) {
+  const auto [row, column] = place_in(out, kVector);
+  if (column >= out.width) return;
+  Pack<uint16_t, kVector> values;
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) values[i] = row_of<uint16_t>(x, row)[index[column + i]];
+  store(row_of<uint16_t>(out, row) + column, values);
+}
+
+__global__ void put_kernel(int* target, const int* index, const int* values, int count) {
+  const int64_t i = thread_in_grid();
+  if (i < count) target[index[i]] = values[i];
+}
+
+}  // namespace
+
+void add_norm(const Context& context, Matrix out, Matrix residual, Matrix delta, Norm norm,
+              Norm delta_norm, float scale) {
+  require_vectors(out, residual, delta);
+  require(residual.type == Type::kFloat32, "add_norm: the residual must be float32");
+  require(same_shape(out, residual) && (!delta.data || same_shape(out, delta)),
+          "add_norm: the shapes differ");
+  require(out.width <= kNormThreads * kNormVectors * kVector, "add_norm: wider than 16384");
+  const int threads = std::min(kNormThreads, ceil_div(out.width / kVector, kLanes) * kLanes);
+  launch("add_norm", add_norm_kernel, context, dim3(out.rows), threads, sizeof(NormCells), out,
+         residual, delta, norm, delta_norm, scale);
+}
+
+void gate(const Context& context, Matrix out, Matrix x, Matrix gates, Activation activation) {
+  require_vectors(out, x, gates);
+  require(same_shape(out, x) && same_shape(out, gates), "gate: the shapes differ");
+  launch("gate", gate_kernel, context, grid_over(out, kVector), kThreads, 0, out, x, gates,
+         activation);
+}
+
+void gate_interleaved(const Context& context, Matrix out, Matrix x, Activation activation) {
+  require_vectors(out, x);
+  require(x.rows == out.rows && x.width == 2 * out.width, "gate_interleaved: the shapes differ");
+  launch("gate_interleaved", gate_interleaved_kernel, context, grid_over(out, kVector), kThreads, 0,
+         out, x, activation);
+}
+
+void soft_cap(const Context& context, Matrix logits, float cap) {
+  require(logits.type == Type::kFloat32, "soft_cap: the logits must be float32");
+  const bool wide = has_vectors(logits);
+  launch("soft_cap", wide ? soft_cap_kernel<4> : soft_cap_kernel<1>, context,
+         grid_over(logits, wide ? 4 : 1), kThreads, 0, logits, cap);
+}
+
+void take(const Context& context, Matrix out, Matrix x, Pointer<const int> index) {
+  require_vectors(out, x);
+  require(out.width == x.width, "take: the widths differ");
+  launch("take", take_kernel, context, grid_over(out, kVector), kThreads, 0, out, x, index.raw);
+}
+
+void take_columns(const Context& context, Matrix out, Matrix x, Pointer<const int> index) {
+  require_vectors(out);
+  require(is_16_bit(out) && out.type == x.type && out.rows == x.rows,
+          "take_columns: the types or rows differ");
+  launch("take_columns", take_columns_kernel, context, grid_over(out, kVector), kThreads, 0, out, x,
+         index.raw);
+}
+
+void put(const Context& context, Pointer<int> target, Pointer<const int> index,
+         Pointer<const int> values, int count) {
+  launch("put", put_kernel, context, blocks_for(count, kThreads), kThreads, 0, target.raw,
+         index.raw, values.raw, count);
+}
+
+}  // namespace appliance

@@ -1,0 +1,201 @@
+// A mixture of experts in five launches whose shapes do not depend on the routing, so that a graph
+// can replay them: choose, sort into tiles, two matrix products, and the weighted sum.
+//
+// A visit is one token's use of one expert, numbered token * chosen + rank.
+#include <algorithm>
+
+#include "matmul.cuh"
+#include "reduce.cuh"
+
+namespace appliance {
+namespace {
+
+constexpr int kMaxExperts = 512;
+constexpr int kThreads = 128;
+
+struct Routing {
+  int* experts;    // [visit]; -1 for padding
+  float* weights;  // [visit]
+  int* order;      // the visits, expert by expert
+  Tile* tiles;
+};
+
+// A warp takes a token, and lane i holds the scores of experts i, i + 32, ...
+__global__ void __launch_bounds__(kThreads)
+    choose_kernel(Routing routing, Matrix scores, Experts layer, Batch batch) {
+  constexpr int kHeld = kMaxExperts / kLanes;
+  const int token = warp_in_grid();
+  if (token >= scores.rows) return;
+  uint64_t ranks[kHeld];
+  uint64_t best = 0;
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    const int expert = i * kLanes + lane_index();
+    ranks[i] = expert < layer.count ? rank_of(row_of<float>(scores, token)[expert], expert) : 0;
+    best = Max{}(best, ranks[i]);
+  }
+  best = warp_reduce(best, Max{});
+  const float highest = score_of(best);
+
+  uint64_t own = 0;  // lane r keeps the r-th choice
+  for (int r = 0; r < layer.chosen; ++r) {
+    if (lane_index() == r) own = best;
+    uint64_t next = 0;
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) next = ranks[i] < best ? Max{}(next, ranks[i]) : next;
+    best = warp_reduce(next, Max{});
+  }
+  const auto mass_of = [&](uint64_t rank) { return rank ? expf(score_of(rank) - highest) : 0; };
+  float total = 0;
+  if (layer.normalize) {
+    total = mass_of(own);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) total += mass_of(ranks[i]);
+  }
+  total = warp_reduce(total, Sum{});
+
+  if (lane_index() >= layer.chosen) return;
+  const int visit = token * layer.chosen + lane_index(), expert = index_of(own);
+  routing.experts[visit] = batch.token_rows[token] >= 0 ? expert : -1;
+  routing.weights[visit] = mass_of(own) / total * (layer.scales ? layer.scales[expert] : 1);
+}
+
+struct SortCells {
+  int counts[kMaxExperts];
+  int cursors[kMaxExperts];
+  int visits[kMaxExperts / kLanes];  // by warp
+  int tiles[kMaxExperts / kLanes];
+};
+
+// A counting sort in one block, with a thread for each expert. The order within an expert varies
+// from run to run, and no result depends on it.
+__global__ void __launch_bounds__(kMaxExperts)
+    sort_kernel(Routing routing, int visits, int tile_tokens, int most_tiles) {
+  auto& shared = shared_memory<SortCells>();
+  const int expert = threadIdx.x;
+  store_shared(shared.counts[expert], 0);
+  __syncthreads();
+  for (int visit = threadIdx.x; visit < visits; visit += kMaxExperts) {
+    if (const int to = routing.experts[visit]; to >= 0) atomicAdd(&shared.counts[to], 1);
+  }
+  __syncthreads();
+
+  const int count = load_shared(shared.counts[expert]), tiles = ceil_div(count, tile_tokens);
+  int first = warp_running_sum(count), first_tile = warp_running_sum(tiles);
+  if (lane_index() == kLanes - 1) {
+    store_shared(shared.visits[warp_index()], first);
+    store_shared(shared.tiles[warp_index()], first_tile);
+  }
+  __syncthreads();
+  first -= count, first_tile -= tiles;
+  int all_tiles = 0;
+  for (int warp = 0; warp < kMaxExperts / kLanes; ++warp) {
+    if (warp < warp_index()) {
+      first += load_shared(shared.visits[warp]);
+      first_tile += load_shared(shared.tiles[warp]);
+    }
+    all_tiles += load_shared(shared.tiles[warp]);
+  }
+  store_shared(shared.cursors[expert], first);
+  for (int i = 0; i < tiles; ++i) {
+    const int done = i * tile_tokens;
+    routing.tiles[first_tile + i] = {expert, first + done, min(tile_tokens, count - done)};
+  }
+  for (int i = all_tiles + threadIdx.x; i < most_tiles; i += kMaxExperts) routing.tiles[i] = {};
+  __syncthreads();
+
+  for (int visit = threadIdx.x; visit < visits; visit += kMaxExperts) {
+    const int to = routing.experts[visit];
+    if (to >= 0) routing.order[atomicAdd(&shared.cursors[to], 1)] = visit;
+  }
+}
+
+// The grid is [token][part of its width].
+__global__ void mix_kernel(Matrix out, Matrix results, Routing routing, Matrix scores,
+                           Experts layer, Matrix shared, Batch batch) {
+  const int token = blockIdx.x, column = (blockIdx.y * kThreads + threadIdx.x) * kVector;
+  if (column >= out.width) return;
+  Floats8 total = {};
+  const auto add = [&](float weight, const Floats8& values) {
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) total[i] += weight * values[i];
+  };
+  if (batch.token_rows[token] >= 0) {
+#pragma unroll 4
+    for (int visit = token * layer.chosen; visit < (token + 1) * layer.chosen; ++visit) {
+      const auto result = load<Words>(row_of<uint16_t>(results, visit) + column);
+      add(routing.weights[visit], unpack(results.type, result));
+    }
+    if (shared.data) {
+      add(sigmoid(row_of<float>(scores, token)[layer.count]), load_vector(shared, token, column));
+    }
+  }
+  store_vector(out, token, column, total);
+}
+
+// Every tile has a visit, and only an expert's last is not full.
+int most_tiles(const Experts& layer, int visits, int tile_tokens) {
+  return std::min(visits, layer.count + visits / tile_tokens);
+}
+
+// Byte offsets into the scratch.
+struct Scratch {
+  size_t results, inner, tiles, experts, weights, order, size;
+
+  Scratch(const Experts& layer, int tokens) {
+    const size_t visits = size_t{1} * tokens * layer.chosen;
+    results = 0;
+    inner = results + visits * layer.down.outputs * sizeof(uint16_t);
+    tiles = inner + visits * layer.down.inputs * sizeof(uint16_t);
+    experts = tiles + most_tiles(layer, visits, kNarrowTile) * sizeof(Tile);
+    weights = experts + visits * sizeof(int);
+    order = weights + visits * sizeof(float);
+    size = order + visits * sizeof(int);
+  }
+};
+
+}  // namespace
+
+size_t experts_scratch_bytes(Experts layer, int tokens) { return Scratch(layer, tokens).size; }
+
+void mix_experts(const Context& context, Matrix out, Matrix x, Matrix scores, Experts layer,
+                 Matrix shared, Batch batch, Pointer<char> scratch, size_t scratch_bytes) {
+  require_vectors(out, x, shared);
+  require(layer.count <= kMaxExperts && layer.chosen <= std::min(layer.count, kLanes),
+          "mix_experts: over 512 experts, or too many chosen");
+  require(same_shape(out, x) && (!shared.data || same_shape(out, shared)) &&
+              scores.type == Type::kFloat32 && scores.rows == x.rows &&
+              scores.width >= layer.count + (shared.data ? 1 : 0),
+          "mix_experts: the shapes do not fit the layer");
+  const Scratch at(layer, x.rows);
+  require(is_aligned(scratch) && at.size <= scratch_bytes,
+          "mix_experts: the scratch is too small or not aligned");
+  if (x.rows == 0) return;
+
+  const int visits = x.rows * layer.chosen;
+  const auto per_visit = [&](size_t offset, int width) {
+    return Matrix{{scratch + offset}, x.type, visits, width, int64_t{width} * 2};
+  };
+  const Matrix inner = per_visit(at.inner, layer.down.inputs);
+  const Matrix results = per_visit(at.results, layer.down.outputs);
+  const Routing routing{
+      reinterpret_cast<int*>(scratch + at.experts), reinterpret_cast<float*>(scratch + at.weights),
+      reinterpret_cast<int*>(scratch + at.order), reinterpret_cast<Tile*>(scratch + at.tiles)};
+  // Narrow tiles while an expert's usual share fills only half of one.
+  const int tile_tokens = 2 * visits <= kNarrowTile * layer.count ? kNarrowTile : kWideTile;
+  const int tiles = most_tiles(layer, visits, tile_tokens);
+
+  launch("choose_experts", choose_kernel, context, blocks_for(x.rows, kThreads / kLanes), kThreads,
+         0, routing, scores, layer, batch);
+  launch("sort_experts", sort_kernel, context, dim3(1), kMaxExperts, sizeof(SortCells), routing,
+         visits, tile_tokens, tiles);
+  multiply(context, inner, x, layer.gate_up, layer.activation,
+           Tiling{tile_tokens, tiles, routing.tiles, routing.order, layer.chosen});
+  multiply(context, results, inner, layer.down, Activation::kNone,
+           Tiling{tile_tokens, tiles, routing.tiles, routing.order, 1});
+  launch("mix_experts", mix_kernel, context, dim3(out.rows, ceil_div(out.width, kThreads * kVector)),
+         kThreads, 0, out, results, routing, scores, layer, shared, batch);
+}
+
+}  // namespace appliance

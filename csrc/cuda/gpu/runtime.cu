@@ -1,0 +1,36 @@
+// The few calls to the CUDA runtime that are not launches.
+#include <sys/mman.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "simt.h"
+
+namespace appliance {
+
+void check(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next launch would report it again
+  throw std::runtime_error(std::string("CUDA error in ") + what + ": " + cudaGetErrorName(status) +
+                           ", " + cudaGetErrorString(status));
+}
+
+void use_device(int index) { check(cudaSetDevice(index), "cudaSetDevice"); }
+
+void pin(Pointer<void> host, size_t size_bytes) {
+  // The driver would fault the pages in itself, but while it holds a lock that launches need. So this
+  // is only a head start, and may fail: Linux has it since 5.14.
+  constexpr int kPopulateWrite = 23;
+  madvise(host, size_bytes, kPopulateWrite);
+  check(cudaHostRegister(host, size_bytes, cudaHostRegisterDefault), "cudaHostRegister");
+}
+
+void unpin(Pointer<void> host) { check(cudaHostUnregister(host), "cudaHostUnregister"); }
+
+void copy(uintptr_t stream, Pointer<void> target, Pointer<const void> source, size_t size_bytes) {
+  check(cudaMemcpyAsync(target, source, size_bytes, cudaMemcpyDefault,
+                        reinterpret_cast<cudaStream_t>(stream)),
+        "cudaMemcpyAsync");
+}
+
+}  // namespace appliance

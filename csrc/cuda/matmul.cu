@@ -1,0 +1,267 @@
+// x @ W.T on tensor cores, for low-bit matrices and for the stacked matrices of experts.
+//
+// The weights are mma's 16-row operand and the tokens its 8-column one, so that a few tokens waste
+// little. Codes enter the product as exact small numbers, and each step's sums are scaled in float32:
+// nothing is rounded that the format has not rounded already.
+//
+// A block takes a tile of tokens and four strips, one to a warp. Steps stream through a ring in
+// shared memory, already in the order of the operands, so a lane reads its 16 bytes next to its
+// neighbour's. Where that gives too few blocks to fill the GPU, the steps are split among several.
+#include <algorithm>
+
+#include "matmul.cuh"
+
+namespace appliance {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kLanes;
+constexpr int kBlocksPerMultiprocessor = 3;  // to aim for
+constexpr int kMinSplitSteps = 8;
+constexpr int kMaxSplits = 16;
+constexpr int kRingBytes = 32 << 10;  // three blocks fit into 100 KB
+
+static_assert(kBlocksPerMultiprocessor * kThreads <= kCountersPerMultiprocessor);
+static_assert(kBlocksPerMultiprocessor * kWideTile * kWarps * kStripOutputs * sizeof(float) <=
+              kWorkspaceBytesPerMultiprocessor);
+
+template <Format kFormat, int kTokens>
+struct Ring {
+  struct Stage {
+    Words x[kTokens / 8][kLanes];  // token 8i + g, inputs 8t to 8t + 7
+    Words codes[kWarps][kChunkWords<kFormat>][kLanes];
+    Floats4 scales[kWarps][kStripOutputs / 4];
+  };
+  static constexpr int kFitting = kRingBytes / sizeof(Stage);
+  static constexpr int kStages = kFitting < 3 ? 3 : kFitting;
+  Stage stages[kStages];
+};
+
+struct Splitting {
+  float4* partials;  // [tile][four strips][split][token / 8][token % 2][thread]
+  int* counters;     // [tile][four strips][thread]
+};
+
+// sums[i][2 * j + c] is for token 8i + 2t + c and output 4g + j.
+template <int kTokens>
+using Sums = float[kTokens / 8][8];
+
+template <Type kType, Format kFormat, int kTokens>
+DEVICE void add_step(Sums<kTokens>& sums, const typename Ring<kFormat, kTokens>::Stage& stage,
+                     int tokens) {
+  constexpr int kWords = kChunkWords<kFormat>;
+  Floats4 scales = {1, 1, 1, 1};
+  if constexpr (kFormat != Format::kDense) {
+    scales = load_shared(stage.scales[warp_index()][lane_index() / 4]);
+  }
+  Words weights[4];
+#pragma unroll
+  for (int part = 0; part < kWords; ++part) {
+    const Words codes = load_shared(stage.codes[warp_index()][part][lane_index()]);
+#pragma unroll
+    for (int i = 0; i < 4 / kWords; ++i) {
+      Chunk<kFormat> chunk;
+#pragma unroll
+      for (int word = 0; word < kWords; ++word) chunk[word] = codes[i * kWords + word];
+      const int j = part * (4 / kWords) + i;
+      weights[j] = decode<kType, kFormat>(chunk, scales[j]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kTokens / 8; ++i) {
+    if (i * 8 >= tokens) break;
+    const Words x = load_shared(stage.x[i][lane_index()]);
+#pragma unroll
+    for (int j = 0; j < 4; j += 2) {
+      const Words &upper = weights[j], &lower = weights[j + 1];
+      float step[4] = {};
+      mma<kType>(step, upper[0], lower[0], upper[1], lower[1], x[0], x[1]);
+      mma<kType>(step, upper[2], lower[2], upper[3], lower[3], x[2], x[3]);
+#pragma unroll
+      for (int k = 0; k < 4; ++k) sums[i][2 * j + k] += step[k] * scales[j + k / 2];
+    }
+  }
+}
+
+// Whichever split of a thread's sums ends last adds them all up, always in the same order. A thread
+// deals only with its namesakes in the other blocks, so this needs no barrier.
+template <int kTokens>
+DEVICE bool join_splits(Sums<kTokens>& sums, const Splitting& splitting, int tokens) {
+  const int place = blockIdx.x * gridDim.y + blockIdx.y;
+  const auto each_token = [&](int split, auto visit) {
+    float4* cells = splitting.partials + (place * gridDim.z + split) * (kTokens / 4) * kThreads;
+#pragma unroll
+    for (int i = 0; i < kTokens / 4; ++i) {
+      if (i / 2 * 8 + lane_index() % 4 * 2 + i % 2 >= tokens) continue;
+      visit(&sums[i / 2][i % 2], cells + i * kThreads + threadIdx.x);
+    }
+  };
+  each_token(blockIdx.z, [](float* own, float4* cell) {
+    store(cell, float4{own[0], own[2], own[4], own[6]});
+    own[0] = own[2] = own[4] = own[6] = 0;
+  });
+  __threadfence();
+  int* counter = splitting.counters + place * kThreads + threadIdx.x;
+  if (atomicAdd(counter, 1) != static_cast<int>(gridDim.z) - 1) return false;
+  __threadfence();
+  *counter = 0;
+#pragma unroll 4
+  for (unsigned split = 0; split < gridDim.z; ++split) {
+    each_token(split, [](float* own, const float4* cell) {
+      const float4 part = load_from_l2(cell);
+      own[0] += part.x, own[2] += part.y, own[4] += part.z, own[6] += part.w;
+    });
+  }
+  return true;
+}
+
+template <Type kType>
+DEVICE void store_outputs(const Matrix& out, int row, int output, const Floats4& values,
+                          Activation activation) {
+  if (activation != Activation::kNone) {
+    if (output / 2 >= out.width) return;
+    store(row_of<uint16_t>(out, row) + output / 2,
+          pack_pair<kType>(activate(activation, values[0]) * values[1],
+                           activate(activation, values[2]) * values[3]));
+  } else if (out.type == Type::kFloat32) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      if (output + j < out.width) row_of<float>(out, row)[output + j] = values[j];
+    }
+  } else if (output < out.width) {
+    store(row_of<uint16_t>(out, row) + output,
+          Pack<uint32_t, 2>{pack_pair<kType>(values[0], values[1]),
+                            pack_pair<kType>(values[2], values[3])});
+  }
+}
+
+// The grid is [tile][four strips][split]: blocks that read the same weights run together.
+template <Type kType, Format kFormat, int kTokens>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    multiply_kernel(Matrix out, Matrix x, Weights weights, Activation activation, Tiling tiling,
+                    Splitting splitting) {
+  using Stages = Ring<kFormat, kTokens>;
+  constexpr int kStages = Stages::kStages, kParts = kChunkWords<kFormat>;
+  constexpr int kTokenLoads = ceil_div(kTokens / 8, kWarps);
+  auto& ring = shared_memory<Stages>();
+  const int g = lane_index() / 4, t = lane_index() % 4;
+
+  Tile tile{0, static_cast<int>(blockIdx.x) * kTokens, 0};
+  tile.count = min(kTokens, x.rows - tile.first);
+  if (tiling.tiles) tile = tiling.tiles[blockIdx.x];
+  if (tile.count == 0) return;
+  const auto row_of_token = [&](int token) {
+    return tiling.tiles ? tiling.order[tile.first + token] : tile.first + token;
+  };
+
+  const int strips = ceil_div(weights.outputs, kStripOutputs);
+  const int own_strip = blockIdx.y * kWarps + warp_index();
+  const int64_t strip = int64_t{tile.matrix} * strips + min(own_strip, strips - 1);
+  const int all_steps = weights.inputs / kStepInputs, group_steps = all_steps / weights.groups;
+  const int first_step = all_steps * blockIdx.z / gridDim.z;
+  const int steps = all_steps * (blockIdx.z + 1) / gridDim.z - first_step;
+
+  // Where this thread's copies of the next step come from. The tile's spare tokens are not copied:
+  // whatever lies there reaches only their own sums, which are dropped.
+  const uint16_t* next_x[kTokenLoads];
+#pragma unroll
+  for (int i = 0; i < kTokenLoads; ++i) {
+    const int token = (i * kWarps + warp_index()) * 8 + g;
+    next_x[i] = token >= tile.count ? nullptr
+                                    : row_of<uint16_t>(x, row_of_token(token) / tiling.fan_out) +
+                                          first_step * kStepInputs + t * kVector;
+  }
+  const Words* next_codes = reinterpret_cast<const Words*>(weights.codes.raw) +
+                            (strip * all_steps + first_step) * kParts * kLanes + lane_index();
+  int64_t next_scales =
+      (strip * weights.groups + first_step / group_steps) * kStripOutputs + lane_index() * 4;
+  int step_in_group = first_step % group_steps;
+
+  const auto request = [&](int step, typename Stages::Stage& stage) {
+    if (step < steps) {
+#pragma unroll
+      for (int i = 0; i < kTokenLoads; ++i) {
+        if (!next_x[i]) continue;
+        copy_async(&stage.x[i * kWarps + warp_index()][lane_index()],
+                   next_x[i] + step * kStepInputs);
+      }
+#pragma unroll
+      for (int part = 0; part < kParts; ++part, next_codes += kLanes) {
+        copy_async(&stage.codes[warp_index()][part][lane_index()], next_codes);
+      }
+      if (kFormat != Format::kDense && lane_index() < kStripOutputs / 4) {
+        copy_async(&stage.scales[warp_index()][lane_index()], weights.scales + next_scales);
+      }
+      if (++step_in_group == group_steps) step_in_group = 0, next_scales += kStripOutputs;
+    }
+    commit_copies();  // an empty group too, so that the count that is waited for stays the same
+  };
+
+  Sums<kTokens> sums = {};
+  for (int step = 0; step < kStages - 1; ++step) request(step, ring.stages[step]);
+  for (int step = 0, slot = 0, spare = kStages - 1; step < steps; ++step) {
+    wait_for_copies<kStages - 2>();
+    __syncthreads();  // this step has arrived for all, and all are done with the last
+    request(step + kStages - 1, ring.stages[spare]);
+    add_step<kType, kFormat, kTokens>(sums, ring.stages[slot], tile.count);
+    spare = slot;
+    slot = slot + 1 == kStages ? 0 : slot + 1;
+  }
+
+  if (own_strip >= strips) return;
+  if (gridDim.z > 1 && !join_splits<kTokens>(sums, splitting, tile.count)) return;
+  const int output = own_strip * kStripOutputs + g * 4;
+  const Floats4 bias = weights.bias ? load<Floats4>(weights.bias + output) : Floats4{};
+#pragma unroll
+  for (int i = 0; i < kTokens / 4; ++i) {
+    const int token = i / 2 * 8 + 2 * t + i % 2;
+    if (token >= tile.count) continue;
+    Floats4 values;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) values[j] = sums[i / 2][2 * j + i % 2] + bias[j];
+    store_outputs<kType>(out, row_of_token(token), output, values, activation);
+  }
+}
+
+}  // namespace
+
+void multiply(const Context& context, Matrix out, Matrix x, Weights weights, Activation activation,
+              Tiling tiling) {
+  const bool gated = activation != Activation::kNone;
+  require_vectors(x);
+  if (gated || out.type != Type::kFloat32) {
+    require_vectors(out);
+    require(out.type == x.type, "linear: the types differ");
+  }
+  require(x.width == weights.inputs && out.width * (gated ? 2 : 1) == weights.outputs,
+          "linear: the widths are not the matrix's");
+  require(weights.inputs % (weights.groups * kStepInputs) == 0,
+          "linear: a group must be a multiple of 32 inputs");
+  if (tiling.count == 0) return;
+
+  dim3 grid(tiling.count, ceil_div(weights.outputs, kWarps * kStripOutputs));
+  const int wanted = kBlocksPerMultiprocessor * context.multiprocessors / (grid.x * grid.y);
+  const int steps = weights.inputs / kStepInputs;
+  grid.z = std::max(1, std::min({wanted, steps / kMinSplitSteps, kMaxSplits}));
+  const Splitting splitting{reinterpret_cast<float4*>(context.workspace.raw), context.counters};
+  specialize(x.type, weights.format, [&](auto type, auto format) {
+    constexpr Type kType = decltype(type)::value;
+    constexpr Format kFormat = decltype(format)::value;
+    const bool wide = tiling.tile_tokens == kWideTile;
+    launch("multiply",
+           wide ? multiply_kernel<kType, kFormat, kWideTile>
+                : multiply_kernel<kType, kFormat, kNarrowTile>,
+           context, grid, kThreads,
+           wide ? sizeof(Ring<kFormat, kWideTile>) : sizeof(Ring<kFormat, kNarrowTile>), out, x,
+           weights, activation, tiling, splitting);
+  });
+}
+
+void linear(const Context& context, Matrix out, Matrix x, Weights weights, Activation activation) {
+  require(out.rows == x.rows, "linear: the rows differ");
+  const int tile_tokens = x.rows <= kNarrowTile ? kNarrowTile : kWideTile;
+  multiply(context, out, x, weights, activation,
+           Tiling{tile_tokens, ceil_div(x.rows, tile_tokens), nullptr, nullptr, 1});
+}
+
+}  // namespace appliance

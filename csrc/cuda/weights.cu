@@ -1,0 +1,82 @@
+// Reads whole rows of a matrix: embeddings, and low-bit weights widened for cuBLAS.
+#include "weights.cuh"
+
+namespace appliance {
+namespace {
+
+constexpr int kThreads = 128;
+
+template <Format kFormat>
+DEVICE Floats8 read_packed(const Weights& weights, int output, int input) {
+  constexpr int kWords = kChunkWords<kFormat>;
+  const int64_t strip = output / kStripOutputs;
+  const int64_t step = strip * (weights.inputs / kStepInputs) + input / kStepInputs;
+  const int lane = output % kStripOutputs / 4 * 4 + input % kStepInputs / kVector;
+  const int word = output % 4 * kWords;  // among the lane's
+  const auto* parts = reinterpret_cast<const Words*>(weights.codes.raw) + step * kWords * kLanes;
+  const auto chunk = load<Chunk<kFormat>>(&parts[word / 4 * kLanes + lane].items[word % 4]);
+  const int64_t group = strip * weights.groups + input / (weights.inputs / weights.groups);
+  const float scale = weights.scales[group * kStripOutputs + output % kStripOutputs];
+  Floats8 values = unpack(Type::kBfloat16, decode<Type::kBfloat16, kFormat>(chunk, scale));
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) values[i] *= scale;
+  return values;
+}
+
+// A lone 16-bit matrix is kept row by row, as cuBLAS wants it.
+DEVICE Floats8 read_vector(const Weights& weights, Type type, int output, int input) {
+  if (weights.format == Format::kInt8) return read_packed<Format::kInt8>(weights, output, input);
+  if (weights.format == Format::kInt4) return read_packed<Format::kInt4>(weights, output, input);
+  if (weights.format == Format::kFp8) return read_packed<Format::kFp8>(weights, output, input);
+  const auto* values = reinterpret_cast<const uint16_t*>(weights.codes.raw);
+  return unpack(type, load<Words>(values + int64_t{output} * weights.inputs + input));
+}
+
+// The grid is [token][part of its width].
+__global__ void embed_kernel(Matrix out, Weights table, Type type, Matrix history, Batch batch,
+                             float scale) {
+  const int token = blockIdx.x, column = (blockIdx.y * kThreads + threadIdx.x) * kVector;
+  if (column >= out.width) return;
+  Floats8 values = {};
+  if (const int row = batch.token_rows[token]; row >= 0) {
+    values = read_vector(table, type, row_of<int>(history, row)[batch.positions[token]], column);
+  }
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) values[i] *= scale;
+  store_vector(out, token, column, values);
+}
+
+// The grid is [4 steps][strip]. A warp takes four outputs at a time, so that it reads whole lanes'
+// shares and writes 128 bytes in a row.
+__global__ void dequantize_kernel(Matrix out, Weights weights, int first_output) {
+  const int column = (blockIdx.x * 2 + warp_index() % 2) * 64 + lane_index() % 8 * kVector;
+  if (column >= out.width) return;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int row = blockIdx.y * kStripOutputs + (i * 2 + warp_index() / 2) * 4 + lane_index() / 8;
+    if (row >= out.rows) continue;
+    store_vector(out, row, column, read_vector(weights, out.type, first_output + row, column));
+  }
+}
+
+}  // namespace
+
+// `type` is that of a 16-bit table.
+void embed(const Context& context, Matrix out, Weights table, Type type, Matrix history,
+           Batch batch, float scale) {
+  require_vectors(out);
+  require(out.width == table.inputs, "embed: the widths differ");
+  const dim3 grid(out.rows, ceil_div(out.width, kThreads * kVector));
+  launch("embed", embed_kernel, context, grid, kThreads, 0, out, table, type, history, batch,
+         scale);
+}
+
+void dequantize(const Context& context, Matrix out, Weights weights, int first_output) {
+  require_vectors(out);
+  require(out.width == weights.inputs && first_output + out.rows <= weights.outputs,
+          "dequantize: the rows are not the matrix's");
+  const dim3 grid(ceil_div(out.width, 4 * kStepInputs), ceil_div(out.rows, kStripOutputs));
+  launch("dequantize", dequantize_kernel, context, grid, kThreads, 0, out, weights, first_output);
+}
+
+}  // namespace appliance
