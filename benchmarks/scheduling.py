@@ -46,11 +46,10 @@ class IdleRunner:
         return finished
 
 
-def measure(running, waiting=0, blocks=30_000, kinds=(FULL,), rows=None, speculate=False):
-    """CPU microseconds for each decode step, with both tiers full so that every block evicts."""
+def measure(running, waiting=0, blocks=30_000, kinds=(FULL,), speculate=False, churn=False):
+    """CPU microseconds for each step, with both tiers full so that every new block evicts one."""
     pools = tuple(Pool(kind, blocks, 2 * blocks) for kind in kinds)
-    rows = rows or running
-    runner = IdleRunner(Capacity(pools, VOCAB, 1 << 24, rows, 8192, 8192))
+    runner = IdleRunner(Capacity(pools, VOCAB, 1 << 24, running, 8192, 8192))
     engine = Engine(runner, compile_grammar=lambda _: Future(), speculate=speculate)
     random = Random(1)
 
@@ -63,12 +62,11 @@ def measure(running, waiting=0, blocks=30_000, kinds=(FULL,), rows=None, specula
     while engine.busy:
         engine.turn()
     for number in range(running):
-        ask(number, PROMPT_TOKENS + number % 16, 4 * STEPS)
+        ask(number, PROMPT_TOKENS + number % 16, 32 + number if churn else 4 * STEPS)
     while len(engine.turn().outputs) < running:
         pass
     for number in range(running, running + waiting):
-        # With rows to spare, these wait for memory.
-        ask(number, PROMPT_TOKENS if rows == running else 16 * blocks - 16, 1)
+        ask(number, PROMPT_TOKENS, running)
     gc.collect()
     gc.freeze()  # as the engine process does once it has started
     times = []
@@ -87,6 +85,7 @@ def main():
         "256 running": {"running": 256},
         "256 running, 1,024 waiting": {"running": 256, "waiting": 1024},
         "256 running, 10,240 waiting": {"running": 256, "waiting": 10_240},
+        "the same, a new request every step": {"running": 256, "waiting": 10_240, "churn": True},
         "256 running, ten times the pools": {"running": 256, "blocks": 300_000},
         "256 running, all three kinds": {"running": 256, "kinds": HYBRID},
         "256 running, speculation on": {"running": 256, "speculate": True},

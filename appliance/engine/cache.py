@@ -148,7 +148,7 @@ class Cache:
         self.namer.extend(names, sequence.group.root, sequence.tokens, boundary)
         for table in sequence.tables:
             shelf = table.shelf
-            for entry in range(max(start, table.first), boundary):
+            for entry in range(start, boundary):
                 shelf.device.publish(table.blocks[entry], names[entry])
                 # On a host too small for the sequence, its tail would only evict its head.
                 if entry - table.first < shelf.host.size:
@@ -206,7 +206,7 @@ class Cache:
         """Releases blocks that have left the window. They go first, unless a mark needs them."""
         shelf = table.shelf
         first = shelf.first_needed(sequence.published)
-        kept = [range(shelf.first_needed(mark), mark) for mark in sequence.marks]
+        kept = [range(shelf.first_needed(m), m) for m in sequence.marks if m > table.first]
         for entry in range(table.first, first):
             block = table.blocks[entry]
             name = shelf.device.names[block]

@@ -115,16 +115,12 @@ class Ledger:
         return masks
 
     def commit(self, plan: Plan, result: StepResult) -> None:
-        step, tokens, outputs = plan.step, result.tokens, self.outputs
+        draw_counts, tokens, outputs = plan.step.draws, result.tokens, self.outputs
         self.drafted_tokens += plan.drafted
         first = 0
         for index, sequence in enumerate(plan.sequences):
-            draws = step.draws[index]
-            if sequence.phase is Phase.DONE:
-                pass
-            elif index >= plan.decodes:
-                self._commit_chunk(sequence, plan, index, result, first)
-            elif (
+            draws = draw_counts[index]
+            if (
                 sequence.plain
                 and draws == 1
                 and (token := tokens[first]) >= 0
@@ -136,9 +132,13 @@ class Ledger:
                 outputs.append(Output(sequence.id, [token]))
                 if not computed % BLOCK_TOKENS:
                     self._cache.settle(sequence)
+            elif sequence.phase is Phase.DONE:
+                pass
+            elif index >= plan.decodes:
+                self._commit_chunk(sequence, plan, index, result, first)
             else:
                 usable = plan.usable_draws.get(index, draws)
-                draft = step.drafts.get(sequence.row, [])[: usable - 1]
+                draft = plan.step.drafts.get(sequence.row, [])[: usable - 1]
                 self._emit(sequence, result, first, draft)
                 if draws > 1:
                     sequence.scheduled = sequence.computed

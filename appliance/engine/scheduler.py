@@ -87,6 +87,7 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         """Forgets a sequence in any phase. A step in flight may still compute it, to no effect."""
         self.admission.remove(sequence)
+        sequence.plain = False
         for phase in (self._loading, self._reading, self._decoding):
             phase.pop(sequence, None)
 

@@ -99,6 +99,6 @@ class Sequence:
     cached_tokens: int = 0
     queued_seconds: float = 0.0
     started: bool = False  # its `Start` has gone out
-    plain: bool = False  # it has started, and needs neither masks nor scores
+    plain: bool = False  # it is decoding, and needs neither masks nor scores
     constraint: Constraint | None = None
     guesser: Guesser | None = None

@@ -1,0 +1,61 @@
+"""What the host tier gives a returning conversation, and what it costs when nothing returns."""
+
+from pathlib import Path
+from random import Random
+from statistics import median
+
+from in_process import arguments, ask, start
+
+from appliance.engine.sizing import MIB, least_blocks
+from appliance.spec import load_spec
+
+CONTEXT = 2112
+PROMPT_TOKENS, ANSWER_TOKENS, QUESTION_TOKENS = 1968, 32, 20
+CONVERSATIONS = 5
+RETURNS = 3
+
+
+def main():
+    options = arguments(__doc__)
+    spec = load_spec(Path(options.model))
+    needed = sum(
+        least_blocks(kind, CONTEXT, 2048) * kind.block_bytes for kind in spec.cache_kinds()
+    )
+    device_mib = -(-needed // MIB)
+    on, ready = start(options, CONTEXT, device_mib=device_mib, host_mib=8 * device_mib)
+    off, _ = start(options, CONTEXT, device_mib=device_mib, host_mib=0)
+    random = Random(0)
+
+    def words(count):
+        return random.choices(range(spec.vocab_size), k=count)
+
+    def both(number, prompt, max_tokens):
+        """Each engine goes first in turn."""
+        order = (on, off) if number % 2 else (off, on)
+        replies = {engine: ask(engine, prompt, max_tokens) for engine in order}
+        return replies[on], replies[off]
+
+    histories, costs = [], []
+    for number in range(CONVERSATIONS):
+        prompt = words(PROMPT_TOKENS)
+        with_tier, without = both(number, prompt, ANSWER_TOKENS)
+        histories.append(prompt + with_tier.tokens)
+        costs.append(with_tier.seconds / without.seconds - 1)
+    size = sum(map(len, histories)) / ready.device_tokens
+    print(f"{CONVERSATIONS} conversations of {len(histories[0])} tokens: {size:.1f} device pools")
+    print(
+        f"with no hits the tier costs {median(costs):+.1%} "
+        f"(from {min(costs):+.1%} to {max(costs):+.1%})"
+    )
+
+    returns = [both(n, histories[n] + words(QUESTION_TOKENS), 1) for n in range(RETURNS)]
+    seconds = []
+    for name, replies in zip(("on", "off"), zip(*returns, strict=True), strict=True):
+        seconds.append(median(reply.first_token_seconds for reply in replies))
+        cached = min(reply.cached_tokens for reply in replies)
+        print(f"tier {name}: first token in {seconds[-1] * 1000:.0f} ms, {cached} tokens cached")
+    print(f"a returning conversation gets its first token {seconds[1] / seconds[0]:.1f}x sooner")
+
+
+if __name__ == "__main__":
+    main()

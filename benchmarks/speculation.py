@@ -1,0 +1,75 @@
+"""Decode speed with and without n-gram drafts, on tasks that edit a text and on others."""
+
+from statistics import median
+
+from in_process import arguments, ask, start
+from transformers import PreTrainedTokenizerFast
+
+ROUNDS = 3
+MAX_TOKENS = 160
+
+PROSE = (
+    "The harbour town wakes long before the sun does. Fishermen carry their nets down the narrow "
+    "streets, and the baker on the corner lights his ovens. By six o'clock the first boats has "
+    "passed the lighthouse, and gulls follow them out to sea. Children walk to school along the "
+    "old stone wall, while there parents open the shops around the market square. In the "
+    "afternoon the boats come back, and the catch is weighed and sold on the quay. When evening "
+    "falls, the whole town gather at the inn to share the news of the day."
+)
+CODE = '''def summarize(orders):
+    """Adds up the orders of each customer."""
+    totals = {}
+    for order in orders:
+        if order.status == "cancelled":
+            continue
+        amount = order.quantity * order.unit_price
+        if order.discount:
+            amount -= amount * order.discount
+        totals[order.customer] = totals.get(order.customer, 0) + amount
+    ranked = sorted(totals.items(), key=lambda item: item[1], reverse=True)
+    return [{"customer": name, "total": round(total, 2)} for name, total in ranked]
+'''
+# The request, how the answer begins, and the temperature.
+TASKS = {
+    "edit prose": (
+        f"Correct the grammar of this text, and change nothing else:\n\n{PROSE}",
+        "The harbour town wakes",
+        0,
+    ),
+    "edit code": (
+        f"Rename this function to rank_customers:\n\n```python\n{CODE}```",
+        "```python\ndef rank_customers(orders):",
+        0,
+    ),
+    "write a story": ("Write a long story about a girl who finds a map.", "", 0.8),
+    "explain": ("Explain in detail how vaccines work.", "", 0),
+}
+
+
+def main():
+    options = arguments(__doc__)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(options.model)
+    engines = [start(options, 1024, speculation=mode)[0] for mode in ("off", "ngram")]
+    stops = (tokenizer.eos_token_id,)
+    print(f"{'task':<16}{'tokens':>8}{'off tok/s':>12}{'ngram tok/s':>14}{'ratio':>8}  same tokens")
+    for name, (question, beginning, temperature) in TASKS.items():
+        messages = [{"role": "user", "content": question}]
+        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        prompt = tokenizer.encode(text + beginning, add_special_tokens=False)
+        speeds, answers = ([], []), set()
+        for number in range(ROUNDS):
+            for which in (number % 2, 1 - number % 2):
+                reply = ask(engines[which], prompt, MAX_TOKENS, temperature, stop_tokens=stops)
+                seconds = reply.seconds - reply.first_token_seconds
+                speeds[which].append((len(reply.tokens) - 1) / seconds)
+                answers.add(tuple(reply.tokens))
+        ratio = median(on / off for off, on in zip(*speeds, strict=True))
+        print(
+            f"{name:<16}{len(reply.tokens):>8}{median(speeds[0]):>12.0f}{median(speeds[1]):>14.0f}"
+            f"{ratio:>8.2f}  {'yes' if len(answers) == 1 else 'NO'}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
