@@ -41,6 +41,8 @@ class Grammar(Message, frozen=True):
     """A constraint on the whole output, compiled in the engine process."""
 
     source: str  # in llguidance's syntax
+    # The tokens that may end the output wherever the grammar is satisfied.
+    end_tokens: Annotated[tuple[Natural, ...], Meta(max_length=MAX_STOP_TOKENS)] = ()
 
 
 class Request(Message, frozen=True, tag=True):

@@ -1,0 +1,57 @@
+"""POST /v1/chat/completions"""
+
+from appliance.api import conversation
+from appliance.api.body import decode, invalid
+from appliance.api.endpoint import Plan
+from appliance.api.jobs import Ask, Planner
+from appliance.api.replies.chat import ChatReply
+from appliance.api.schemas.chat import AllowedChoice, ChatBody, FunctionTool
+from appliance.api.schemas.tokens import TokenizeBody
+from appliance.text.chat import Chat
+
+
+def plan_chat(raw: bytes, planner: Planner) -> Plan:
+    body = decode(raw, ChatBody)
+    planner.check_model(body.model)
+    if body.top_logprobs and not body.logprobs:
+        raise invalid("top_logprobs", "logprobs must be true as well")
+    chat = chat_of(body, planner)
+    shape, shape_param = conversation.shape_of(
+        body.response_format, "response_format", body.structured_outputs
+    )
+    mode, names = _tool_choice(body)
+    newer_limit = body.max_completion_tokens is not None
+    ask = Ask(
+        prompt_param="messages",
+        max_tokens=body.max_completion_tokens if newer_limit else body.max_tokens,
+        max_tokens_param="max_completion_tokens" if newer_limit else "max_tokens",
+        choices=body.n or 1,
+        logprobs=(body.top_logprobs or 0) if body.logprobs else None,
+        expected=conversation.expectation(chat.tools, mode, names, body.parallel_tool_calls, shape),
+        shape_param=shape_param,
+    )
+    job = planner.chat_job(body, chat, ask)
+    return Plan(job, ChatReply(body, job, planner.text.tokenizer), bool(body.stream))
+
+
+def chat_of(body: ChatBody | TokenizeBody, planner: Planner) -> Chat:
+    continues = bool(body.continue_final_message)
+    stated = body.add_generation_prompt
+    effort = body.reasoning_effort if isinstance(body, ChatBody) else None
+    return Chat(
+        conversation.from_messages(body.messages or ()),
+        conversation.tools_of([tool.function for tool in body.tools or ()], ".function"),
+        planner.variables(body.chat_template_kwargs, effort),
+        add_generation_prompt=not continues if stated is None else stated,
+        continue_final_message=continues,
+    )
+
+
+def _tool_choice(body: ChatBody) -> tuple[conversation.Mode, list[str] | None]:
+    choice = body.tool_choice
+    if isinstance(choice, FunctionTool):
+        return "named", [choice.function.name]
+    if isinstance(choice, AllowedChoice):
+        allowed = choice.allowed_tools
+        return allowed.mode, [tool.function.name for tool in allowed.tools]
+    return choice or "auto", None

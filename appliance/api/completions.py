@@ -1,0 +1,51 @@
+"""POST /v1/completions"""
+
+from typing import cast
+
+from appliance.api import conversation, limits
+from appliance.api.body import decode, invalid
+from appliance.api.endpoint import Plan
+from appliance.api.jobs import Ask, Planner
+from appliance.api.replies.completions import CompletionReply
+from appliance.api.schemas.completions import CompletionBody
+from appliance.text.chat import Expectation
+
+DEFAULT_TOKENS = 16
+
+
+def plan_completion(raw: bytes, planner: Planner) -> Plan:
+    body = decode(raw, CompletionBody)
+    planner.check_model(body.model)
+    prompts, choices = _prompts(body), body.n or 1
+    if (body.best_of or 1) > choices:
+        raise invalid("best_of", "not supported above n", code="unsupported_parameter")
+    if len(prompts) * choices > limits.MAX_SEQUENCES:
+        raise invalid("prompt", f"the prompts times n may be at most {limits.MAX_SEQUENCES}")
+    shape, shape_param = conversation.shape_of(
+        body.response_format, "response_format", body.structured_outputs
+    )
+    ask = Ask(
+        prompt_param="prompt",
+        max_tokens=body.max_tokens,
+        default_tokens=DEFAULT_TOKENS,
+        max_tokens_param="max_tokens",
+        choices=choices,
+        logprobs=body.logprobs,
+        score_prompt=bool(body.echo) and body.logprobs is not None,
+        expected=Expectation(shape=shape),
+        shape_param=shape_param,
+    )
+    job = planner.raw_job(body, prompts, ask)
+    reply = CompletionReply(body, prompts, job, planner.text.tokenizer)
+    return Plan(job, reply, bool(body.stream))
+
+
+def _prompts(body: CompletionBody) -> list[str | list[int]]:
+    if isinstance(body.prompt, str):
+        return [body.prompt]
+    kinds = set(map(type, body.prompt))
+    if kinds <= {int}:
+        return [cast(list[int], body.prompt)]
+    if int in kinds:
+        raise invalid("prompt", "give text, token ids, or a list of either")
+    return cast(list[str | list[int]], body.prompt)

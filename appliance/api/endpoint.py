@@ -1,0 +1,125 @@
+"""Runs a request: plans it off the event loop, submits it, and sends its reply."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from appliance.api.backend import Backend, Call, call_of
+from appliance.api.errors import ApiError
+from appliance.api.events import Event, Events
+from appliance.api.jobs import Job, Planner
+from appliance.api.replies.base import Reply
+from appliance.text.model import TextModel
+
+T = TypeVar("T")
+
+LARGE_BODY_BYTES = 1 << 18
+HEAVY_ENTRIES = 2000  # tokens and logprobs that take some milliseconds to render
+STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    job: Job
+    reply: Reply
+    stream: bool
+
+
+class Workshop:
+    """Does the work that grows with a body on threads, so that the event loop keeps turning."""
+
+    def __init__(self, text: TextModel, backend: Backend, names: Sequence[str]) -> None:
+        self.text = text
+        self.backend = backend
+        self._names = names
+        # Few threads, since each competes with the loop for the GIL. Large bodies queue apart.
+        self._usual = ThreadPoolExecutor(2, "plan")
+        self._large = ThreadPoolExecutor(1, "plan-large")
+
+    async def plan(self, request: Request, work: Callable[[bytes, Planner], T]) -> T:
+        raw = await request.body()
+        owner = call_of(request.scope).key_name
+        planner = Planner(self.text, self._names, self.backend.ready().max_context, owner)
+        pool = self._large if len(raw) > LARGE_BODY_BYTES else self._usual
+        return await asyncio.get_running_loop().run_in_executor(pool, work, raw, planner)
+
+    async def aside(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._large, work)
+
+
+class GeneratingEndpoint:
+    """A plain ASGI app, so that one `finally` covers all from the admission to the last byte."""
+
+    def __init__(self, workshop: Workshop, plan: Callable[[bytes, Planner], Plan]) -> None:
+        self._workshop = workshop
+        self._plan = plan
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call = call_of(scope)
+        plan = await self._workshop.plan(Request(scope, receive), self._plan)
+        generation = self._workshop.backend.submit(plan.job.requests, call)
+        try:
+            events = Events(self._workshop.text, plan.job, generation, call)
+            await events.admit()
+            if plan.stream:
+                await send(
+                    {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
+                )
+                last = await self._stream(plan, events, call, send)
+            else:
+                last = await self._fold(plan, events)
+        finally:
+            generation.close()
+        if plan.stream:
+            await send({"type": "http.response.body", "body": last})
+        else:
+            await Response(last, media_type="application/json")(scope, receive, send)
+
+    async def _stream(self, plan: Plan, events: Events, call: Call, send: Send) -> bytes:
+        """Sends all but the last bytes, and returns those."""
+        reply, data = plan.reply, plan.reply.opening()
+        scored = plan.job.requests[0].logprobs is not None
+        try:
+            while True:
+                if data:
+                    await send({"type": "http.response.body", "body": data, "more_body": True})
+                batch = await events.read()
+                if not batch:
+                    return reply.closing(events.usage)
+                if (scored or len(batch) > HEAVY_ENTRIES) and _is_heavy(batch):
+                    data = await self._workshop.aside(partial(reply.render, batch))
+                else:
+                    data = reply.render(batch)
+        except ApiError as error:
+            call.error_code = error.code
+            return reply.failure(error)
+
+    async def _fold(self, plan: Plan, events: Events) -> bytes:
+        while batch := await events.read():
+            if _is_heavy(batch):
+                await self._workshop.aside(partial(plan.reply.fold, batch))
+            else:
+                plan.reply.fold(batch)
+        if events.usage.completion_tokens > 10 * HEAVY_ENTRIES:
+            return await self._workshop.aside(partial(plan.reply.whole, events.usage))
+        return plan.reply.whole(events.usage)
+
+
+def _is_heavy(batch: list[Event]) -> bool:
+    entries = len(batch)
+    for event in batch:
+        scores = event.prompt_scores or (event.score and [event.score])
+        if scores:
+            entries += len(scores) * (1 + len(scores[0].top))
+    return entries > HEAVY_ENTRIES

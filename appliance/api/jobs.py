@@ -1,0 +1,274 @@
+"""Checks a request against the model, and turns it into the one job that all three APIs run."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from appliance.api import limits
+from appliance.api.body import invalid
+from appliance.api.errors import ApiError
+from appliance.api.schemas.common import Effort, Generating, Variables, given
+from appliance.text.chat import Chat, Expectation, TemplateValue
+from appliance.text.decoder import Decoding
+from appliance.text.errors import InputError, SchemaError, TooLongError
+from appliance.text.grammar import needs_grammar
+from appliance.text.model import TextModel
+from appliance.text.prompter import ChatPrompt
+from appliance.text.stops import Needles
+from appliance.wire import Grammar, Request, Sampling
+
+SAMPLING_FIELDS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ask:
+    """What a route has read from its own fields, and under which names."""
+
+    prompt_param: str
+    max_tokens: int | None
+    default_tokens: int = 2**31  # with no `max_tokens`: this many, or as many as fit
+    max_tokens_param: str
+    choices: int = 1
+    logprobs: int | None = None
+    score_prompt: bool = False
+    expected: Expectation
+    shape_param: str
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    requests: list[Request]  # one a prompt; they differ in nothing else but their length limit
+    decoding: Decoding
+    grammar_params: list[str]  # the fields that the grammar comes from
+
+
+@dataclass(frozen=True, slots=True)
+class Planner:
+    """Serves one HTTP request. It blocks, and may run on any thread."""
+
+    text: TextModel
+    names: Sequence[str]
+    max_context: int
+    owner: str
+
+    def check_model(self, name: str | None) -> None:
+        if name is not None and name not in self.names:
+            raise unknown_model(name, self.names)
+
+    def check_tokens(self, tokens: Sequence[int], param: str) -> None:
+        size = self.text.tokenizer.vocab_size
+        if tokens and max(tokens) >= size:
+            raise invalid(param, f"token {max(tokens)} is not among the model's {size} tokens")
+
+    @property
+    def max_total(self) -> int:
+        return max(limits.MAX_TOKENS, self.max_context)
+
+    def variables(
+        self, stated: Variables | None, effort: Effort | None
+    ) -> dict[str, TemplateValue]:
+        variables = given(stated)
+        if unknown := variables.keys() - self.text.variables:
+            known = ", ".join(sorted(self.text.variables))
+            raise invalid(f"chat_template_kwargs.{min(unknown)}", f"the only variables are {known}")
+        if not isinstance(variables.get("enable_thinking", False), bool):
+            raise invalid("chat_template_kwargs.enable_thinking", "must be true or false")
+        if effort is None:
+            return variables
+        return {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+
+    def encode(self, prompt: str, limit: int, *, framed: bool) -> list[int]:
+        """Raises TooLongError."""
+        tokens = self.text.tokenizer.encode(prompt, limit)
+        return self.text.tokenizer.frame(tokens) if framed else tokens
+
+    def render(self, chat: Chat, limit: int, param: str, *, framed: bool) -> ChatPrompt:
+        """Raises TooLongError."""
+        if self.text.prompter is None:
+            advice = "use /v1/completions, or have the operator set model.chat_template"
+            raise invalid(param, f"this model has no chat template; {advice}")
+        if chat.continue_final_message and chat.add_generation_prompt:
+            raise invalid("continue_final_message", "add_generation_prompt must then be false")
+        try:
+            prompt = self.text.prompter.prompt(chat, limit)
+        except InputError as error:
+            raise invalid(param, str(error)) from None
+        if not framed:
+            return prompt
+        tokenizer = self.text.tokenizer
+        stable_length = prompt.stable_length + len(tokenizer.opening)
+        return replace(prompt, tokens=tokenizer.frame(prompt.tokens), stable_length=stable_length)
+
+    def chat_job(self, body: Generating, chat: Chat, ask: Ask) -> Job:
+        if not ask.expected.tools:  # a model that is shown tools calls them
+            chat = replace(chat, tools=())
+        try:
+            framed = bool(body.add_special_tokens)
+            prompt = self.render(chat, self.max_context, ask.prompt_param, framed=framed)
+        except TooLongError as error:
+            raise self.too_long(error.tokens, ask.prompt_param, estimated=True) from None
+        expected = replace(ask.expected, reasoning=prompt.reasoning)
+        starts_text = not chat.continue_final_message
+        return self._job(body, [prompt.tokens], ask, expected, prompt.stable_length, starts_text)
+
+    def raw_job(self, body: Generating, prompts: Sequence[str | list[int]], ask: Ask) -> Job:
+        encoded = []
+        total = 0
+        framed = body.add_special_tokens is not False
+        for prompt in prompts:
+            try:
+                if isinstance(prompt, str):
+                    tokens = self.encode(prompt, self.max_context, framed=framed)
+                else:
+                    tokens = prompt
+            except TooLongError as error:
+                raise self.too_long(error.tokens, ask.prompt_param, estimated=True) from None
+            if len(tokens) > self.max_context:
+                raise self.too_long(len(tokens), ask.prompt_param)
+            total += len(tokens)
+            if total * ask.choices > self.max_total:
+                problem = f"the prompts times n may have at most {self.max_total} tokens"
+                raise invalid(ask.prompt_param, problem)
+            encoded.append(tokens)
+        return self._job(body, encoded, ask, ask.expected, None, False)
+
+    def too_long(self, tokens: int, param: str, *, estimated: bool = False) -> ApiError:
+        # LangChain and litellm recognise an overflow by these words.
+        message = (
+            f"This model's maximum context length is {self.max_context} tokens; "
+            f"the prompt is too long ({tokens} tokens)."
+        )
+        message += " That count is an estimate." if estimated else ""
+        return ApiError(400, message, code="context_length_exceeded", param=param)
+
+    def _job(
+        self,
+        body: Generating,
+        prompts: list[list[int]],
+        ask: Ask,
+        expected: Expectation,
+        stable_length: int | None,
+        starts_text: bool,
+    ) -> Job:
+        for prompt in prompts:
+            if not prompt:
+                raise invalid(ask.prompt_param, "a prompt needs at least one token")
+            self.check_tokens(prompt, ask.prompt_param)
+        lengths = self._output_lengths(prompts, ask)
+        min_tokens = body.min_tokens or 0
+        if min_tokens > min(lengths):
+            raise invalid("min_tokens", f"at most {min(lengths)} tokens can be generated")
+        self.check_tokens(body.stop_token_ids or (), "stop_token_ids")
+        end_tokens = () if body.ignore_eos else self.text.end_tokens
+        stop_tokens = tuple(dict.fromkeys([*end_tokens, *(body.stop_token_ids or ())]))
+        grammar = self._grammar(expected, ask.shape_param)
+        first = Request(
+            id=0,
+            prompt=prompts[0],
+            max_tokens=lengths[0],
+            sampling=self._sampling(body),
+            choices=ask.choices,
+            stop_tokens=stop_tokens,
+            min_tokens=min_tokens,
+            logprobs=ask.logprobs,
+            score_prompt=ask.score_prompt,
+            grammar=grammar,
+            owner=self.owner,
+            cache_salt=body.cache_salt or "",
+            priority=body.priority or 0,
+            stable_length=stable_length,
+        )
+        requests = [first]
+        for prompt, length in zip(prompts[1:], lengths[1:], strict=True):
+            sampling = replace(first.sampling, seed=_seed(body))
+            requests.append(replace(first, prompt=prompt, max_tokens=length, sampling=sampling))
+
+        stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
+        if "" in stops:
+            raise invalid("stop", "a stop string cannot be empty")
+        decoding = Decoding(
+            expected=expected,
+            hidden=self.text.hidden_tokens(
+                expected, show_special=body.skip_special_tokens is False
+            ),
+            # A constrained text is matched byte for byte, its first space too.
+            starts_text=starts_text and expected.shape is None,
+            stops=Needles(stops) if stops else None,
+            stop_tokens=frozenset(stop_tokens),
+            keep_stop=bool(body.include_stop_str_in_output),
+            min_tokens=min_tokens,
+        )
+        blamed = [ask.shape_param] * bool(expected.shape) + ["tools"] * bool(expected.tools)
+        return Job(requests, decoding, blamed)
+
+    def _output_lengths(self, prompts: list[list[int]], ask: Ask) -> list[int]:
+        longest = max(map(len, prompts))
+        if longest + (ask.max_tokens != 0) > self.max_context:
+            raise self.too_long(longest, ask.prompt_param)
+        if ask.max_tokens is not None and longest + ask.max_tokens > self.max_context:
+            message = (
+                f"This model's maximum context length is {self.max_context} tokens; the prompt is "
+                f"too long ({longest} tokens) for {ask.max_tokens_param} = {ask.max_tokens}. "
+                f"Shorten it, or ask for at most {self.max_context - longest} tokens."
+            )
+            raise ApiError(400, message, code="context_length_exceeded", param=ask.max_tokens_param)
+
+        sequences = len(prompts) * ask.choices
+        share = self.max_total // sequences
+        if ask.logprobs is not None:
+            scored = sum(map(len, prompts)) * ask.choices if ask.score_prompt else 0
+            spare = limits.MAX_LOGPROBS // (1 + ask.logprobs) - scored
+            if spare < (0 if ask.max_tokens == 0 else sequences):
+                problem = f"a reply may hold at most {limits.MAX_LOGPROBS} log-probabilities"
+                raise invalid("logprobs", problem)
+            share = min(share, spare // sequences)
+        if ask.max_tokens is None:
+            return [min(self.max_context - len(p), share, ask.default_tokens) for p in prompts]
+        if ask.max_tokens > share:
+            problem = f"with this n, these prompts and logprobs it may be at most {share}"
+            raise invalid(ask.max_tokens_param, problem)
+        return [ask.max_tokens] * len(prompts)
+
+    def _sampling(self, body: Generating) -> Sampling:
+        stated = {
+            name: value for name in SAMPLING_FIELDS if (value := getattr(body, name)) is not None
+        }
+        if stated.get("top_k") == -1:
+            stated["top_k"] = 0
+        biases = {}
+        for key, bias in (body.logit_bias or {}).items():
+            if not (key.isascii() and key.isdigit() and len(key) <= 10):
+                raise invalid("logit_bias", f"the key {key[:40]!r} is not a token id")
+            biases[int(key)] = bias
+        self.check_tokens(list(biases), "logit_bias")
+        return replace(self.text.sampling, seed=_seed(body), logit_bias=biases, **stated)
+
+    def _grammar(self, expected: Expectation, shape_param: str) -> Grammar | None:
+        if not needs_grammar(expected):
+            return None
+        try:
+            return Grammar(self.text.grammar(expected), self.text.end_tokens)
+        except InputError as error:
+            raise invalid(error.field, str(error), code="invalid_schema") from None
+        except SchemaError as error:
+            problem = f"cannot be enforced: {error}"
+            raise invalid(shape_param, problem, code="invalid_schema") from None
+
+
+def _seed(body: Generating) -> int:
+    return secrets.randbits(63) if body.seed is None else body.seed
+
+
+def unknown_model(name: str, names: Sequence[str]) -> ApiError:
+    message = f"The model {name[:100]!r} is not served here. Use one of: {', '.join(names)}."
+    return ApiError(404, message, code="model_not_found", param="model")

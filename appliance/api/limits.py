@@ -1,0 +1,23 @@
+"""The fixed bounds on one request. docs/api.md lists them."""
+
+# On the JSON of a body, before it is decoded.
+MAX_DEPTH = 64
+MAX_CONTAINERS = 1 << 17  # objects and arrays
+MAX_KEYS = 1 << 18
+MAX_VALUES = 1 << 21
+
+MAX_MESSAGES = 8192
+MAX_PARTS = 1024  # of one message, and likewise its calls
+MAX_TOOLS = 512
+MAX_SCHEMA_BYTES = 1 << 18
+MAX_STOPS = 16
+MAX_STOP_CHARACTERS = 1024
+MAX_STOP_IDS = 512
+MAX_REGEX_CHARACTERS = 1 << 14
+MAX_OUTPUT_CHOICES = 4096
+MAX_LABEL_CHARACTERS = 1024  # names, ids and hints
+
+MAX_SEQUENCES = 1024  # prompts x n
+# Of all prompts together, and of all outputs together. A longer context raises it to its own size.
+MAX_TOKENS = 1 << 20
+MAX_LOGPROBS = 1 << 20  # tokens x (1 + alternatives), over all sequences

@@ -1,0 +1,92 @@
+"""What a rendering is, and the parts that the APIs have in common."""
+
+import secrets
+import time
+from typing import Protocol
+
+from msgspec import Raw, Struct, json
+
+from appliance.api.errors import ApiError
+from appliance.api.events import Event, Usage
+from appliance.text.tokenizer import Tokenizer
+from appliance.wire import Score
+
+LOWEST_LOGPROB = -9999.0
+DONE = b"data: [DONE]\n\n"
+
+
+class Reply(Protocol):
+    """A stream is `opening`, `render`s and `closing` or `failure`; else `fold`s and `whole`."""
+
+    def opening(self) -> bytes: ...
+
+    def render(self, events: list[Event]) -> bytes: ...
+
+    def closing(self, usage: Usage) -> bytes: ...
+
+    def failure(self, error: ApiError) -> bytes: ...
+
+    def fold(self, events: list[Event]) -> None: ...
+
+    def whole(self, usage: Usage) -> bytes: ...
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(16)
+
+
+def finite(logprob: float) -> float:
+    return logprob if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB  # NaN too
+
+
+class TokenLogprob(Struct, gc=False, omit_defaults=True):
+    token: str
+    logprob: float
+    bytes: list[int]
+    top_logprobs: "list[TokenLogprob] | None" = None
+
+
+def token_logprob(tokenizer: Tokenizer, token: int, score: Score) -> Raw:
+    """Encoded at once: as objects, a long reply's entries would take ten times the memory."""
+
+    def entry(token: int, logprob: float) -> TokenLogprob:
+        data = tokenizer.token_bytes[token]
+        return TokenLogprob(data.decode(errors="replace"), finite(logprob), list(data))
+
+    chosen = entry(token, score.logprob)
+    chosen.top_logprobs = [entry(*alternative) for alternative in score.top]
+    return Raw(json.encode(chosen))
+
+
+class Envelope:
+    """The frame around the choices of a chat or a completion, in a chunk or whole."""
+
+    def __init__(self, reply_id: str, model: str, *, include_usage: bool) -> None:
+        self._head = {"id": reply_id, "created": int(time.time()), "model": model}
+        self._include_usage = include_usage
+
+    def chunk_frame(self, kind: str) -> tuple[bytes, bytes]:
+        """What goes before and after one encoded choice."""
+        usage = {"usage": None} if self._include_usage else {}
+        head = json.encode({**self._head, "object": kind, **usage})
+        return b'data: %b,"choices":[' % head[:-1], b"]}\n\n"
+
+    def closing(self, kind: str, usage: Usage) -> bytes:
+        if not self._include_usage:
+            return DONE
+        return b"data: %b\n\n%b" % (self.whole(kind, [], usage), DONE)
+
+    def failure(self, error: ApiError) -> bytes:
+        return b"data: %b\n\n" % json.encode({"error": error.body()})
+
+    def whole(self, kind: str, choices: list[object], usage: Usage, **more: object) -> bytes:
+        counts = {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        }
+        return json.encode(
+            {**self._head, "object": kind, "choices": choices, "usage": counts, **more}
+        )

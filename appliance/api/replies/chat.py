@@ -1,0 +1,137 @@
+"""Renders events as a chat completion."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Raw, json
+
+from appliance.api.errors import ApiError
+from appliance.api.events import Event, Usage
+from appliance.api.jobs import Job
+from appliance.api.replies.base import Envelope, new_id, token_logprob
+from appliance.api.schemas.chat import ChatBody
+from appliance.text.chat import Piece
+from appliance.text.tokenizer import Tokenizer
+
+CHUNK = "chat.completion.chunk"
+KEYS = {"text": "content", "reasoning": "reasoning"}
+
+
+@dataclass(slots=True)
+class _Choice:
+    calls: int = 0
+    # Only a whole reply keeps these.
+    pieces: list[Piece] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Raw] = field(default_factory=list)
+    finish: str | None = None
+
+    def delta(self, pieces: Iterable[Piece]) -> dict[str, Any]:
+        """The members of a message that these pieces add to. A call has one entry at most."""
+        texts: dict[str, list[str]] = {}
+        calls: dict[int, dict[str, Any]] = {}
+        arguments: dict[int, list[str]] = {}
+        for piece in pieces:
+            if piece.kind in KEYS:
+                texts.setdefault(KEYS[piece.kind], []).append(piece.text)
+            elif piece.kind == "call":
+                function = {"name": piece.text, "arguments": ""}
+                calls[self.calls] = {
+                    "id": new_id("call_"),
+                    "type": "function",
+                    "function": function,
+                }
+                self.calls += 1
+            elif piece.kind == "arguments":
+                arguments.setdefault(self.calls - 1, []).append(piece.text)
+        for index, parts in arguments.items():
+            calls.setdefault(index, {"function": {}})["function"]["arguments"] = "".join(parts)
+        delta: dict[str, Any] = {key: "".join(parts) for key, parts in texts.items()}
+        if calls:
+            delta["tool_calls"] = [{"index": index, **calls[index]} for index in sorted(calls)]
+        return delta
+
+
+class ChatReply:
+    def __init__(self, body: ChatBody, job: Job, tokenizer: Tokenizer) -> None:
+        include_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._envelope = Envelope(new_id("chatcmpl-"), body.model, include_usage=include_usage)
+        self._before, self._after = self._envelope.chunk_frame(CHUNK)
+        self._tokenizer = tokenizer
+        self._prompt = job.requests[0].prompt
+        self._with_ids = bool(body.return_token_ids)
+        self._with_logprobs = bool(body.logprobs)
+        self._choices = [_Choice() for _ in range(job.requests[0].choices)]
+
+    def opening(self) -> bytes:
+        return b""
+
+    def render(self, events: list[Event]) -> bytes:
+        chunks = []
+        for event in events:
+            pieces = event.pieces
+            if len(pieces) == 1 and pieces[0].kind == "text":
+                delta = {"content": pieces[0].text}
+            else:
+                delta = self._choices[event.choice].delta(pieces)
+            if event.first:
+                role = {"role": "assistant", "content": ""}
+                if event.choice and self._with_logprobs:
+                    # The SDK's stream helper counts the logprobs of such a first chunk twice.
+                    chunks.append(self._chunk(event.choice, role))
+                else:
+                    delta = role | delta
+            if delta or self._with_logprobs or self._with_ids:
+                chunks.append(self._chunk(event.choice, delta, event))
+            if event.finish is not None:
+                chunks.append(self._chunk(event.choice, {}, finish=event.finish))
+        return b"".join(chunks)
+
+    def closing(self, usage: Usage) -> bytes:
+        return self._envelope.closing(CHUNK, usage)
+
+    def failure(self, error: ApiError) -> bytes:
+        return self._envelope.failure(error)
+
+    def fold(self, events: list[Event]) -> None:
+        for event in events:
+            choice = self._choices[event.choice]
+            choice.pieces += event.pieces
+            choice.finish = event.finish
+            if event.token is not None:
+                choice.tokens.append(event.token)
+                if event.score is not None:
+                    choice.logprobs.append(token_logprob(self._tokenizer, event.token, event.score))
+
+    def whole(self, usage: Usage) -> bytes:
+        choices: list[object] = []
+        for index, choice in enumerate(self._choices):
+            delta = choice.delta(choice.pieces)
+            for call in delta.get("tool_calls", ()):
+                del call["index"]
+            empty = {"content": None if choice.calls else "", "refusal": None, "annotations": []}
+            logprobs = {"content": choice.logprobs, "refusal": None}
+            choices.append(
+                {
+                    "index": index,
+                    "message": {"role": "assistant", **empty, **delta},
+                    "logprobs": logprobs if self._with_logprobs else None,
+                    "finish_reason": choice.finish,
+                    **({"token_ids": choice.tokens} if self._with_ids else {}),
+                }
+            )
+        more = {"prompt_token_ids": self._prompt} if self._with_ids else {}
+        return self._envelope.whole("chat.completion", choices, usage, **more)
+
+    def _chunk(
+        self, index: int, delta: object, event: Event | None = None, finish: str | None = None
+    ) -> bytes:
+        choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": finish}
+        if event is not None and event.token is not None:
+            if event.score is not None:
+                entry = token_logprob(self._tokenizer, event.token, event.score)
+                choice["logprobs"] = {"content": [entry], "refusal": None}
+            if self._with_ids:
+                choice["token_ids"] = [event.token]
+        return self._before + json.encode(choice) + self._after

@@ -1,0 +1,155 @@
+"""Renders events as a text completion."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from msgspec import Raw, Struct, json
+
+from appliance.api.errors import ApiError
+from appliance.api.events import Event, Usage
+from appliance.api.jobs import Job
+from appliance.api.replies.base import Envelope, finite, new_id
+from appliance.api.schemas.completions import CompletionBody
+from appliance.text.detokenizer import Detokenizer
+from appliance.text.tokenizer import Tokenizer
+from appliance.wire import Score
+
+KIND = "text_completion"
+
+
+class _Logprobs(Struct):
+    tokens: list[str] = []
+    token_logprobs: list[float | None] = []
+    top_logprobs: list[Raw | None] = []
+    text_offset: list[int] = []
+
+
+@dataclass(slots=True)
+class _Choice:
+    """What has come since the last chunk, which for a whole reply is everything."""
+
+    speller: Detokenizer | None  # counts offsets, which held-back text must not shift
+    offset: int = 0
+    texts: list[str] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    logprobs: _Logprobs | None = None
+    finish: str | None = None
+    prompt: list[int] | None = None
+
+
+class CompletionReply:
+    def __init__(
+        self,
+        body: CompletionBody,
+        prompts: Sequence[str | list[int]],
+        job: Job,
+        tokenizer: Tokenizer,
+    ) -> None:
+        include_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._envelope = Envelope(new_id("cmpl-"), body.model, include_usage=include_usage)
+        self._before, self._after = self._envelope.chunk_frame(KIND)
+        self._body = body
+        self._prompts = prompts
+        self._job = job
+        self._tokenizer = tokenizer
+        self._choices: dict[int, _Choice] = {}
+
+    def opening(self) -> bytes:
+        return b""
+
+    def render(self, events: list[Event]) -> bytes:
+        chunks = []
+        for event in events:
+            choice = self._add(event)
+            if choice.texts or choice.finish or choice.tokens or choice.logprobs or event.first:
+                chunks += (self._before, json.encode(self._take(event.choice)), self._after)
+        return b"".join(chunks)
+
+    def closing(self, usage: Usage) -> bytes:
+        return self._envelope.closing(KIND, usage)
+
+    def failure(self, error: ApiError) -> bytes:
+        return self._envelope.failure(error)
+
+    def fold(self, events: list[Event]) -> None:
+        for event in events:
+            self._add(event)
+
+    def whole(self, usage: Usage) -> bytes:
+        choices: list[object] = [Raw(json.encode(self._take(i))) for i in sorted(self._choices)]
+        return self._envelope.whole(KIND, choices, usage)
+
+    def _add(self, event: Event) -> _Choice:
+        choice = self._begin(event) if event.first else self._choices[event.choice]
+        for piece in event.pieces:
+            choice.texts.append(piece.text)
+        choice.finish = event.finish
+        if event.token is not None:
+            if self._body.return_token_ids:
+                choice.tokens.append(event.token)
+            if choice.speller is not None:
+                self._score(choice, event.token, event.score)
+                choice.offset += len(choice.speller.push(event.token))
+        return choice
+
+    def _begin(self, event: Event) -> _Choice:
+        number = event.choice // self._job.requests[0].choices
+        stated, tokens = self._prompts[number], self._job.requests[number].prompt
+        choice = self._choices[event.choice] = _Choice(None, prompt=tokens)
+        if self._body.logprobs is not None:
+            choice.logprobs = _Logprobs()
+            choice.speller = Detokenizer(
+                self._tokenizer, self._job.decoding.hidden, starts_text=False
+            )
+        if not self._body.echo:
+            return choice
+        text = stated if isinstance(stated, str) else self._tokenizer.decode(stated)
+        choice.texts.append(text)
+        if choice.speller is not None:
+            framed = isinstance(stated, str) and self._body.add_special_tokens is not False
+            unseen = len(self._tokenizer.opening) if framed else 0
+            speller = Detokenizer(self._tokenizer, (), starts_text=True)
+            scores = [None, *(event.prompt_scores or ())]
+            for position, (token, score) in enumerate(zip(tokens, scores, strict=True)):
+                self._score(choice, token, score)
+                if position >= unseen:
+                    choice.offset = min(choice.offset + len(speller.push(token)), len(text))
+        choice.offset = len(text)
+        return choice
+
+    def _score(self, choice: _Choice, token: int, score: Score | None) -> None:
+        logprobs = choice.logprobs = choice.logprobs or _Logprobs()
+        logprobs.tokens.append(self._label(token))
+        logprobs.text_offset.append(choice.offset)
+        if score is None:  # nothing predicts a prompt's first token
+            logprobs.token_logprobs.append(None)
+            logprobs.top_logprobs.append(None)
+            return
+        top: dict[str, float] = {}
+        for other, logprob in (*score.top, (token, score.logprob)):
+            top.setdefault(self._label(other), finite(logprob))
+        logprobs.token_logprobs.append(finite(score.logprob))
+        logprobs.top_logprobs.append(Raw(json.encode(top)))
+
+    def _label(self, token: int) -> str:
+        """Labels are keys, so a token that is no whole text is written out as OpenAI does it."""
+        data = self._tokenizer.token_bytes[token]
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _take(self, index: int) -> dict[str, object]:
+        choice = self._choices[index]
+        taken: dict[str, object] = {
+            "index": index,
+            "text": "".join(choice.texts),
+            "logprobs": choice.logprobs,
+            "finish_reason": choice.finish,
+        }
+        if self._body.return_token_ids:
+            taken |= {"token_ids": choice.tokens, "prompt_token_ids": choice.prompt}
+            choice.tokens, choice.prompt = [], None
+        choice.texts.clear()
+        choice.logprobs = None
+        return taken

@@ -1,0 +1,243 @@
+"""Renders events as a response: numbered events about items, and the object that they build."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Raw, json, structs, to_builtins
+
+from appliance.api.errors import ApiError
+from appliance.api.events import Event, Usage
+from appliance.api.jobs import Job
+from appliance.api.replies.base import new_id, token_logprob
+from appliance.api.schemas.responses import ResponseBody, SchemaFormat
+from appliance.text.chat import Piece
+from appliance.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+# Stores a response under its id, with its output items. Returns whether there was room.
+Keep = Callable[[str, bytes, list[Json]], bool]
+
+ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
+STREAMED_AS = {
+    "reasoning": "response.reasoning_text",
+    "text": "response.output_text",
+    "call": "response.function_call_arguments",
+}
+
+
+@dataclass(slots=True)
+class _Item:
+    """The output item that is being written."""
+
+    kind: str
+    id: str
+    place: Json  # the members that say which item an event is about
+    name: str = ""
+    call_id: str = ""
+    texts: list[str] = field(default_factory=list)
+    logprobs: list[Raw] = field(default_factory=list)
+
+    def part(self) -> Json:
+        text = "".join(self.texts)
+        if self.kind == "reasoning":
+            return {"type": "reasoning_text", "text": text}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self.logprobs}
+
+    def json(self, status: str) -> Json:
+        common = {"id": self.id, "status": status}
+        if self.kind == "call":
+            call = {"call_id": self.call_id, "name": self.name, "arguments": "".join(self.texts)}
+            return {"type": "function_call", **common, **call}
+        content = [] if status == "in_progress" else [self.part()]
+        if self.kind == "reasoning":
+            return {"type": "reasoning", **common, "summary": [], "content": content}
+        return {"type": "message", **common, "role": "assistant", "content": content}
+
+
+class ResponseReply:
+    def __init__(
+        self, body: ResponseBody, job: Job, tokenizer: Tokenizer, keep: Keep | None
+    ) -> None:
+        self._response = _new_response(body, job, stored=keep is not None)
+        self._streams = bool(body.stream)
+        self._tokenizer = tokenizer
+        self._keep = keep
+        self._item: _Item | None = None
+        self._unclaimed: list[tuple[int, Raw]] = []  # the bytes and logprobs of held-back tokens
+        self._cut = False
+        self._number = 0
+        self._written: list[bytes] = []
+
+    def opening(self) -> bytes:
+        self._emit("response.created", {"response": self._response})
+        self._emit("response.in_progress", {"response": self._response})
+        return self._drain()
+
+    def render(self, events: list[Event]) -> bytes:
+        self.fold(events)
+        return self._drain()
+
+    def closing(self, usage: Usage) -> bytes:
+        whole = Raw(self.whole(usage))
+        self._emit(f"response.{self._response['status']}", {"response": whole})
+        return self._drain()
+
+    def failure(self, error: ApiError) -> bytes:
+        if self._item is not None:
+            self._response["output"].append(self._item.json("incomplete"))
+        flat = {"code": error.code, "message": error.message, "param": error.param}
+        self._emit("error", {**flat, "error": error.body()})
+        code = "invalid_prompt" if error.status == 400 else "server_error"
+        failed = {"status": "failed", "error": {"code": code, "message": error.message}}
+        self._emit("response.failed", {"response": self._response | failed | {"store": False}})
+        return self._drain()
+
+    def fold(self, events: list[Event]) -> None:
+        for event in events:
+            if event.score is not None and event.token is not None:
+                entry = token_logprob(self._tokenizer, event.token, event.score)
+                self._unclaimed.append((len(self._tokenizer.token_bytes[event.token]), entry))
+            for piece in event.pieces:
+                self._add(piece)
+            if event.finish is not None:
+                self._cut = event.finish == "length"
+                if self._item is None and not self._response["output"]:
+                    self._open("text")
+                self._close("incomplete" if self._cut else "completed")
+
+    def whole(self, usage: Usage) -> bytes:
+        response = self._response
+        if self._cut:
+            response |= {
+                "status": "incomplete",
+                "incomplete_details": {"reason": "max_output_tokens"},
+            }
+        else:
+            response |= {"status": "completed", "completed_at": int(time.time())}
+        response["usage"] = {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        }
+        encoded = json.encode(response)
+        if self._keep is None or self._keep(response["id"], encoded, response["output"]):
+            return encoded
+        return json.encode(response | {"store": False})
+
+    def _add(self, piece: Piece) -> None:
+        item = self._item
+        if piece.kind == "call":
+            self._open("call", piece.text)
+            return
+        if piece.kind == "call_end":
+            self._close("completed")
+            return
+        if item is None or (piece.kind != item.kind and piece.kind != "arguments"):
+            item = self._open(piece.kind)
+        item.texts.append(piece.text)
+        members = {**item.place, "delta": piece.text}
+        if item.kind == "text":
+            members["logprobs"] = self._claim(piece.text) if self._unclaimed else []
+            item.logprobs += members["logprobs"]
+        self._unclaimed.clear()
+        self._emit(f"{STREAMED_AS[item.kind]}.delta", members)
+
+    def _claim(self, text: str) -> list[Raw]:
+        """The logprobs of the latest tokens, as far back as `text` reaches. The rest was markup."""
+        missing, start = len(text.encode()), len(self._unclaimed)
+        while start and missing > 0:
+            start -= 1
+            missing -= self._unclaimed[start][0]
+        return [entry for _, entry in self._unclaimed[start:]]
+
+    def _open(self, kind: str, name: str = "") -> _Item:
+        self._close("completed")
+        index, item_id = len(self._response["output"]), new_id(ID_PREFIXES[kind])
+        item = self._item = _Item(kind, item_id, {"item_id": item_id, "output_index": index})
+        if kind == "call":
+            item.name, item.call_id = name, new_id("call_")
+        added = {"output_index": index, "item": item.json("in_progress")}
+        self._emit("response.output_item.added", added)
+        if kind != "call":
+            item.place["content_index"] = 0
+            self._emit("response.content_part.added", {**item.place, "part": item.part()})
+        return item
+
+    def _close(self, status: str) -> None:
+        item, self._item = self._item, None
+        if item is None:
+            return
+        text, done = "".join(item.texts), f"{STREAMED_AS[item.kind]}.done"
+        if item.kind == "call":
+            self._emit(done, {**item.place, "name": item.name, "arguments": text})
+        else:
+            logprobs = {"logprobs": item.logprobs} if item.kind == "text" else {}
+            self._emit(done, {**item.place, "text": text, **logprobs})
+            self._emit("response.content_part.done", {**item.place, "part": item.part()})
+        finished = item.json(status)
+        index = item.place["output_index"]
+        self._emit("response.output_item.done", {"output_index": index, "item": finished})
+        self._response["output"].append(finished)
+
+    def _emit(self, kind: str, members: Json) -> None:
+        if self._streams:
+            data = json.encode({"type": kind, "sequence_number": self._number, **members})
+            self._written.append(b"event: %b\ndata: %b\n\n" % (kind.encode(), data))
+            self._number += 1
+
+    def _drain(self) -> bytes:
+        written, self._written = self._written, []
+        return b"".join(written)
+
+
+def _new_response(body: ResponseBody, job: Job, *, stored: bool) -> Json:
+    form = body.text.format if body.text else None
+    if isinstance(form, SchemaFormat):
+        form = structs.replace(form, name=form.name or "response")
+    sampling = job.requests[0].sampling
+    tools = [
+        {
+            "type": "function",
+            "name": tool.name,
+            "description": tool.description,
+            "parameters": tool.parameters,
+            "strict": bool(tool.strict),
+        }
+        for tool in body.tools or ()
+    ]
+    return {
+        "id": new_id("resp_"),
+        "object": "response",
+        "created_at": int(time.time()),
+        "completed_at": None,
+        "status": "in_progress",
+        "error": None,
+        "incomplete_details": None,
+        "model": body.model,
+        "output": [],
+        "usage": None,
+        "background": False,
+        "instructions": body.instructions,
+        "max_output_tokens": body.max_output_tokens,
+        "max_tool_calls": body.max_tool_calls,
+        "metadata": body.metadata or {},
+        "parallel_tool_calls": body.parallel_tool_calls is not False,
+        "previous_response_id": body.previous_response_id,
+        "prompt_cache_key": body.prompt_cache_key,
+        "reasoning": {"effort": body.reasoning and body.reasoning.effort, "summary": None},
+        "safety_identifier": body.safety_identifier,
+        "service_tier": "default",
+        "store": stored,
+        "temperature": sampling.temperature,
+        "text": Raw(json.encode({"format": form or {"type": "text"}})),
+        "tool_choice": to_builtins(body.tool_choice or "auto"),
+        "tools": Raw(json.encode(tools)),
+        "top_logprobs": body.top_logprobs or 0,
+        "top_p": sampling.top_p,
+        "truncation": "disabled",
+        "user": body.user,
+    }

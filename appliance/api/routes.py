@@ -1,0 +1,44 @@
+"""The table of the API's routes."""
+
+from collections.abc import Awaitable, Callable
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from appliance.api.backend import Backend
+from appliance.api.chat import plan_chat
+from appliance.api.completions import plan_completion
+from appliance.api.endpoint import GeneratingEndpoint, Workshop
+from appliance.api.jobs import Planner
+from appliance.api.models import Models
+from appliance.api.responses import Responses
+from appliance.api.store import ResponseStore
+from appliance.api.tokens import detokenize, tokenize
+from appliance.config import Config
+from appliance.text.model import TextModel
+
+
+def build_routes(text: TextModel, backend: Backend, config: Config) -> list[Route]:
+    workshop = Workshop(text, backend, config.model.names)
+    responses = Responses(ResponseStore(config.responses.store_mib << 20))
+    models = Models(config.model.names, backend)
+
+    def answering(
+        work: Callable[[bytes, Planner], bytes],
+    ) -> Callable[[Request], Awaitable[Response]]:
+        async def endpoint(request: Request) -> Response:
+            return Response(await workshop.plan(request, work), media_type="application/json")
+
+        return endpoint
+
+    return [
+        Route("/v1/chat/completions", GeneratingEndpoint(workshop, plan_chat), methods=["POST"]),
+        Route("/v1/completions", GeneratingEndpoint(workshop, plan_completion), methods=["POST"]),
+        Route("/v1/responses", GeneratingEndpoint(workshop, responses.plan), methods=["POST"]),
+        Route("/v1/responses/{id}", responses.stored, methods=["GET", "DELETE"]),
+        Route("/v1/models", models.every, methods=["GET"]),
+        Route("/v1/models/{name:path}", models.one, methods=["GET"]),
+        Route("/tokenize", answering(tokenize), methods=["POST"]),
+        Route("/detokenize", answering(detokenize), methods=["POST"]),
+    ]

@@ -1,0 +1,186 @@
+"""The body of /v1/responses."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta, field
+
+from appliance.api import limits
+from appliance.api.body import Refused, Strict, drop_nulls
+from appliance.api.schemas.common import (
+    NO_MODERATION,
+    REFUSED_EXTRAS,
+    REFUSED_TEMPLATE,
+    CacheOptions,
+    Conversing,
+    Effort,
+    Function,
+    JsonObjectFormat,
+    Label,
+    NamedSchema,
+    Natural,
+    Positive,
+    TextFormat,
+    Verbosity,
+)
+from appliance.text.chat import Schema
+
+LOGPROBS_INCLUDE = "message.output_text.logprobs"
+Include = Literal[
+    "code_interpreter_call.outputs",
+    "computer_call_output.output.image_url",
+    "file_search_call.results",
+    "message.input_image.image_url",
+    "message.output_text.logprobs",
+    "reasoning.encrypted_content",
+    "web_search_call.action.sources",
+    "web_search_call.results",
+]
+
+
+class Typed(Strict, tag_field="type", kw_only=True, omit_defaults=True):
+    pass
+
+
+class InputText(Typed, tag="input_text"):
+    text: str
+    prompt_cache_breakpoint: CacheOptions | None = None
+
+
+class OutputText(Typed, tag="output_text"):
+    text: str
+    annotations: list[Any] | None = None
+    logprobs: list[Any] | None = None
+    parsed: Any = None
+
+
+class Refusal(Typed, tag="refusal"):
+    refusal: str
+
+
+class ReasoningText(Typed, tag="reasoning_text"):
+    text: str
+
+
+class SummaryText(Typed, tag="summary_text"):
+    text: str
+
+
+Content = str | Annotated[list[InputText | OutputText | Refusal], Meta(max_length=limits.MAX_PARTS)]
+
+
+class Echoed(Typed, kw_only=True):
+    id: Label | None = None
+    status: Label | None = None
+
+
+class MessageItem(Echoed, tag="message"):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+    phase: Label | None = None
+
+
+class ReasoningItem(Echoed, tag="reasoning"):
+    content: Annotated[list[ReasoningText], Meta(max_length=limits.MAX_PARTS)] | None = None
+    summary: Annotated[list[SummaryText], Meta(max_length=limits.MAX_PARTS)] | None = None
+    encrypted_content: str | None = None
+
+
+class CallItem(Echoed, tag="function_call"):
+    call_id: Label
+    name: Label
+    arguments: str = ""
+    parsed_arguments: Any = None
+
+
+class ResultItem(Echoed, tag="function_call_output"):
+    call_id: Label
+    output: Content
+    name: Label | None = None
+
+
+class ItemReference(Typed, tag="item_reference"):
+    id: Label
+
+
+Item = MessageItem | ReasoningItem | CallItem | ResultItem
+
+
+class FunctionTool(Function, tag="function", tag_field="type", kw_only=True):
+    output_schema: Schema | None = None
+    defer_loading: Literal[False] | None = None
+    is_async: Literal[False] | None = field(default=None, name="async")
+    allowed_callers: Annotated[list[Literal["direct"]], Meta(max_length=1)] | None = None
+
+
+Tools = Annotated[list[FunctionTool], Meta(max_length=limits.MAX_TOOLS)]
+
+
+class NamedChoice(Typed, tag="function"):
+    name: Label
+
+
+class AllowedChoice(Typed, tag="allowed_tools"):
+    mode: Literal["auto", "required"]
+    tools: Tools
+
+
+class SchemaFormat(NamedSchema, tag="json_schema", tag_field="type"):
+    pass
+
+
+class TextOptions(Strict):
+    format: TextFormat | JsonObjectFormat | SchemaFormat | None = None
+    verbosity: Verbosity | None = None
+
+
+Summary = Literal["auto", "concise", "detailed"]
+
+
+class ReasoningOptions(Strict):
+    effort: Effort | None = None
+    summary: Summary | None = None
+    generate_summary: Summary | None = None
+    context: Literal["auto"] | None = None
+    mode: Literal["standard"] | None = None
+
+
+class ResponseBody(Conversing, kw_only=True):
+    input: (
+        str | Annotated[list[Item | ItemReference], Meta(max_length=limits.MAX_MESSAGES)] | None
+    ) = None
+    instructions: str | None = None
+    previous_response_id: Label | None = None
+    max_output_tokens: Positive | None = None
+    max_tool_calls: Natural | None = None
+    text: TextOptions | None = None
+    tools: Tools | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedChoice | None = None
+    reasoning: ReasoningOptions | None = None
+    include: Annotated[list[Include], Meta(max_length=64)] | None = None
+
+    refused: ClassVar[Mapping[str, Refused]] = {
+        "conversation": Refused("use previous_response_id, or send the whole input"),
+        "prompt": Refused("there are no stored prompts; use instructions"),
+        "background": Refused("use stream", (False,)),
+        "background_options": Refused("use stream", ({},)),
+        "truncation": Refused("shorten the input; /tokenize counts tokens", ("disabled",)),
+        "context_management": Refused("shorten the input; /tokenize counts tokens", ([],)),
+        "moderation": NO_MODERATION,
+        "access_programs": Refused("there are none here", ({}, {"cyber": "standard"})),
+        "image": Refused("this server has text only", ({},)),
+        "storage_routing": Refused("responses are stored where they were made", ({},)),
+        **REFUSED_TEMPLATE,
+        **REFUSED_EXTRAS,
+    }
+
+    @classmethod
+    def tidy(cls, fields: dict[str, Any]) -> None:
+        items = fields.get("input")
+        if isinstance(items, list):
+            drop_nulls(items, "content", "summary", "output")
+            for item in items:
+                if isinstance(item, dict) and "type" not in item:
+                    item["type"] = "item_reference" if item.keys() == {"id"} else "message"
+        if isinstance(tools := fields.get("tools"), list):
+            drop_nulls(tools)  # a response echoes its tools, and clients send those back

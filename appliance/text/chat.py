@@ -1,0 +1,67 @@
+"""A conversation as every API states it, and the parts that a reply is made of."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Schema = dict[str, Any]  # a JSON schema
+TemplateValue = str | bool | int | float
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+class Message(Struct, frozen=True):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""  # of the call that a tool's result answers
+    name: str = ""
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str | None
+    parameters: Schema
+    strict: bool = False
+
+
+class Chat(Struct, frozen=True):
+    """What the chat template is given."""
+
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    variables: dict[str, TemplateValue] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+class OutputShape(Struct, frozen=True):
+    """What the reply's text has to match. Exactly one field is set."""
+
+    schema: Schema | None = None
+    regex: str | None = None
+    choices: tuple[str, ...] | None = None
+
+
+class Expectation(Struct, frozen=True):
+    """What a reply may hold. The grammar and the parser both follow it."""
+
+    # "open": the prompt ends inside the reasoning. "optional": the reply may begin with some.
+    reasoning: Literal["none", "optional", "open"] = "none"
+    tools: tuple[Tool, ...] = ()  # those that may be called
+    must_call: bool = False
+    one_call: bool = False
+    narrowed: bool = False  # the prompt shows more tools than may be called
+    shape: OutputShape | None = None
+
+
+class Piece(Struct, frozen=True, gc=False):
+    """A piece of a reply. A call is its name, its arguments in pieces, and an empty "call_end"."""
+
+    kind: Literal["reasoning", "text", "call", "arguments", "call_end"]
+    text: str

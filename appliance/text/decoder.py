@@ -1,0 +1,68 @@
+"""One sequence's way from tokens to the pieces of a reply: bytes, stop strings, then the parser."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from appliance.text.chat import Expectation, Piece
+from appliance.text.detokenizer import Detokenizer
+from appliance.text.model import TextModel
+from appliance.text.parser import ReplyParser
+from appliance.text.stops import Needles, StopFilter
+
+Reason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Decoding:
+    expected: Expectation
+    hidden: frozenset[int]
+    starts_text: bool
+    stops: Needles | None = None
+    stop_tokens: frozenset[int] = frozenset()
+    keep_stop: bool = False
+    min_tokens: int = 0  # stop strings count only after this many
+
+
+class ReplyDecoder:
+    def __init__(self, model: TextModel, decoding: Decoding) -> None:
+        self._decoding = decoding
+        self._silent = frozenset() if decoding.keep_stop else decoding.stop_tokens
+        self._text = Detokenizer(model.tokenizer, decoding.hidden, starts_text=decoding.starts_text)
+        self._stops = decoding.stops and StopFilter(decoding.stops, keep_stop=decoding.keep_stop)
+        plain = decoding.expected.reasoning == "none" and not decoding.expected.tools
+        self._parser = None if plain else ReplyParser(decoding.expected, *model.formats)
+        self.tokens = 0
+        self.reasoning_tokens = 0
+        self.stopped = False  # by a stop string, or by the end of the only call allowed
+
+    def push(self, token: int) -> list[Piece]:
+        self.tokens += 1
+        if token in self._silent:
+            return []
+        return self._pass_on(self._text.push(token), counted=True)
+
+    def finish(self, *, cut: bool) -> tuple[list[Piece], Reason]:
+        """What was held back, and why the reply ended. `cut`: it has run out of tokens."""
+        pieces = [] if self.stopped else self._pass_on(self._text.flush(), counted=False)
+        held = self._stops.flush() if self._stops else ""
+        reason: Reason = "length" if cut and not self.stopped else "stop"
+        parser = self._parser
+        if parser is None:
+            return pieces + ([Piece("text", held)] if held else []), reason
+        pieces += parser.push(held) + parser.finish()
+        if parser.in_call or (self._decoding.expected.must_call and not parser.calls):
+            return pieces, "length"
+        return pieces, "tool_calls" if parser.calls and reason == "stop" else reason
+
+    def _pass_on(self, text: str, *, counted: bool) -> list[Piece]:
+        if self._stops and self.tokens > self._decoding.min_tokens:
+            text = self._stops.push(text)
+            self.stopped = self._stops.stopped
+        parser = self._parser
+        if parser is None:
+            return [Piece("text", text)] if text else []
+        was_reasoning = parser.in_reasoning
+        pieces = parser.push(text)
+        self.reasoning_tokens += counted and (was_reasoning or parser.in_reasoning)
+        self.stopped |= parser.done
+        return pieces

@@ -1,0 +1,80 @@
+"""The grammar of a whole reply: free reasoning, and then calls or a constrained answer."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from appliance.text import schema
+from appliance.text.chat import Expectation, OutputShape, Tool
+from appliance.text.errors import InputError, SchemaError
+from appliance.text.formats.base import ReasoningFormat, ToolFormat
+from appliance.text.lark import ANY_TEXT, Lark, quoted, regex
+
+SPACE = r"/[ \t\r\n]{0,4}/"
+NO_OBJECT = r"/[ \t\r\n]*([^{ \t\r\n](?s:.*))?/"  # text that does not begin like a bare call
+
+
+def needs_grammar(expected: Expectation) -> bool:
+    strict = any(tool.strict for tool in expected.tools)
+    return bool(expected.shape or expected.must_call or expected.narrowed or strict)
+
+
+def reply_grammar(
+    expected: Expectation,
+    tools: ToolFormat,
+    reasoning: ReasoningFormat | None,
+    markers: Mapping[str, int],
+) -> str:
+    """Raises SchemaError for the output's shape, and InputError for a tool."""
+    lark = Lark(markers)
+    calls = None
+    if expected.tools:
+        call = lark.either([_call_rule(lark, tools, tool, expected) for tool in expected.tools])
+        calls = lark.rule(tools.calls_rule(lark, call, several=not expected.one_call))
+    answer = lark.either(_answers(lark, expected, tools, calls))
+    if reasoning is None or expected.reasoning == "none":
+        return lark.source(answer)
+
+    endings = [rf"{lark.through(reasoning.closer)} /\n{{0,2}}/ {answer}"]
+    if calls:
+        endings.append(f"{lark.through(tools.opener)} {calls}")
+    thought = lark.either(endings)
+    if expected.reasoning == "open":
+        return lark.source(thought)
+    return lark.source(f"{lark.through(reasoning.opener, SPACE)} {thought} | {answer}")
+
+
+def _answers(lark: Lark, expected: Expectation, tools: ToolFormat, calls: str | None) -> list[str]:
+    answers = []
+    if expected.shape and not expected.must_call:
+        answers.append(_shape_rule(lark, expected.shape))
+    if calls is None:
+        return answers
+    if tools.bare:
+        answers.append(calls)
+    if expected.must_call or expected.shape:
+        return [*answers, f"{lark.literal(tools.opener)} {calls}"]
+    text = NO_OBJECT if tools.bare else ANY_TEXT
+    return [*answers, text, f"{lark.through(tools.opener, text)} {calls}"]
+
+
+def _call_rule(lark: Lark, tools: ToolFormat, tool: Tool, expected: Expectation) -> str:
+    if not (tool.strict or expected.must_call):
+        # Nothing was promised of its arguments, so its schema is no reason to refuse the request.
+        tool = replace(tool, parameters={})
+    try:
+        schema.check(tool.parameters)
+        return tools.call_rule(lark, tool)
+    except (SchemaError, RecursionError) as error:
+        cause = error if isinstance(error, SchemaError) else "its references nest too deeply"
+        message = f"the parameters of {tool.name} cannot be enforced: {cause}"
+        raise InputError(message, "tools") from None
+
+
+def _shape_rule(lark: Lark, shape: OutputShape) -> str:
+    if shape.schema is not None:
+        schema.check(shape.schema)
+        return lark.json(shape.schema)
+    if shape.regex is not None:
+        return lark.terminal(regex(shape.regex))
+    return lark.terminal(" | ".join(map(quoted, shape.choices or ())))

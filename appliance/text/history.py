@@ -1,0 +1,151 @@
+"""Rewrites of a conversation, each for templates that reject or drop what clients send."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from appliance.text.chat import Message, Tool
+from appliance.text.template import tool_description
+
+Messages = Sequence[Message]
+Disguise = Callable[[str], str]  # makes the markers in our own markup count as markers
+
+SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+TOOLS_INTRODUCTION = "You can call these functions:"
+TOOLS_INSTRUCTION = """\
+To call one, write its name and its arguments as JSON, exactly like this:
+<tool_call>
+{"name": "the_function", "arguments": {"a_parameter": "its value"}}
+</tool_call>
+Write one such block for each call, and then stop. The results come back in <tool_response> \
+blocks. If no function is needed, answer in plain text."""
+
+
+def _joined(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def with_one_system_prompt(messages: Messages, *, keep_later: bool) -> list[Message]:
+    """Joins the leading system messages. Later ones become the user's, unless they are kept."""
+    count = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
+    rest = [
+        replace(message, role="user") if message.role == "system" and not keep_later else message
+        for message in messages[count:]
+    ]
+    if count == 0:
+        return rest
+    return [replace(messages[0], content=_joined(*(m.content for m in messages[:count]))), *rest]
+
+
+def with_system_in_user_turn(messages: Messages, *, last: bool) -> list[Message]:
+    if messages[0].role != "system":
+        return list(messages)
+    system, *rest = messages
+    turns = [i for i, message in enumerate(rest) if message.role == "user"]
+    if not turns:
+        return [replace(system, role="user"), *rest]
+    at = turns[-1 if last else 0]
+    rest[at] = replace(rest[at], content=_joined(system.content, rest[at].content))
+    return rest
+
+
+def with_tools_as_text(
+    messages: Messages, tools: Sequence[Tool], disguise: Disguise
+) -> list[Message]:
+    """The built-in tool prompt, for a template that knows no tools."""
+    result: list[Message] = []
+    for i, message in enumerate(messages):
+        if message.role == "tool":
+            text = _result_text(message, disguise)
+            if i and messages[i - 1].role == "tool":
+                text = f"{result.pop().content}\n{text}"
+            result.append(Message("user", text))
+        elif message.calls:
+            blocks = [
+                disguise("<tool_call>\n")
+                + json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
+                + disguise("\n</tool_call>")
+                for call in message.calls
+            ]
+            text = "\n".join(filter(None, [message.content, *blocks]))
+            result.append(replace(message, content=text, calls=()))
+        else:
+            result.append(message)
+    if not tools:
+        return result
+    listed = [json.dumps(tool_description(tool)["function"], ensure_ascii=False) for tool in tools]
+    prompt = _joined("\n".join([TOOLS_INTRODUCTION, *listed]), disguise(TOOLS_INSTRUCTION))
+    own = result.pop(0).content if result[0].role == "system" else ""
+    return [Message("system", _joined(own, prompt)), *result]
+
+
+def with_results_named(messages: Messages, disguise: Disguise) -> list[Message]:
+    """Gives each result its tool's name. One that follows no call becomes the user's text."""
+    result = []
+    names: dict[str, str] = {}
+    for message in messages:
+        if message.role != "tool":
+            names = {call.id: call.name for call in message.calls}
+            result.append(message)
+        elif names:
+            result.append(replace(message, name=names.get(message.call_id, message.name)))
+        else:
+            result.append(Message("user", _result_text(message, disguise)))
+    return result
+
+
+def _result_text(message: Message, disguise: Disguise) -> str:
+    return disguise("<tool_response>\n") + message.content + disguise("\n</tool_response>")
+
+
+def with_short_ids(messages: Messages) -> list[Message]:
+    def short(call_id: str) -> str:
+        if SHORT_ID.fullmatch(call_id):
+            return call_id
+        return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+    return [
+        replace(
+            message,
+            calls=tuple(replace(call, id=short(call.id)) for call in message.calls),
+            call_id=short(message.call_id) if message.role == "tool" else "",
+        )
+        for message in messages
+    ]
+
+
+def with_single_calls(messages: Messages) -> list[Message]:
+    """Turns parallel calls into a sequence of calls, each before its result."""
+    result: list[Message] = []
+    waiting: list[Message] = []
+    for message in messages:
+        if message.role == "tool":
+            result += waiting[:1]
+            waiting = waiting[1:]
+        else:
+            result += waiting
+            waiting = [Message("assistant", calls=(call,)) for call in message.calls[1:]]
+        result.append(replace(message, calls=message.calls[:1]))
+    return result + waiting
+
+
+def with_alternating_turns(messages: Messages) -> list[Message]:
+    """User and assistant take turns, the user first. Calls and their results are no turn."""
+    result: list[Message] = []
+    speaker = None
+    for message in messages:
+        is_turn = message.role in ("user", "assistant") and not message.calls
+        if speaker is None and message.role not in ("system", "user"):
+            result.append(Message("user"))
+            speaker = "user"
+        if is_turn and message.role == speaker:
+            if result[-1].role == speaker and not result[-1].calls:
+                message = replace(message, content=_joined(result.pop().content, message.content))
+            else:
+                result.append(Message("assistant" if speaker == "user" else "user"))
+        result.append(message)
+        speaker = message.role if is_turn else speaker
+    return result if speaker else [*result, Message("user")]

@@ -1,0 +1,100 @@
+"""Writes grammars in llguidance's dialect of Lark.
+
+Its lexer is greedy and never backs up, so text that runs up to a marker has to be one lazy lexeme
+together with that marker. A marker that is a token is matched by its id.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from llguidance import regex_to_lark
+
+from appliance.text.chat import Schema
+from appliance.text.errors import SchemaError
+from appliance.text.markers import any_of
+from appliance.text.schema import to_json
+
+ANY_TEXT = "/(?s:.*)/"
+MAX_CHARACTERS = 1 << 22
+# At most one space after a comma or a colon, so that no reply can run on in whitespace.
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def regex(pattern: str) -> str:
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+        raise SchemaError("a regular expression ends in a backslash")
+    return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'
+
+
+class Lark:
+    """One grammar. Each method returns an expression to use in later rules."""
+
+    def __init__(self, markers: Mapping[str, int]) -> None:
+        self._markers = markers
+        self._marker_pattern = any_of(markers)
+        self._names: dict[tuple[str, str, str], str] = {}
+        self._lines: list[str] = []
+        self._declared = 0
+        self._characters = 0
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines, ""])
+
+    def declare(self, prefix: str = "r") -> str:
+        self._declared += 1
+        return f"{prefix}{self._declared}"
+
+    def define(self, name: str, body: str) -> None:
+        self._characters += len(body)
+        if self._characters > MAX_CHARACTERS:
+            raise SchemaError(f"its grammar is longer than {MAX_CHARACTERS} characters")
+        self._lines.append(f"{name}: {body}")
+
+    def rule(self, body: str) -> str:
+        return self._named("r", "", body)
+
+    def terminal(self, body: str) -> str:
+        return self._named("T", "", body)
+
+    def lazy(self, terminals: str) -> str:
+        """A lexeme that ends at its first match, and then wins over all others."""
+        return self._named("r", "[lazy]", self.terminal(terminals))
+
+    def either(self, options: Sequence[str]) -> str:
+        if not options:
+            raise SchemaError("no value can match it")
+        return self.rule(" | ".join(options))
+
+    def json(self, schema: Schema, *, lenient: bool = False) -> str:
+        """`lenient` passes over the keywords that llguidance cannot enforce."""
+        options = JSON_LAYOUT | {"lenient": lenient}
+        return self.rule("%json " + to_json(schema | {"x-guidance": options}))
+
+    def literal(self, text: str) -> str:
+        """Fixed markup, with its markers as tokens where they are tokens."""
+        parts, start = [], 0
+        for marker in self._marker_pattern.finditer(text):
+            parts += [quoted(text[start : marker.start()]), f"<[{self._markers[marker[0]]}]>"]
+            start = marker.end()
+        return " ".join(part for part in [*parts, quoted(text[start:])] if part != '""')
+
+    def through(self, marker: str, text: str = ANY_TEXT) -> str:
+        """`text` and then `marker`. The parser reads text, so a marker spelt out counts too."""
+        options = [self.lazy(f"{text} {quoted(marker)}")]
+        if self._marker_pattern.match(marker):
+            options.append(f"{text} {self.literal(marker)}")
+        return self.either(options)
+
+    def without(self, text: str, marker: str) -> str:
+        return self.terminal(f"{text} & ~({ANY_TEXT} {quoted(marker)} {ANY_TEXT})")
+
+    def _named(self, prefix: str, options: str, body: str) -> str:
+        key = (prefix, options, body)
+        if key not in self._names:
+            self._names[key] = self.declare(prefix)
+            self.define(self._names[key] + options, body)
+        return self._names[key]

@@ -1,0 +1,169 @@
+"""Loads all that the front knows of a model: tokenizer, template and generation defaults."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from appliance.config import ModelConfig
+from appliance.errors import ConfigError
+from appliance.text.chat import Expectation
+from appliance.text.dialect import find_dialect
+from appliance.text.formats.base import ReasoningFormat, ToolFormat
+from appliance.text.formats.json_calls import Hermes
+from appliance.text.grammar import reply_grammar
+from appliance.text.markers import Aliases
+from appliance.text.prompter import Prompter
+from appliance.text.template import Template
+from appliance.text.tokenizer import Tokenizer
+from appliance.wire import Sampling
+
+SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# The renderer's own arguments, which no template variable may replace.
+RESERVED_VARIABLES = {
+    "add_generation_prompt",
+    "chat_template",
+    "continue_final_message",
+    "conversations",
+    "documents",
+    "messages",
+    "return_assistant_tokens_mask",
+    "tools",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class TextModel:
+    tokenizer: Tokenizer
+    prompter: Prompter | None  # None: the model has no chat template
+    variables: frozenset[str]  # the template variables that a request may set
+    sampling: Sampling
+    end_tokens: tuple[int, ...]
+
+    @property
+    def formats(self) -> tuple[ToolFormat, ReasoningFormat | None]:
+        if self.prompter is None:
+            return Hermes(), None
+        return self.prompter.dialect.tools, self.prompter.dialect.reasoning
+
+    def grammar(self, expected: Expectation) -> str:
+        return reply_grammar(expected, *self.formats, self._markers_read(expected))
+
+    def hidden_tokens(self, expected: Expectation, *, show_special: bool) -> frozenset[int]:
+        """The tokens that are left out of a reply's text before it is parsed."""
+        if show_special:
+            return frozenset()
+        return self.tokenizer.special.difference(self._markers_read(expected).values())
+
+    def _markers_read(self, expected: Expectation) -> dict[str, int]:
+        tools, reasoning = self.formats
+        markup = list(tools.markers if expected.tools else ())
+        if reasoning and expected.reasoning != "none":
+            markup += [reasoning.opener, reasoning.closer]
+        # A marker token starts its markup: "<|channel>" in "<|channel>thought".
+        names = [found[0] for text in markup if (found := re.match(r".+?[>\]]", text))]
+        return {
+            name: self.tokenizer.markers[name] for name in names if name in self.tokenizer.markers
+        }
+
+
+def load_text(folder: Path, config: ModelConfig, vocab_size: int) -> TextModel:
+    tokenizer = Tokenizer(folder / "tokenizer.json", vocab_size)
+    settings = _read_json(folder / "special_tokens_map.json")
+    settings |= _read_json(folder / "tokenizer_config.json")
+    named = {
+        name: text
+        for name, value in settings.items()
+        if name.endswith("_token")
+        and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
+    }
+    if reserved := RESERVED_VARIABLES & config.template_defaults.keys():
+        raise ConfigError(f"model.template_defaults cannot set {min(reserved)}: requests do")
+
+    prompter = None
+    ends = [named.get("eos_token")]
+    if sources := _template_sources(folder, config, settings):
+        aliases = Aliases(tokenizer)
+        template = Template(*sources, named, config.template_defaults, aliases)
+        dialect = find_dialect(template, sources[0], aliases, config.tool_format)
+        prompter = Prompter(template, dialect, aliases)
+        ends.append(dialect.tools.end_marker)
+
+    generation = _read_json(folder / "generation_config.json")
+    named_ends = [tokenizer.markers[text] for text in ends if text in tokenizer.markers]
+    end_tokens = dict.fromkeys(_stated_end_tokens(folder, generation) + named_ends)
+    return TextModel(
+        tokenizer,
+        prompter,
+        frozenset({"enable_thinking", "reasoning_effort", *config.template_defaults}),
+        _sampling_defaults(folder, generation),
+        tuple(token for token in end_tokens if 0 <= token < vocab_size),
+    )
+
+
+def _read_text(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(f"cannot read {file}: {error}") from None
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    if not file.exists():
+        return {}
+    try:
+        return msgspec.json.decode(_read_text(file), type=dict[str, Any])
+    except msgspec.DecodeError as error:
+        raise ConfigError(f"{file} is not a JSON object: {error}") from None
+
+
+def _template_sources(
+    folder: Path, config: ModelConfig, settings: dict[str, Any]
+) -> tuple[str, str] | None:
+    """The template for chats without tools, and the one for chats with them."""
+    if config.chat_template is not None:
+        source = _read_text(Path(config.chat_template))
+        return source, source
+    if (folder / "chat_template.jinja").exists():
+        source = _read_text(folder / "chat_template.jinja")
+        for_tools = folder / "additional_chat_templates" / "tool_use.jinja"
+        return source, _read_text(for_tools) if for_tools.exists() else source
+    stated = settings.get("chat_template")
+    match stated or _read_json(folder / "chat_template.json").get("chat_template"):
+        case None:
+            return None
+        case str(source):
+            return source, source
+        case list(entries) if all(isinstance(entry, dict) for entry in entries):
+            by_name = {entry.get("name"): str(entry.get("template")) for entry in entries}
+            if "default" in by_name:
+                return by_name["default"], by_name.get("tool_use", by_name["default"])
+    raise ConfigError(f"{folder} has no default chat template; set model.chat_template")
+
+
+def _stated_end_tokens(folder: Path, generation: dict[str, Any]) -> list[int]:
+    stated = generation.get("eos_token_id")
+    if stated is None:
+        model = _read_json(folder / "config.json")
+        stated = model.get("eos_token_id", (model.get("text_config") or {}).get("eos_token_id"))
+    tokens = [] if stated is None else stated if isinstance(stated, list) else [stated]
+    if not all(type(token) is int for token in tokens):
+        raise ConfigError(f"eos_token_id in {folder} must be a token id or a list of them")
+    return tokens
+
+
+def _sampling_defaults(folder: Path, generation: dict[str, Any]) -> Sampling:
+    stated = {key: generation[key] for key in SAMPLING_DEFAULTS if generation.get(key) is not None}
+    if generation.get("do_sample") is False:
+        stated["temperature"] = 0
+    if stated.get("top_k") == -1:
+        stated["top_k"] = 0
+    types = {field.name: field.type for field in msgspec.structs.fields(Sampling)}
+    for key, value in stated.items():
+        try:
+            stated[key] = msgspec.convert(value, types[key])
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"{key} in {folder / 'generation_config.json'}: {error}") from None
+    return Sampling(**stated)

@@ -1,0 +1,115 @@
+"""Lets a parser read text that is still arriving as if it were all there.
+
+A parser is a generator that yields whenever it needs more text. It decides nothing before the text
+that settles it has come, so its result does not depend on how the text was cut.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+from appliance.text.stops import Needles
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], object]
+
+SPACE = re.compile(r"[ \t\r\n]*")
+
+
+class EndOfTextError(Exception):
+    """The parser needs more text, and none will come."""
+
+
+def discard(text: str) -> None:
+    """The sink for text that is only markup."""
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self._text = ""
+        self._at = 0
+        self._anchor: int | None = None
+        self._ended = False
+
+    def feed(self, text: str) -> None:
+        if self._anchor is None:
+            self._text = self._text[self._at :] + text
+            self._at = 0
+        else:
+            self._text += text
+
+    def end(self) -> None:
+        self._ended = True
+
+    def anchor(self) -> None:
+        """Keeps the text from here on, until `release` or `rewind`."""
+        self._anchor = self._at
+
+    def release(self) -> None:
+        self._anchor = None
+
+    def rewind(self) -> None:
+        if self._anchor is not None:
+            self._at, self._anchor = self._anchor, None
+
+    def rest(self) -> str:
+        """Consumes what has come so far."""
+        text, self._at = self._text[self._at :], len(self._text)
+        return text
+
+    def peek(self) -> Reading[str]:
+        while self._at == len(self._text):
+            yield from self._more()
+        return self._text[self._at]
+
+    def character(self) -> Reading[str]:
+        character = yield from self.peek()
+        self._at += 1
+        return character
+
+    def take(self, literal: str) -> Reading[bool]:
+        """Consumes `literal` if it comes next."""
+        while not self._text.startswith(literal, self._at):
+            if not literal.startswith(self._text[self._at : self._at + len(literal)]):
+                return False
+            yield from self._more()
+        self._at += len(literal)
+        return True
+
+    def run(self, characters: re.Pattern[str], sink: Sink) -> Reading[None]:
+        """Consumes a run of one class of characters, and waits to see another."""
+        while True:
+            if (found := characters.match(self._text, self._at)) and found[0]:
+                self._at = found.end()
+                sink(found[0])
+            if self._at < len(self._text):
+                return
+            yield from self._more()
+
+    def word(self, characters: re.Pattern[str]) -> Reading[str]:
+        pieces: list[str] = []
+        yield from self.run(characters, pieces.append)
+        return "".join(pieces)
+
+    def skip_space(self) -> Reading[None]:
+        return self.run(SPACE, discard)
+
+    def until(self, markers: Needles, sink: Sink) -> Reading[str]:
+        """Passes on the text before the next marker, then consumes the marker and returns it."""
+        while True:
+            at, marker = markers.find(self._text, self._at)
+            if at > self._at:
+                sink(self._text[self._at : at])
+            self._at = at
+            if marker is not None:
+                self._at += len(marker)
+                return marker
+            if self._ended:
+                raise EndOfTextError
+            yield
+
+    def _more(self) -> Reading[None]:
+        if self._ended:
+            raise EndOfTextError
+        yield

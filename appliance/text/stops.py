@@ -1,0 +1,60 @@
+"""Finds strings in text that arrives in pieces."""
+
+import re
+from collections.abc import Iterable
+
+
+class Needles:
+    """Some non-empty strings to look for."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._texts = sorted(set(texts), key=len, reverse=True)
+        firsts = "".join(sorted({text[0] for text in self._texts}))
+        self._first = re.compile(f"[{re.escape(firsts)}]" if firsts else "(?!)")
+
+    def find(self, text: str, start: int = 0) -> tuple[int, str | None]:
+        """Where the needle that ends first begins, and that needle; the longest among equals.
+
+        Without one: where the tail begins that may yet become a needle, and None. The first to
+        end is the only choice that does not depend on how the text was cut into pieces.
+        """
+        first = self._first.search(text, start)
+        if first is None:
+            return len(text), None
+        best, end = None, len(text) + 1
+        for needle in self._texts:
+            at = text.find(needle, first.start(), end - 1)
+            if at >= 0:
+                best, end = needle, at + len(needle)
+        if best is not None:
+            return end - len(best), best
+        earliest = max(first.start(), len(text) - len(self._texts[0]) + 1)
+        for candidate in self._first.finditer(text, earliest):
+            tail = text[candidate.start() :]
+            if any(needle.startswith(tail) for needle in self._texts):
+                return candidate.start(), None
+        return len(text), None
+
+
+class StopFilter:
+    """Passes text on up to the first stop string, and holds back only what may begin one."""
+
+    def __init__(self, stops: Needles, *, keep_stop: bool) -> None:
+        self._stops = stops
+        self._keep_stop = keep_stop
+        self._held = ""
+        self.stopped = False
+
+    def push(self, text: str) -> str:
+        text = self._held + text
+        at, stop = self._stops.find(text)
+        if stop is None:
+            self._held = text[at:]
+            return text[:at]
+        self._held = ""
+        self.stopped = True
+        return text[: at + len(stop)] if self._keep_stop else text[:at]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

@@ -1,0 +1,79 @@
+"""Text to tokens and back, by the checkpoint's tokenizer.json."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import tokenizers
+
+from appliance.errors import ConfigError
+from appliance.text.errors import TooLongError
+from appliance.text.vocabulary import read_vocabulary
+
+SLICE_CHARACTERS = 1 << 16
+CUT_TOKENS = 16  # more than a cut between two slices can add to the count
+
+BRACKETED = re.compile(r"<.+>|\[.+\]")
+# Gemma's vocabulary has these as added tokens. They are words of ordinary text.
+HTML_TAG = re.compile(
+    r"</?(a|b|blockquote|body|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|s|span"
+    r"|strong|sub|sup|table|tbody|td|tfoot|th|thead|tr|u|ul)>"
+)
+
+
+class Tokenizer:
+    def __init__(self, file: Path, vocab_size: int) -> None:
+        try:
+            self.backend = tokenizers.Tokenizer.from_file(str(file))
+        except Exception as error:  # the library raises no narrower type
+            raise ConfigError(f"cannot read the tokenizer {file}: {error}") from None
+        self.backend.no_padding()
+        self.backend.no_truncation()
+        self.vocab_size = vocab_size
+        self.token_bytes, self.marks_start = read_vocabulary(self.backend, vocab_size)
+        added = self.backend.get_added_tokens_decoder()
+        self.special = frozenset(token for token, entry in added.items() if entry.special)
+        # The added tokens that give a conversation its structure, whether special or not.
+        self.markers: dict[str, int] = {
+            entry.content: token
+            for token, entry in added.items()
+            if entry.special
+            or (BRACKETED.fullmatch(entry.content) and not HTML_TAG.fullmatch(entry.content))
+        }
+        sample = self.backend.encode("a")
+        own = [i for i, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        self.opening: list[int] = sample.ids[: own[0]] if own else sample.ids
+        self.closing: list[int] = sample.ids[own[-1] + 1 :] if own else []
+
+    def encode(self, text: str, limit: int) -> list[int]:
+        """Marker text becomes marker tokens. Raises TooLongError far past `limit` tokens."""
+        return encode_within(self.backend, text, limit)
+
+    def frame(self, tokens: list[int]) -> list[int]:
+        """Adds the special tokens that the tokenizer puts around every text."""
+        return self.opening + tokens + self.closing
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        text = b"".join(map(self.token_bytes.__getitem__, tokens)).decode(errors="replace")
+        return text.removeprefix(" ") if self.marks_start else text
+
+    def name(self, token: int) -> str:
+        """The token as the vocabulary writes it."""
+        return self.backend.id_to_token(token) or ""
+
+
+def encode_within(backend: tokenizers.Tokenizer, text: str, limit: int) -> list[int]:
+    """Encodes `text`, unless its first slices show that it has more than `limit` tokens."""
+    if len(text) > max(SLICE_CHARACTERS, 4 * limit):
+        count = 0
+        for slices, start in enumerate(range(0, len(text), SLICE_CHARACTERS), start=1):
+            end = min(start + SLICE_CHARACTERS, len(text))
+            count += len(_encode(backend, text[start:end]))
+            if count - slices * CUT_TOKENS > limit:
+                raise TooLongError(count * len(text) // end)
+    return _encode(backend, text).ids
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str) -> tokenizers.Encoding:
+    # Unlike `encode`, this releases the GIL.
+    return backend.encode_batch_fast([text], add_special_tokens=False)[0]
