@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -25,11 +24,11 @@ class Grammars:
     """Nothing is cached but the vocabulary, so no request's timing tells of another's grammar."""
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
-        self._file = folder / "tokenizer.json"
         self._vocab_size = vocab_size
         self._pool = ThreadPoolExecutor(THREADS, "grammar")
-        self._lock = threading.Lock()
-        self._tokenizer: LLTokenizer | None = None
+        # Begun at once: llguidance holds the GIL while it indexes a vocabulary, which would stall
+        # running requests later. A failure shows only if a grammar is asked for.
+        self._tokenizer = self._pool.submit(_load_tokenizer, folder / "tokenizer.json", vocab_size)
 
     def compile(self, grammar: Grammar) -> Future[Constraint]:
         return self._pool.submit(self._compile, grammar)
@@ -39,12 +38,10 @@ class Grammars:
 
         if any(token >= self._vocab_size for token in grammar.end_tokens):
             raise ConstraintError("an end token is not in the vocabulary")
-        with self._lock:
-            if self._tokenizer is None:
-                self._tokenizer = _load_tokenizer(self._file, self._vocab_size)
+        tokenizer = self._tokenizer.result()
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, grammar.source, log_level=0, limits=limits)
-        constraint = _Matcher(matcher, self._tokenizer, self._vocab_size, grammar.end_tokens)
+        matcher = LLMatcher(tokenizer, grammar.source, log_level=0, limits=limits)
+        constraint = _Matcher(matcher, tokenizer.eos_token, self._vocab_size, grammar.end_tokens)
         constraint.mask()  # some faults show only now, and the forks share what it has computed
         return constraint
 
@@ -60,28 +57,31 @@ def _load_tokenizer(file: Path, vocab_size: int) -> LLTokenizer:
     added = msgspec.json.decode(fields.get("added_tokens", b"[]"), type=list[dict[str, Any]])
     for entry in added:  # a marker is matched by its id alone, never as text
         entry["special"] |= bool(re.fullmatch(r"<.+>|\[.+\]", entry["content"]))
-    size = max([vocab_size, *(entry["id"] + 1 for entry in added)])
+    model = msgspec.json.decode(fields["model"], type=dict[str, msgspec.Raw])
+    size = max([len(msgspec.json.decode(model["vocab"])), *(entry["id"] + 1 for entry in added)])
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added.append({"id": size, "content": "<|end of grammar|>", "special": True, **flags})
     source = msgspec.json.encode({**fields, "added_tokens": added}).decode()
-    return LLTokenizer(source, n_vocab=size + 1, eos_token=size)
+    return LLTokenizer(source, n_vocab=max(size + 1, vocab_size), eos_token=size)
 
 
 class _Matcher:
     def __init__(
         self,
         matcher: LLMatcher,
-        tokenizer: LLTokenizer,
+        own_end: int,
         vocab_size: int,
         end_tokens: tuple[int, ...],
     ) -> None:
         self._matcher = matcher
-        self._tokenizer = tokenizer
+        self._own_end = own_end
         self._vocab_size = vocab_size
         self._end_tokens = end_tokens
         self._ended = False
 
     def fork(self) -> Self:
         fork = type(self)(
-            self._matcher.deep_copy(), self._tokenizer, self._vocab_size, self._end_tokens
+            self._matcher.deep_copy(), self._own_end, self._vocab_size, self._end_tokens
         )
         fork._ended = self._ended
         return fork
@@ -89,15 +89,17 @@ class _Matcher:
     def mask(self) -> Mask:
         bits = bytearray(self._matcher.compute_bitmask())
         self._check()
-        end, size = self._tokenizer.eos_token, self._vocab_size
+        end, size = self._own_end, self._vocab_size
         may_end = bits[end >> 3] >> (end & 7) & 1
+        bits[end >> 3] &= ~(1 << (end & 7))
         if self._ended:
             bits = bytearray(len(bits))
         if may_end:
             for token in self._end_tokens:
                 bits[token >> 3] |= 1 << (token & 7)
-        bits[size >> 3] &= (1 << (size & 7)) - 1
-        bits[(size >> 3) + 1 :] = bytes(3)
+        if size < 8 * len(bits):  # the tokenizer may know tokens that the model lacks
+            bits[size >> 3] &= (1 << (size & 7)) - 1
+            bits[(size >> 3) + 1 :] = bytes(3)
         return np.frombuffer(bits, np.int32, count=(size + 31) // 32)
 
     def advance(self, token: int) -> None:
