@@ -8,16 +8,20 @@ id is the byte, and then MARKERS.
 """
 
 import json
+import re
 from pathlib import Path
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other
+
 MARKERS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 END_OF_TEXT, TURN_START, TURN_END = range(256, 259)
 VOCAB_SIZE = 272  # as in real checkpoints, a little more than the tokenizer has
 WINDOW = 40
+EXPERTS, CHOSEN = 8, 3
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
@@ -39,7 +43,7 @@ _COMMON = {
     "eos_token_id": TURN_END,
     "pad_token_id": END_OF_TEXT,
 }
-_EXPERTS = {"num_experts": 8, "moe_intermediate_size": 64}
+_EXPERTS = {"num_experts": EXPERTS, "moe_intermediate_size": 64}
 _GEMMA = {"num_hidden_layers": 6, "num_attention_heads": 2, "sliding_window": WINDOW}
 _GEMMA4 = _GEMMA | {
     "head_dim": 256,
@@ -84,7 +88,7 @@ FAMILIES = {
     "qwen3": ("qwen3", {}),
     "qwen3_moe": (
         "qwen3_moe",
-        _EXPERTS | {"head_dim": 128, "num_experts_per_tok": 3, "norm_topk_prob": True},
+        _EXPERTS | {"head_dim": 128, "num_experts_per_tok": CHOSEN, "norm_topk_prob": True},
     ),
     "gemma3": (
         "gemma3_text",
@@ -99,7 +103,7 @@ FAMILIES = {
     "gemma4": ("gemma4_text", _GEMMA4),
     "gemma4_moe": (
         "gemma4_text",
-        _GEMMA4 | _EXPERTS | {"enable_moe_block": True, "top_k_experts": 3},
+        _GEMMA4 | _EXPERTS | {"enable_moe_block": True, "top_k_experts": CHOSEN},
     ),
     "gemma4_edge": (  # as E2B and E4B
         "gemma4_text",
@@ -115,10 +119,11 @@ FAMILIES = {
             "vocab_size_per_layer_input": VOCAB_SIZE,
         },
     ),
+    "gemma4_unified": ("gemma4_unified_text", _GEMMA4),
     "qwen3_5": ("qwen3_5_text", _QWEN35),
     "qwen3_5_moe": (
         "qwen3_5_moe_text",
-        _QWEN35 | _EXPERTS | {"num_experts_per_tok": 3, "shared_expert_intermediate_size": 96},
+        _QWEN35 | _EXPERTS | {"num_experts_per_tok": CHOSEN, "shared_expert_intermediate_size": 96},
     ),
 }
 
@@ -151,7 +156,28 @@ def randomize(model, seed=0):
         else:
             values = noise * tensor.shape[-1] ** -0.5
         tensor.copy_(values.bfloat16().half())
+    if any(".experts." in name for name in model.state_dict()):
+        _rule_out_ties(model, generator)
     return model.eval()
+
+
+def _rule_out_ties(model, generator):
+    """Makes routing the same under any rounding: one near tie would move logprobs by whole nats.
+
+    Routers read the first values of the residual, which only the embedding writes. For each token
+    CHOSEN of them are positive. Through the norm, their weights still depend on all that is before.
+    """
+    for name, tensor in sorted(model.state_dict().items()):
+        if name.endswith("embed_tokens.weight"):
+            ranks = torch.rand(len(tensor), EXPERTS, generator=generator).argsort(1)
+            sizes = tensor[:, :EXPERTS].abs() + 1 / 32
+            tensor[:, :EXPERTS] = torch.where(ranks < CHOSEN, sizes, -sizes).bfloat16()
+        elif name.endswith(("mlp.gate.weight", "router.proj.weight")):
+            tensor.zero_()[range(EXPERTS), torch.randperm(EXPERTS, generator=generator)] = 4
+        elif re.search(r"layers.*\.(o|out|down)_proj(\.weight)?$", name):
+            tensor[..., :EXPERTS, :] = 0
+        elif name.endswith("o_proj.bias"):
+            tensor[:EXPERTS] = 0
 
 
 def save_checkpoint(folder, family="llama", *, seed=0, dtype=torch.bfloat16, **overrides):

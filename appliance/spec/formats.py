@@ -33,6 +33,8 @@ class Format(Struct, frozen=True):
 
 
 def read_format(settings: Settings) -> Format:
+    for key in ("rotation", "adapter"):  # GPTQModel's, and both change the forward pass
+        settings.require(key)
     method = settings.get("quant_method", str)
     match method.lower():
         case "fp8" | "fbgemm_fp8":
@@ -85,7 +87,7 @@ def _fp8(settings: Settings, rows: int) -> Format:
 
 def _compressed_tensors(settings: Settings) -> Format:
     settings.require("format", "float-quantized", "naive-quantized", "pack-quantized")
-    settings.require("quantization_status", "compressed")
+    settings.require("quantization_status", "compressed", "frozen")
     settings.require("transform_config", {})
     settings.section("sparsity_config").require("format", "dense")
     ignored = [
@@ -125,10 +127,13 @@ def _gptq(settings: Settings) -> Format:
     settings.require("is_marlin_format", False)
     key = "checkpoint_format" if "checkpoint_format" in settings else "format"
     settings.require(key, "gptq", "gptq_v2")
-    rules = settings.section("dynamic").values
-    if not all(rule.startswith("-:") for rule in rules):
-        settings.refuse("dynamic", "its rules may only exclude modules")
-    exempt = _exempt(settings, "dynamic", [rule.removeprefix("-:") for rule in rules])
+    rules = settings.section("dynamic")
+    excluded = [rule.removeprefix("-:") for rule in rules.values if rule.startswith("-:")]
+    for rule in rules.values:
+        if not rule.startswith("-:"):  # it may override settings, which must then change nothing
+            rules.section(rule).require("bits", 4)
+            rules.section(rule).require("group_size", settings.get("group_size", int))
+    exempt = _exempt(settings, "dynamic", excluded)
     second = settings.get(key, str, "gptq") == "gptq_v2"
     return Format("gptq_v2" if second else "gptq", _group(settings), zeros=True, exempt=exempt)
 

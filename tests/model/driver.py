@@ -13,11 +13,21 @@ from appliance.spec import load_spec
 
 
 class Driver:
-    def __init__(self, folder, ops=None, *, quantization="none", rows=3, context=256, weights=None):
+    def __init__(
+        self,
+        folder,
+        ops=None,
+        *,
+        dtype=None,
+        quantization="none",
+        rows=3,
+        context=256,
+        weights=None,
+    ):
         self.spec, self.ops = load_spec(folder), ops or ReferenceOps()
-        dtype = (
-            getattr(torch, self.spec.dtype) if self.ops.dtype == torch.float32 else self.ops.dtype
-        )
+        if dtype is None:
+            on_cpu = self.ops.dtype == torch.float32
+            dtype = getattr(torch, self.spec.dtype) if on_cpu else self.ops.dtype
         self.weights = weights or load_weights(
             folder, self.spec, self.ops, dtype, quantization, lambda: None
         )
