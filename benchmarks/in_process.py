@@ -1,4 +1,4 @@
-"""Boots an engine in this process and times requests on it, with no front in between."""
+"""Boots engines in this process and times requests on them, with no front in between."""
 
 import argparse
 import time
@@ -12,14 +12,15 @@ from appliance.wire import Launch, Request, Sampling
 from appliance.worker.boot import boot
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SLICE_SECONDS = 0.05
 
 
 @dataclass
 class Reply:
     tokens: list[int]
-    cached_tokens: int
-    first_token_seconds: float
-    seconds: float  # until the engine is idle, its transfers included
+    cached_tokens: int = 0
+    first_token_seconds: float = 0
+    seconds: float = 0  # until the engine is idle, its transfers included
 
 
 def arguments(description):
@@ -39,17 +40,33 @@ def start(options, context, *, speculation="off", **cache):
     return boot(Launch(options.model, model, engine, CacheConfig(**cache)))
 
 
-def ask(engine, prompt, max_tokens, temperature=0, **fields):
+def race(engines, prompt, max_tokens, temperature=0, **fields):
+    """Gives each engine the same request, and returns their replies.
+
+    The one that is behind runs for a moment, so that the machine's drift hits all alike.
+    """
+    replies = {engine: Reply([]) for engine in engines}
+    for engine in engines:
+        engine.receive(Request(0, prompt, max_tokens, Sampling(0, temperature), **fields))
+    while busy := [engine for engine in engines if engine.busy]:
+        engine = min(
+            busy, key=lambda engine: (len(replies[engine].tokens), replies[engine].seconds)
+        )
+        reply = replies[engine]
+        until = reply.seconds + SLICE_SECONDS
+        while engine.busy and reply.seconds < until:
+            _turn(engine, reply)
+    return list(replies.values())
+
+
+def _turn(engine, reply):
     began = time.perf_counter()
-    engine.receive(Request(0, prompt, max_tokens, Sampling(0, temperature), **fields))
-    reply = Reply([], 0, 0, 0)
-    while engine.busy:
-        for output in engine.turn().outputs:
-            if output.error:
-                raise SystemExit(output.error)
-            if output.start:
-                reply.first_token_seconds = time.perf_counter() - began
-                reply.cached_tokens = output.start.cached_tokens
-            reply.tokens += output.tokens
-    reply.seconds = time.perf_counter() - began
-    return reply
+    outputs = engine.turn().outputs
+    reply.seconds += time.perf_counter() - began
+    for output in outputs:
+        if output.error:
+            raise SystemExit(output.error)
+        if output.start:
+            reply.first_token_seconds = reply.seconds
+            reply.cached_tokens = output.start.cached_tokens
+        reply.tokens += output.tokens

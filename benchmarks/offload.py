@@ -4,7 +4,7 @@ from pathlib import Path
 from random import Random
 from statistics import median
 
-from in_process import arguments, ask, start
+from in_process import arguments, race, start
 
 from appliance.engine.sizing import MIB, least_blocks
 from appliance.spec import load_spec
@@ -29,16 +29,10 @@ def main():
     def words(count):
         return random.choices(range(spec.vocab_size), k=count)
 
-    def both(number, prompt, max_tokens):
-        """Each engine goes first in turn."""
-        order = (on, off) if number % 2 else (off, on)
-        replies = {engine: ask(engine, prompt, max_tokens) for engine in order}
-        return replies[on], replies[off]
-
     histories, costs = [], []
-    for number in range(CONVERSATIONS):
+    for _ in range(CONVERSATIONS):
         prompt = words(PROMPT_TOKENS)
-        with_tier, without = both(number, prompt, ANSWER_TOKENS)
+        with_tier, without = race((on, off), prompt, ANSWER_TOKENS)
         histories.append(prompt + with_tier.tokens)
         costs.append(with_tier.seconds / without.seconds - 1)
     size = sum(map(len, histories)) / ready.device_tokens
@@ -48,7 +42,7 @@ def main():
         f"(from {min(costs):+.1%} to {max(costs):+.1%})"
     )
 
-    returns = [both(n, histories[n] + words(QUESTION_TOKENS), 1) for n in range(RETURNS)]
+    returns = [race((on, off), old + words(QUESTION_TOKENS), 1) for old in histories[:RETURNS]]
     seconds = []
     for name, replies in zip(("on", "off"), zip(*returns, strict=True), strict=True):
         seconds.append(median(reply.first_token_seconds for reply in replies))

@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from in_process import arguments, ask, start
+from in_process import arguments, race, start
 from transformers import PreTrainedTokenizerFast
 
 ROUNDS = 3
@@ -57,11 +57,10 @@ def main():
         text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         prompt = tokenizer.encode(text + beginning, add_special_tokens=False)
         speeds, answers = ([], []), set()
-        for number in range(ROUNDS):
-            for which in (number % 2, 1 - number % 2):
-                reply = ask(engines[which], prompt, MAX_TOKENS, temperature, stop_tokens=stops)
-                seconds = reply.seconds - reply.first_token_seconds
-                speeds[which].append((len(reply.tokens) - 1) / seconds)
+        for _ in range(ROUNDS):
+            replies = race(engines, prompt, MAX_TOKENS, temperature, stop_tokens=stops)
+            for reply, speed in zip(replies, speeds, strict=True):
+                speed.append((len(reply.tokens) - 1) / (reply.seconds - reply.first_token_seconds))
                 answers.add(tuple(reply.tokens))
         ratio = median(on / off for off, on in zip(*speeds, strict=True))
         print(

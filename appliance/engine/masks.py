@@ -39,12 +39,14 @@ def masks_for(sequence: Sequence, draft: list[int], vocab_size: int) -> list[Mas
 
 def _mask(group: Group, constraint: Constraint | None, early: bool, vocab_size: int) -> Mask | None:
     allowed = None if constraint is None else constraint.mask()
-    if not early or not group.stops:
+    if not early or (allowed is None and not group.stops):
         return allowed
     if group.no_stops is None:
         bits = np.zeros(-(-vocab_size // 32) * 32, np.bool_)
         bits[:vocab_size] = True
         bits[list(group.stops)] = False
+        if group.request.grammar is not None:  # these end it even where they are no stop tokens
+            bits[list(group.request.grammar.end_tokens)] = False
         group.no_stops = np.packbits(bits, bitorder="little").view(np.int32)
     if allowed is None:
         return group.no_stops

@@ -1,6 +1,6 @@
 """Measures what a drafted token costs, so that only those likely to pay for it are drafted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 FIRST_PRICE = 0.25
 LOWEST_PRICE = 0.05
@@ -17,6 +17,7 @@ class _Costs:
     price: float = FIRST_PRICE
     plain_seconds: float = 0.0
     drafted_run: int = MAX_DRAFTED_RUN
+    sizes: set[int] = field(default_factory=set)  # the counts of drafted tokens seen so far
 
 
 class Speculation:
@@ -37,8 +38,12 @@ class Speculation:
         """Learns from a step that read no prompt."""
         costs = self._costs_at(decodes)
         if drafted:
-            paid = (seconds / costs.plain_seconds - 1) * decodes / drafted
-            costs.price += (min(paid, HIGHEST_PRICE) - costs.price) * LEARNING_RATE
+            paid = min((seconds / costs.plain_seconds - 1) * decodes / drafted, HIGHEST_PRICE)
+            # The first step of a shape may include its capture. A lone sequence has few shapes, so
+            # there that is paid once.
+            if drafted in costs.sizes or decodes > 1 or paid < costs.price:
+                costs.price += (paid - costs.price) * LEARNING_RATE
+            costs.sizes.add(drafted)
             costs.drafted_run += 1
         else:
             # Noise only ever adds time, so trust a fast step at once and a slow one little.

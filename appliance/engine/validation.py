@@ -20,6 +20,7 @@ def fault_in(request: Request, capacity: Capacity) -> str | None:
         "the prompt": request.prompt,
         "stop_tokens": request.stop_tokens,
         "logit_bias": request.sampling.logit_bias,
+        "the grammar's end tokens": request.grammar.end_tokens if request.grammar else (),
     }
     for field, tokens in fields.items():
         for token in (min(tokens, default=0), max(tokens, default=0)):

@@ -101,7 +101,8 @@ def right_answer(request, choice):
     extend_stamps(stamps, tokens, len(tokens))
     if request.score_prompt:
         answer.prompt_scores = list(map(score_of, stamps[1:], tokens[1:]))
-    stops = sum(1 << token for token in set(request.stop_tokens))
+    ends = request.grammar.end_tokens if request.grammar else ()
+    stops = sum(1 << token for token in {*request.stop_tokens, *ends})
     for count in range(request.max_tokens):
         try:
             allowed = rule.allowed() if rule else ANY

@@ -76,7 +76,8 @@ def ask_something(rig, random, load):
     )
     fields.update({name: value for name, odds, value in options if random.random() < odds})
     if random.random() < 0.2:
-        fields["grammar"] = Grammar(random.choice(("bad", "0 -1", "6 -1", "30 -1", "30 0", "30 9")))
+        source = random.choice(("bad", "0 -1", "6 -1", "30 -1", "30 0", "30 9"))
+        fields["grammar"] = Grammar(source, (END,))
     rig.ask(prompt, max_tokens, **fields)
 
 

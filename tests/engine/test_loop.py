@@ -49,6 +49,7 @@ def test_a_stuck_transfer_is_reported_as_no_progress():
         ([1, VOCAB], {}, "token 50 in the prompt"),
         ([-1, 1], {}, "token -1 in the prompt"),
         ([1], {"stop_tokens": (VOCAB,)}, "stop_tokens"),
+        ([1], {"grammar": Grammar("6 -1", (VOCAB,))}, "end tokens"),
         ([1], {"logit_bias": {VOCAB: 1.0}}, "logit_bias"),
         ([1] * 200, {"max_tokens": 57}, "context of 256"),
         ([1] * 200, {}, "do not fit"),
@@ -133,6 +134,16 @@ def test_how_a_grammar_ends(source, fields, count, finish):
     rig.ask([2], 20)
     rig.finish()
     assert (len(rig.answers[0].tokens), rig.answers[0].finish) == (count, finish)
+
+
+def test_an_ignored_end_token_does_not_end_a_grammar_before_min_tokens():
+    rig = Rig(rows=64)
+    grammar = Grammar("3 -1", (END,))
+    for min_tokens in (0, 3):
+        rig.ask([1], 20, grammar=grammar, min_tokens=min_tokens, choices=64)
+    rig.finish()
+    lengths = [len(answer.tokens) for answer in rig.answers.values()]
+    assert min(lengths[:64]) < 3 == min(lengths[64:])
 
 
 def test_a_draw_with_no_finite_score_ends_that_sequence_alone():
