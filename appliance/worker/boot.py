@@ -18,7 +18,7 @@ from appliance.spec import ModelSpec, check_checkpoint, load_spec
 from appliance.wire import Launch, Ready, Request, Sampling
 from appliance.worker import selftest
 from appliance.worker.cpu_device import CpuDevice
-from appliance.worker.cuda_device import cuda_available, open_cuda
+from appliance.worker.cuda_device import cuda_available, open_cuda, require_supported
 from appliance.worker.device import Device
 from appliance.worker.grammar import Grammars
 from appliance.worker.memory_plan import plan_memory, wanted_context, warm_up
@@ -41,11 +41,10 @@ def boot(launch: Launch) -> tuple[Engine, Ready]:
             'engine.speculation = "ngram" cannot be used with this model, whose recurrent state '
             'cannot take back a wrong guess: set it to "off"'
         )
-    dtype: torch.dtype = getattr(
-        torch, spec.dtype if launch.model.dtype == "auto" else launch.model.dtype
-    )
+    dtype = model_dtype(spec, launch)
     device = open_device(launch.engine, dtype)
     if device.asynchronous:
+        require_supported(spec, dtype)
         selftest.quick(device, spec)
     runner = build_runner(device, spec, _load(launch, spec, device, dtype), launch)
 
@@ -58,6 +57,11 @@ def boot(launch: Launch) -> tuple[Engine, Ready]:
         *tokens_held(runner.capacity.pools),
     )
     return Engine(runner, compile_grammar=grammars.compile, speculate=speculate), ready
+
+
+def model_dtype(spec: ModelSpec, launch: Launch) -> torch.dtype:
+    name = spec.dtype if launch.model.dtype == "auto" else launch.model.dtype
+    return torch.bfloat16 if name == "bfloat16" else torch.float16
 
 
 def open_device(engine: EngineConfig, dtype: torch.dtype) -> Device:

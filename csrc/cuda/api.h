@@ -1,7 +1,7 @@
 // What Python may call. appliance/ops/interface.py defines the operators that these make up.
 //
-// A launcher enqueues on the context's stream and returns. It never allocates or waits, so it can be
-// captured. It throws std::invalid_argument for a shape that its kernel would get wrong.
+// A launcher enqueues on the context's stream and returns. It never allocates or waits, so it can
+// be captured. It throws std::invalid_argument for a shape that its kernel would get wrong.
 #pragma once
 
 #include <cstddef>

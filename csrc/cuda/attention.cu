@@ -1,8 +1,8 @@
 // Causal attention over the paged cache on tensor cores, with long contexts split between blocks.
 //
 // Keys and values go from global memory straight into mma operands, 16 bytes a lane. That works
-// because a dot product does not care in which order it meets the dimensions, as long as queries and
-// keys agree, and because the columns of the output can be put in order when they are stored.
+// because a dot product does not care in which order it meets the dimensions, as long as queries
+// and keys agree, and because the columns of the output can be put in order when they are stored.
 // With g = lane / 4 and t = lane % 4, for a warp's slice of the head a lane holds
 //
 //   queries  rows g and g + 8           dimensions 32s + 8t ...  + 7, for each s
@@ -11,7 +11,8 @@
 //   output   rows g and g + 8           dimensions 64c + 16t ... + 15
 //
 // A block has four warps. Up to a head size of 128 each takes every fourth page. Wider heads would
-// spill, so two or four warps share a page, a slice of 128 dimensions each, and add up their scores.
+// spill, so two or four warps share a page, a slice of 128 dimensions each, and add up their
+// scores.
 #include "attention_plan.cuh"
 
 namespace appliance {
@@ -307,8 +308,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-// Joins the splits of the first `tokens` tokens, and clears padding. A warp takes 64 dimensions of a
-// token's head: eight lanes span them, and four such teams share the splits.
+// Joins the splits of the first `tokens` tokens, and clears padding. A warp takes 64 dimensions of
+// a token's head: eight lanes span them, and four such teams share the splits.
 __global__ void __launch_bounds__(kThreads)
     merge_splits_kernel(Matrix out, Attention layer, Batch batch, int tokens, Partials partials) {
   constexpr int kTeams = 4;

@@ -1,9 +1,9 @@
 // How paged attention is shared out among blocks, decided on the device from the batch's lengths.
 //
 // A tile is 16 (token, query head) rows of one sequence that share a KV head. An item is a tile and
-// one split of its pages, and takes a block for each KV head. Splits are cut so that the whole batch
-// makes about `target` items of equal size, however uneven its contexts are. So the grid and the
-// workspace depend on no context length, and one captured graph serves them all.
+// one split of its pages, and takes a block for each KV head. Splits are cut so that the whole
+// batch makes about `target` items of equal size, however uneven its contexts are. So the grid and
+// the workspace depend on no context length, and one captured graph serves them all.
 #pragma once
 
 #include "cache.cuh"
@@ -24,7 +24,8 @@ struct Item {
   int first_slot;
 };
 
-// A split sequence has more than `span` pages, so rounding up at most doubles its share of `target`.
+// A split sequence has more than `span` pages, so rounding up at most doubles its share of
+// `target`.
 inline int most_slots(int target) { return 2 * target; }
 
 inline int most_items(int tokens, int sequences, int group, int target) {

@@ -14,8 +14,8 @@ struct Rotation {
   Norm v_norm;
 };
 
-// The grid is [token][part of its heads]. A head takes head_size / 16 neighbouring lanes, and a lane
-// two vectors: a rotating pair of them, or two from the part that stays.
+// The grid is [token][part of its heads]. A head takes head_size / 16 neighbouring lanes, and a
+// lane two vectors: a rotating pair of them, or two from the part that stays.
 __global__ void __launch_bounds__(kThreads)
     rope_store_kernel(Matrix qkv, Attention layer, Rotation rotation, int all_heads, Cache cache,
                       Batch batch) {

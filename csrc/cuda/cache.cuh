@@ -1,4 +1,5 @@
-// Where keys and values lie. A layer's share of a block is [key or value][kv head][token][head size].
+// Where keys and values lie. A layer's share of a block is [key or value][kv head][token][head
+// size].
 #pragma once
 
 #include "vectors.cuh"

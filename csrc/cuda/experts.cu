@@ -194,8 +194,9 @@ void mix_experts(const Context& context, Matrix out, Matrix x, Matrix scores, Ex
            Tiling{tile_tokens, tiles, routing.tiles, routing.order, layer.chosen});
   multiply(context, results, inner, layer.down, Activation::kNone,
            Tiling{tile_tokens, tiles, routing.tiles, routing.order, 1});
-  launch("mix_experts", mix_kernel, context, dim3(out.rows, ceil_div(out.width, kThreads * kVector)),
-         kThreads, 0, out, results, routing, scores, layer, shared, batch);
+  launch("mix_experts", mix_kernel, context,
+         dim3(out.rows, ceil_div(out.width, kThreads * kVector)), kThreads, 0, out, results,
+         routing, scores, layer, shared, batch);
 }
 
 }  // namespace appliance

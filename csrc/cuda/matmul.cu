@@ -1,8 +1,8 @@
 // x @ W.T on tensor cores, for low-bit matrices and for the stacked matrices of experts.
 //
 // The weights are mma's 16-row operand and the tokens its 8-column one, so that a few tokens waste
-// little. Codes enter the product as exact small numbers, and each step's sums are scaled in float32:
-// nothing is rounded that the format has not rounded already.
+// little. Codes enter the product as exact small numbers, and each step's sums are scaled in
+// float32: nothing is rounded that the format has not rounded already.
 //
 // A block takes a tile of tokens and four strips, one to a warp. Steps stream through a ring in
 // shared memory, already in the order of the operands, so a lane reads its 16 bytes next to its
@@ -105,7 +105,7 @@ DEVICE bool join_splits(Sums<kTokens>& sums, const Splitting& splitting, int tok
   if (atomicAdd(counter, 1) != static_cast<int>(gridDim.z) - 1) return false;
   __threadfence();
   *counter = 0;
-#pragma unroll 4
+#pragma unroll(kWideTile / kTokens)
   for (unsigned split = 0; split < gridDim.z; ++split) {
     each_token(split, [](float* own, const float4* cell) {
       const float4 part = load_from_l2(cell);

@@ -51,8 +51,7 @@ DEVICE void adjust(float* scores, const float* logits, int size, const int* hist
     if (used > 1) score -= settings.presence + __fmul_rn(used / 2, settings.frequency);
     return !mask || mask[token / 32] >> token % 32 & 1 ? score : -INFINITY;
   };
-  // The thread that will overwrite a token's uses is the one to apply its bias.
-  constexpr int kBiased = -1;
+  // Biased tokens are worked out while their uses are still there, and put right at the end.
   const auto each_own_bias = [&](auto visit) {
     for (int i = threadIdx.x, held = 0; held < kMaxBiases / kThreads; i += kThreads, ++held) {
       if (i < settings.bias_count) visit(held, biases[i]);
@@ -61,7 +60,6 @@ DEVICE void adjust(float* scores, const float* logits, int size, const int* hist
   float biased[kMaxBiases / kThreads];
   each_own_bias([&](int held, Bias bias) {
     biased[held] = adjusted(bias.token, logits[bias.token] + bias.amount, uses[bias.token]);
-    uses[bias.token] = kBiased;
   });
   __syncthreads();
   constexpr int kInFlight = 8;
@@ -69,8 +67,8 @@ DEVICE void adjust(float* scores, const float* logits, int size, const int* hist
     float held[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const int token = min(start + i * kThreads, size - 1);
-      held[i] = adjusted(token, logits[token], uses[token]);
+      const int token = start + i * kThreads;
+      if (token < size) held[i] = adjusted(token, logits[token], uses[token]);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
@@ -107,8 +105,12 @@ DEVICE int choose(Candidates candidates, const Settings& settings, int position)
   if (settings.temperature == 0) return index_of(best);
 
   const float coldness = 1 / settings.temperature;
-  const auto z_of = [&](float score) { return score == highest ? 0 : (score - highest) * coldness; };
-  const auto mass_of = [&](float score) { return static_cast<uint64_t>(expf(z_of(score)) * kMassUnit); };
+  const auto z_of = [&](float score) {
+    return score == highest ? 0 : (score - highest) * coldness;
+  };
+  const auto mass_of = [&](float score) {
+    return static_cast<uint64_t>(expf(z_of(score)) * kMassUnit);
+  };
   const auto each = [&](auto visit) { candidates.each(visit); };
   float cutoff = -INFINITY;
   uint64_t mass = 0;
@@ -135,7 +137,8 @@ DEVICE int choose(Candidates candidates, const Settings& settings, int position)
     cutoff = find_cutoff(each, mass_of, limit, cutoff, highest);
   }
 
-  const uint32_t inner = mix(settings.key_low + position), outer = mix(settings.key_high ^ position);
+  const uint32_t inner = mix(settings.key_low + position),
+                 outer = mix(settings.key_high ^ position);
   const auto hash_of = [&](int token) { return mix(mix(token ^ inner) + outer); };
   const float lowest_z = logf(settings.min_p);
   // The likeliest token is always kept, so the winner must reach its draw. The noise is below
@@ -181,7 +184,7 @@ DEVICE void report(Result& result, Candidates logits, int token, int alternative
   }
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     sample_kernel(Matrix logits, Matrix history, Matrix all_settings, Draws draws) {
   const int draw = blockIdx.x, row = draws.rows[draw], position = draws.positions[draw];
   const Settings* stored = row_of<Settings>(all_settings, row);

@@ -98,7 +98,8 @@ struct Candidates {
 
 // The highest score such that it and all above it weigh `limit` or more, else minus infinity.
 // `each` visits a thread's scores. Weights are integers, so that the order of a shortlist, which
-// varies from run to run, cannot change a sum. The search halves the range of keys 32 times at most.
+// varies from run to run, cannot change a sum. The search halves the range of keys 32 times at
+// most.
 template <class Each, class Weigh>
 DEVICE float find_cutoff(Each each, Weigh weigh, uint64_t limit, float lowest, float highest) {
   uint32_t low = key_of(lowest), high = key_of(highest);

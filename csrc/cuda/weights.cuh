@@ -1,17 +1,17 @@
 // The layout of packed weights, and how their codes become 16-bit floats without rounding.
 //
-// A strip is 32 outputs and a step 32 inputs. With g = lane / 4 and t = lane % 4, a lane's share of a
-// step is a chunk from each of the outputs 4g to 4g + 3: their inputs 8t to 8t + 7. The codes are
+// A strip is 32 outputs and a step 32 inputs. With g = lane / 4 and t = lane % 4, a lane's share of
+// a step is a chunk from each of the outputs 4g to 4g + 3: their inputs 8t to 8t + 7. The codes are
 //
 //   [strip][step][part][lane][16 bytes]
 //
-// where a lane's four chunks fill one part at 4 bits, two at 8 and four at 16. A 4-bit chunk has the
-// even inputs in its low half and the odd ones in its high half. The scales are float32
+// where a lane's four chunks fill one part at 4 bits, two at 8 and four at 16. A 4-bit chunk has
+// the even inputs in its low half and the odd ones in its high half. The scales are float32
 //
 //   [strip][group][output in the strip]
 //
-// and at 4 bits the lowest four bits of a scale hold the group's zero. A gated matrix alternates the
-// gate's and the up projection's outputs. appliance/ops/cuda/weights.py writes all this.
+// and at 4 bits the lowest four bits of a scale hold the group's zero. A gated matrix alternates
+// the gate's and the up projection's outputs. appliance/ops/cuda/weights.py writes all this.
 #pragma once
 
 #include "vectors.cuh"
@@ -64,7 +64,8 @@ DEVICE Words decode(const Chunk<kFormat>& chunk, float scale) {
 template <class Run>
 void specialize(Type type, Format format, Run run) {
   const auto with_type = [&](auto constant) {
-    if (type == Type::kBfloat16) return run(std::integral_constant<Type, Type::kBfloat16>{}, constant);
+    if (type == Type::kBfloat16)
+      return run(std::integral_constant<Type, Type::kBfloat16>{}, constant);
     require(type == Type::kFloat16, "activations must be bfloat16 or float16");
     run(std::integral_constant<Type, Type::kFloat16>{}, constant);
   };

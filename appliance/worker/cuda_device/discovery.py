@@ -8,8 +8,12 @@ from pathlib import Path
 import torch
 
 from appliance.errors import ConfigError
+from appliance.spec import ModelSpec
+from appliance.spec.blocks import AttentionSpec
 from appliance.worker.device import Device
 
+_HEAD_SIZES = (64, 128, 256, 512)
+_MAX_HIDDEN_SIZE = 16_384
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 _OR_CPU = 'or set engine.device = "cpu"'
 
@@ -52,6 +56,25 @@ def open_cuda(name: str, dtype: torch.dtype) -> Device:
     from appliance.worker.cuda_device.device import CudaDevice  # needs the kernels
 
     return CudaDevice(index, dtype)
+
+
+def require_supported(spec: ModelSpec, dtype: torch.dtype) -> None:
+    """Refuses the few models that only the CPU kernels can serve."""
+    for body in (block.body for block in spec.blocks):
+        if isinstance(body, AttentionSpec) and body.head_size not in _HEAD_SIZES:
+            raise ConfigError(
+                f"this model's attention heads have size {body.head_size}, and the CUDA kernels "
+                f"take 64, 128, 256 and 512: use another model, {_OR_CPU}"
+            )
+    if spec.hidden_size > _MAX_HIDDEN_SIZE:
+        raise ConfigError(
+            f"this model's hidden size is {spec.hidden_size}, and the CUDA kernels take up to "
+            f"{_MAX_HIDDEN_SIZE}: use another model, {_OR_CPU}"
+        )
+    if dtype == torch.float16 and spec.family.startswith("gemma"):
+        raise ConfigError(
+            'Gemma\'s activations overflow float16 on a GPU: set model.dtype = "bfloat16"'
+        )
 
 
 def _count_gpus() -> int:

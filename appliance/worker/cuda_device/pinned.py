@@ -10,7 +10,7 @@ import logging
 import mmap
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -50,7 +50,8 @@ class PinnedMemory:
         self._buffers: list[_Buffer] = []
         self._pinners: list[threading.Thread] = []
         self._closing = threading.Event()
-        weakref.finalize(self, _release, self._buffers, self._pinners, self._closing).atexit = False
+        held = self._buffers, self._pinners, self._closing, torch.cuda.synchronize
+        weakref.finalize(self, _release, *held).atexit = False
 
     def allocate(self, size_bytes: int) -> Tensor:
         if size_bytes == 0:
@@ -96,13 +97,16 @@ def _pin_all(buffer: _Buffer, device_index: int, closing: threading.Event) -> No
 
 
 def _release(
-    buffers: list[_Buffer], pinners: list[threading.Thread], closing: threading.Event
+    buffers: list[_Buffer],
+    pinners: list[threading.Thread],
+    closing: threading.Event,
+    wait_for_copies: Callable[[], None],
 ) -> None:
     closing.set()
     for pinner in pinners:
         if pinner is not threading.current_thread():
             pinner.join()
-    torch.cuda.synchronize()
+    wait_for_copies()
     for buffer in buffers:
         for piece in buffer.pinned:
             _cuda.unpin(piece)

@@ -1,4 +1,5 @@
-// The GPU as the kernels see it: all inline PTX and the launch. The emulator has a twin of this file.
+// The GPU as the kernels see it: all inline PTX and the launch. The emulator has a twin of this
+// file.
 #pragma once
 
 #include <cuda_runtime.h>

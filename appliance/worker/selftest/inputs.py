@@ -1,0 +1,88 @@
+"""Seeded inputs for a check. Two of these with one seed give the same values on their devices."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from appliance.ops.interface import Batch, LayerCache, Norm, Ops, Quantized, Span
+from appliance.worker.device import Device
+
+Format = Literal["16-bit", "int8", "int4", "fp8"]
+Chunk = tuple[int, int]  # a sequence's first position, and its number of tokens
+
+
+class Inputs:
+    def __init__(self, ops: Ops, device: Device | None, half: torch.dtype, seed: int) -> None:
+        """The reference has no `device`."""
+        self.ops, self.device, self._half = ops, device, half
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def normal(self, *shape: int) -> Tensor:
+        """On the host, like `below`."""
+        return torch.randn(shape, generator=self._generator)
+
+    def below(self, limit: int, *shape: int) -> Tensor:
+        return torch.randint(limit, shape, generator=self._generator, dtype=torch.int32)
+
+    def floats(self, *shape: int) -> Tensor:
+        return self.normal(*shape).to(self.ops.device)
+
+    def integers(self, values: Tensor | Sequence[int]) -> Tensor:
+        return torch.as_tensor(values).to(self.ops.device, torch.int32, copy=True)
+
+    def activations(self, tokens: int, width: int) -> Tensor:
+        return self.normal(tokens, width).to(self.ops.device, self.ops.dtype)
+
+    def blank(self, tokens: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or self.ops.dtype
+        return torch.full((tokens, width), torch.nan, dtype=dtype, device=self.ops.device)
+
+    def garbage(self, *shape: int) -> Tensor:
+        """Bytes that are NaN in every float type."""
+        return torch.full(shape, 0xFF, dtype=torch.uint8, device=self.ops.device)
+
+    def norm(self, width: int) -> Norm:
+        return Norm((1 + self.normal(width) / 5).to(self.ops.device), 1e-6)
+
+    def matrix(self, outputs: int, inputs: int, form: Format) -> Tensor | Quantized:
+        values = self.normal(outputs, inputs)
+        if form == "16-bit":
+            return (values * inputs**-0.5).to(self._half)
+        scales = ((1 + self.normal(outputs, inputs // 32) / 5) * inputs**-0.5).half().float()
+        if form == "int4":
+            codes, zeros = self.below(16, outputs, inputs), self.below(16, *scales.shape)
+            return Quantized(form, codes.to(torch.uint8), scales / 8, zeros.to(torch.uint8))
+        dtype = torch.int8 if form == "int8" else torch.float8_e4m3fn
+        return Quantized(form, (values * 32).clamp(-127, 127).to(dtype), scales / 32)
+
+    def batch(self, chunks: Sequence[Chunk], padding: int = 0) -> Batch:
+        """Chunk i is in row i, and counts must not fall. With padding it is as under capture."""
+        offsets = [0, *accumulate(count for _, count in chunks)]
+        spans = tuple(
+            Span(row, offsets[row], count, start + count)
+            for row, (start, count) in enumerate(chunks)
+        )
+        nothing = [0] * padding
+        return Batch(
+            rows=self.integers([span.row for span in spans] + nothing),
+            offsets=self.integers(offsets + offsets[-1:] * padding),
+            lengths=self.integers([span.length for span in spans] + nothing),
+            token_rows=self.integers(
+                [s.row for s in spans for _ in range(s.count)] + [-1] * padding
+            ),
+            positions=self.integers([p for at, n in chunks for p in range(at, at + n)] + nothing),
+            drawn=self.integers([0]),
+            spans=None if padding else spans,
+        )
+
+    def cache(self, rows: int, entries: int, block_bytes: int) -> LayerCache:
+        blocks = torch.randperm(rows * entries, generator=self._generator)
+        table = self.integers(blocks.view(rows, entries))
+        return LayerCache(self.garbage(rows * entries, block_bytes), table)
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        work()
+        return self.device.capture(work) if self.device else work

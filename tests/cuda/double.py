@@ -1,0 +1,242 @@
+"""A GPU in this process: inside `with EmulatedGpu()`, "cuda:0" exists for torch and for appliance.
+
+Nothing in appliance is replaced. `torch.cuda`'s streams, events and graphs and the native module
+are, and work enqueued on them runs as early or as late as CUDA would allow.
+"""
+
+import contextlib
+import functools
+import importlib.machinery
+import inspect
+import random
+import sys
+import types
+from collections import Counter, deque
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import appliance.ops
+from tests.cuda.build import emulated_kernels
+from tests.cuda.memory import CudaError, DeviceMemory
+
+ROLES = ("compute", "to_host", "from_host")  # in the order in which a device makes its streams
+POLLS_UNTIL_DONE = 4
+
+
+class Stream:
+    """A "fast" one runs whatever it can at once, and a "slow" one only what is waited for."""
+
+    def __init__(self, gpu, role, pace):
+        self.role, self.pace, self.cuda_stream = role, pace, len(gpu.streams)
+        self.queue = deque()  # of functions, and of (stream, count) to wait for
+        self.finished = 0
+        self.captured = None
+        gpu.streams.append(self)
+
+    def mark(self):
+        return self, self.finished + len(self.queue)
+
+    def run_until(self, count):
+        while self.finished < count:
+            work = self.queue.popleft()
+            self.finished += 1
+            if isinstance(work, tuple):
+                work[0].run_until(work[1])
+            else:
+                work()
+
+    def is_ready(self):
+        return self.queue and not (
+            isinstance(work := self.queue[0], tuple) and work[0].finished < work[1]
+        )
+
+
+class Event:
+    def __init__(self, gpu):
+        self._gpu, self._mark, self._polls = gpu, None, 0
+
+    def record(self, stream):
+        self._mark = stream.mark()
+
+    def wait(self, stream):
+        if self._gpu.reach_wait(stream.role):
+            self._gpu.enqueue(stream, self._mark)
+
+    def synchronize(self):
+        if self._gpu.reach_wait("host"):
+            self._gpu.run_until(*self._mark)
+
+    def query(self):
+        stream, count = self._mark
+        if not self._gpu.reach_wait(stream.role):
+            return True
+        self._polls += 1
+        if self._polls >= POLLS_UNTIL_DONE:
+            self._gpu.run_until(stream, count)
+        return stream.finished >= count
+
+
+class Graph:
+    """Replays the launches as they were captured, with the addresses and sizes of that time."""
+
+    def __init__(self, gpu):
+        self._gpu, self._work = gpu, None
+
+    def capture_begin(self, capture_error_mode):
+        if self._gpu.current.role == "default":
+            raise CudaError("the default stream cannot be captured")
+        assert capture_error_mode in ("global", "thread_local", "relaxed")
+        self._gpu.current.captured = []
+
+    def capture_end(self):
+        self._work, self._gpu.current.captured = self._gpu.current.captured, None
+
+    def replay(self):
+        self._gpu.counts["replays"] += 1
+        for work in self._work:
+            self._gpu.enqueue(self._gpu.current, work)
+
+
+class EmulatedGpu(contextlib.ExitStack):
+    def __init__(
+        self,
+        paces=("slow", "fast", "fast"),
+        *,
+        seed=2,
+        multiprocessors=4,
+        memory_bytes=1 << 30,
+        workspace_bytes=8 << 20,
+        skipped_wait=None,
+    ):
+        """`paces` go with ROLES, and may also be "random". `seed` orders the kernels' threads."""
+        super().__init__()
+        self.streams = []
+        self.current = Stream(self, "default", "slow")
+        self.counts = Counter()  # of launches by name, of replays, and of "stalls" of the host
+        self.launch_shapes = set()  # (name, threads, shared bytes)
+        self.waits = set()  # (file, line, who waits)
+        self.pinned = {}
+        self.memory = DeviceMemory(self, memory_bytes)
+        self.controls = emulated_kernels().controls()
+        self.properties = types.SimpleNamespace(
+            name="Emulated GPU", major=8, minor=6, multi_processor_count=multiprocessors
+        )
+        self._paces, self._seed, self._random = paces, seed, random.Random(seed)
+        self._workspace_bytes, self._skipped_wait = workspace_bytes, skipped_wait
+
+    def __enter__(self):
+        super().__enter__()
+        self.controls.order = self._seed
+        self.enter_context(mock.patch.object(_native_module(), "gpu", self))
+        for name, value in {
+            "torch.cuda.Stream": self._new_stream,
+            "torch.cuda.Event": functools.partial(Event, self),
+            "torch.cuda.CUDAGraph": functools.partial(Graph, self),
+            "torch.cuda.set_stream": functools.partial(setattr, self, "current"),
+            "torch.cuda.set_device": lambda index: None,
+            "torch.cuda.is_available": lambda: True,
+            "torch.cuda.get_device_properties": lambda index: self.properties,
+            "torch.cuda.synchronize": self.synchronize,
+            "torch.cuda.empty_cache": self.memory.free_unused,
+            "torch.cuda.mem_get_info": lambda device: self.memory.free_and_total(),
+            "torch.backends.cuda.is_built": lambda: True,
+            "torch.backends.cuda.is_flash_attention_available": lambda: True,
+            "appliance.worker.cuda_device.discovery._count_gpus": lambda: 1,
+            "appliance.ops.cuda.operators.WORKSPACE_BYTES": self._workspace_bytes,
+        }.items():
+            self.enter_context(mock.patch(name, value))
+        self.enter_context(self.memory.installed())
+        return self
+
+    def enqueue(self, stream, work):
+        if stream.captured is not None:
+            stream.captured.append(work)
+            return
+        stream.queue.append(work)
+        self._let_time_pass()
+
+    def run_until(self, stream, count):
+        if any(other.captured is not None for other in self.streams):
+            raise CudaError("the host waits for the device during a capture")
+        with self.memory.unobserved():
+            stream.run_until(count)
+        self._let_time_pass()
+
+    def stall(self):
+        """What torch does before the host may see a device tensor."""
+        self.counts["stalls"] += 1
+        self.run_until(*self.current.mark())
+
+    def synchronize(self):
+        self.counts["stalls"] += 1
+        for stream in self.streams:
+            self.run_until(*stream.mark())
+
+    def reach_wait(self, who):
+        """Notes which line of the runner waits, and says whether to let it."""
+        frame = inspect.currentframe()
+        while frame.f_globals["__name__"] in (__name__, "appliance.worker.cuda_device.device"):
+            frame = frame.f_back
+        site = Path(frame.f_code.co_filename).name, frame.f_lineno, who
+        self.waits.add(site)
+        return site != self._skipped_wait
+
+    def check_copy(self, stream, target, source, size_bytes):
+        for start in (target, source):
+            pinned = any(
+                piece <= start and start + size_bytes <= piece + size
+                for piece, size in list(self.pinned.items())
+            )
+            if not pinned and not self.memory.holds(start, size_bytes):
+                raise CudaError("a copy is neither within one pinned range nor on the device")
+
+    def _new_stream(self, device):
+        index = (len(self.streams) - 1) % len(ROLES)
+        return Stream(self, ROLES[index], self._paces[index])
+
+    def _let_time_pass(self):
+        def runs(stream):
+            chance = {"fast": 1, "slow": 0, "random": 0.4}[stream.pace]
+            return stream.is_ready() and self._random.random() < chance
+
+        while running := [stream for stream in self.streams if runs(stream)]:
+            stream = self._random.choice(running)
+            with self.memory.unobserved():
+                stream.run_until(stream.finished + 1)
+
+
+@functools.cache
+def _native_module():
+    """Stands for appliance.ops._cuda from now on, and hands launches to the GPU of the moment."""
+    kernels, name = emulated_kernels(), "appliance.ops._cuda"
+    assert "appliance.ops.cuda" not in sys.modules, "the real kernels are in use already"
+    module = types.ModuleType(name)
+
+    def enqueuing(function):
+        def call(*arguments):
+            if function is kernels.copy:
+                module.gpu.check_copy(*arguments)
+            try:
+                return function(*arguments)
+            finally:
+                for launch in kernels.take_launches():
+                    module.gpu.counts[launch.name] += 1
+                    module.gpu.launch_shapes.add((launch.name, launch.threads, launch.shared_bytes))
+                    module.gpu.enqueue(module.gpu.streams[launch.stream], launch)
+
+        return call
+
+    def pin(start, size_bytes):
+        if start % 4096 or start in module.gpu.pinned:
+            raise CudaError("this range cannot be pinned")
+        module.gpu.pinned[start] = size_bytes
+
+    for key, value in vars(kernels).items():
+        setattr(module, key, enqueuing(value) if type(value) is type(kernels.copy) else value)
+    module.use_device, module.pin = kernels.use_device, pin
+    module.unpin = lambda start: module.gpu and module.gpu.pinned.pop(start, None)
+    module.gpu, module.__spec__ = None, importlib.machinery.ModuleSpec(name, None)
+    sys.modules[name] = appliance.ops._cuda = module
+    return module

@@ -1,0 +1,87 @@
+// A GPU of one multiprocessor: a fiber for each thread, and one block at a time.
+//
+// It takes every freedom that a GPU has. Blocks, warps and lanes run in shuffled order, a warp runs
+// alone from one barrier to the next, shared memory starts as NaN, and an asynchronous copy spoils
+// its target at once and delivers only when it is waited for.
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <functional>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace emulator {
+
+struct dim3 {
+  unsigned x, y, z;
+  dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+struct Site {
+  const char* file;
+  int line;
+  std::string name() const;  // "matmul.cu:12"
+};
+
+// A kernel with its arguments frozen.
+struct Launch {
+  std::string name;
+  uintptr_t stream;
+  dim3 grid;
+  int threads;
+  size_t shared_bytes;
+  std::function<void()> body;
+};
+
+// What the tests set and read.
+struct Controls {
+  unsigned order = 0;  // 0 is forward and 1 backward. Any other seeds a shuffle.
+  std::string skipped_wait;
+  bool finds_conflicts = false;
+  std::set<std::string> waits;      // the barriers and waits for copies that were reached
+  std::set<std::string> conflicts;  // the accesses that met in a bank
+  std::vector<Launch> submitted;
+};
+
+extern Controls controls;
+
+void submit(Launch launch);  // throws if a GPU would refuse it
+void run(const Launch& launch);
+
+// For kernels.
+[[noreturn]] void fail(const char* message);
+void* shared_memory(size_t size_bytes);
+void log_shared_access(Site site, const void* address, int size_bytes);
+void barrier(Site site);
+void copy_async(void* shared, const void* global);
+void commit_copies();
+void wait_for_copies(Site site, int groups_in_flight);
+uint64_t shuffle(Site site, uint64_t value, int source_lane);
+int warp_total(Site site, int value);
+void mma(Site site, bool bfloat, float* c, const std::array<uint32_t, 6>& operands);
+
+inline void note_shared_access(Site site, const void* address, int size_bytes) {
+  if (controls.finds_conflicts) log_shared_access(site, address, size_bytes);
+}
+
+inline void require_aligned(const void* address, size_t alignment) {
+  if (reinterpret_cast<uintptr_t>(address) % alignment) fail("a misaligned address");
+}
+
+inline float widen(bool bfloat, uint16_t bits) {
+  if (bfloat) return __builtin_bit_cast(float, uint32_t{bits} << 16);
+  return __builtin_bit_cast(_Float16, bits);
+}
+
+inline uint16_t narrow(bool bfloat, float value) {
+  if (!bfloat) return __builtin_bit_cast(uint16_t, static_cast<_Float16>(value));
+  const auto bits = __builtin_bit_cast(uint32_t, value);
+  return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // ties to even
+}
+
+}  // namespace emulator

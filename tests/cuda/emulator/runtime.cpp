@@ -1,0 +1,45 @@
+// The twin of csrc/cuda/gpu/runtime.cu, and the emulator's own part of the Python module.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/set.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+#include <utility>
+
+#include "api.h"
+#include "machine.h"
+
+namespace appliance {
+
+// tests/cuda/double.py keeps track of devices and pinned memory.
+void use_device(int) {}
+void pin(Pointer<void>, size_t) {}
+void unpin(Pointer<void>) {}
+
+void copy(uintptr_t stream, Pointer<void> target, Pointer<const void> source, size_t size_bytes) {
+  emulator::controls.submitted.push_back(
+      {"copy", stream, {}, 0, 0, [=] { std::memcpy(target, source, size_bytes); }});
+}
+
+}  // namespace appliance
+
+void extend_module(nanobind::module_& module) {
+  using emulator::Controls;
+  using emulator::Launch;
+  nanobind::class_<Launch>(module, "Launch")
+      .def_ro("name", &Launch::name)
+      .def_ro("stream", &Launch::stream)
+      .def_ro("threads", &Launch::threads)
+      .def_ro("shared_bytes", &Launch::shared_bytes)
+      .def("__call__", emulator::run);
+  nanobind::class_<Controls>(module, "Controls")
+      .def_rw("order", &Controls::order)
+      .def_rw("skipped_wait", &Controls::skipped_wait)
+      .def_rw("finds_conflicts", &Controls::finds_conflicts)
+      .def_rw("waits", &Controls::waits)
+      .def_rw("conflicts", &Controls::conflicts);
+  module.def("controls", [] { return &emulator::controls; }, nanobind::rv_policy::reference);
+  module.def("take_launches", [] { return std::exchange(emulator::controls.submitted, {}); });
+  nanobind::set_leak_warnings(false);
+}
