@@ -201,6 +201,8 @@ class Gate:
                     message = await receive()
                     if message["type"] == "http.disconnect":
                         raise _ClientLeftError
+                    if message["type"] == "http.malformed":
+                        raise ApiError(400, "The body's chunks are broken.", code="malformed_http")
                     if piece := message["body"]:
                         body += piece
                         self._held_bytes += len(piece)

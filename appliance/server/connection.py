@@ -8,6 +8,7 @@ import contextlib
 import errno
 import socket
 import ssl
+import struct
 import time
 from collections.abc import Callable
 from typing import Any, cast
@@ -40,6 +41,7 @@ MAX_HEAD_BYTES = 32 << 10
 MAX_UNREAD_BYTES = 1 << 20
 UNSENT_BYTES = 64 << 10  # keeps the kernel from hiding megabytes of a reply that nobody reads
 _SLICE_BYTES = 16 << 10
+_PROBE_AFTER_SECONDS = 60  # finds a peer that vanished while it waited for a reply
 
 _log = structlog.get_logger()
 
@@ -143,20 +145,24 @@ class _Connection(asyncio.Protocol):
 
     async def serve(self, client: socket.socket) -> None:
         tls = self.server.tls
+        handshake_seconds = HANDSHAKE_SECONDS if tls else None
         try:
-            _tune(client, self.server.limits.body_seconds)
+            _tune(client)
             await self._loop.connect_accepted_socket(
-                lambda: self, client, ssl=tls, ssl_handshake_timeout=tls and HANDSHAKE_SECONDS
+                lambda: self, client, ssl=tls, ssl_handshake_timeout=handshake_seconds
             )
             await self._converse(secure=tls is not None)
             self.close()
             await self._lost.wait()
-        except OSError:  # a failed handshake, or a client that was gone before it began
-            client.close()
+        except OSError:
+            pass  # a failed handshake, or a client that was gone before it began
         except Exception:
             _log.exception("connection_crashed")
-            self.abort("internal_error")
         finally:
+            if hasattr(self, "_transport"):
+                self._transport.abort()
+            else:
+                client.close()
             self._set_idle(False)
             del self.server.connections[self]
 
@@ -209,6 +215,10 @@ class _Connection(asyncio.Protocol):
         self._ending = reason
         self._set_idle(False)
         if hasattr(self, "_transport"):
+            # A reset: after a plain close the kernel would keep what is unsent, and keep trying.
+            with contextlib.suppress(OSError, AttributeError):
+                client = self._transport.get_extra_info("socket")
+                client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self._transport.abort()
         else:
             self.server.connections[self].cancel()  # still in its handshake
@@ -298,6 +308,8 @@ class _Connection(asyncio.Protocol):
 class _Parser(h11.Connection):
     def next_event(self) -> Any:
         """Hypercorn would stop reading the socket at PAUSED, and so miss its end."""
+        if self.their_state is h11.MUST_CLOSE:
+            return h11.NEED_DATA  # whatever follows the last request is of no account
         event = super().next_event()
         return h11.NEED_DATA if event is h11.PAUSED else event
 
@@ -375,6 +387,11 @@ class _Http1(H11Protocol):
         )
 
     async def _send_error_response(self, status_code: int) -> None:
+        if isinstance(self.stream, _Stream):  # a body broke off: its request is the gate's to end
+            await self.can_read.clear()
+            await self.stream.app_put(cast(Any, {"type": "http.malformed"}))
+            await self.can_read.wait()
+            return
         status = status_code if status_code in (408, 431) else 400  # never 501: SDKs retry it
         message, code = {
             400: ("The request is not valid HTTP/1.1.", "malformed_http"),
@@ -432,12 +449,11 @@ class _Stream(HTTPStream):
             await super().app_send(message)
 
 
-def _tune(client: socket.socket, stall_seconds: float) -> None:
+def _tune(client: socket.socket) -> None:
     if client.family == socket.AF_UNIX:
         return
     client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     with contextlib.suppress(OSError):  # gVisor lacks some; the stall timer works without them
         client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEP_ALIVE_SECONDS)
-        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(stall_seconds * 3000))
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_AFTER_SECONDS)
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)

@@ -59,7 +59,7 @@ class Child:
                 stdout=output_end,
                 stderr=output_end,
                 env=environment,
-                start_new_session=True,  # a terminal's Ctrl-C is for the front, which drains first
+                process_group=0,  # a terminal's Ctrl-C is for the front, which drains first
             )
         os.close(output_end)
 

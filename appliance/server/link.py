@@ -33,6 +33,7 @@ class Link:
         self._loop = asyncio.get_running_loop()
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(ToFront).decode
+        self._validate = msgspec.msgpack.Decoder(ToEngine).decode
         self._inbox_address = ipc_address(folder_descriptor, child.spawn.inbox)
         self._context = zmq.Context()
         self._reports = self._context.socket(zmq.PULL)
@@ -55,9 +56,12 @@ class Link:
         self._requests.connect(self._inbox_address)
 
     def send(self, message: ToEngine) -> None:
+        """Raises for a message that the engine would refuse: that costs one request, not all."""
+        data = self._encode(message)
+        self._validate(data)
         # It can only refuse once the engine is gone, which is about to fail every request.
         with contextlib.suppress(zmq.Again):
-            self._requests.send(self._encode(message), _NO_WAIT)
+            self._requests.send(data, _NO_WAIT)
 
     def read_messages(self) -> None:
         """ZeroMQ's descriptor signals only an edge, so this reads until nothing is left."""

@@ -111,8 +111,8 @@ def _crashed(error: BaseException | None) -> None:
 
 
 def _name_process(_logger: Any, _method: str, event: EventDict) -> EventDict:
-    event.setdefault("process", "front")
-    return event
+    """Also puts the fields that every line has first."""
+    return {"timestamp": None, "level": None, "process": "front", "event": None, **event}
 
 
 def _describe_exception(_logger: Any, _method: str, event: EventDict) -> EventDict:

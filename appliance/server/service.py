@@ -142,7 +142,7 @@ class Service:
             await asyncio.sleep(0.02)
 
     def _reload(self) -> None:
-        """Reads the keys and the certificate again. Either stays as it was if its file is broken."""
+        """Reads the keys and the certificate again. A broken file changes nothing."""
         try:
             self._keys.reload()
             _log.info("keys_reloaded", keys=len(self._keys.keys))

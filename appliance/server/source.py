@@ -38,11 +38,13 @@ def find_model(model: ModelConfig) -> Path | None:
     """The model's folder, without touching the network. None if it has yet to be downloaded."""
     folder = Path(model.source)
     if folder.is_absolute():
-        if not os.access(f"{folder}/", os.R_OK | os.X_OK):
+        try:
+            os.scandir(folder).close()
+        except OSError as error:
             raise ConfigError(
-                f"model.source {folder} is no folder that this user can open; "
-                f"download a model with `appliance fetch HUB_ID {folder}`"
-            )
+                f"cannot open the folder {folder} (model.source): {error.strerror}; "
+                "`appliance fetch HUB_ID FOLDER` downloads a model"
+            ) from None
         return folder
     try:
         return _snapshot(model.source, model.revision, local_files_only=True)

@@ -98,6 +98,11 @@ DENIED_CALLS: dict[str, tuple[int, int | None]] = {
 }
 _SET_NO_NEW_PRIVILEGES, _SET_SECCOMP, _FILTER_MODE = 38, 22, 2
 
+# From linux/capability.h. Root keeps only what lets it read a model that another user owns, pin
+# memory and set priorities; with more, it could read other processes' environments.
+_CAPABILITY_VERSION = 0x20080522
+_KEPT_CAPABILITIES = sum(1 << bit for bit in (1, 2, 14, 23))
+
 
 def confine(
     model_folder: Path, runtime_folder: Path, secret_files: Iterable[str], required: bool
@@ -120,6 +125,10 @@ def confine(
         _log.warning("sandbox_incomplete", extra={"missing": name, "error": error.strerror})
 
     try:
+        _drop_capabilities()
+    except OSError as error:
+        attempt("capset", error)
+    try:
         _restrict_files(rules, secrets)
     except OSError as error:
         attempt("Landlock", error)
@@ -129,6 +138,14 @@ def confine(
         _restrict_calls()
     except OSError as error:
         attempt("seccomp", error)
+
+
+def _drop_capabilities() -> None:
+    header = struct.pack("Ii", _CAPABILITY_VERSION, 0)
+    sets = ctypes.create_string_buffer(24)  # effective, permitted, inheritable; low words first
+    _call("capget", header, ctypes.addressof(sets))
+    kept = struct.unpack_from("I", sets)[0] & _KEPT_CAPABILITIES
+    _call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
 
 
 def _rules(model_folder: Path, runtime_folder: Path) -> Iterator[tuple[Path, int]]:

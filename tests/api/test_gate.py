@@ -1,0 +1,155 @@
+"""Who gets past the gate, and what is said of them; on a real socket."""
+
+import contextlib
+
+import pytest
+import structlog
+
+from appliance.api import gate
+from tests.server.rig import AUTHORIZATION, Rig, head, post
+from tests.serving import KEY, OTHER_KEY, eventually
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    with Rig(tmp_path_factory.mktemp("gate"), server={"root_path": "/llm"}) as started:
+        yield started
+
+
+@pytest.fixture
+def logged():
+    merge = structlog.contextvars.merge_contextvars
+    with structlog.testing.capture_logs([merge]) as entries:
+        yield entries
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        *("POST /echo", "GET /metrics", "GET /version", "GET /absent", "OPTIONS /echo"),
+        *("POST /health", "GET /health/", "GET //health", "GET /health/../version"),
+        *("GET /health%0A", "GET /version?/health", "GET /llm/version", "GET /llmhealth"),
+        *("GET http://test/health", "OPTIONS *", "CONNECT test:1"),
+    ],
+)
+def test_everything_but_reading_health_needs_a_key(rig, target):
+    reply = rig.exchange(head(target))
+    assert (reply.status, reply.headers["WWW-Authenticate"]) == (401, "Bearer")
+    assert reply.headers["X-Request-Id"]
+
+
+@pytest.mark.parametrize(
+    ("value", "status"),
+    [
+        (f"Bearer {KEY}", 200),
+        (f"bearer   {KEY}", 200),
+        (f"Bearer {KEY[:-1]}", 401),
+        (f"Bearer {KEY}x", 401),
+        (f"Basic {KEY}", 401),
+        (KEY, 401),
+        ("Bearer", 401),
+        ("Bearer \u00e9", 401),
+    ],
+)
+def test_only_a_whole_bearer_key_counts(rig, value, status):
+    assert rig.exchange(head("GET /version", f"Authorization: {value}")).status == status
+
+
+def test_health_is_open_to_get_and_head_and_takes_no_body(rig):
+    assert [rig.call(method, "/health", key=None).status for method in ("GET", "HEAD")] == [200] * 2
+    assert rig.call("GET", "/health", b"x" * 1000, key=None).status == 413
+
+
+def test_metrics_can_be_opened(tmp_path):
+    with Rig(tmp_path, auth={"public_metrics": True}) as rig:
+        assert [rig.get(path, key=None).status for path in ("/metrics", "/version")] == [200, 401]
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        (AUTHORIZATION, "Authorization: Bearer other"),
+        (AUTHORIZATION, "Content-Length: 5", "Transfer-Encoding: chunked"),
+    ],
+    ids=["two-keys", "two-lengths"],
+)
+def test_ambiguous_headers_are_refused_and_end_the_connection(rig, headers):
+    reply = rig.exchange(head("POST /echo", *headers) + b"0\r\n\r\n")
+    assert (reply.status, reply.headers["Connection"]) == (400, "close")
+
+
+def test_a_compressed_body_is_refused(rig):
+    assert rig.call("POST", "/echo", b"x", headers={"Content-Encoding": "gzip"}).status == 415
+
+
+def test_there_is_no_redirect_no_cors_and_no_server_header(rig):
+    reply = rig.get("/version/", headers={"Host": "other.test", "Origin": "https://other.test"})
+    assert (reply.status, reply.json["error"]["code"]) == (404, "not_found")
+    names = {name.lower() for name in reply.headers}
+    assert not names & {"location", "server", "access-control-allow-origin"}
+
+
+def test_another_method_gets_a_json_405(rig):
+    reply = rig.get("/echo")
+    assert (reply.status, reply.headers["Allow"]) == (405, "POST")
+    assert reply.json["error"]["code"] == "method_not_allowed"
+
+
+def test_the_root_path_may_be_there_or_already_cut(rig):
+    statuses = [rig.get(path).status for path in ("/llm/version", "/version", "/llm/llm/version")]
+    assert statuses == [200, 200, 404]
+    assert rig.get("/llm/health", key=None).status == 200
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"), [("job-17", True), ("x" * 129, False), ('a"b', False), ("a b", False)]
+)
+def test_a_sane_request_id_is_kept(rig, given, kept):
+    returned = rig.get("/version", headers={"X-Request-Id": given}).headers["X-Request-Id"]
+    assert returned == given if kept else returned.startswith("req_")
+
+
+def test_the_log_has_ids_and_names_and_nothing_else_that_was_sent(rig, logged):
+    trace = "4bf92f3577b34da6a3ce929d0e0e4736"
+    headers = {"X-Request-Id": "mine", "traceparent": f"00-{trace}-00f067aa0ba902b7-01"}
+    assert rig.call("POST", "/crash?canary", b"canary", headers=headers).status == 500
+    assert rig.call("CANARY", "/canary%0Aforged", headers={"traceparent": "canary"}).status == 404
+    assert rig.get("/version", key="canary").status == 401
+    assert eventually(lambda: logged and logged[-1].get("status") == 401)
+    crash, first, second, _ = logged[-4:]
+    assert (crash["event"], crash["request_id"]) == ("request_crashed", "mine")
+    assert (first["key"], first["trace_id"], first["route"]) == ("first", trace, "/crash")
+    assert (second["method"], second["route"], "trace_id" in second) == ("other", "other", False)
+    assert "canary" not in repr(logged).lower()
+    assert KEY not in repr(logged)
+
+
+def test_one_key_cannot_take_more_than_its_share(tmp_path):
+    with Rig(tmp_path, limits={"max_requests_per_key": 1}) as rig:
+        with contextlib.closing(rig.send("POST", "/wait")):
+            assert eventually(lambda: rig.running)
+            assert rig.call("POST", "/echo").json["error"]["code"] == "key_limit"
+            assert rig.call("POST", "/echo", key=OTHER_KEY).status == 200
+            assert rig.get("/metrics").status == 200
+        assert eventually(lambda: not rig.gate.open_requests)
+        assert rig.call("POST", "/echo").status == 200
+
+
+def test_all_open_bodies_together_are_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(gate, "BODIES_HELD", 1)
+    body = b"x" * 700_000
+    with Rig(tmp_path, limits={"max_body_mib": 1}) as rig:
+        with rig.connect() as holder:
+            holder.sendall(post("/wait", body))
+            assert eventually(lambda: rig.running)
+            assert rig.call("POST", "/echo", body).status == 429
+        assert eventually(lambda: not rig.gate.open_requests)
+        assert rig.call("POST", "/echo", body).status == 200
+
+
+def test_a_draining_gate_refuses_new_work_and_closes_the_connection(tmp_path):
+    with Rig(tmp_path) as rig:
+        rig.gate.draining = True
+        reply = rig.call("POST", "/echo")
+        assert (reply.status, reply.headers["Connection"]) == (503, "close")
+        assert rig.get("/metrics").status == 200
