@@ -1,5 +1,6 @@
 """What the host tier gives a returning conversation, and what it costs when nothing returns."""
 
+import time
 from pathlib import Path
 from random import Random
 from statistics import median
@@ -13,6 +14,15 @@ CONTEXT = 2112
 PROMPT_TOKENS, ANSWER_TOKENS, QUESTION_TOKENS = 1968, 32, 20
 CONVERSATIONS = 5
 RETURNS = 3
+
+
+def timed(call, seconds):
+    def timed_call(*args):
+        began = time.perf_counter()
+        call(*args)
+        seconds.append(time.perf_counter() - began)
+
+    return timed_call
 
 
 def main():
@@ -29,18 +39,23 @@ def main():
     def words(count):
         return random.choices(range(spec.vocab_size), k=count)
 
+    copy_seconds, all_seconds = [], []
+    on._runner.transfer = timed(on._runner.transfer, copy_seconds)
     histories, costs = [], []
     for _ in range(CONVERSATIONS):
         prompt = words(PROMPT_TOKENS)
         with_tier, without = race((on, off), prompt, ANSWER_TOKENS)
         histories.append(prompt + with_tier.tokens)
         costs.append(with_tier.seconds / without.seconds - 1)
+        all_seconds.append(with_tier.seconds)
     size = sum(map(len, histories)) / ready.device_tokens
     print(f"{CONVERSATIONS} conversations of {len(histories[0])} tokens: {size:.1f} device pools")
     print(
         f"with no hits the tier costs {median(costs):+.1%} "
         f"(from {min(costs):+.1%} to {max(costs):+.1%})"
     )
+    # Less noisy. On a CPU it is mostly page faults, which end once the tier has been filled.
+    print(f"its copies take {sum(copy_seconds) / sum(all_seconds):.1%} of the engine's time")
 
     returns = [race((on, off), old + words(QUESTION_TOKENS), 1) for old in histories[:RETURNS]]
     seconds = []
