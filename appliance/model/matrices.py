@@ -39,7 +39,7 @@ def read_matrix(
 
     weight = torch.empty(spec.outputs, spec.inputs, dtype=dtype)
     heights = [len(source.rows) or source.outputs for source in spec.sources]
-    for (source, module), rows in zip(pairs, weight.split(heights), strict=True):
+    for (source, module), rows in zip(pairs, torch.split(weight, heights), strict=True):
         if form is not None and is_quantized(module):
             low, order = unpack(module, form, source.outputs, spec.inputs)
             values = dequantize(low) if order is None else dequantize(low)[:, order.argsort()]

@@ -81,4 +81,4 @@ def _nibbles(words: Tensor) -> Tensor:
 
 
 def _awq_nibbles(words: Tensor) -> Tensor:
-    return _nibbles(words).unflatten(1, (-1, 8))[:, :, _AWQ_NIBBLES].flatten(1)
+    return _nibbles(words).view(*words.shape, 8)[:, :, _AWQ_NIBBLES].flatten(1)

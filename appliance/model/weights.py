@@ -38,7 +38,7 @@ class Weights:
     head: MatrixSpec
 
     def norm(self, spec: NormSpec) -> Norm:
-        stored = self.vectors[spec.stored] if spec.stored else torch.ones(spec.width)
+        stored = self.vectors[spec.stored].cpu() if spec.stored else torch.ones(spec.width)
         if spec.order:
             stored = stored[list(spec.order)]
         return Norm(((stored + spec.offset) * spec.factor).to(self.device), spec.eps)

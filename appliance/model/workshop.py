@@ -47,10 +47,11 @@ class Workshop:
         if spec not in self._ropes:
             frequencies = torch.tensor(spec.frequencies, dtype=torch.float32)
             table = torch.empty(self._max_context, 2 * len(frequencies), device=self.ops.device)
-            for positions in torch.arange(self._max_context).split(_ROPE_CHUNK):
+            for first in range(0, self._max_context, _ROPE_CHUNK):
+                positions = torch.arange(first, min(first + _ROPE_CHUNK, self._max_context))
                 angles = positions.unsqueeze(1) * frequencies  # float32, as in training
                 values = torch.cat([angles.cos(), angles.sin()], dim=1) * spec.magnitude
-                table[int(positions[0]) :][: len(values)].copy_(values)
+                table[first : first + _ROPE_CHUNK].copy_(values)
             self._ropes[spec] = table
         return self._ropes[spec]
 

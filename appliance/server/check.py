@@ -32,7 +32,7 @@ def check_all(config: Config) -> Iterator[Finding]:
     is_downloaded = folder is not None
     folder = folder or source.download(config.model, weights=False)
     spec = load_spec(folder)
-    yield "model", f"{config.model.names[0]}: {spec.family}, {len(spec.blocks)} blocks, in {folder}"
+    yield "model", f"{config.model.names[0]}: {spec.family}, {spec.layers} layers, in {folder}"
     yield from _describe_sizes(config, spec)
     yield from _plan(config, spec)
 

@@ -35,18 +35,9 @@ class Format(Struct, frozen=True):
 def read_format(settings: Settings) -> Format:
     for key in ("rotation", "adapter"):  # GPTQModel's, and both change the forward pass
         settings.require(key)
-    method = settings.get("quant_method", str)
-    match method.lower():
-        case "fp8" | "fbgemm_fp8":
-            return _fp8(settings, rows=0 if method == "fp8" else 1)
-        case "compressed-tensors":
-            return _compressed_tensors(settings)
-        case "gptq":
-            return _gptq(settings)
-        case "awq":
-            return _awq(settings)
-        case _:
-            settings.refuse("quant_method", "it must be fp8, compressed-tensors, gptq or awq")
+    readers = {"fp8": _fp8, "compressed-tensors": _compressed_tensors, "gptq": _gptq, "awq": _awq}
+    settings.require("quant_method", *readers)
+    return readers[settings.get("quant_method", str)](settings)
 
 
 def _group(settings: Settings) -> int:
@@ -74,12 +65,13 @@ def _exempt(settings: Settings, key: str, patterns: list[str]) -> str:
 def _not_converted(settings: Settings) -> str:
     key = "ignored_layers" if "ignored_layers" in settings else "modules_to_not_convert"
     names = settings.get(key, list[str], [])
-    return _exempt(settings, key, [rf"(?:.*\.)?{re.escape(name.strip('.'))}\b" for name in names])
+    either = "|".join(re.escape(name.strip(".")) for name in names)
+    return rf"(?:.*\.)?(?:{either or '(?!)'})\b"
 
 
-def _fp8(settings: Settings, rows: int) -> Format:
+def _fp8(settings: Settings) -> Format:
     settings.require("fmt", "e4m3")
-    group = 0
+    rows, group = 0, 0
     if "weight_block_size" in settings:
         rows, group = _block(settings, "weight_block_size")
     return Format("fp8", group, rows, exempt=_not_converted(settings))

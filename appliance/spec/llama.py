@@ -85,6 +85,7 @@ class Llama:
             family=family,
             vocab_size=vocab_size,
             hidden_size=self.hidden,
+            layers=self.layers,
             max_context=self.context,
             dtype="float16" if half and self.fits_float16 else "bfloat16",
             embedding=vocabulary("embed_tokens"),

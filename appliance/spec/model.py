@@ -12,16 +12,17 @@ from appliance.spec.blocks import (
     AttentionSpec,
     BlockSpec,
     DeltaNetSpec,
+    ExpertsSpec,
     LayerEmbeddingSpec,
     MatrixSpec,
     NormSpec,
     VectorSpec,
-    tensors,
+    parts,
 )
 from appliance.spec.formats import Format
 
-# Codes and scales together, as `appliance.model.quantize` makes them.
-_BYTES_PER_WEIGHT = {"none": 2.0, "int8": 1 + 4 / 128, "int4": 0.5 + 2 / 32}
+# The codes that `appliance.model.quantize` makes, and their scales in float32.
+_BYTES_PER_WEIGHT = {"none": 2.0, "int8": 1 + 4 / 128, "int4": 0.5 + 4 / 32}
 
 
 class CachePlace(Struct, frozen=True):
@@ -36,6 +37,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     family: str
     vocab_size: int
     hidden_size: int
+    layers: int
     max_context: int
     dtype: Literal["bfloat16", "float16"]
     embedding: MatrixSpec
@@ -86,14 +88,16 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return "int8" if matrix.role == "vocabulary" else quantization
 
     def weight_bytes(self, quantization: Quantization) -> int:
-        """What the loaded weights take, to within a few percent."""
-        total = 0.0
-        for leaf in tensors(self):
-            if isinstance(leaf, VectorSpec):
-                total += 4 * math.prod(leaf.shape)
-                continue
-            each = _BYTES_PER_WEIGHT[self.precision(leaf, quantization)]
-            if self.format and leaf.role == "body" and self.format.covers(leaf.sources[0].module):
+        """What the weights take on a GPU. On a CPU the scales of low-bit ones take less."""
+
+        def size(part: MatrixSpec | VectorSpec | ExpertsSpec) -> float:
+            if isinstance(part, VectorSpec):
+                return 4 * math.prod(part.shape)
+            if isinstance(part, ExpertsSpec):
+                return part.count * sum(map(size, parts(next(part.experts()))))
+            each = _BYTES_PER_WEIGHT[self.precision(part, quantization)]
+            if self.format and part.role == "body" and self.format.covers(part.sources[0].module):
                 each = self.format.bytes_per_weight
-            total += each * leaf.outputs * leaf.inputs
-        return round(total)
+            return each * part.outputs * part.inputs
+
+        return round(sum(map(size, parts(self))))

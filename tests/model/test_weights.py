@@ -110,9 +110,7 @@ def test_quantization_at_load(family, quantization, error, tmp_path):
         if isinstance(weight, Quantized):
             vocabulary = len(weight.codes) == driver.spec.vocab_size
             assert weight.format == ("int8" if vocabulary else quantization)
-            size += (
-                weight.codes.numel() / (1 + (weight.format == "int4")) + 2 * weight.scales.numel()
-            )
+            size += weight.codes.numel() / (1 + (weight.format == "int4")) + weight.scales.nbytes
         else:
             assert len(weight) <= 9  # routers and the gates of delta nets
             size += weight.nbytes

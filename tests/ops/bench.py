@@ -106,7 +106,7 @@ class Bench:
         )
 
     def chunks(self, counts, starts, most=4):
-        """Up to `most` sequences in scattered rows below 8, with counts and starts of those given."""
+        """Up to `most` sequences in scattered rows below 8."""
         rows = self.random.sample(range(8), self.random.randint(min(2, most), most))
         return [(row, self.random.choice(starts), self.random.choice(counts)) for row in rows]
 

@@ -36,7 +36,7 @@ def dequantize(weight: Quantized, rows: slice | Tensor = slice(None)) -> Tensor:
     """The float32 values of some rows of a low-bit matrix."""
     scales = weight.scales[rows]
     codes = weight.codes.view(torch.uint8)[rows].view(weight.codes.dtype)  # float8 cannot index
-    values = codes.float().unflatten(1, (scales.shape[1], -1))
+    values = torch.unflatten(codes.float(), 1, (scales.shape[1], -1))
     if weight.zeros is not None:
         values -= weight.zeros[rows].unsqueeze(2)
     elif weight.format == "int4":
@@ -137,7 +137,7 @@ class ReferenceOps:
         out.copy_(weight.apply_gated(x, activation))
 
     def rope_store(self, qkv: Tensor, layer: Attention, cache: LayerCache, batch: Batch) -> None:
-        heads = qkv.unflatten(1, (-1, layer.head_size))
+        heads = torch.unflatten(qkv, 1, (-1, layer.head_size))
         queries = heads[:, : layer.heads]
         queries.copy_(_rotate(_normalize(queries.float(), layer.q_norm), layer, batch.positions))
         if not layer.stores:
@@ -161,7 +161,7 @@ class ReferenceOps:
             blocks = cache.table[span.row, seen // BLOCK_TOKENS]
             keys, values = self._kv(layer, cache)[blocks, seen % BLOCK_TOKENS].float().unbind(1)
             queries = qkv[tokens, : layer.heads * layer.head_size].float()
-            queries = queries.unflatten(1, (layer.kv_heads, -1, layer.head_size))
+            queries = queries.view(span.count, layer.kv_heads, -1, layer.head_size)
             scores = torch.einsum("tkgd,skd->kgts", queries, keys) * layer.scale
             distance = torch.arange(start, span.length, device=self.device).unsqueeze(1) - seen
             scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf)
@@ -240,7 +240,7 @@ class ReferenceOps:
     def _kv(self, layer: Attention, cache: LayerCache) -> Tensor:
         """[blocks, tokens, key or value, kv_heads, head_size]"""
         shape = (BLOCK_TOKENS, 2, layer.kv_heads, layer.head_size)
-        return cache.blocks.view(self._kv_dtype).unflatten(1, shape)
+        return cache.blocks.view(self._kv_dtype).view(-1, *shape)
 
 
 def _spans(batch: Batch) -> Iterator[Span]:
@@ -287,10 +287,10 @@ def _delta_rule(x: Tensor, gates: Tensor, layer: DeltaNet, state: Tensor) -> Ten
     recent.copy_(inputs[count:])
     mixed = functional.silu((inputs.unfold(0, taps, 1) * layer.taps.T).sum(2))
     key_channels = 2 * layer.key_heads * layer.key_size
-    units = mixed[:, :key_channels].unflatten(1, (-1, layer.key_size))
+    units = mixed[:, :key_channels].reshape(count, -1, layer.key_size)
     units = units * torch.rsqrt(units.square().sum(2, keepdim=True) + 1e-6)
     queries, keys = units.repeat_interleave(layer.value_heads // layer.key_heads, 1).chunk(2, 1)
-    values = mixed[:, key_channels:].unflatten(1, (-1, layer.value_size))
+    values = mixed[:, key_channels:].reshape(count, -1, layer.value_size)
     b, a = gates.chunk(2, dim=1)
     rates, kept = b.sigmoid(), torch.exp(layer.decay * functional.softplus(a + layer.decay_bias))
 

@@ -1,0 +1,54 @@
+"""`appliance check` sizes a model from its config.json alone."""
+
+import re
+import subprocess
+
+import pytest
+
+from tests.serving import COMMAND, toml
+from tests.spec.published import write_config
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "dynamic": {"-:.*attn.*": {}}}
+
+
+def check(folder):
+    tables = {
+        "model": {"source": str(folder)},
+        "auth": {"keys_file": "keys"},
+        "engine": {"device": "cuda:99"},  # sizes common GPUs, whatever this machine has
+    }
+    (folder / "config.toml").write_text(toml(tables))
+    command = [*COMMAND, "check", "--config", folder / "config.toml"]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "outer", "lines"),
+    [
+        (
+            "Qwen3-30B-A3B",
+            None,
+            ["weights 56.9 GiB", "token 96.0 KiB\n", "40,960 of 40,960 tokens on a GPU of 80"],
+        ),
+        (
+            "gemma-4-31B",
+            None,
+            ["60 layers", "80.0 KiB, plus 800.0 KiB for the last 1,024", "fits 0 of 262,144"],
+        ),
+        (
+            "Qwen3.5-35B-A3B",
+            {"quantization_config": GPTQ},
+            ["weights 20.3 GiB", "token 20.0 KiB\n", "recurrent state 62.8 MiB"],
+        ),
+    ],
+)
+def test_it_prints_the_plan(name, outer, lines, tmp_path):
+    printed = re.sub(" +", " ", check(write_config(tmp_path, name, outer=outer)).stdout)
+    assert [line for line in lines if line not in printed] == [], printed
+
+
+def test_it_refuses_a_variant_by_name(tmp_path):
+    done = check(write_config(tmp_path, "Qwen3.5-27B", output_gate_type="sigmoid"))
+    assert done.returncode == 78
+    (line,) = done.stderr.splitlines()
+    assert 'text_config.output_gate_type = "sigmoid" is not supported' in line
