@@ -156,7 +156,9 @@ class ResponseReply:
 
     def _open(self, kind: str, name: str = "") -> _Item:
         self._close("completed")
-        index, item_id = len(self._response["output"]), new_id(ID_PREFIXES[kind])
+        # An item's id begins as its response's does, so that a proxy can find the replica of both.
+        stem = self._response["id"].removeprefix("resp_")[:16]
+        index, item_id = len(self._response["output"]), new_id(ID_PREFIXES[kind] + stem)
         item = self._item = _Item(kind, item_id, {"item_id": item_id, "output_index": index})
         if kind == "call":
             item.name, item.call_id = name, new_id("call_")
