@@ -210,7 +210,7 @@ class Gate:
                             raise _too_large(max_bytes)
                         if self._held_bytes > BODIES_HELD * max_bytes:
                             raise overloaded(
-                                "The server holds too many large bodies.", "overloaded"
+                                "The server holds too many large bodies.", "too_many_bodies"
                             )
                     if not message["more_body"]:
                         return bytes(body)

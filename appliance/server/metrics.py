@@ -67,6 +67,7 @@ class Metrics(Collector):
         self.ready: Ready | None = None
         self.stats = Stats()
         self.engine_pid: int | None = None
+        self.reload_failed = False
         self.is_healthy: Callable[[], bool] = lambda: False
         self.count_connections: Callable[[], int] = lambda: 0
         self._retired: Tally[tuple[str, str]] = Tally()  # the totals of the engines before
@@ -79,7 +80,6 @@ class Metrics(Collector):
         self._registry = CollectorRegistry()
         self._counters: list[Counter] = []
         self.restarts = self._counter("engine_restarts", "Engines started after a failure.")
-        self.failed_reloads = self._counter("reload_failures", "Reloads that met a broken file.")
         self._requests = self._counter("requests", "Requests that have ended.", "route", "status")
         self._errors = self._counter("errors", "Requests that failed, also in mid-stream.", "code")
         self._prompt = self._counter("prompt_tokens", "Prompt tokens of ended requests.", "key")
@@ -131,6 +131,8 @@ class Metrics(Collector):
     def _collect_front(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("appliance_healthy", "1 while /health is 200.", self.is_healthy())
         yield GaugeMetricFamily("appliance_connections", "Open ones.", self.count_connections())
+        text = "1 if the last reload met a broken file."
+        yield GaugeMetricFamily("appliance_reload_failed", text, self.reload_failed)
         memory = GaugeMetricFamily("appliance_memory_bytes", "Resident.", labels=["process"])
         cpu = CounterMetricFamily("appliance_cpu_seconds", "User and system.", labels=["process"])
         for name, pid in (("front", os.getpid()), ("engine", self.engine_pid)):

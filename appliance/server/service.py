@@ -143,19 +143,21 @@ class Service:
 
     def _reload(self) -> None:
         """Reads the keys and the certificate again. A broken file changes nothing."""
+        self._metrics.reload_failed = False
         try:
             self._keys.reload()
             _log.info("keys_reloaded", keys=len(self._keys.keys))
         except ConfigError as error:
-            self._metrics.failed_reloads.inc()
+            self._metrics.reload_failed = True
             _log.error("reload_failed", error=str(error), kept="the old keys")
         try:
             if tls := load_tls(self._config.server):
                 self._http.tls = tls
                 _log.info("tls_reloaded")
         except ConfigError as error:
-            self._metrics.failed_reloads.inc()
+            self._metrics.reload_failed = True
             _log.error("reload_failed", error=str(error), kept="the old certificate")
+        self._announce()
 
     def _check_health(self) -> None:
         if self._gate.draining:
@@ -174,7 +176,8 @@ class Service:
     def _announce(self) -> None:
         name = self._config.model.names[0]
         if self._is_healthy():
-            self._notifier.send("READY=1", f"STATUS=Serving {name} at {self._url}")
+            warning = "; the last reload failed" if self._metrics.reload_failed else ""
+            self._notifier.send("READY=1", f"STATUS=Serving {name} at {self._url}{warning}")
             if not self._has_served:
                 _log.info("ready", url=self._url, model=name)
             self._has_served = True

@@ -144,8 +144,9 @@ def _drop_capabilities() -> None:
     header = struct.pack("Ii", _CAPABILITY_VERSION, 0)
     sets = ctypes.create_string_buffer(24)  # effective, permitted, inheritable; low words first
     _call("capget", header, ctypes.addressof(sets))
-    kept = struct.unpack_from("I", sets)[0] & _KEPT_CAPABILITIES
-    _call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
+    if any(sets.raw):  # the systemd unit gives none, and forbids the call
+        kept = struct.unpack_from("I", sets)[0] & _KEPT_CAPABILITIES
+        _call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
 
 
 def _rules(model_folder: Path, runtime_folder: Path) -> Iterator[tuple[Path, int]]:
