@@ -47,10 +47,11 @@ class Responses:
             messages = (Message("system", body.instructions), *messages)
         if not messages:
             raise invalid("input", "give a text or at least one item")
+        effort = body.reasoning.effort if body.reasoning else None
         chat = Chat(
             messages,
             conversation.tools_of(body.tools or ()),
-            planner.variables(body.chat_template_kwargs, body.reasoning and body.reasoning.effort),
+            planner.variables(body.chat_template_kwargs, effort),
         )
         form = body.text.format if body.text else None
         shape, shape_param = conversation.shape_of(form, "text.format", body.structured_outputs)

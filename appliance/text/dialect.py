@@ -23,12 +23,13 @@ REASONING_FORMATS = (
 SYSTEM = Message("system", "Sample rules.")
 USER = Message("user", "Sample question.")
 ANSWER = Message("assistant", "Sample answer.")
+PURPOSE, ARGUMENT = "Sample purpose.", "specimen"
 TOOL = Tool(
     "sample_tool",
-    "Sample purpose.",
+    PURPOSE,
     {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}},
 )
-CALL = ToolCall("sample123", TOOL.name, {"word": "sample"})
+CALL = ToolCall("sample123", TOOL.name, {"word": ARGUMENT})
 CALLING = Message("assistant", calls=(CALL,))
 RESULT = Message("tool", "Sample result.", call_id=CALL.id, name=TOOL.name)
 
@@ -41,6 +42,7 @@ class Dialect(Struct, frozen=True):
     first_system: bool  # whether a leading system message is rendered
     lasting_system: bool  # and that also when the last message is not the user's
     later_system: bool
+    user_first: bool  # whether something is dropped unless the user speaks first
     generation_prompts: tuple[str, ...]  # the longest first
 
 
@@ -53,12 +55,16 @@ def find_dialect(template: Template, source: str, aliases: Aliases, tool_format:
     def render(*messages: Message, tools: bool = False) -> str:
         return _try(template, Chat(messages, (TOOL,) if tools else ()))
 
+    def drops(part: str, text: str) -> bool:
+        return bool(text) and part not in text
+
     samples = [render(SYSTEM, USER), render(USER, ANSWER, USER)]
     samples += [render(USER, CALLING, RESULT, tools=True)]
     template.trust(aliases.bare_markers("\n".join(samples)))
 
     tools = _native_format(template, aliases, tool_format)
     both = replace(CALLING, calls=(CALL, replace(CALL, id="sample456", name="other_tool")))
+    unasked = render(CALLING, RESULT, tools=True)
     return Dialect(
         tools=tools or Hermes(),
         native_tools=tools is not None,
@@ -67,6 +73,8 @@ def find_dialect(template: Template, source: str, aliases: Aliases, tool_format:
         first_system=SYSTEM.content in render(SYSTEM, USER),
         lasting_system=SYSTEM.content in render(SYSTEM, USER, ANSWER),
         later_system=SYSTEM.content in render(USER, ANSWER, SYSTEM, USER),
+        user_first=drops(SYSTEM.content, render(SYSTEM))
+        or (tools is not None and any(drops(part, unasked) for part in (ARGUMENT, PURPOSE))),
         generation_prompts=_generation_prompts(template),
     )
 
@@ -83,7 +91,7 @@ def _native_format(template: Template, aliases: Aliases, wanted: str) -> ToolFor
     if wanted == "builtin":
         return None
     asking = Chat((USER,), (TOOL,), add_generation_prompt=False)
-    shows_tools = str(TOOL.description) in _try(template, asking)
+    shows_tools = PURPOSE in _try(template, asking)
     text = aliases.reveal(_try(template, replace(asking, messages=(USER, CALLING, RESULT))))
     turn = text.partition(USER.content)[2].partition(RESULT.content)[0]
     candidates = [form for form in TOOL_FORMATS if wanted in ("auto", form.name)]

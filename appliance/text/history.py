@@ -59,7 +59,7 @@ def with_tools_as_text(
     result: list[Message] = []
     for i, message in enumerate(messages):
         if message.role == "tool":
-            text = _result_text(message, disguise)
+            text = disguise("<tool_response>\n") + message.content + disguise("\n</tool_response>")
             if i and messages[i - 1].role == "tool":
                 text = f"{result.pop().content}\n{text}"
             result.append(Message("user", text))
@@ -82,7 +82,7 @@ def with_tools_as_text(
     return [Message("system", _joined(own, prompt)), *result]
 
 
-def with_results_named(messages: Messages, disguise: Disguise) -> list[Message]:
+def with_results_named(messages: Messages) -> list[Message]:
     """Gives each result its tool's name. One that follows no call becomes the user's text."""
     result = []
     names: dict[str, str] = {}
@@ -91,14 +91,18 @@ def with_results_named(messages: Messages, disguise: Disguise) -> list[Message]:
             names = {call.id: call.name for call in message.calls}
             result.append(message)
         elif names:
-            result.append(replace(message, name=names.get(message.call_id, message.name)))
+            name = names.get(message.call_id) or message.name or "unknown"
+            result.append(replace(message, name=name))
         else:
-            result.append(Message("user", _result_text(message, disguise)))
+            result.append(Message("user", message.content))
     return result
 
 
-def _result_text(message: Message, disguise: Disguise) -> str:
-    return disguise("<tool_response>\n") + message.content + disguise("\n</tool_response>")
+def with_user_first(messages: Messages) -> list[Message]:
+    at = int(messages[0].role == "system")
+    if at < len(messages) and messages[at].role == "user":
+        return list(messages)
+    return [*messages[:at], Message("user"), *messages[at:]]
 
 
 def with_short_ids(messages: Messages) -> list[Message]:
@@ -136,11 +140,8 @@ def with_alternating_turns(messages: Messages) -> list[Message]:
     """User and assistant take turns, the user first. Calls and their results are no turn."""
     result: list[Message] = []
     speaker = None
-    for message in messages:
+    for message in with_user_first(messages):
         is_turn = message.role in ("user", "assistant") and not message.calls
-        if speaker is None and message.role not in ("system", "user"):
-            result.append(Message("user"))
-            speaker = "user"
         if is_turn and message.role == speaker:
             if result[-1].role == speaker and not result[-1].calls:
                 message = replace(message, content=_joined(result.pop().content, message.content))
@@ -148,4 +149,4 @@ def with_alternating_turns(messages: Messages) -> list[Message]:
                 result.append(Message("assistant" if speaker == "user" else "user"))
         result.append(message)
         speaker = message.role if is_turn else speaker
-    return result if speaker else [*result, Message("user")]
+    return result

@@ -15,6 +15,8 @@ from appliance.text.markers import any_of
 from appliance.text.schema import to_json
 
 ANY_TEXT = "/(?s:.*)/"
+# Looking ahead for forced text has no limit of its own, and a schema can force megabytes.
+OPTIONS = '%llguidance {"no_forcing": true}'
 MAX_CHARACTERS = 1 << 22
 # At most one space after a comma or a colon, so that no reply can run on in whitespace.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -42,7 +44,7 @@ class Lark:
         self._characters = 0
 
     def source(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._lines, ""])
+        return "\n".join([OPTIONS, f"start: {start}", *self._lines, ""])
 
     def declare(self, prefix: str = "r") -> str:
         self._declared += 1

@@ -40,7 +40,7 @@ class Aliases:
         self._real = {
             self._backend.token_to_id(entry.content): [token] for token, entry in renamed.items()
         }
-        self._real |= self._spellings()
+        self._real.update(self._spellings().items())
 
     def disguise(self, trusted: str, only: re.Pattern[str] | None = None) -> str:
         return (only or self._pattern).sub(lambda marker: self._aliases[marker[0]], trusted)

@@ -42,7 +42,7 @@ class Prompter:
         dialect, disguise = self.dialect, self._aliases.disguise
         messages = history.with_one_system_prompt(chat.messages, keep_later=dialect.later_system)
         if dialect.native_tools:
-            messages = history.with_results_named(messages, disguise)
+            messages = history.with_results_named(messages)
             if not dialect.parallel_calls:
                 messages = history.with_single_calls(messages)
             if dialect.tools.short_ids:
@@ -50,6 +50,8 @@ class Prompter:
         else:
             messages = history.with_tools_as_text(messages, chat.tools, disguise)
             chat = replace(chat, tools=())
+        if dialect.user_first:
+            messages = history.with_user_first(messages)
         if not dialect.first_system:
             messages = history.with_system_in_user_turn(messages, last=False)
         elif not dialect.lasting_system and messages[-1].role != "user":

@@ -9,7 +9,9 @@ import msgspec
 from appliance.text.chat import Schema, Tool
 from appliance.text.errors import SchemaError
 
-MAX_REFERENCES = 1000
+# llguidance has no limits of its own on these, and its time or its stack grows fast with each.
+MAX_SUBSCHEMAS = 10_000
+MAX_MEMBERS = {"properties": 1000, "required": 1000, "patternProperties": 32}
 MAX_WALK_STEPS = 20_000
 MAX_WALK_DEPTH = 32
 
@@ -34,16 +36,19 @@ def count_of(schema: Schema, keyword: str) -> int | None:
 
 def check(schema: Schema) -> None:
     """Refuses what must never reach the grammar compiler."""
-    references = set()
-    for part in _subschemas(schema):
+    walker = Walker(schema, strict=False)
+    for count, part in enumerate(_subschemas(schema)):
+        if count == MAX_SUBSCHEMAS:
+            raise SchemaError(f"it has more than {MAX_SUBSCHEMAS} parts")
+        for keyword, most in MAX_MEMBERS.items():
+            if isinstance(members := part.get(keyword), dict | list) and len(members) > most:
+                raise SchemaError(f"{keyword} may have at most {most} entries")
         if "x-guidance" in part:
             raise SchemaError("x-guidance is not accepted, since it can switch checks off")
         if "$ref" in part:
             if not (isinstance(part["$ref"], str) and part["$ref"].startswith("#")):
                 raise SchemaError("a $ref must point inside the schema, so it starts with '#'")
-            references.add(part["$ref"])
-    if len(references) > MAX_REFERENCES:
-        raise SchemaError(f"it refers to more than {MAX_REFERENCES} definitions")
+            walker.follow(part)
 
 
 def arguments_schema(tool: Tool) -> Schema:
@@ -102,6 +107,14 @@ class Walker:
         for keyword in keywords:
             if self.strict and schema.get(keyword, False) is not False:
                 raise SchemaError(f"this model's tool format cannot enforce {keyword}")
+
+    def follow(self, part: object) -> None:
+        """Refuses references that lead only to more references."""
+        for _ in range(MAX_WALK_DEPTH):
+            if not (isinstance(part, dict) and f"{part.get('$ref')}/".startswith("#/")):
+                return
+            part = self._target(part["$ref"])
+        raise SchemaError("its references go in a circle")
 
     def allows_anything(self, schema: Schema | bool) -> bool:
         return schema is True or (isinstance(schema, dict) and schema.keys() <= NOTES)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
+import threading
+import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import msgspec
 import numpy as np
@@ -16,7 +19,15 @@ from appliance.wire import Grammar
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-THREADS = 2
+T = TypeVar("T")
+
+THREADS = 4
+STACK_BYTES = 256 << 20  # llguidance recurses along a schema's references; little is ever touched
+# Masks are made on the engine's thread. One sequence may use this much of it, on the whole.
+MASK_SECONDS_AT_ONCE = 1.0
+MASK_SECONDS_A_STEP = 0.005  # and as much again for every MASK_VOCABULARY tokens of the model
+MASK_VOCABULARY = 1 << 16
+MAX_ALTERNATIVES = 8192  # that the parser holds at one place; an optional property takes four
 MAX_CAUSE_CHARACTERS = 400
 
 
@@ -28,10 +39,17 @@ class Grammars:
         self._pool = ThreadPoolExecutor(THREADS, "grammar")
         # Begun at once: llguidance holds the GIL while it indexes a vocabulary, which would stall
         # running requests later. A failure shows only if a grammar is asked for.
-        self._tokenizer = self._pool.submit(_load_tokenizer, folder / "tokenizer.json", vocab_size)
+        self._tokenizer = self._submit(_load_tokenizer, folder / "tokenizer.json", vocab_size)
 
     def compile(self, grammar: Grammar) -> Future[Constraint]:
-        return self._pool.submit(self._compile, grammar)
+        return self._submit(self._compile, grammar)
+
+    def _submit(self, work: Callable[..., T], *arguments: object) -> Future[T]:
+        usual = threading.stack_size(STACK_BYTES)  # the pool starts its threads in `submit`
+        try:
+            return self._pool.submit(work, *arguments)
+        finally:
+            threading.stack_size(usual)
 
     def _compile(self, grammar: Grammar) -> Constraint:
         from llguidance import LLMatcher, LLParserLimits
@@ -39,7 +57,7 @@ class Grammars:
         if any(token >= self._vocab_size for token in grammar.end_tokens):
             raise ConstraintError("an end token is not in the vocabulary")
         tokenizer = self._tokenizer.result()
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(max_items_in_row=MAX_ALTERNATIVES, verbose_errors=False)
         matcher = LLMatcher(tokenizer, grammar.source, log_level=0, limits=limits)
         constraint = _Matcher(matcher, tokenizer.eos_token, self._vocab_size, grammar.end_tokens)
         constraint.mask()  # some faults show only now, and the forks share what it has computed
@@ -78,6 +96,7 @@ class _Matcher:
         self._vocab_size = vocab_size
         self._end_tokens = end_tokens
         self._ended = False
+        self._spare_seconds = MASK_SECONDS_AT_ONCE
 
     def fork(self) -> Self:
         fork = type(self)(
@@ -87,8 +106,10 @@ class _Matcher:
         return fork
 
     def mask(self) -> Mask:
+        began = time.thread_time()
         bits = bytearray(self._matcher.compute_bitmask())
         self._check()
+        self._charge(time.thread_time() - began)
         end, size = self._own_end, self._vocab_size
         may_end = bits[end >> 3] >> (end & 7) & 1
         bits[end >> 3] &= ~(1 << (end & 7))
@@ -112,6 +133,13 @@ class _Matcher:
     def is_complete(self) -> bool:
         return self._ended or self._matcher.is_stopped()
 
+    def _charge(self, seconds: float) -> None:
+        earned = MASK_SECONDS_A_STEP * (1 + self._vocab_size / MASK_VOCABULARY)
+        spare = self._spare_seconds + earned - seconds
+        self._spare_seconds = min(spare, MASK_SECONDS_AT_ONCE)
+        if spare < 0:
+            raise ConstraintError("it takes too long to apply; simplify its patterns")
+
     def _check(self) -> None:
         if self._matcher.is_error():
             raise ConstraintError(_cause(self._matcher.get_error()))
@@ -119,5 +147,9 @@ class _Matcher:
 
 def _cause(error: str) -> str:
     """Leaves out the lines of the grammar that llguidance quotes, which the client never wrote."""
-    lines = [line.strip() for line in error.splitlines() if not re.match(r"\s*\d* \|", line)]
-    return re.sub(r"at \d+\(\d+\): ", "", " ".join(lines))[:MAX_CAUSE_CHARACTERS]
+    if error.startswith("panic"):  # it catches its own, and those that we know are about size
+        return "it is too large or too complex for the grammar compiler"
+    lines = [line.strip() for line in error.splitlines() if not re.match(r"\s*(\d* \||\^)", line)]
+    cause = re.sub(r"at \d+\(\d+\): |<non-verbose/>", "", " ".join(lines)).strip()
+    half = MAX_CAUSE_CHARACTERS // 2  # the reason may come before or after a quoted pattern
+    return cause if len(cause) <= 2 * half else f"{cause[:half]} ... {cause[-half:]}"

@@ -110,12 +110,12 @@ class ChatReply:
             delta = choice.delta(choice.pieces)
             for call in delta.get("tool_calls", ()):
                 del call["index"]
-            empty = {"content": None if choice.calls else "", "refusal": None, "annotations": []}
+            empty = {"content": None if choice.calls else "", "refusal": None}
             logprobs = {"content": choice.logprobs, "refusal": None}
             choices.append(
                 {
                     "index": index,
-                    "message": {"role": "assistant", **empty, **delta},
+                    "message": {"role": "assistant", **empty, "annotations": [], **delta},
                     "logprobs": logprobs if self._with_logprobs else None,
                     "finish_reason": choice.finish,
                     **({"token_ids": choice.tokens} if self._with_ids else {}),

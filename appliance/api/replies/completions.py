@@ -58,7 +58,7 @@ class CompletionReply:
         return b""
 
     def render(self, events: list[Event]) -> bytes:
-        chunks = []
+        chunks: list[bytes] = []
         for event in events:
             choice = self._add(event)
             if choice.texts or choice.finish or choice.tokens or choice.logprobs or event.first:
