@@ -17,6 +17,7 @@ from appliance.config import Config
 from appliance.errors import ConfigError
 from appliance.wire import Launch, Spawn
 
+_COMMAND = [sys.executable, "-P", "-u", "-m", "appliance.worker"]
 _FOLDER_PREFIX = "appliance-ipc-"
 # The engine gets no other variable, so a hub token or a cloud credential cannot reach it.
 _PASSED_NAMES = {"HOME", "LANG", "PATH", "TZ", "GLIBC_TUNABLES", "LD_LIBRARY_PATH", "LD_PRELOAD"}
@@ -54,7 +55,7 @@ class Child:
             orders.write(msgspec.msgpack.encode(spawn))
             orders.seek(0)
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "appliance.worker"],
+                _COMMAND,
                 stdin=orders,
                 stdout=output_end,
                 stderr=output_end,

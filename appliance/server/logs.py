@@ -64,7 +64,8 @@ def relay_engine_line(line: bytes) -> None:
         fields = None
     if isinstance(fields, dict) and "event" in fields and fields.get("level") in _LEVELS:
         event, level = str(fields.pop("event")), fields.pop("level")
-        getattr(log.bind(**fields), level)(event)
+        own = {name: value for name, value in fields.items() if name not in ("self", "process")}
+        getattr(log.bind(**own), level)(event)
     elif text := line.decode(errors="replace").rstrip():
         log.warning("output", text=text[:MAX_TEXT_CHARACTERS])
 

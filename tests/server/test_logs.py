@@ -1,0 +1,44 @@
+"""Whatever the front's libraries say arrives as JSON, and no exception's words do."""
+
+import json
+import subprocess
+import sys
+
+NOISE = """
+import asyncio, logging, sys, threading, warnings
+from appliance.server import logs
+
+logs.configure()
+secret = "can" + "ary"
+warnings.warn("careful")
+logging.getLogger("library").error("two\\nlines")
+print("stray", file=sys.stderr)
+logs.relay_engine_line(b'{"event": "forged\\\\n", "level": "info", "self": 1, "process": "front"}')
+logs.relay_engine_line(b"[" * 100_000)
+worker = threading.Thread(target=int, args=[secret])
+worker.start()
+worker.join()
+
+async def main():
+    asyncio.get_running_loop().call_soon(int, secret)
+    await asyncio.sleep(0)
+
+asyncio.run(main())
+raise ValueError(secret)
+"""
+
+
+def test_every_line_is_json_with_an_event_and_its_process():
+    log = subprocess.run([sys.executable, "-c", NOISE], capture_output=True, text=True).stderr
+    lines = [json.loads(line) for line in log.splitlines()]
+    assert [(line["process"], line["event"], line.get("error_type")) for line in lines] == [
+        ("front", "library_message", None),
+        ("front", "library_message", None),
+        ("front", "output", None),
+        ("engine", "forged\n", None),
+        ("engine", "output", None),
+        ("front", "crashed", "ValueError"),
+        ("front", "library_message", "ValueError"),
+        ("front", "crashed", "ValueError"),
+    ]
+    assert "canary" not in log

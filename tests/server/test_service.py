@@ -1,0 +1,215 @@
+"""The life of a real server: its start, its engine's deaths, its reloads and its end."""
+
+import contextlib
+import json
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+
+from tests.serving import COMMAND, KEY, NAME, OTHER_KEY, Server, eventually, is_gone
+
+ENDLESS = {"model": NAME, "prompt": "Go", "max_tokens": 4000, "ignore_eos": True}
+
+
+def frozen_stream(server):
+    """A chat stream that has begun, and that stays open until the engine gets SIGCONT."""
+    engine = server.engine()
+    stream = server.sdk.chat.completions.create(
+        model=NAME,
+        messages=[{"role": "user", "content": "Go"}],
+        max_tokens=3000,
+        stream=True,
+        extra_body={"ignore_eos": True},
+    )
+    next(stream)
+    engine.suspend()
+    return stream
+
+
+def test_the_front_is_small_named_and_closed(tiny_server):
+    front, engine = tiny_server.front(), tiny_server.engine()
+    assert (front.name(), engine.name()) == ("appliance-front", "appliance-engine")
+    assert "libtorch" not in Path(f"/proc/{front.pid}/maps").read_text()
+    assert [c.laddr.port for c in front.net_connections() if c.status == "LISTEN"] == [
+        tiny_server.port
+    ]
+    assert not engine.net_connections()
+    for process in (front, engine):
+        assert process.rlimit(resource.RLIMIT_CORE) == (0, 0)
+    (folder,) = tiny_server.runtime.iterdir()
+    assert folder.stat().st_mode & 0o777 == 0o700
+
+
+def test_every_thread_of_the_engine_is_confined(tiny_server):
+    def filters(task):
+        return int((task / "status").read_text().partition("Seccomp_filters:")[2].split()[0])
+
+    tasks = list(Path(f"/proc/{tiny_server.engine().pid}/task").iterdir())
+    assert len(tasks) > 1
+    assert all(filters(task) > filters(Path("/proc/self")) for task in tasks)
+
+
+def test_a_request_is_logged_and_counted_without_its_content(tiny_server):
+    server = tiny_server
+    before = server.metric("appliance_inter_token_seconds_count")
+    body = {**ENDLESS, "prompt": "canary", "max_tokens": 5}
+    server.call("POST", "/v1/completions", body, key=OTHER_KEY, headers={"X-Request-Id": "mine"})
+    server.call("POST", "/v1/completions", {**body, "stop": {"canary": 1}})
+    assert server.metric("appliance_inter_token_seconds_count") == before + 4
+    assert server.metric("appliance_completion_tokens_total", key="second") >= 5
+    assert server.metric("appliance_requests_total", route="/v1/completions", status="400") >= 1
+    assert server.metric("vllm:num_requests_running", model_name=NAME) == 0
+    assert all(server.metric("appliance_memory_bytes", process=p) for p in ("front", "engine"))
+    (line,) = [line for line in server.logged("request") if line["request_id"] == "mine"]
+    expected = {"key": "second", "status": 200, "prompt_tokens": 6, "completion_tokens": 5}
+    assert expected.items() <= line.items()
+    assert line["queue_seconds"] <= line["first_token_seconds"] <= line["seconds"]
+    assert {json.loads(line)["process"] for line in server.log.splitlines()} == {"front", "engine"}
+    assert not any(secret in server.log for secret in ("canary", KEY, OTHER_KEY))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_stops_its_generation(tiny_server, stream):
+    body = {**ENDLESS, "n": 32, "stream": stream}
+    with contextlib.closing(tiny_server.send("POST", "/v1/completions", body)):
+        assert eventually(lambda: tiny_server.metric("appliance_requests_running"))
+    assert eventually(lambda: not tiny_server.metric("appliance_requests_running"))
+    assert tiny_server.metric("appliance_kv_usage_ratio") == 0
+    line = [line for line in tiny_server.logged("request") if line["method"] == "POST"][-1]
+    assert (line["error"], line.get("completion_tokens", 0) < 32 * 4000) == ("client_left", True)
+
+
+def test_a_dead_engine_fails_requests_loudly_and_the_next_one_drains_cleanly(tiny_model):
+    with Server(tiny_model) as server, ThreadPoolExecutor() as pool:
+        server.start(env={"HF_TOKEN": "private"})
+        assert "HF_TOKEN" not in server.engine().environ()
+        server.complete("a" * 40, max_tokens=1, n=2)
+        server.complete("a" * 40, max_tokens=1)
+        cached = server.metric("appliance_cached_tokens_total")
+        stream = frozen_stream(server)
+        whole = pool.submit(server.post, "/v1/completions", **ENDLESS)
+        assert eventually(lambda: server.metric("appliance_connections") >= 3)
+        server.engine().kill()
+        with pytest.raises(openai.APIError, match="being restarted"):
+            list(stream)
+        assert (whole.result().status, server.health()) == (503, 503)
+        server.wait_until_healthy()
+        assert server.metric("appliance_engine_restarts_total") == 1
+        assert server.metric("appliance_requests_running") == 0  # nothing was replayed
+        assert server.metric("appliance_cached_tokens_total") == cached > 0
+
+        engine, stream = server.engine(), frozen_stream(server)
+        server.process.terminate()
+        assert eventually(lambda: server.health() == 503)
+        assert server.post("/v1/completions", prompt="Hi").json["error"]["code"] == "draining"
+        engine.resume()
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait(60) == 0
+        assert is_gone(engine)
+        assert not any(server.runtime.iterdir())
+
+
+def test_a_killed_front_takes_its_engine_along_and_harms_no_later_start(tiny_model):
+    with Server(tiny_model, server={"drain_seconds": 0.2}) as server:
+        deep = server.runtime / ("x" * 120)  # too long for a socket's address
+        deep.mkdir()
+        server.launch(env={"RUNTIME_DIRECTORY": str(deep)})
+        assert eventually(lambda: server.health() == 503)  # the port is bound before the load
+        engine = server.engine()
+        server.process.kill()
+        server.process.wait()
+        assert eventually(lambda: is_gone(engine))
+        (leftover,) = deep.iterdir()
+        server.start(env={"RUNTIME_DIRECTORY": str(deep)})
+        assert not leftover.exists()
+
+        stream = frozen_stream(server)
+        assert server.stop() == 0  # the drain runs out
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert not any(deep.iterdir())
+
+
+def test_sigterm_during_the_load_is_a_clean_stop(tiny_model):
+    with Server(tiny_model) as server:
+        assert eventually(server.launch().engine)
+        engine = server.engine()
+        assert server.stop() == 0
+        assert is_gone(engine)
+        assert not any(server.runtime.iterdir())
+
+
+def test_an_engine_that_cannot_start_says_why(tiny_model):
+    with Server(tiny_model, cache={"host_mib": 1 << 24}) as server:
+        assert server.launch().process.wait(300) == 78
+        assert "cache.host_mib" in server.logged("fatal")[0]["error"]
+        assert not any(server.runtime.iterdir())
+
+
+def test_under_systemd_it_takes_the_socket_reports_its_state_and_reloads(tiny_model):
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    hand_over = (
+        "import os, resource, sys; os.dup2(int(sys.argv[1]), 3);"
+        f"resource.setrlimit(resource.RLIMIT_NOFILE, (256, {hard}));"
+        "os.environ.update(LISTEN_PID=str(os.getpid()), LISTEN_FDS='1');"
+        "os.execv(sys.argv[2], sys.argv[2:])"
+    )
+    with (
+        Server(tiny_model) as server,
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager,
+        ThreadPoolExecutor() as pool,
+    ):
+        manager.bind(f"\0appliance-test-{os.getpid()}")
+        manager.settimeout(300)
+        states = []
+
+        def collect():
+            while "STOPPING=1" not in states:
+                states.extend(manager.recv(4096).decode().split("\n"))
+
+        collecting = pool.submit(collect)
+        server.port = listener.getsockname()[1]
+        try:
+            server.launch(
+                prefix=[sys.executable, "-c", hand_over, str(listener.fileno())],
+                pass_fds=[listener.fileno()],
+                env={"NOTIFY_SOCKET": f"@appliance-test-{os.getpid()}", "WATCHDOG_USEC": "300000"},
+            )
+            assert eventually(lambda: "READY=1" in states, 300)
+            server.complete("Hi", max_tokens=1)
+            assert states.index("STATUS=Loading the model") < states.index("READY=1")
+            assert eventually(lambda: states.count("WATCHDOG=1") > 2)
+            assert server.front().rlimit(resource.RLIMIT_NOFILE)[0] == min(hard, 65_535)
+            check_reloads(server, states)
+            assert server.stop() == 0
+            collecting.result(60)
+        finally:
+            states.append("STOPPING=1")
+            manager.sendto(b"", manager.getsockname())
+
+
+def check_reloads(server, states):
+    server.keys_file.write_text("broken\n")
+    server.process.send_signal(signal.SIGHUP)
+    assert eventually(lambda: any("reload failed" in state for state in states))
+    assert server.metric("appliance_reload_failed") == 1  # asked with an old key
+
+    server.keys_file.write_text(f"second:{OTHER_KEY}\n")
+    keygen = [*COMMAND, "keygen", "third", "--keys-file", server.keys_file]
+    new_key = subprocess.run(keygen, capture_output=True, text=True, check=True).stdout.strip()
+    with contextlib.closing(server.send("GET", "/version")) as kept_open:
+        kept_open.getresponse().read()
+        server.process.send_signal(signal.SIGHUP)
+        assert eventually(lambda: server.get("/version", key=new_key).status == 200)
+        kept_open.request("GET", "/version", headers={"Authorization": f"Bearer {KEY}"})
+        with kept_open.getresponse() as reply:
+            assert reply.status == 401

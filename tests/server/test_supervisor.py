@@ -1,0 +1,181 @@
+"""The supervisor against real processes on real sockets, with a script in place of the model."""
+
+import asyncio
+import json
+import sys
+
+import msgspec
+import pytest
+import structlog
+
+from appliance.api.backend import Call
+from appliance.api.errors import ApiError
+from appliance.config import Config
+from appliance.errors import ConfigError
+from appliance.server import launcher, supervisor
+from appliance.server.dispatch import Dispatcher
+from appliance.server.metrics import Metrics
+from appliance.server.supervisor import EngineError, Supervisor
+from appliance.wire import Request
+
+# The real entry point, sandbox and loop around a `boot` whose engine does what the prompt says.
+WORKER = """
+import logging, os, signal, sys, time, types, warnings
+from appliance.errors import ConfigError
+from appliance.wire import Output, Ready, Report, Request, Stats
+
+class Engine:
+    request = None
+    busy = property(lambda self: self.request is not None)
+
+    def receive(self, message):
+        self.request = message if isinstance(message, Request) else None
+
+    def turn(self):
+        request = self.request
+        if request is None:
+            return Report([], Stats())
+        order = bytes(request.prompt)
+        if order == b"crash":
+            raise RuntimeError("the device is lost")
+        if order == b"segfault":
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if order == b"hang":
+            time.sleep(600)
+        if order == b"spin":
+            return Report([], Stats(), progressed=False)
+        if order == b"babble":
+            return "no report"
+        self.request = None
+        return Report([Output(request.id, [1], finish="stop")], Stats())
+
+def boot(launch):
+    logging.getLogger("appliance.boot").info("booting", extra={"step": 1})
+    warnings.warn("careful")
+    os.write(2, b"native noise \\xff\\n")
+    if launch.model.source == "bad":
+        raise ConfigError("it does not fit")
+    if launch.model.source == "exit":
+        os._exit(3)
+    if launch.model.source == "hang":
+        time.sleep(600)
+    return Engine(), Ready("cpu", "reference", 64, 64, 0)
+
+sys.modules["appliance.worker.boot"] = types.SimpleNamespace(boot=boot)
+from appliance.worker.__main__ import main
+sys.exit(main())
+"""
+
+
+@pytest.fixture
+def supervise(tmp_path, monkeypatch):
+    """Runs `scenario(ask)` beside a supervisor. `supervise.log` is what was logged."""
+    monkeypatch.setattr(launcher, "_COMMAND", [sys.executable, "-c", WORKER])
+    monkeypatch.setattr(supervisor, "FIRST_BACKOFF_SECONDS", 0.01)
+    monkeypatch.setattr(supervisor, "MAX_FRUITLESS_LIVES", 3)
+    monkeypatch.setenv("RUNTIME_DIRECTORY", str(tmp_path))
+
+    async def together(scenario, config, owner):
+        metrics = Metrics("0", "toy")
+        dispatcher = Dispatcher(config, metrics)
+
+        async def ask(order, **fields):
+            while True:
+                try:
+                    request = Request(0, list(order), 1, **fields)
+                    generation = dispatcher.submit([request], Call("id"))
+                    break
+                except ApiError:
+                    await asyncio.sleep(0.01)
+            try:
+                return (await generation.read())[0].finish
+            except ApiError as error:
+                return error.code
+
+        keeper = Supervisor(config.engine, owner, dispatcher, metrics, lambda: None)
+        tasks = [asyncio.create_task(work) for work in (keeper.run(tmp_path), scenario(ask))]
+        done, _ = await asyncio.wait(tasks, timeout=120, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        return done.pop().result()
+
+    def run(scenario=lambda _: asyncio.sleep(600), source="good", **engine):
+        tables = {"model": {"source": source}, "auth": {"keys_file": "/absent"}}
+        config = msgspec.convert({**tables, "engine": {"sandbox": "auto", **engine}}, Config)
+        with launcher.Launcher(config) as owner, structlog.testing.capture_logs() as run.log:
+            return asyncio.run(together(scenario, config, owner))
+
+    yield run
+    assert not any(tmp_path.iterdir())
+
+
+def failures(log):
+    return [line["error"] for line in log if line["event"] == "engine_failed"]
+
+
+@pytest.mark.parametrize(
+    ("order", "cause"),
+    [
+        (b"crash", "RuntimeError: the device is lost"),
+        (b"segfault", "signal 11"),
+        (b"hang", "engine.stall_seconds"),
+        (b"spin", "engine.stall_seconds"),
+        (b"babble", "does not decode"),
+    ],
+)
+def test_a_failed_engine_is_replaced_and_the_request_is_not_replayed(supervise, order, cause):
+    async def scenario(ask):
+        return [await ask(order), await ask(b"fine")]
+
+    stall_seconds = 1 if "stall" in cause else 60
+    assert supervise(scenario, stall_seconds=stall_seconds) == ["restarting", "stop"]
+    assert cause in failures(supervise.log)[0]
+
+
+def test_an_idle_engine_is_not_taken_for_a_hung_one(supervise):
+    async def scenario(ask):
+        await ask(b"fine")
+        await asyncio.sleep(2)
+
+    supervise(scenario, stall_seconds=1.5)
+    assert not failures(supervise.log)
+
+
+def test_a_request_that_the_engine_would_refuse_never_reaches_it(supervise):
+    async def scenario(ask):
+        with pytest.raises(msgspec.ValidationError):
+            await ask(b"fine", priority=1 << 40)
+        return await ask(b"fine")
+
+    assert supervise(scenario) == "stop"
+    assert not failures(supervise.log)
+
+
+def test_a_crash_loop_backs_off_and_gives_up_but_work_in_between_is_no_loop(supervise):
+    async def scenario(ask):
+        for order in (b"crash", b"crash", b"fine", *[b"crash"] * 9):
+            await ask(order)
+
+    with pytest.raises(EngineError, match="3 times in a row: RuntimeError"):
+        supervise(scenario)
+    waits = [line["restart_seconds"] for line in supervise.log if line["event"] == "engine_failed"]
+    assert waits == [0.01, 0.02, 0.04, 0.08, 0.16]
+
+
+@pytest.mark.parametrize(
+    ("source", "kind", "cause"),
+    [
+        ("bad", ConfigError, "^it does not fit$"),
+        ("exit", EngineError, "status 3.*engine.sandbox"),
+        ("hang", EngineError, "no progress"),
+    ],
+)
+def test_a_failed_start_is_not_tried_again(supervise, monkeypatch, source, kind, cause):
+    monkeypatch.setattr(supervisor, "MIN_START_STALL_SECONDS", 0)
+    with pytest.raises(kind, match=cause):
+        supervise(source=source, stall_seconds=1.5 if source == "hang" else 60)
+    said = [line for line in supervise.log if line["event"] != "sandbox_incomplete"]
+    assert [line["event"] for line in said] == ["booting", "library_message", "output"]
+    assert {line["process"] for line in said} == {"engine"}
+    assert (said[0]["step"], "careful" in json.dumps(said[1])) == (1, True)

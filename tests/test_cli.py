@@ -1,0 +1,137 @@
+"""The commands, their output and their exit statuses."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from appliance.cli import main
+from appliance.errors import ConfigError
+from appliance.server import source
+from tests.serving import SMALL_MODEL, Server
+
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "num_hidden_layers": 32,
+    "max_position_embeddings": 131072,
+    "vocab_size": 128256,
+}
+
+
+@pytest.fixture
+def model(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+def cut(folder):
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+
+
+def only_pickle(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+
+
+@pytest.mark.parametrize(
+    ("damage", "tables", "cause"),
+    [
+        (shutil.rmtree, {}, "model.source"),
+        (cut, {}, "model.safetensors"),
+        (only_pickle, {}, "pickle"),
+        (None, {"server": {"prot": 1}}, "server.port"),
+        (None, {"auth": {"keys_file": "/absent/keys"}}, "/absent/keys"),
+    ],
+)
+def test_a_bad_start_is_status_78_and_one_line(model, damage, tables, cause):
+    if damage:
+        damage(model)
+    with Server(model, **tables) as server:
+        assert server.launch().process.wait(120) == 78
+        (line,) = server.log.splitlines()
+        assert cause in json.loads(line)["error"]
+        assert not any(server.runtime.iterdir())
+
+
+def test_a_start_verifies_checksums_before_it_loads(model):
+    (model / "SHA256SUMS").write_text("".join(f"{'0' * 64}  {p.name}\n" for p in model.iterdir()))
+    with Server(model, model={"verify": True}) as server:
+        assert server.launch().process.wait(120) == 78
+        assert "checksum" in server.logged("fatal")[0]["error"]
+        assert '"engine"' not in server.log
+
+
+def test_check_passes_a_good_setup(tiny_model, capsys):
+    with Server(tiny_model) as server:
+        assert main(["check", "--config", str(server.config_file)]) == 0
+    assert "4,096 of 4,096 tokens" in capsys.readouterr().out
+
+
+def test_check_sizes_a_model_from_its_config_alone(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    with Server(tmp_path, engine={"device": "cuda"}, cache={"device_mib": 4096}) as server:
+        assert main(["check", "--config", str(server.config_file)]) == 78
+    output, error = capsys.readouterr()
+    assert all(figure in output for figure in ("15.0 GiB", "128.0 KiB", "32,768 of 131,072"))
+    assert error.count("\n") == 1
+    assert "safetensors" in error
+
+
+def test_check_plans_for_the_gpu_that_the_driver_reports(tmp_path, capsys, monkeypatch):
+    tool = tmp_path / "nvidia-smi"
+    tool.write_text('#!/bin/sh\n[ "$1" = --id=5 ] && echo 24576\n')
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    with Server(tmp_path, engine={"device": "cuda:1"}, cache={"device_mib": None}) as server:
+        main(["check", "--config", str(server.config_file)])
+    output = capsys.readouterr().out
+    assert "a GPU of 24.0 GiB" in output
+    assert "up to 6.0 GiB" in output
+
+
+@pytest.fixture
+def fetched(tiny_model, tmp_path, monkeypatch):
+    def download(hub_id, *, local_dir, **_):
+        return shutil.copytree(tiny_model, local_dir)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert main(["fetch", "some/model", str(tmp_path / "fetched")]) == 0
+    return tmp_path / "fetched"
+
+
+def test_fetch_writes_sums_that_sha256sum_and_verify_accept(fetched):
+    subprocess.run(["sha256sum", "--check", "--strict", "SHA256SUMS"], cwd=fetched, check=True)
+    assert source.verify(fetched) == 5
+    subprocess.run("sha256sum -b ./* > SHA256SUMS", shell=True, cwd=fetched, check=True)
+    assert source.verify(fetched) >= 5
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (cut, "model.safetensors does not match"),
+        (lambda folder: (folder / "chat_template.jinja").write_text("x"), "is not in SHA256SUMS"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), "cannot read .*tokenizer.json"),
+        (lambda folder: (folder / "SHA256SUMS").write_text("nonsense"), "line 1"),
+        (lambda folder: (folder / "SHA256SUMS").unlink(), "model.verify"),
+    ],
+)
+def test_verify_names_a_changed_added_or_missing_file(fetched, damage, cause):
+    damage(fetched)
+    with pytest.raises(ConfigError, match=cause):
+        source.verify(fetched)
+
+
+def test_a_downloaded_hub_model_is_found_without_the_network(monkeypatch):
+    model = source.ModelConfig(SMALL_MODEL)
+    folder = source.find_model(model) or source.download(model)
+    monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("it connected"))
+    assert source.find_model(model) == folder
