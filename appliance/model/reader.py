@@ -21,6 +21,7 @@ _DTYPES = {
     "I32": torch.int32,
 }
 _CHUNK_BYTES = 4 << 20
+_FLOAT16_MAX = 65_504
 
 
 def read(stored: Stored, dtype: torch.dtype | None = None) -> Tensor:
@@ -38,7 +39,7 @@ def read_into(out: Tensor, stored: Stored) -> None:
         return
     first = 0
     for chunk in _chunks(stored):
-        if out.dtype == torch.float16 and chunk.abs().max() > torch.finfo(torch.float16).max:
+        if out.dtype == torch.float16 and float(chunk.abs().max()) > _FLOAT16_MAX:
             raise ConfigError(
                 f"{stored.path}: {stored.name} has values beyond the range of float16; "
                 'set model.dtype = "bfloat16"'

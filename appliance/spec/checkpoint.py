@@ -50,6 +50,9 @@ class Checkpoint:
             for name, part in _canonical(stored):
                 if self._tensors.setdefault(name, part) is not part:
                     raise ConfigError(f"{stored.path}: {stored.name} is in the checkpoint twice")
+        if spec.head is None and "lm_head.weight" in self._tensors:
+            # Some writers keep a tied tensor under this name alone.
+            self._tensors.setdefault("embed_tokens.weight", self._tensors["lm_head.weight"])
         self._unused = set(self._tensors)
         for leaf in tensors(spec):
             if isinstance(leaf, VectorSpec):

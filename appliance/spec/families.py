@@ -79,7 +79,7 @@ FAMILIES = {
     "smollm3": Family(SmolLM3, _SMOLLM3),
     "qwen2": Family(Qwen2, _QWEN2),
     "qwen3": Family(Qwen3, _QWEN2 | {"head_dim": 128}),
-    "qwen3_moe": Family(Qwen3Moe, _QWEN2 | {"num_key_value_heads": 4, "max_window_layers": 0}),
+    "qwen3_moe": Family(Qwen3Moe, _QWEN2 | {"num_key_value_heads": 4}),
     "qwen3_5": Family(Qwen35, _QWEN35 | {"num_key_value_heads": 4}),
     "qwen3_5_moe": Family(Qwen35Moe, _QWEN35 | {"num_key_value_heads": 2}),
     "gemma3": Family(Gemma3, _GEMMA3),

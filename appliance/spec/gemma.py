@@ -32,6 +32,7 @@ class Gemma3(Llama):
     norm_offset = 1.0
     head_norms = True
     fits_float16 = False
+    neutral = Llama.neutral | {"final_logit_softcapping": None}
 
     def embedding_scale(self) -> float:
         return math.sqrt(self.hidden)
@@ -69,9 +70,8 @@ class Gemma4(Gemma3):
 
     norm_offset = 0.0
     partial_rope = True
-    neutral = {
-        key: values for key, values in Llama.neutral.items() if key != "per_layer_config"
-    } | {
+    neutral = Gemma3.neutral | {
+        "per_layer_config": None,
         "use_bidirectional_attention": (False, "vision"),
     }
 
@@ -84,6 +84,12 @@ class Gemma4(Gemma3):
         self.input_width = config.size("hidden_size_per_layer_input")
         if self.input_width:
             config.count("hidden_size_per_layer_input", multiple_of=32)
+
+    def default_type(self, layer: int) -> str:
+        return WINDOW if (layer + 1) % 6 else FULL
+
+    def rope_settings(self, layer_type: str) -> Settings:
+        return self.complete_rope(self.config.section("rope_parameters").section(layer_type), None)
 
     def layer_embedding(self) -> LayerEmbeddingSpec | None:
         if not self.input_width:

@@ -30,6 +30,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 _MAX_LAYERS = 1024
+_MAX_HEADS = 256
 _MAX_EXPERTS = 512
 _MAX_CHOSEN = 16
 
@@ -41,10 +42,11 @@ class Llama:
     head_norms: ClassVar[bool] = False
     partial_rope: ClassVar[bool] = False
     fits_float16: ClassVar[bool] = True
-    # Keys that would change the result, with the values that do not.
-    neutral: ClassVar[dict[str, tuple[object, ...]]] = {
+    # Keys that would change the result, with the values that do not. None: the family reads it.
+    neutral: ClassVar[dict[str, tuple[object, ...] | None]] = {
         "attn_logit_softcapping": (),
         "dual_chunk_attention_config": (),
+        "final_logit_softcapping": (),
         "is_causal": (True,),
         "per_layer_config": ({},),
         "rope_interleaved": (False,),
@@ -53,12 +55,11 @@ class Llama:
 
     def __init__(self, config: Settings) -> None:
         for key, allowed in self.neutral.items():
-            config.require(key, *allowed)
+            if allowed is not None:
+                config.require(key, *allowed)
         self.config = config
         self.hidden = config.count("hidden_size", multiple_of=32)
-        self.layers = config.count("num_hidden_layers")
-        if self.layers > _MAX_LAYERS:
-            config.refuse("num_hidden_layers", f"it must be at most {_MAX_LAYERS}")
+        self.layers = config.count("num_hidden_layers", most=_MAX_LAYERS)
         key, default = self.activation_key
         config.require(key, *_ACTIVATIONS)
         self.activation = _ACTIVATIONS[config.get(key, str, default)]
@@ -127,13 +128,14 @@ class Llama:
         return (self.config.flag("attention_bias"),) * 2
 
     def attention(self, layer: int, config: Settings) -> AttentionSpec:
-        module, heads = f"layers.{layer}.self_attn", config.count("num_attention_heads")
+        module, heads = (
+            f"layers.{layer}.self_attn",
+            config.count("num_attention_heads", most=_MAX_HEADS),
+        )
         kv_heads = config.count("num_key_value_heads", heads)
         if heads % kv_heads:
             config.refuse("num_key_value_heads", f"it must divide the {heads} query heads")
-        size = config.count("head_dim", max(1, self.hidden // heads), multiple_of=32)
-        if size > 512:
-            config.refuse("head_dim", "it must be at most 512", size)
+        size = config.count("head_dim", max(1, self.hidden // heads), multiple_of=32, most=512)
         window = config.count("sliding_window") if self.types[layer] == WINDOW else 0
         qkv = (
             Source(f"{module}.q_proj", heads * size),
@@ -188,11 +190,8 @@ class Llama:
         )
 
     def experts(self, module: str, router: str, count_key: str, chosen_key: str) -> ExpertsSpec:
-        count, chosen = self.config.count(count_key), self.config.count(chosen_key)
-        if count > _MAX_EXPERTS:
-            self.config.refuse(count_key, f"it must be at most {_MAX_EXPERTS}")
-        if chosen > min(count, _MAX_CHOSEN):
-            self.config.refuse(chosen_key, f"it must be at most {min(count, _MAX_CHOSEN)}")
+        count = self.config.count(count_key, most=_MAX_EXPERTS)
+        chosen = self.config.count(chosen_key, most=min(count, _MAX_CHOSEN))
         width = self.config.count("moe_intermediate_size", multiple_of=32)
         scores = MatrixSpec((Source(router, count),), self.hidden, role="scores")
         return ExpertsSpec(module, count, chosen, width, self.activation, scores)

@@ -51,10 +51,14 @@ class Settings:
     def get(self, key: str, kind: type[_T], default: _T | None = None) -> _T:
         return self._convert(key, kind, default)  # type: ignore[no-any-return]
 
-    def count(self, key: str, default: int | None = None, *, multiple_of: int = 1) -> int:
+    def count(
+        self, key: str, default: int | None = None, *, multiple_of: int = 1, most: int = 0
+    ) -> int:
         value = int(self._convert(key, _Count, default))
         if value % multiple_of:
             self.refuse(key, f"it must be a multiple of {multiple_of}", value)
+        if most and value > most:
+            self.refuse(key, f"it must be at most {most}", value)
         return value
 
     def size(self, key: str) -> int:

@@ -1,8 +1,12 @@
 """Each family against transformers, and what the decoder promises the runner."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
 
 from appliance.model.weights import random_weights
 from appliance.ops.cpu import CpuOps
@@ -19,6 +23,7 @@ from tests.checkpoints import (
     save_model,
 )
 from tests.model.driver import Driver
+from tests.serving import SMALL_MODEL
 
 # The cache holds 16-bit KV, and transformers float32.
 TOLERANCE = {"atol": 1.5e-2, "rtol": 0}
@@ -49,6 +54,16 @@ def test_chunks_batches_padding_and_threads_change_no_bit(folder):
     assert torch.equal(torch.cat([middle, last]), whole[45:])
 
 
+def test_a_published_model_equals_transformers():
+    folder = Path(snapshot_download(SMALL_MODEL, allow_patterns=["*.json", "*.safetensors"]))
+    text = "A compiler turns source code into machine code, and a linker joins the results. " * 2
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    expected = reference_logprobs(folder, tokens)
+    got = Driver(folder, CpuOps(1), rows=1).logprobs(tokens, cuts=(20, 21))
+    divergence = (expected.exp() * (expected - got)).sum(1)
+    assert divergence.max() < 2e-3
+
+
 def test_routing_by_the_whole_residual_equals_transformers(tmp_path):
     model = make_model("qwen3_moe", num_hidden_layers=1)
     router = model.model.layers[0].mlp.gate.weight
@@ -67,6 +82,10 @@ VARIANTS = {
     "yarn, partial": (
         "qwen3_5",
         {"rope_parameters": YARN | {"rope_theta": 1e4}, "max_position_embeddings": 128},
+    ),
+    "alternating windows": (
+        "mistral",
+        {"layer_types": ["sliding_attention", "full_attention"]},  # transformers' "ministral"
     ),
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "some windows": (

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from appliance.config import CacheConfig, EngineConfig, ModelConfig
 from appliance.engine.sizing import least_blocks
@@ -64,9 +65,9 @@ def test_logprobs_equal_transformers(server, folder):
     ]
     got = torch.tensor(choice["logprobs"]["token_logprobs"][1:])
 
-    tokens = list(prompt)
+    tokens, model = list(prompt), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for _ in range(8):
-        expected = reference_logprobs(folder, tokens)
+        expected = reference_logprobs(model, tokens)
         tokens.append(int(expected[-1].argmax()))
     torch.testing.assert_close(got, expected[range(len(expected)), tokens[1:]], atol=0.02, rtol=0)
 

@@ -72,6 +72,14 @@ def test_a_tied_embedding_is_packed_once(stored_head, tmp_path):
     assert sum(len(weight) == driver.spec.vocab_size for weight in ops.packed) == 1
 
 
+def test_a_tied_embedding_may_be_stored_as_the_head(tmp_path):
+    expected = Driver(save_checkpoint(tmp_path, "smollm2")).logprobs(TOKENS)
+    edit_tensors(
+        tmp_path, lambda t: t.update({"lm_head.weight": t.pop("model.embed_tokens.weight")})
+    )
+    assert torch.equal(Driver(tmp_path).logprobs(TOKENS), expected)
+
+
 def test_a_head_that_differs_wins_over_a_tie(tmp_path):
     untied = Driver(save_checkpoint(tmp_path)).logprobs(TOKENS)
     edit_config(tmp_path, tie_word_embeddings=True)
@@ -81,7 +89,7 @@ def test_a_head_that_differs_wins_over_a_tie(tmp_path):
 
 def test_values_beyond_float16_are_refused(tmp_path):
     edit_tensors(
-        save_checkpoint(tmp_path), lambda tensors: tensors["lm_head.weight"][5].fill_(-1e6)
+        save_checkpoint(tmp_path), lambda tensors: tensors["lm_head.weight"][5].fill_(-65_536)
     )
     with pytest.raises(
         ConfigError, match=r"lm_head\.weight has values beyond the range of float16"
