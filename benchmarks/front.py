@@ -55,7 +55,7 @@ class Metronome:
 
 def run_engine(step_seconds):
     def boot(_):
-        return Metronome(float(step_seconds)), Ready("cpu", "reference", CONTEXT, CONTEXT, 0)
+        return Metronome(float(step_seconds)), Ready("metronome", "reference", CONTEXT, CONTEXT, 0)
 
     sys.modules["appliance.worker.boot"] = types.SimpleNamespace(boot=boot)
     from appliance.worker.__main__ import main

@@ -1,4 +1,4 @@
-"""Time to healthy, cost at rest, and the worker loop's cost a step: `python -m benchmarks.start`."""
+"""Time to healthy, cost at rest, and the worker loop's cost: `python -m benchmarks.start`."""
 
 import argparse
 import contextlib
@@ -34,14 +34,17 @@ def loop_microseconds():
             self.left_at = time.thread_time()
             return self.report
 
-    with tempfile.TemporaryDirectory() as folder, zmq.Context() as context:
-        with context.socket(zmq.PULL) as front:
-            front.setsockopt(zmq.RCVHWM, 0)
-            front.bind(f"ipc://{folder}/out")
-            channel, engine = Channel(Spawn(None, os.getpid(), folder, "in", "out", ())), Instant()
-            with contextlib.suppress(StopIteration):
-                channel.serve(engine, heartbeat_seconds=1)
-            channel.close()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        zmq.Context() as context,
+        context.socket(zmq.PULL) as front,
+    ):
+        front.setsockopt(zmq.RCVHWM, 0)
+        front.bind(f"ipc://{folder}/out")
+        channel, engine = Channel(Spawn(None, os.getpid(), folder, "in", "out", ())), Instant()
+        with contextlib.suppress(StopIteration):
+            channel.serve(engine, heartbeat_seconds=1)
+        channel.close()
     return engine.spent / TURNS * 1e6
 
 

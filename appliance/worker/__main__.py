@@ -23,6 +23,9 @@ from appliance.worker.sandbox import confine
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _MAX_MESSAGE_CHARACTERS = 1000
+# On a CPU each report wakes the front for a third of a millisecond, on a core that the step's other
+# threads then wait for. One report a screen's frame looks the same to a reader.
+_GATHER_SECONDS = 0.016
 
 _log = logging.getLogger("appliance.worker")
 
@@ -66,7 +69,8 @@ def main() -> int:
         engine, ready = boot(launch)
         gc.freeze()  # a full collection would otherwise stall a step on all of torch's objects
         channel.send(ready)
-        channel.serve(engine, heartbeat_seconds=min(1, launch.engine.stall_seconds / 4))
+        heartbeat_seconds = min(1, launch.engine.stall_seconds / 4)
+        channel.serve(engine, heartbeat_seconds, _GATHER_SECONDS if ready.device == "cpu" else 0)
     except Exception as error:
         bad_config = isinstance(error, ConfigError)
         message = str(error) if bad_config else f"{type(error).__name__}: {error}"

@@ -1,13 +1,14 @@
 """The engine process's sockets, and the loop that turns the engine between them."""
 
 import os
+import time
 from typing import TYPE_CHECKING
 
 import msgspec
 import zmq
 
 from appliance.process import ipc_address
-from appliance.wire import Spawn, ToEngine, ToFront
+from appliance.wire import Output, Report, Spawn, Stats, ToEngine, ToFront
 
 if TYPE_CHECKING:
     from appliance.engine.loop import Engine
@@ -37,18 +38,36 @@ class Channel:
     def close(self) -> None:
         self._context.destroy(linger=_LINGER_MILLISECONDS)
 
-    def serve(self, engine: "Engine", heartbeat_seconds: float) -> None:
-        """Never returns. Every turn is reported, so the reports are also the heartbeat."""
+    def serve(self, engine: "Engine", heartbeat_seconds: float, gather_seconds: float = 0) -> None:
+        """Never returns. Turns are reported even when idle, so the reports are the heartbeat too.
+
+        Steps shorter than `gather_seconds` share a report, unless a sequence starts or ends.
+        """
         requests = self._requests
         idle_milliseconds = max(1, round(heartbeat_seconds * 1000))
+        report = Report([], Stats())
+        gathered: list[Output] = []
+        due = 0.0
         while True:
             for _ in range(_MESSAGES_A_TURN):
                 if not requests.get(_EVENTS) & _READABLE:  # type: ignore[operator]
                     break
+                if gathered:  # the next step may read a prompt, and be long
+                    self.send(Report(gathered, report.stats))
+                    gathered = []
                 engine.receive(self._decode(requests.recv()))
             report = engine.turn()
-            self.send(report)
+            now = time.monotonic()
+            if now < due and report.outputs and engine.busy and all(map(_can_wait, report.outputs)):
+                gathered += report.outputs
+                continue
+            self.send(Report(gathered + report.outputs, report.stats) if gathered else report)
+            gathered, due = [], now + gather_seconds
             if not engine.busy:
                 requests.poll(idle_milliseconds)
             elif not report.progressed:
                 requests.poll(1)  # it waits for a transfer or a grammar
+
+
+def _can_wait(output: Output) -> bool:
+    return bool(output.tokens) and output.start is None and output.finish is None
