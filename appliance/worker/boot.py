@@ -46,7 +46,13 @@ def boot(launch: Launch) -> tuple[Engine, Ready]:
     if device.asynchronous:
         require_supported(spec, dtype)
         selftest.quick(device, spec)
-    runner = build_runner(device, spec, _load(launch, spec, device, dtype), launch)
+    try:
+        runner = build_runner(device, spec, _load(launch, spec, device, dtype), launch)
+    except torch.OutOfMemoryError:
+        raise ConfigError(
+            f"{device.name} ran out of memory for the weights and a step's buffers: set "
+            "model.quantization, or lower engine.max_batch_tokens and engine.max_running"
+        ) from None
 
     grammars = Grammars(folder, spec.vocab_size)
     _generate_once(Engine(runner, compile_grammar=grammars.compile, speculate=speculate))
@@ -70,7 +76,7 @@ def open_device(engine: EngineConfig, dtype: torch.dtype) -> Device:
     if engine.device != "cpu" and (engine.device != "auto" or cuda_available()):
         return open_cuda("cuda" if engine.device == "auto" else engine.device, dtype)
     ops = CpuOps(threads)
-    log.info("running on the CPU", extra={"threads": threads, "build": ops.build})
+    log.info("cpu_kernels", extra={"threads": threads, "build": ops.build})
     return CpuDevice(ops)
 
 
@@ -108,11 +114,11 @@ def _load(launch: Launch, spec: ModelSpec, device: Device, dtype: torch.dtype) -
         nonlocal logged
         if time.monotonic() - logged > PROGRESS_SECONDS:
             logged = time.monotonic()
-            log.info("loading weights", extra={"seconds": round(logged - began)})
+            log.info("weights_loading", extra={"seconds": round(logged - began)})
 
     weights = load_weights(Path(launch.folder), spec, device.ops, dtype, quantization, progress)
     seconds = round(time.monotonic() - began, 2)
-    log.info("weights loaded", extra={"weights_mib": needed // MIB, "seconds": seconds})
+    log.info("weights_loaded", extra={"weights_mib": needed // MIB, "seconds": seconds})
     return weights
 
 

@@ -19,6 +19,7 @@ from appliance.worker.runner import Runner
 # For what a warm-up cannot bring out: the allocator's rounding, and library kernels that load at
 # the first use of a shape.
 GPU_MARGIN_BYTES = 384 * MIB
+PINNED_BYTES_PER_GPU_BYTE = 512  # the GPU keeps 8 bytes of page table for each pinned 4 KiB
 
 log = logging.getLogger(__name__)
 
@@ -55,11 +56,13 @@ def plan_memory(
     else:
         ram_bytes -= 4 * (max_draws * spec.vocab_size + rows * context)  # not yet touched
     device_bytes, host_bytes = cache_bytes(launch.cache, ram_bytes=ram_bytes, gpu_bytes=gpu_bytes)
+    if gpu_bytes is not None:
+        device_bytes = min(device_bytes, gpu_bytes - host_bytes // PINNED_BYTES_PER_GPU_BYTE)
 
     if launch.model.max_context is None:
         fits = context_that_fits(kinds, device_bytes=device_bytes, max_step_tokens=max_tokens)
         if BLOCK_TOKENS <= fits < context:
-            log.warning("context cut to fit", extra={"max_context": fits, "model_context": context})
+            log.warning("context_cut", extra={"max_context": fits, "model_context": context})
             context = fits
     pools = plan_pools(
         kinds,
@@ -71,7 +74,7 @@ def plan_memory(
     )
     device_tokens, host_tokens = tokens_held(pools)
     log.info(
-        "cache planned",
+        "cache_planned",
         extra={
             "max_context": context,
             "device_mib": device_bytes // MIB,
@@ -80,6 +83,9 @@ def plan_memory(
             "host_tokens": host_tokens,
         },
     )
+    if device.asynchronous and 0 < host_bytes <= device_bytes:
+        hint = "the host tier repeats the device's blocks, so only what it has beyond them helps"
+        log.warning("host_tier_small", extra={"hint": f"{hint}: raise cache.host_mib, or set 0"})
     return replace(trial, pools=pools, max_context=context)
 
 
@@ -99,7 +105,8 @@ def warm_up(runner: Runner) -> None:
     sampling = Sampling(top_k=2, top_p=0.5, repetition_penalty=2)
     for rows, deep in ((min(-(-tokens // context), most_rows), True), (most_rows, False)):
         count = min(tokens // rows, context)
-        length = context if deep else count
+        # No operator's memory grows with the context, and a full one would take many seconds.
+        length = min(context, 2 * count) if deep else count
         runner.forward(
             Step(
                 rows=list(range(rows)),

@@ -8,7 +8,10 @@ target_include_directories(cuda_kernels PRIVATE . gpu)
 target_compile_features(cuda_kernels PRIVATE cuda_std_17)
 set_target_properties(cuda_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON
                                               CUDA_VISIBILITY_PRESET hidden)
-target_compile_options(cuda_kernels PRIVATE --threads=2 -Xptxas=--warn-on-spills)
+target_compile_options(cuda_kernels PRIVATE -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+if(APPLIANCE_STRICT) # for CI: elsewhere another compiler's spill must not fail an installation
+  target_compile_options(cuda_kernels PRIVATE -Werror=all-warnings -Xptxas=--warning-as-error)
+endif()
 
 nanobind_add_module(_cuda NB_STATIC NB_DOMAIN _cuda module.cpp)
 target_link_libraries(_cuda PRIVATE cuda_kernels)

@@ -37,8 +37,8 @@ ANYWHERE int team_size(const DeltaNet& layer) {
 
 // The grid is [token][4 heads of q, k and v]. A warp takes a head, and a lane a vector of it.
 __global__ void __launch_bounds__(kThreads)
-    prepare_kernel(Matrix prepared, Matrix x, Matrix gates, DeltaNet layer, Cache cache,
-                   Batch batch) {
+    delta_net_prepare_kernel(Matrix prepared, Matrix x, Matrix gates, DeltaNet layer, Cache cache,
+                             Batch batch) {
   const int token = blockIdx.x, head = blockIdx.y * (kThreads / kLanes) + warp_index();
   const int value_head = head - 2 * layer.key_heads;
   const int row = batch.token_rows[token];
@@ -98,7 +98,7 @@ DEVICE void remember_inputs(float* recent, const Matrix& x, const DeltaNet& laye
 // The grid is [values of all heads][sequence]. The values of S do not meet, so a team of lanes
 // keeps one value's keys in registers through all the sequence's tokens.
 __global__ void __launch_bounds__(kThreads)
-    recur_kernel(Matrix prepared, Matrix x, DeltaNet layer, Cache cache, Batch batch) {
+    delta_net_recur_kernel(Matrix prepared, Matrix x, DeltaNet layer, Cache cache, Batch batch) {
   const int first_token = batch.offsets[blockIdx.y];
   const int count = batch.offsets[blockIdx.y + 1] - first_token;
   if (count == 0) return;
@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // The grid is [token][4 value heads]. A warp takes a head, and a lane a vector of it.
 __global__ void __launch_bounds__(kThreads)
-    finish_kernel(Matrix out, Matrix prepared, Matrix x, DeltaNet layer, Batch batch) {
+    delta_net_finish_kernel(Matrix out, Matrix prepared, Matrix x, DeltaNet layer, Batch batch) {
   const int token = blockIdx.x, head = blockIdx.y * (kThreads / kLanes) + warp_index();
   if (head >= layer.value_heads) return;
   const int within = lane_index() * kVector, column = head * layer.value_size + within;
@@ -210,14 +210,14 @@ void delta_net(const Context& context, Matrix out, Matrix x, Matrix gates, Delta
   const int width = prepared_width(layer);
   const Matrix prepared{scratch, Type::kFloat32, x.rows, width, int64_t{width} * 4};
   const auto by_heads = [&](int heads) { return dim3(x.rows, ceil_div(heads, kThreads / kLanes)); };
-  launch("delta_net_prepare", prepare_kernel, context,
+  launch("delta_net_prepare", delta_net_prepare_kernel, context,
          by_heads(2 * layer.key_heads + layer.value_heads), kThreads, 0, prepared, x, gates, layer,
          cache, batch);
-  launch("delta_net_recur", recur_kernel, context,
+  launch("delta_net_recur", delta_net_recur_kernel, context,
          dim3(ceil_div(values * team_size(layer), kThreads), batch.sequences), kThreads, 0,
          prepared, x, layer, cache, batch);
-  launch("delta_net_finish", finish_kernel, context, by_heads(layer.value_heads), kThreads, 0, out,
-         prepared, x, layer, batch);
+  launch("delta_net_finish", delta_net_finish_kernel, context, by_heads(layer.value_heads),
+         kThreads, 0, out, prepared, x, layer, batch);
 }
 
 }  // namespace appliance

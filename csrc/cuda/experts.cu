@@ -22,7 +22,7 @@ struct Routing {
 
 // A warp takes a token, and lane i holds the scores of experts i, i + 32, ...
 __global__ void __launch_bounds__(kThreads)
-    choose_kernel(Routing routing, Matrix scores, Experts layer, Batch batch) {
+    choose_experts_kernel(Routing routing, Matrix scores, Experts layer, Batch batch) {
   constexpr int kHeld = kMaxExperts / kLanes;
   const int token = warp_in_grid();
   if (token >= scores.rows) return;
@@ -71,7 +71,7 @@ struct SortCells {
 // A counting sort in one block, with a thread for each expert. The order within an expert varies
 // from run to run, and no result depends on it.
 __global__ void __launch_bounds__(kMaxExperts)
-    sort_kernel(Routing routing, int visits, int tile_tokens, int most_tiles) {
+    sort_experts_kernel(Routing routing, int visits, int tile_tokens, int most_tiles) {
   auto& shared = shared_memory<SortCells>();
   const int expert = threadIdx.x;
   store_shared(shared.counts[expert], 0);
@@ -112,8 +112,8 @@ __global__ void __launch_bounds__(kMaxExperts)
 }
 
 // The grid is [token][part of its width].
-__global__ void mix_kernel(Matrix out, Matrix results, Routing routing, Matrix scores,
-                           Experts layer, Matrix shared, Batch batch) {
+__global__ void mix_experts_kernel(Matrix out, Matrix results, Routing routing, Matrix scores,
+                                   Experts layer, Matrix shared, Batch batch) {
   const int token = blockIdx.x, column = (blockIdx.y * kThreads + threadIdx.x) * kVector;
   if (column >= out.width) return;
   Floats8 total = {};
@@ -186,15 +186,15 @@ void mix_experts(const Context& context, Matrix out, Matrix x, Matrix scores, Ex
   const int tile_tokens = 2 * visits <= kNarrowTile * layer.count ? kNarrowTile : kWideTile;
   const int tiles = most_tiles(layer, visits, tile_tokens);
 
-  launch("choose_experts", choose_kernel, context, blocks_for(x.rows, kThreads / kLanes), kThreads,
-         0, routing, scores, layer, batch);
-  launch("sort_experts", sort_kernel, context, dim3(1), kMaxExperts, sizeof(SortCells), routing,
-         visits, tile_tokens, tiles);
+  launch("choose_experts", choose_experts_kernel, context, blocks_for(x.rows, kThreads / kLanes),
+         kThreads, 0, routing, scores, layer, batch);
+  launch("sort_experts", sort_experts_kernel, context, dim3(1), kMaxExperts, sizeof(SortCells),
+         routing, visits, tile_tokens, tiles);
   multiply(context, inner, x, layer.gate_up, layer.activation,
            Tiling{tile_tokens, tiles, routing.tiles, routing.order, layer.chosen});
   multiply(context, results, inner, layer.down, Activation::kNone,
            Tiling{tile_tokens, tiles, routing.tiles, routing.order, 1});
-  launch("mix_experts", mix_kernel, context,
+  launch("mix_experts", mix_experts_kernel, context,
          dim3(out.rows, ceil_div(out.width, kThreads * kVector)), kThreads, 0, out, results,
          routing, scores, layer, shared, batch);
 }

@@ -50,7 +50,7 @@ NB_MODULE(_cuda, m) {
       .def(nb::init<uintptr_t, int, Bytes, size_t, Pointer<int>>(), "stream"_a, "multiprocessors"_a,
            "workspace"_a, "workspace_bytes"_a, "counters"_a);
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<Bytes, Type, int, int, int64_t>(), "data"_a, "type"_a, "rows"_a, "width"_a,
+      .def(nb::init<Bytes, Type, int, int, int64_t>(), "data"_a, "dtype"_a, "rows"_a, "width"_a,
            "stride_bytes"_a);
   nb::class_<Norm>(m, "Norm").def(nb::init<Floats, float>(), "weight"_a, "eps"_a);
   nb::class_<Batch>(m, "Batch")
@@ -62,7 +62,7 @@ NB_MODULE(_cuda, m) {
       .def(nb::init<int, int, int, float, int>(), "heads"_a, "kv_heads"_a, "head_size"_a, "scale"_a,
            "window"_a);
   nb::class_<Weights>(m, "Weights")
-      .def(nb::init<Format, int, int, int, Pointer<const char>, Floats, Floats>(), "format"_a,
+      .def(nb::init<Format, int, int, int, Pointer<const char>, Floats, Floats>(), "form"_a,
            "outputs"_a, "inputs"_a, "groups"_a, "codes"_a, "scales"_a, "bias"_a);
   nb::class_<Experts>(m, "Experts")
       .def(nb::init<Weights, Weights, int, int, Activation, bool, Floats>(), "gate_up"_a, "down"_a,
@@ -94,7 +94,7 @@ NB_MODULE(_cuda, m) {
         "layer"_a, "cache"_a, "batch"_a, "first_sequence"_a, "first_head"_a, "most_keys"_a);
   m.def("attend", attend, "context"_a, "out"_a, "qkv"_a, "layer"_a, "cache"_a, "batch"_a,
         "tokens"_a);
-  m.def("embed", embed, "context"_a, "out"_a, "table"_a, "type"_a, "history"_a, "batch"_a,
+  m.def("embed", embed, "context"_a, "out"_a, "table"_a, "dtype"_a, "history"_a, "batch"_a,
         "scale"_a);
   m.def("dequantize", dequantize, "context"_a, "out"_a, "weights"_a, "first_output"_a);
   m.def("linear", linear, "context"_a, "out"_a, "x"_a, "weights"_a, "activation"_a);

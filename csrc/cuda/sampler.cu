@@ -8,7 +8,6 @@ constexpr int kThreads = kSelectThreads;
 constexpr int kMaxBiases = 1024;
 constexpr int kMaxTopLogprobs = 20;
 constexpr float kLn2 = 0.6931471806f;
-constexpr float kMassUnit = 0x1p40f;  // a mass of 1, in a sum that 2^24 tokens cannot overflow
 
 struct Settings {
   float temperature, top_p, min_p, presence, frequency, repetition;
@@ -91,7 +90,17 @@ DEVICE float gumbel(uint32_t hash) {
   return -logf(-log1pf(-uniform));
 }
 
-// Steps 5 and 6.
+// exp(z) in units of 2^-40, which 2^24 tokens cannot overflow. Masses are integers so that the
+// order of a shortlist, which varies from run to run, cannot change their sum.
+DEVICE uint64_t mass_of(float z) {
+  const uint32_t bits = __float_as_uint(expf(z));
+  const int halvings = min(127 - static_cast<int>(bits >> 23), 63);
+  return uint64_t{(bits & 0x7fffff) | 0x800000} << (40 - 23) >> halvings;
+}
+
+// Steps 5 and 6. The nucleus of top-p is never worked out. The best draw of all is taken, and if
+// the tokens above it hold too much mass, it and all below it are out, and the best of the rest is
+// taken. The first that stays is the best of the nucleus, and most often that is the first of all.
 DEVICE int choose(Candidates candidates, const Settings& settings, int position) {
   const Candidate own = candidates.own_best();
   const uint64_t best = over_block(rank_of(own.score, own.token), Max{});
@@ -104,54 +113,41 @@ DEVICE int choose(Candidates candidates, const Settings& settings, int position)
   }
   if (settings.temperature == 0) return index_of(best);
 
-  const float coldness = 1 / settings.temperature;
-  const auto z_of = [&](float score) {
-    return score == highest ? 0 : (score - highest) * coldness;
-  };
-  const auto mass_of = [&](float score) {
-    return static_cast<uint64_t>(expf(z_of(score)) * kMassUnit);
-  };
-  const auto each = [&](auto visit) { candidates.each(visit); };
   float cutoff = -INFINITY;
-  uint64_t mass = 0;
   if (settings.top_k > 0 && settings.top_k < candidates.size) {
     cutoff = floor_of_top(settings.top_k, own.score, highest);
     candidates.narrow(cutoff, [](float) {});
-    cutoff = find_cutoff(
-        each, [](float score) { return weigh_one(score); }, settings.top_k, cutoff, highest);
-    if (settings.top_p < 1) {
-      each([&](float score, int) { mass += score >= cutoff ? mass_of(score) : 0; });
-      mass = over_block(mass, Sum{});
-    }
-  } else if (settings.top_p < 1) {
-    // All tokens below this floor together hold less than 1 - top_p of even the threads' bests.
-    const float known = over_block(expf(z_of(own.score)), Sum{});
-    const float floor_z = logf((1 - settings.top_p) * known / candidates.size);
-    cutoff = highest + settings.temperature * fminf(floor_z, 0);
-    float total = 0;
-    candidates.narrow(cutoff, [&](float score) { total += expf(z_of(score)); });
-    mass = over_block(total, Sum{}) * kMassUnit;
-  }
-  if (settings.top_p < 1) {
-    const uint64_t limit = Max{}(uint64_t{1}, static_cast<uint64_t>(mass * double{settings.top_p}));
-    cutoff = find_cutoff(each, mass_of, limit, cutoff, highest);
+    cutoff =
+        find_cutoff([&](auto visit) { candidates.each(visit); }, settings.top_k, cutoff, highest);
   }
 
   const uint32_t inner = mix(settings.key_low + position),
                  outer = mix(settings.key_high ^ position);
   const auto hash_of = [&](int token) { return mix(mix(token ^ inner) + outer); };
-  const float lowest_z = logf(settings.min_p);
+  const float coldness = 1 / settings.temperature, lowest_z = logf(settings.min_p);
   // The likeliest token is always kept, so the winner must reach its draw. The noise is below
   // -log(u), which the hash's leading zeros bound: that spares most tokens the logarithms.
   const float to_beat = gumbel(hash_of(index_of(best)));
-  uint64_t winner = 0;
-  each([&](float score, int token) {
-    const float z = z_of(score);
-    const uint32_t hash = hash_of(token);
-    if (score < cutoff || z < lowest_z || z + (__clz(hash) + 2) * kLn2 < to_beat) return;
-    winner = Max{}(winner, rank_of(z + gumbel(hash), token));
-  });
-  return index_of(over_block(winner, Max{}));
+  const bool has_top_p = settings.top_p < 1;
+  int token = -1;
+  uint64_t all_mass = 0;
+  while (true) {
+    uint64_t winner = 0, mass = 0;
+    candidates.each([&](float score, int other) {
+      if (score < cutoff) return;
+      const float z = score == highest ? 0 : (score - highest) * coldness;
+      if (has_top_p) mass += mass_of(z);
+      const uint32_t hash = hash_of(other);
+      if (z < lowest_z || z + (__clz(hash) + 2) * kLn2 < to_beat) return;
+      winner = Max{}(winner, rank_of(z + gumbel(hash), other));
+    });
+    if (has_top_p) mass = over_block(mass, Sum{});
+    if (token < 0) all_mass = mass;
+    if (token >= 0 && mass < all_mass * double{settings.top_p}) return token;
+    token = index_of(over_block(winner, Max{}));
+    if (!has_top_p || candidates.scores[token] == highest) return token;
+    cutoff = nextafterf(candidates.scores[token], INFINITY);
+  }
 }
 
 // Step 7.

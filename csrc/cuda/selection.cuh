@@ -10,7 +10,7 @@
 namespace appliance {
 
 constexpr int kSelectThreads = 512;
-constexpr int kShortlistSize = 6000;
+constexpr int kShortlistSize = 4096;
 
 struct alignas(8) Candidate {
   float score;
@@ -96,21 +96,19 @@ struct Candidates {
   }
 };
 
-// The highest score such that it and all above it weigh `limit` or more, else minus infinity.
-// `each` visits a thread's scores. Weights are integers, so that the order of a shortlist, which
-// varies from run to run, cannot change a sum. The search halves the range of keys 32 times at
-// most.
-template <class Each, class Weigh>
-DEVICE float find_cutoff(Each each, Weigh weigh, uint64_t limit, float lowest, float highest) {
+// A score that the k highest reach and no lower one does, between `lowest` and `highest`. `each`
+// visits a thread's scores. The search halves the range of their keys, so 32 times at most.
+template <class Each>
+DEVICE float find_cutoff(Each each, int k, float lowest, float highest) {
   uint32_t low = key_of(lowest), high = key_of(highest);
   while (low < high) {
     const uint32_t middle = high - (high - low) / 2;
     const float cutoff = score_of_key(middle);
-    uint64_t weight = 0;
-    each([&](float score, int) { weight += score >= cutoff ? weigh(score) : 0; });
-    weight = over_block(weight, Sum{});
-    if (weight == limit) return cutoff;
-    if (weight > limit) {
+    float count = 0;  // exact up to 2^24
+    each([&](float score, int) { count += score >= cutoff; });
+    count = over_block(count, Sum{});
+    if (count == k) return cutoff;
+    if (count > k) {
       low = middle;
     } else {
       high = middle - 1;
@@ -119,13 +117,10 @@ DEVICE float find_cutoff(Each each, Weigh weigh, uint64_t limit, float lowest, f
   return score_of_key(low);
 }
 
-DEVICE uint64_t weigh_one(float) { return 1; }
-
 // A score that the k highest of the row reach, given each thread's best.
 DEVICE float floor_of_top(int k, float own_best, float highest) {
   if (k > kSelectThreads) return -INFINITY;
-  return find_cutoff([&](auto visit) { visit(own_best, 0); },
-                     [](float score) { return weigh_one(score); }, k, -INFINITY, highest);
+  return find_cutoff([&](auto visit) { visit(own_best, 0); }, k, -INFINITY, highest);
 }
 
 }  // namespace appliance

@@ -4,6 +4,7 @@ import fcntl
 import functools
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import nanobind
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "build" / f"emulator-{sys.implementation.cache_tag}"
+LACKS_NVCC = not shutil.which("nvcc") and not os.environ.get("CI")  # in CI that is a failure
 
 
 def run_tool(*command):
@@ -21,6 +23,15 @@ def run_tool(*command):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
+
+
+def in_python(*arguments, **environment):
+    command = [sys.executable, *arguments]
+    done = subprocess.run(
+        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-5000:]
+    return done.stdout
 
 
 def build(variant):

@@ -2,15 +2,12 @@
 
 import contextlib
 import gc
-import os
 
 import pytest
 import torch
 
 from appliance.worker.cuda_device import open_cuda
-from tests.cuda.double import EmulatedGpu
-
-ON_REAL_GPU = os.environ.get("APPLIANCE_TEST_GPU") == "1"
+from tests.cuda.double import ON_REAL_GPU, EmulatedGpu
 
 
 @pytest.fixture

@@ -8,8 +8,10 @@ import contextlib
 import functools
 import importlib.machinery
 import inspect
+import os
 import random
 import sys
+import time
 import types
 from collections import Counter, deque
 from pathlib import Path
@@ -21,6 +23,7 @@ import appliance.ops
 from tests.cuda.build import emulated_kernels
 from tests.cuda.memory import CudaError, DeviceMemory
 
+ON_REAL_GPU = os.environ.get("APPLIANCE_TEST_GPU") == "1"
 ROLES = ("compute", "to_host", "from_host")  # in the order in which a device makes its streams
 POLLS_UNTIL_DONE = 4
 
@@ -54,11 +57,17 @@ class Stream:
 
 
 class Event:
-    def __init__(self, gpu):
-        self._gpu, self._mark, self._polls = gpu, None, 0
+    def __init__(self, gpu, enable_timing=False):
+        self._gpu, self._mark, self._polls, self._timed = gpu, None, 0, enable_timing
 
-    def record(self, stream):
+    def record(self, stream=None):
+        stream = stream or self._gpu.current
+        if self._timed:
+            self._gpu.enqueue(stream, lambda: setattr(self, "reached", time.perf_counter()))
         self._mark = stream.mark()
+
+    def elapsed_time(self, later):
+        return 1000 * (later.reached - self.reached)
 
     def wait(self, stream):
         if self._gpu.reach_wait(stream.role):
@@ -107,7 +116,7 @@ class EmulatedGpu(contextlib.ExitStack):
         seed=2,
         multiprocessors=4,
         memory_bytes=1 << 30,
-        workspace_bytes=8 << 20,
+        workspace_bytes=2 << 20,
         skipped_wait=None,
     ):
         """`paces` go with ROLES, and may also be "random". `seed` orders the kernels' threads."""
@@ -120,27 +129,35 @@ class EmulatedGpu(contextlib.ExitStack):
         self.pinned = {}
         self.memory = DeviceMemory(self, memory_bytes)
         self.controls = emulated_kernels().controls()
-        self.properties = types.SimpleNamespace(
+        properties = types.SimpleNamespace(
             name="Emulated GPU", major=8, minor=6, multi_processor_count=multiprocessors
+        )
+        self.cuda = types.SimpleNamespace(  # all of torch.cuda that appliance may use
+            Stream=self._new_stream,
+            Event=functools.partial(Event, self),
+            CUDAGraph=functools.partial(Graph, self),
+            set_stream=functools.partial(setattr, self, "current"),
+            set_device=lambda index: None,
+            is_available=lambda: True,
+            get_device_properties=lambda index: properties,
+            synchronize=self.synchronize,
+            empty_cache=self.memory.free_unused,
+            mem_get_info=lambda device: self.memory.free_and_total(),
         )
         self._paces, self._seed, self._random = paces, seed, random.Random(seed)
         self._workspace_bytes, self._skipped_wait = workspace_bytes, skipped_wait
 
     def __enter__(self):
         super().__enter__()
-        self.controls.order = self._seed
+        self.controls.order, self.controls.skipped_wait = self._seed, ""
         self.enter_context(mock.patch.object(_native_module(), "gpu", self))
+        # Only these modules see the double, so that transformers, say, is not misled.
+        seen = types.ModuleType("torch")
+        seen.cuda, seen.__getattr__ = self.cuda, functools.partial(getattr, torch)
         for name, value in {
-            "torch.cuda.Stream": self._new_stream,
-            "torch.cuda.Event": functools.partial(Event, self),
-            "torch.cuda.CUDAGraph": functools.partial(Graph, self),
-            "torch.cuda.set_stream": functools.partial(setattr, self, "current"),
-            "torch.cuda.set_device": lambda index: None,
-            "torch.cuda.is_available": lambda: True,
-            "torch.cuda.get_device_properties": lambda index: self.properties,
-            "torch.cuda.synchronize": self.synchronize,
-            "torch.cuda.empty_cache": self.memory.free_unused,
-            "torch.cuda.mem_get_info": lambda device: self.memory.free_and_total(),
+            "appliance.worker.cuda_device.device.torch": seen,
+            "appliance.worker.cuda_device.discovery.torch": seen,
+            "appliance.worker.cuda_device.pinned.torch": seen,
             "torch.backends.cuda.is_built": lambda: True,
             "torch.backends.cuda.is_flash_attention_available": lambda: True,
             "appliance.worker.cuda_device.discovery._count_gpus": lambda: 1,

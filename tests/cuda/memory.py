@@ -1,4 +1,4 @@
-"""Device tensors for the emulated GPU: host memory that is marked, and that torch may not just touch.
+"""Device tensors for the emulated GPU: marked host memory, which torch may not just touch.
 
 An operation that writes into one is enqueued on the current stream. One that mixes the two kinds
 fails as it would on a GPU, and one that shows the host a value first waits for the stream.

@@ -1,4 +1,4 @@
-"""Attention for long prompt chunks: gather their keys and values, then call torch's flash attention.
+"""Attention for long prompt chunks: gathers their keys and values for torch's flash attention.
 
 Its paged form needs blocks of 256 tokens, and torch 2.11 lacks it.
 """

@@ -14,7 +14,7 @@ from appliance.worker.device import Device
 
 _HEAD_SIZES = (64, 128, 256, 512)
 _MAX_HIDDEN_SIZE = 16_384
-_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+_SYSTEM = Path("/")
 _OR_CPU = 'or set engine.device = "cpu"'
 
 
@@ -79,20 +79,24 @@ def require_supported(spec: ModelSpec, dtype: torch.dtype) -> None:
 
 def _count_gpus() -> int:
     """Asks the driver itself, since a CPU-only torch knows of no GPU."""
+    has_node = any(_SYSTEM.glob("dev/nvidia[0-9]*"))
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        problem = "libcuda.so.1 is missing"
+        problem, is_there = "libcuda.so.1 is missing", has_node
     else:
         count = ctypes.c_int(0)
         status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-        if status in (0, _NO_DEVICE):
+        if status == 0:
             return count.value
-        problem = f"the driver fails with CUDA error {status}"
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if not hidden and any(Path("/dev").glob("nvidia[0-9]*")):
+        problem, is_there = f"the driver fails with CUDA error {status}", has_node
+        # After a boot the first program to use the GPU makes these, which a confined one cannot.
+        if not (has_node and (_SYSTEM / "dev/nvidia-uvm").exists()):
+            problem = "its files in /dev are missing (`nvidia-modprobe -u -c 0` makes them)"
+            is_there = any(_SYSTEM.glob("proc/driver/nvidia/gpus/*"))
+    if is_there and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
         raise ConfigError(
-            f"there is a GPU, but {problem}: check nvidia-smi, the container's GPU access and "
-            f"engine.sandbox, {_OR_CPU}"
+            f"there is a GPU, but {problem}: check nvidia-smi, CUDA_VISIBLE_DEVICES, the "
+            f"container's GPU access and engine.sandbox, {_OR_CPU}"
         )
     return 0

@@ -50,8 +50,9 @@ class PinnedMemory:
         self._buffers: list[_Buffer] = []
         self._pinners: list[threading.Thread] = []
         self._closing = threading.Event()
-        held = self._buffers, self._pinners, self._closing, torch.cuda.synchronize
-        weakref.finalize(self, _release, *held).atexit = False
+        # At exit too: Python would end a pinner in the middle of native code, which aborts.
+        stop = weakref.finalize(self, _stop, self._pinners, self._closing)
+        weakref.finalize(self, _release, self._buffers, stop, torch.cuda.synchronize).atexit = False
 
     def allocate(self, size_bytes: int) -> Tensor:
         if size_bytes == 0:
@@ -96,16 +97,17 @@ def _pin_all(buffer: _Buffer, device_index: int, closing: threading.Event) -> No
         log.error("cannot pin the host cache: lower cache.host_mib", extra={"error": str(error)})
 
 
-def _release(
-    buffers: list[_Buffer],
-    pinners: list[threading.Thread],
-    closing: threading.Event,
-    wait_for_copies: Callable[[], None],
-) -> None:
+def _stop(pinners: list[threading.Thread], closing: threading.Event) -> None:
     closing.set()
     for pinner in pinners:
         if pinner is not threading.current_thread():
             pinner.join()
+
+
+def _release(
+    buffers: list[_Buffer], stop: Callable[[], None], wait_for_copies: Callable[[], None]
+) -> None:
+    stop()
     wait_for_copies()
     for buffer in buffers:
         for piece in buffer.pinned:

@@ -14,8 +14,8 @@ from appliance.worker.device import Device
 from appliance.worker.selftest.checks import Check, checks_for
 from appliance.worker.selftest.inputs import Inputs
 
-# Of an error, over the result's root mean square plus the value's own size. Rounding to 16 or 8 bits
-# stays well below it, and a wrong kernel is off by about 1.
+# Of an error, over the result's root mean square plus the value's own size. Rounding to 16 or 8
+# bits stays well below it, and a wrong kernel is off by about 1.
 TOLERANCE = 0.05
 
 log = logging.getLogger(__name__)

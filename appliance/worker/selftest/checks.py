@@ -19,6 +19,7 @@ Heads = tuple[int, int, int]  # query heads, KV heads, head size
 
 CONTEXT = 200  # long enough to be split
 WINDOW = 40
+MOST_EXPERTS = 40  # more than a warp has lanes
 
 
 def checks_for(spec: ModelSpec, *, everything: bool) -> dict[str, Check]:
@@ -30,7 +31,9 @@ def checks_for(spec: ModelSpec, *, everything: bool) -> dict[str, Check]:
         if isinstance(body, AttentionSpec)
     }
     delta_nets = {(b.key_size, b.value_size) for b in bodies if isinstance(b, DeltaNetSpec)}
-    experts = {part.count for part in parts(spec) if isinstance(part, ExpertsSpec)}
+    experts = {
+        min(part.count, MOST_EXPERTS) for part in parts(spec) if isinstance(part, ExpertsSpec)
+    }
     if everything:
         attentions |= {((6, 2, size), w) for size in (64, 128, 256, 512) for w in (0, WINDOW)}
         delta_nets.add((128, 128))

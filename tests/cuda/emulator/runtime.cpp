@@ -7,8 +7,7 @@
 #include <cstring>
 #include <utility>
 
-#include "api.h"
-#include "machine.h"
+#include "simt.h"
 
 namespace appliance {
 
@@ -20,6 +19,19 @@ void unpin(Pointer<void>) {}
 void copy(uintptr_t stream, Pointer<void> target, Pointer<const void> source, size_t size_bytes) {
   emulator::controls.submitted.push_back(
       {"copy", stream, {}, 0, 0, [=] { std::memcpy(target, source, size_bytes); }});
+}
+
+// Lets a test see that the count of bank conflicts can fail.
+bool strided_read_conflicts(int stride) {
+  using Cells = int[32 * 33];
+  auto& controls = emulator::controls;
+  controls.finds_conflicts = true;
+  controls.conflicts.clear();
+  emulator::run({"strided_read", 0, {}, 32, sizeof(Cells), [=] {
+                   load_shared(shared_memory<Cells>()[threadIdx.x * stride]);
+                 }});
+  controls.finds_conflicts = false;
+  return !controls.conflicts.empty();
 }
 
 }  // namespace appliance
@@ -41,5 +53,6 @@ void extend_module(nanobind::module_& module) {
       .def_rw("conflicts", &Controls::conflicts);
   module.def("controls", [] { return &emulator::controls; }, nanobind::rv_policy::reference);
   module.def("take_launches", [] { return std::exchange(emulator::controls.submitted, {}); });
+  module.def("strided_read_conflicts", appliance::strided_read_conflicts);
   nanobind::set_leak_warnings(false);
 }

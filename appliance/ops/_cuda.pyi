@@ -1,0 +1,194 @@
+"""The CUDA kernels: see csrc/cuda/api.h. `python -m nanobind.stubgen` writes the rest."""
+
+import enum
+
+WORKSPACE_BYTES_PER_MULTIPROCESSOR: int
+COUNTERS_PER_MULTIPROCESSOR: int
+
+class Type(enum.Enum):
+    bfloat16 = 0
+    float16 = 1
+    float32 = 2
+    int32 = 3
+
+class Format(enum.Enum):
+    dense = 0
+    int8 = 1
+    int4 = 2
+    fp8 = 3
+
+class Activation(enum.Enum):
+    none = 0
+    silu = 1
+    gelu_tanh = 2
+    sigmoid = 3
+
+class Context:
+    def __init__(
+        self, stream: int, multiprocessors: int, workspace: int, workspace_bytes: int, counters: int
+    ) -> None: ...
+
+class Matrix:
+    def __init__(
+        self, data: int, dtype: Type, rows: int, width: int, stride_bytes: int
+    ) -> None: ...
+
+class Norm:
+    def __init__(self, weight: int, eps: float) -> None: ...
+
+class Batch:
+    def __init__(
+        self, sequences: int, rows: int, offsets: int, lengths: int, token_rows: int, positions: int
+    ) -> None: ...
+
+class Cache:
+    def __init__(self, blocks: int, block_stride_bytes: int, table: Matrix) -> None: ...
+
+class Attention:
+    def __init__(
+        self, heads: int, kv_heads: int, head_size: int, scale: float, window: int
+    ) -> None: ...
+
+class Weights:
+    def __init__(
+        self,
+        form: Format,
+        outputs: int,
+        inputs: int,
+        groups: int,
+        codes: int,
+        scales: int,
+        bias: int,
+    ) -> None: ...
+
+class Experts:
+    def __init__(
+        self,
+        gate_up: Weights,
+        down: Weights,
+        count: int,
+        chosen: int,
+        activation: Activation,
+        normalize: bool,
+        scales: int,
+    ) -> None: ...
+
+class DeltaNet:
+    def __init__(
+        self,
+        key_heads: int,
+        value_heads: int,
+        key_size: int,
+        value_size: int,
+        taps: Matrix,
+        decay: int,
+        decay_bias: int,
+        norm: Norm,
+    ) -> None: ...
+
+class Draws:
+    def __init__(
+        self,
+        rows: int,
+        positions: int,
+        mask_rows: int,
+        masks: Matrix,
+        results: Matrix,
+        scratch: Matrix,
+    ) -> None: ...
+
+def use_device(index: int) -> None: ...
+def pin(host: int, size_bytes: int) -> None: ...
+def unpin(host: int) -> None: ...
+def copy(stream: int, target: int, source: int, size_bytes: int) -> None: ...
+def add_norm(
+    context: Context,
+    out: Matrix,
+    residual: Matrix,
+    delta: Matrix,
+    norm: Norm,
+    delta_norm: Norm,
+    scale: float,
+) -> None: ...
+def gate(
+    context: Context, out: Matrix, x: Matrix, gates: Matrix, activation: Activation
+) -> None: ...
+def gate_interleaved(context: Context, out: Matrix, x: Matrix, activation: Activation) -> None: ...
+def soft_cap(context: Context, logits: Matrix, cap: float) -> None: ...
+def take(context: Context, out: Matrix, x: Matrix, index: int) -> None: ...
+def take_columns(context: Context, out: Matrix, x: Matrix, index: int) -> None: ...
+def put(context: Context, target: int, index: int, values: int, count: int) -> None: ...
+def rope_store(
+    context: Context,
+    qkv: Matrix,
+    layer: Attention,
+    rope: Matrix,
+    q_norm: Norm,
+    k_norm: Norm,
+    v_norm: Norm,
+    stores: bool,
+    cache: Cache,
+    batch: Batch,
+) -> None: ...
+def gather(
+    context: Context,
+    keys: Matrix,
+    values: Matrix,
+    query_offsets: int,
+    key_offsets: int,
+    layer: Attention,
+    cache: Cache,
+    batch: Batch,
+    first_sequence: int,
+    first_head: int,
+    most_keys: int,
+) -> None: ...
+def attend(
+    context: Context,
+    out: Matrix,
+    qkv: Matrix,
+    layer: Attention,
+    cache: Cache,
+    batch: Batch,
+    tokens: int,
+) -> None: ...
+def embed(
+    context: Context,
+    out: Matrix,
+    table: Weights,
+    dtype: Type,
+    history: Matrix,
+    batch: Batch,
+    scale: float,
+) -> None: ...
+def dequantize(context: Context, out: Matrix, weights: Weights, first_output: int) -> None: ...
+def linear(
+    context: Context, out: Matrix, x: Matrix, weights: Weights, activation: Activation
+) -> None: ...
+def experts_scratch_bytes(layer: Experts, tokens: int) -> int: ...
+def mix_experts(
+    context: Context,
+    out: Matrix,
+    x: Matrix,
+    scores: Matrix,
+    layer: Experts,
+    shared: Matrix,
+    batch: Batch,
+    scratch: int,
+    scratch_bytes: int,
+) -> None: ...
+def delta_net_scratch_bytes(layer: DeltaNet, tokens: int) -> int: ...
+def delta_net(
+    context: Context,
+    out: Matrix,
+    x: Matrix,
+    gates: Matrix,
+    layer: DeltaNet,
+    cache: Cache,
+    batch: Batch,
+    scratch: int,
+    scratch_bytes: int,
+) -> None: ...
+def sample(
+    context: Context, logits: Matrix, history: Matrix, settings: Matrix, draws: Draws
+) -> None: ...

@@ -1,0 +1,168 @@
+"""Operator cases for the paths that only the CUDA kernels have. See tests/ops/cases.py."""
+
+from functools import partial
+
+import torch
+
+from appliance.layout import BLOCK_TOKENS, blocks_for
+from appliance.ops.interface import Attention, LayerCache, Quantized
+from appliance.ops.sampling import Draws, Result, Setting
+from tests.ops.cases import FORMS, delta_net, experts_layer, row_settings
+
+
+def attention(b, chunks, heads, window=0, padding=0, first_block=0):
+    """`chunks` are (start, count), by row. Blocks before `first_block` stay untouched."""
+    layer = Attention(*heads, heads[2] ** -0.5, window)
+    chunks = [(row, start, count) for row, (start, count) in enumerate(chunks)]
+    entries = blocks_for(max(start + count for _, start, count in chunks))
+    needed = [blocks_for(start + count) for _, start, count in chunks]
+    blocks = torch.randperm(sum(needed), generator=b.generator).split(needed)
+    table = torch.full((len(chunks), entries), -(2**30))  # reading through these faults
+    for row, own in enumerate(blocks):
+        table[row, : len(own)] = own + first_block
+    block_bytes = 4 * layer.kv_heads * BLOCK_TOKENS * layer.head_size
+    pool = torch.empty(
+        first_block + sum(needed), block_bytes, dtype=torch.uint8, device=b.ops.device
+    )
+    pool[first_block:].fill_(0xFF)
+    cache, width = LayerCache(pool, b.put(table)), layer.heads * layer.head_size
+    qkv_width = width + 2 * layer.kv_heads * layer.head_size
+
+    past = b.batch([(row, 0, start) for row, start, _ in chunks if start])
+    b.ops.rope_store(b.input(len(past.positions), qkv_width), layer, cache, past)
+    for row, start, _ in chunks if window else ():
+        cache.table[row, : max(0, start - window + 1) // BLOCK_TOKENS].fill_(-(2**30))
+    batch = b.batch(chunks, padding)
+    qkv, out = b.input(len(batch.positions), qkv_width), b.output(len(batch.positions), width)
+    b.ops.rope_store(qkv, layer, cache, batch)
+    b.ops.attend(out, qkv, layer, cache, batch)
+    return {"attended": out}
+
+
+def linear(b, form, tokens, outputs, inputs, gated=False, dtype=None):
+    weight = b.ops.pack(*b.matrices(1, outputs, inputs, form), b.normal(outputs), gated=gated)
+    results = {}
+    for turn in ("first", "second"):  # split products must leave their counters at zero
+        x, out = b.input(tokens, inputs), b.output(tokens, outputs // (1 + gated), dtype)
+        if gated:
+            b.ops.gated_linear(out, x, weight, "silu", b.output(tokens, outputs))
+        else:
+            b.ops.linear(out, x, weight)
+        results[turn] = out
+    return results
+
+
+def every_code(b, form):
+    """Through the identity, so that each result is one weight. As integers: they must be equal."""
+    codes = torch.arange(256, dtype=torch.uint8).view(8, 32).repeat(2, 1)
+    zeros = torch.arange(16, dtype=torch.uint8).view(16, 1) if form == "int4" else None
+    codes = {
+        "int8": codes.view(torch.int8).clamp(min=-127),
+        "int4": codes % 16,
+        "fp8": codes.masked_fill(codes % 128 == 127, 0).view(torch.float8_e4m3fn),
+    }[form]
+    weight = b.ops.pack(Quantized(form, codes, torch.ones(16, 1), zeros))
+    out = b.output(32, 16, torch.float32)
+    b.ops.linear(out, b.put(torch.eye(32), b.ops.dtype), weight)
+    return {"weights": (out.cpu() * 512).round().long()}
+
+
+def crowded_experts(b):
+    """Several wide tiles for one expert, none for others, and split products."""
+    batch = b.batch([(0, 0, 150)], padding=3)
+    layer = experts_layer(b, "int4_zeros", 6, 512)
+    scores, out = b.input(153, 6, torch.float32), b.output(153, 512)
+    scores[:, 4] += 9
+    scores[:, 2] -= 9
+    b.ops.mix_experts(out, b.input(153, 512), scores, layer, None, batch, b.scratch(layer, 153))
+    return {"out": out}
+
+
+def sample(b, vocabulary, spread, changes):
+    """A draw for each of `changes` to random settings."""
+    count = len(changes)
+    settings = torch.stack([row_settings(b, vocabulary) for _ in changes])
+    settings[:, Setting.PROMPT_LENGTH] = 600
+    for words, change in zip(settings, changes, strict=True):
+        for setting, value in change.items():
+            (words.view(torch.float32) if setting <= Setting.REPETITION else words)[setting] = value
+        if change.get(Setting.BIAS_COUNT):
+            biased = torch.randperm(vocabulary, generator=b.generator)[:1024]
+            words[Setting.BIASES :: 2] = biased
+            words.view(torch.float32)[Setting.BIASES + 1 :: 2] = 5 * b.normal(1024)
+    logits = b.normal(count, vocabulary) * spread
+    history = b.put(logits.topk(700).indices.repeat(1, 2))  # the likeliest tokens are penalized
+    draws = Draws(
+        rows=b.put(range(count)),
+        positions=b.put([1300] * count),
+        mask_rows=b.put([-1] * count),
+        masks=b.put(torch.zeros(1, -(-vocabulary // 32))),
+        results=b.put(torch.zeros(count, Result.WORDS)),
+        scratch=b.output(count, vocabulary, torch.float32),
+    )
+    b.ops.sample(b.put(logits, torch.float32), history, b.put(settings), draws)
+    return {
+        "tokens": draws.results[:, Result.TOKEN],
+        "top tokens": draws.results[:, Result.TOP_TOKENS : Result.TOP_LOGPROBS],
+        "top logprobs": draws.results.view(torch.float32)[:, Result.TOP_LOGPROBS :],
+    }
+
+
+def _warm(top_k, top_p, **more):
+    plain = {Setting.TEMPERATURE: 1, Setting.MIN_P: 0, Setting.TOP_K: top_k, Setting.TOP_P: top_p}
+    return plain | {Setting[name.upper()]: value for name, value in more.items()}
+
+
+_FILTERS = [_warm(0, 1), _warm(20, 0.95, logprobs=20), _warm(0, 0.9), _warm(9000, 0.5)]
+_FILTERS += [_warm(0, 0.01), _warm(0, 0.3, min_p=0.1)]
+_PENALTIES = [
+    _warm(5, 1, temperature=temperature, repetition=3, frequency=1, bias_count=biases)
+    for temperature in (0, 1)
+    for biases in (0, 1024)
+]
+_UNEVEN = [(n * 7 % 50, 1) for n in range(36)] + [(3000, 1), (15, 1), (700, 1)]
+
+CUDA_CASES = {
+    "attention-uneven": partial(attention, chunks=_UNEVEN, heads=(4, 1, 64), padding=3),
+    "attention-split-drafts": partial(attention, chunks=[(900, 2), (500, 7)], heads=(10, 2, 128)),
+    "attention-split-window": partial(
+        attention, chunks=[(700, 1), (290, 40)], heads=(1, 1, 256), window=300
+    ),
+    "attention-wide-group": partial(attention, chunks=[(300, 1), (5, 2)], heads=(20, 1, 64)),
+    "attention-prompt-512": partial(attention, chunks=[(200, 1), (150, 66)], heads=(2, 1, 512)),
+    "attention-flash-window": partial(
+        attention, chunks=[(9, 1), (0, 64), (100, 70)], heads=(4, 2, 64), window=33
+    ),
+    # With the smallest workspace: two runs, one head at a time, and too long for that.
+    "attention-flash-runs": partial(
+        attention, chunks=[(0, 64), (600, 64), (700, 65)], heads=(2, 2, 256)
+    ),
+    "attention-flash-heads": partial(attention, chunks=[(1500, 64)], heads=(4, 2, 256)),
+    "attention-flash-refused": partial(attention, chunks=[(2100, 64), (0, 65)], heads=(1, 1, 256)),
+    **{f"every_code-{form}": partial(every_code, form=form) for form in ("int8", "int4", "fp8")},
+    **{
+        f"linear-{path}-{form}": partial(linear, form=form, **shape)
+        for form in FORMS[1::2] + FORMS[4:]
+        for path, shape in {
+            "split": {"tokens": 11, "outputs": 160, "inputs": 1664},
+            "wide-split": {"tokens": 67, "outputs": 64, "inputs": 1024, "gated": True},
+            "widened": {"tokens": 257, "outputs": 64, "inputs": 96, "gated": True},
+        }.items()
+    },
+    "linear-widened-in-slices": partial(
+        linear, form="int8", tokens=257, outputs=1101, inputs=1024, dtype=torch.float32
+    ),
+    "mix_experts-crowded": crowded_experts,
+    **{
+        f"delta_net-{key}-{value}": partial(delta_net, shape="drafts", sizes=(key, value))
+        for key, value in ((32, 32), (96, 160), (256, 64))
+    },
+    "sample-peaked": partial(sample, vocabulary=262_144, spread=4, changes=_FILTERS),
+    "sample-flat": partial(sample, vocabulary=50_257, spread=0.1, changes=_FILTERS),
+    "sample-level": partial(sample, vocabulary=7001, spread=0, changes=_FILTERS),
+    "sample-penalties": partial(sample, vocabulary=3001, spread=3, changes=_PENALTIES),
+}
+# Over 2**31 values and 2**32 bytes from the pool's start.
+far_blocks = partial(
+    attention, chunks=[(40, 1), (20, 64)], heads=(2, 2, 64), first_block=2**32 // 8192 + 1
+)

@@ -1,0 +1,162 @@
+"""Builds, tests, sanitizes and benchmarks the CUDA path on a real GPU, offline, in ten minutes.
+
+    python -m tests.cuda.gpu_check [--dry-run] [--wheels FOLDER] [STEP ...]
+
+It runs from the checkout, and needs nvcc and torch but not the web stack. Only a failed build
+stops it early. Each step's whole output is kept under build/gpu-check.
+"""
+
+import argparse
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+PYTHON = sys.executable
+NEEDED = ("torch", "transformers", "numpy", "msgspec", "psutil", "pytest", "nanobind")
+SECONDS = {"build": 110, "tests": 170, "sanitize": 110, "benchmark": 190}
+PYTEST = (PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-W", "default")
+SANITIZERS = ("memcheck", "racecheck", "synccheck")
+
+
+class Check:
+    def __init__(self, options):
+        self.dry_run, self.folder = options.dry_run, options.folder.resolve()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.search_path = [str(ROOT)]
+        if options.wheels:
+            self.search_path.append(self._install(sorted(options.wheels.glob("*.whl"))))
+        self.search_path += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        tools = [str(Path(PYTHON).parent), os.environ["PATH"], "/usr/local/cuda/bin"]
+        self.environment = os.environ | {
+            "PATH": os.pathsep.join(tools),
+            "PYTHONPATH": os.pathsep.join(self.search_path),
+            "PYTHONUNBUFFERED": "1",
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+            "HF_HUB_OFFLINE": "1",
+            "TORCH_DISABLE_NATIVE_JIT": "1",
+            "APPLIANCE_TEST_GPU": "0" if self.dry_run else "1",
+        }
+        self.deadline = 0.0
+
+    def missing(self):
+        path = self.search_path + sys.path
+        modules = [name for name in NEEDED if PathFinder.find_spec(name, path) is None]
+        tools = ["cmake", "ninja", self.environment.get("CUDACXX") or "nvcc"]
+        return modules + [tool for tool in tools if not self._find(tool)]
+
+    def build(self):
+        folder = self.folder / "native"
+        configure = [
+            *("cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release"),
+            *("-DAPPLIANCE_CUDA=ON", "-DAPPLIANCE_CPU_MODULES=none"),
+            f"-DCMAKE_CUDA_ARCHITECTURES={'86' if self.dry_run else 'native'}",
+            "-DCMAKE_CUDA_FLAGS=-lineinfo",
+            f"-DCMAKE_INSTALL_PREFIX={ROOT}",
+            f"-DPython_EXECUTABLE={PYTHON}",
+        ]
+        # Its dry run would stop at the check of the source folders for new files.
+        install = ["ninja", "-C", folder, *["-t", "commands"] * self.dry_run, "install"]
+        return self._run(configure=configure) and self._run(build=install)
+
+    def tests(self):
+        some = ["-k", "add_norm"] if self.dry_run else []
+        return self._run(tests=[*PYTEST, *some, "tests/cuda"])
+
+    def sanitize(self):
+        cases = "test_equals_the_reference" + " and add_norm" * self.dry_run
+        tests = [*PYTEST, "-x", "tests/cuda/test_operators.py", "-k", f"({cases}) and not -1]"]
+        if self.dry_run:
+            return self._run(sanitize=tests)
+        if not self._find("compute-sanitizer"):
+            print("compute-sanitizer is missing: it comes with the CUDA toolkit.")
+            return False
+        # Without torch's cache every tensor is an allocation of its own, with bounds to check.
+        sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer"]
+        sanitizer += ["--error-exitcode", "1", "--report-api-errors", "no"]
+        sanitizer += ["--kernel-name", "kns=appliance"]
+        return self._run(**{tool: [*sanitizer, "--tool", tool, *tests] for tool in SANITIZERS})
+
+    def benchmark(self):
+        command = [PYTHON, "-m", "benchmarks.gpu", *["--dry-run"] * self.dry_run]
+        return self._run(shown_lines=80, benchmark=command)
+
+    def _install(self, wheels):
+        site = self.folder / "site"
+        pip = [PYTHON, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--upgrade"]
+        subprocess.run([*pip, f"--target={site}", *wheels], check=True)
+        return str(site)
+
+    def _find(self, tool):
+        return shutil.which(tool, path=self.environment["PATH"])
+
+    def _run(self, shown_lines=1, **commands):
+        """Side by side, each into its own log, until the step's deadline."""
+        running = {}
+        for name, command in commands.items():
+            with (self.folder / f"{name}.log").open("w") as log:
+                running[name] = subprocess.Popen(
+                    command,
+                    cwd=ROOT,
+                    env=self.environment,
+                    stdout=log,
+                    stderr=subprocess.STDOUT,
+                    start_new_session=True,
+                )
+        try:
+            for name, process in running.items():
+                try:
+                    process.wait(None if self.dry_run else max(self.deadline - time.monotonic(), 0))
+                except subprocess.TimeoutExpired:
+                    print(f"{name} ran out of time.")
+                lines = (self.folder / f"{name}.log").read_text(errors="replace").splitlines()
+                for line in lines[-(shown_lines if process.returncode == 0 else 40) :]:
+                    print(f"  {line[:160]}")
+            return all(process.returncode == 0 for process in running.values())
+        finally:
+            for process in running.values():
+                if process.poll() is None:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
+                    process.wait()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("steps", nargs="*", metavar="STEP", help=f"of {', '.join(SECONDS)}")
+    parser.add_argument("--dry-run", action="store_true", help="a short form, on the emulator")
+    parser.add_argument("--wheels", type=Path, help="a folder with the packages that are missing")
+    parser.add_argument("--folder", type=Path, default=ROOT / "build" / "gpu-check")
+    options = parser.parse_args()
+    if unknown := set(options.steps) - set(SECONDS):
+        parser.error(f"there is no step {unknown.pop()}")
+    if options.wheels and not any(options.wheels.glob("*.whl")):
+        parser.error(f"there is no wheel in {options.wheels}")
+    check = Check(options)
+    if missing := check.missing():
+        sys.exit(f"Missing: {', '.join(missing)}. docs/cuda.md says how to bring them along.")
+
+    failed, check.deadline = [], time.monotonic()
+    for step in options.steps or SECONDS:
+        began = time.monotonic()
+        check.deadline += SECONDS[step]  # what a step leaves over goes to the next
+        print(f"== {step}", flush=True)
+        if not getattr(check, step)():
+            failed.append(step)
+        outcome = "FAILED" if step in failed else "passed"
+        print(f"== {step} {outcome} in {time.monotonic() - began:.0f} s", flush=True)
+        if "build" in failed:
+            break
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}. The logs are in {check.folder}.")
+    print("The dry run passed. Nothing ran on a GPU." if check.dry_run else "The GPU check passed.")
+
+
+if __name__ == "__main__":
+    main()

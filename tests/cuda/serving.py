@@ -1,0 +1,77 @@
+"""The real engine and runner on a CUDA device, with a cache so small that everything happens."""
+
+import itertools
+from collections import defaultdict
+
+import torch
+
+from appliance.engine.loop import Engine
+from appliance.engine.step import Capacity, Pool
+from appliance.model.decoder import Decoder
+from appliance.model.weights import load_weights
+from appliance.spec import load_spec
+from appliance.wire import Request, Sampling
+from appliance.worker.cuda_device import open_cuda
+from appliance.worker.runner import Runner
+
+CONTEXT, ROWS, STEP_TOKENS = 160, 4, 96
+BLOCKS = {"full": 11, "window": 16, "recurrent": 5}
+GREEDY = Sampling(temperature=0)
+
+
+def make_runner(folder, dtype=torch.float16, quantization="none", **options):
+    spec, device = load_spec(folder), open_cuda("cuda", dtype)
+    weights = load_weights(folder, spec, device.ops, dtype, quantization, lambda: None)
+    limits = {"max_tokens": STEP_TOKENS, "max_draws": 8, "max_context": CONTEXT}
+    decoder = Decoder(spec, weights, device.ops, **limits)
+    pools = tuple(Pool(kind, BLOCKS[kind.state], 48) for kind in spec.cache_kinds())
+    capacity = Capacity(pools, spec.vocab_size, CONTEXT, ROWS, STEP_TOKENS, limits["max_draws"])
+    return Runner(device, decoder, capacity, **options)
+
+
+class Client:
+    def __init__(self, engine):
+        self.engine, self.stats, self.decode_sizes = engine, None, set()
+        self.prompts, self.tokens, self.scores = {}, defaultdict(list), defaultdict(list)
+
+    @classmethod
+    def of(cls, runner, speculate=False):
+        clock = itertools.count(step=1e-4).__next__  # the scheduler sizes steps by their time
+        client = cls(Engine(runner, compile_grammar=None, speculate=speculate, clock=clock))
+        forward = runner.forward
+
+        def noting(step):
+            if set(step.counts) == {1}:
+                client.decode_sizes.add(len(step.rows))
+            forward(step)
+
+        runner.forward = noting
+        return client
+
+    def generate(self, prompts, max_tokens, sampling=GREEDY):
+        """All at once. Returns their ids."""
+        ids = range(len(self.prompts), len(self.prompts) + len(prompts))
+        for number, prompt in zip(ids, prompts, strict=True):
+            self.prompts[number] = prompt
+            self.engine.receive(Request(number, prompt, max_tokens, sampling, logprobs=2))
+        while self.engine.busy:
+            report = self.engine.turn()
+            self.stats = report.stats
+            for output in report.outputs:
+                assert output.error is None
+                self.tokens[output.sequence] += output.tokens
+                self.scores[output.sequence] += output.scores or []
+        assert [len(self.tokens[number]) for number in ids] == [max_tokens] * len(ids)
+        return ids
+
+    def errors(self, logprobs_of):
+        """For each token, how far its logprob and the best one's are from the reference's."""
+        errors = []
+        for number, prompt in self.prompts.items():
+            tokens = self.tokens[number]
+            expected = logprobs_of(prompt + tokens[:-1])[len(prompt) - 1 :]
+            for token, score, row in zip(tokens, self.scores[number], expected, strict=True):
+                errors.append(
+                    max(abs(score.logprob - row[token]), abs(score.top[0][1] - row.max()))
+                )
+        return torch.tensor(errors)

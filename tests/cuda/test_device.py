@@ -1,0 +1,173 @@
+"""Finding the GPU, pinned memory, graphs and the selftest."""
+
+import threading
+import types
+
+import pytest
+import torch
+
+from appliance.config import CacheConfig, EngineConfig, ModelConfig
+from appliance.errors import ConfigError
+from appliance.spec import load_spec
+from appliance.wire import Launch
+from appliance.worker import selftest
+from appliance.worker.cuda_device import cuda_available, discovery, open_cuda
+from tests.cuda.build import ROOT
+from tests.cuda.memory import CudaError
+
+
+@pytest.fixture
+def emulated(emulator):
+    with emulator() as gpu:
+        yield gpu
+
+
+@pytest.mark.parametrize(
+    ("broken", "value", "advice"),
+    [
+        (f"{discovery.__name__}.find_spec", None, "built without its CUDA kernels.*make run"),
+        ("torch.backends.cuda.is_built", False, "CPU-only build.*pip install"),
+        (f"{discovery.__name__}.torch.cuda.is_available", False, "newer NVIDIA driver"),
+        (f"{discovery.__name__}._count_gpus", 0, "no GPU is visible"),
+        (
+            f"{discovery.__name__}.torch.cuda.get_device_properties",
+            types.SimpleNamespace(name="T4", major=7, minor=5),
+            "T4 has compute capability 7.5",
+        ),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_says_how_to_mend_it(emulated, broken, value, advice):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ConfigError, match=advice):  # noqa: PT012
+        patch.setattr(broken, lambda *_: value)
+        open_cuda("cuda", torch.bfloat16)
+
+
+def test_a_second_gpu_must_exist(emulated):
+    with pytest.raises(ConfigError, match='"cuda:1", but only 1 GPU is visible'):
+        open_cuda("cuda:1", torch.bfloat16)
+
+
+LISTED = ["proc/driver/nvidia/gpus/0"]
+WORKING = [*LISTED, "dev/nvidia0", "dev/nvidia-uvm"]
+
+
+@pytest.mark.parametrize(
+    ("status", "files", "visible", "outcome"),
+    [
+        (0, WORKING, "0", True),
+        (100, WORKING, "", False),
+        (100, [], "0", False),
+        (None, LISTED, "0", False),  # a container that was given no GPU
+        (None, WORKING, "0", "libcuda.so.1 is missing"),
+        (304, WORKING, "0", "error 304.*engine.sandbox"),
+        (100, LISTED, "0", "nvidia-modprobe"),
+    ],
+)
+def test_auto_never_overlooks_a_gpu(monkeypatch, tmp_path, status, files, visible, outcome):
+    def count(pointer):
+        pointer._obj.value = 1
+        return 0
+
+    def load(name):
+        if status is None:
+            raise OSError(name)
+        return types.SimpleNamespace(cuInit=lambda flags: status, cuDeviceGetCount=count)
+
+    for name in files:
+        (tmp_path / name).mkdir(parents=True)
+    monkeypatch.setattr(discovery, "_SYSTEM", tmp_path)
+    monkeypatch.setattr(discovery.ctypes, "CDLL", load)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    if isinstance(outcome, bool):
+        assert cuda_available() is outcome
+    else:
+        with pytest.raises(ConfigError, match=outcome):
+            cuda_available()
+
+
+def test_copies_span_pieces_that_are_not_yet_pinned(gpu, device, monkeypatch):
+    from appliance.worker.cuda_device import pinned
+
+    go_on, pin_all = threading.Event(), pinned._pin_all
+    monkeypatch.setattr(pinned, "PIECE_BYTES", 1 << 16)
+    monkeypatch.setattr(pinned, "_pin_all", lambda *given: go_on.wait() and pin_all(*given))
+    size, part = 20 * 2**16 + 12_288, slice(300_000, 500_000)
+    host = device.host_buffer(size)
+    values = torch.randint(256, (200_000,), dtype=torch.uint8)
+    there, back = values.to(device.ops.device), device.device_buffer(200_000)
+    device.compute.copy(host[part], there)
+    device.compute.copy(back, host[part])
+    assert torch.equal(back.cpu(), values)
+    pinned_early = gpu and sum(gpu.pinned.values())
+    go_on.set()
+    for thread in threading.enumerate():
+        if thread.name == "pinner":
+            thread.join()
+    if gpu:
+        assert (pinned_early, sum(gpu.pinned.values())) == (5 << 16, size)
+
+
+def test_refuses_a_copy_from_memory_that_is_not_pinned(device):
+    with pytest.raises(ValueError, match="not part of a host buffer"):
+        device.compute.copy(device.device_buffer(64), torch.zeros(64, dtype=torch.uint8))
+
+
+def test_a_pool_that_does_not_fit_is_the_operators_error(device):
+    with pytest.raises(ConfigError, match=r"lower cache\.device_mib"):
+        device.device_buffer(device.free_bytes() + (1 << 30))
+
+
+def test_the_double_refuses_what_a_gpu_would(emulated):
+    device = open_cuda("cuda", torch.bfloat16)
+    x = torch.zeros(4, device=device.ops.device)
+    with pytest.raises(CudaError, match="mixes host and device"):
+        x.add_(torch.ones(4))
+    with pytest.raises(TypeError, match="numpy"):
+        x.numpy()
+    with pytest.raises(CudaError, match="waits for the device during a capture"):
+        device.capture(x.tolist)
+    with pytest.raises(CudaError, match="allocated during a capture"):
+        device.capture(lambda: torch.empty(1, device=x.device))
+
+
+def test_a_graph_runs_only_when_replayed(device):
+    x = torch.ones(1, 8, device=device.ops.device)
+    device.ops.clear(x)
+    replay = device.capture(lambda: device.ops.clear(x))
+    x.fill_(3)
+    assert x.tolist() == [[3] * 8]
+    replay()
+    assert x.tolist() == [[0] * 8]
+
+
+@pytest.mark.parametrize(
+    ("source", "kernel"), [("matmul.cu", "linear"), ("attention.cu", "attend")]
+)
+def test_the_selftest_at_start_names_a_broken_kernel(emulated, tiny_model, source, kernel):
+    lines = (ROOT / "csrc/cuda" / source).read_text().splitlines()
+    last_barrier = max(n for n, line in enumerate(lines, 1) if "__syncthreads" in line)
+    emulated.controls.skipped_wait = f"{source}:{last_barrier}"
+    with pytest.raises(selftest.SelftestError, match=f"{kernel} .* differs from the reference"):
+        selftest.quick(open_cuda("cuda", torch.bfloat16), load_spec(tiny_model))
+
+
+def full_selftest(folder, device):
+    engine = EngineConfig(device, max_running=2, max_batch_tokens=32, threads=1)
+    model = ModelConfig(str(folder), max_context=64)
+    return selftest.main(Launch(str(folder), model, engine, CacheConfig(2, 1)))
+
+
+def test_the_full_selftest_passes_on_the_gpu(gpu, tiny_model, capsys):
+    assert full_selftest(tiny_model, "cuda") == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0].startswith("cuda:0 with cuda kernels")
+    assert lines[-1].startswith("ok      loading the model and generating")
+
+
+def test_the_full_selftest_passes_on_the_cpu_and_reports_each_failure(
+    emulator, tiny_model, capsys, monkeypatch
+):
+    assert full_selftest(tiny_model, "cpu") == 0
+    monkeypatch.setattr("appliance.ops.cpu.CpuOps.soft_cap", lambda *_: None)
+    assert full_selftest(tiny_model, "cpu") == 1
+    assert "FAILED  selftest: soft_cap on cpu differs" in capsys.readouterr().out

@@ -1,0 +1,75 @@
+"""The GPU check's dry run, the choice of nvcc, and the real module without a GPU."""
+
+import runpy
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.cuda.build import FOLDER, LACKS_NVCC, ROOT, emulated_kernels, in_python
+
+
+@pytest.mark.skipif(LACKS_NVCC, reason="needs nvcc")
+def test_the_gpu_checks_dry_run_passes(emulator):
+    output = in_python("-m", "tests.cuda.gpu_check", "--dry-run", "--folder", FOLDER / "gpu-check")
+    assert output.count(" passed in ") >= 4
+    assert "tiny int4: one stream, % of the bandwidth" in output
+    assert "tiny transformers: prefill" in output
+    assert output.endswith("Nothing ran on a GPU.\n")
+
+
+@pytest.mark.parametrize(
+    ("release", "gpu", "chosen"),
+    [
+        ("13.0", True, "installed"),
+        ("12.4", True, "fetched"),
+        (None, True, "fetched"),
+        ("12.8", False, "installed"),
+        (None, False, ""),
+    ],
+)
+def test_nvcc_is_fetched_only_for_a_gpu_that_lacks_one(
+    monkeypatch, tmp_path, capsys, release, gpu, chosen
+):
+    nvcc = tmp_path / "installed"
+    nvcc.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V1'\n")
+    nvcc.chmod(0o755)
+    main = runpy.run_path(str(ROOT / "csrc/cuda/find_nvcc.py"))["main"]
+    main.__globals__.update(has_gpu=lambda: gpu, fetch=lambda folder: "fetched")
+    monkeypatch.setattr(shutil, "which", lambda name: release and str(nvcc))
+    monkeypatch.setattr(sys, "argv", ["find_nvcc.py"])
+    monkeypatch.delenv("CUDACXX", raising=False)
+    main()
+    assert capsys.readouterr().out.strip().rpartition("/")[2] == chosen
+
+
+def test_the_real_module_imports_without_a_driver_and_fails_loudly(emulator):
+    script = """
+import importlib.util, sys
+if importlib.util.find_spec("appliance.ops._cuda") is None:
+    sys.exit(77)
+from appliance.ops import _cuda
+try:
+    _cuda.use_device(999)
+except RuntimeError as error:
+    print(error)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=False
+    )
+    if done.returncode == 77:
+        pytest.skip("this build is CPU-only")
+    assert done.stdout.startswith("CUDA error in cudaSetDevice: cudaError"), done.stderr
+
+
+def test_the_stub_has_every_function_as_it_is_bound(emulator):
+    stub = "".join((ROOT / "appliance/ops/_cuda.pyi").read_text().split()).replace(",)", ")")
+    kernels = emulated_kernels()
+    bound = [value for value in vars(kernels).values() if type(value) is type(kernels.copy)]
+    ours = [
+        f for f in bound if f'm.def("{f.__name__}"' in (ROOT / "csrc/cuda/module.cpp").read_text()
+    ]
+    assert len(ours) > 20
+    for function in ours:
+        assert "".join(function.__doc__.replace("emulated._cuda.", "").split()) in stub

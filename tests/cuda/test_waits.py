@@ -1,0 +1,58 @@
+"""The runner needs each of its waits, and needs no other."""
+
+import re
+from pathlib import Path
+
+import appliance.worker
+from appliance.engine.step import Join, Step, Transfer
+from tests.checkpoints import random_tokens
+from tests.cuda.serving import GREEDY, make_runner
+
+PACES = [("slow", "fast", "fast"), ("fast", "slow", "slow"), ("random", "random", "random")]
+
+
+def prompt(runner, row, block, seed):
+    """Enqueues a step that fills a block."""
+    join = Join(row, random_tokens(16, seed), 16, GREEDY, 0, 0)
+    runner.forward(Step([row], [0], [16], [1], [join], [(0, row, 0, block)]))
+    runner.sample({})
+
+
+def finish(runner, transfer):
+    runner.transfer(transfer)
+    while transfer.id not in runner.finished_transfers():
+        pass
+
+
+def logprobs(folder):
+    """A block goes to the host and comes back elsewhere, with a step in flight at each move."""
+    runner = make_runner(folder, upload_page_words=8)  # a ring that wraps within a step
+    prompt(runner, row=0, block=1, seed=0)
+    finish(runner, Transfer(0, True, [(0, 1, 5)]))
+    results = [runner.collect()]
+    prompt(runner, row=1, block=1, seed=1)  # the stored block is free for another
+    results.append(runner.collect())
+    prompt(runner, row=2, block=2, seed=2)  # this one is aborted, and its block is loaded into
+    finish(runner, Transfer(1, False, [(0, 2, 5)]))
+    runner.forward(Step([0], [16], [1], [1], tables=[(0, 0, 0, 2), (0, 0, 1, 3)]))
+    runner.sample({})
+    results += [runner.collect(), runner.collect()]
+    return [result.scores[0].logprob for result in results]
+
+
+def test_taking_out_any_wait_changes_the_result(emulator, tiny_model):
+    def run(paces, skipped_wait=None):
+        with emulator(paces, skipped_wait=skipped_wait) as gpu:
+            return logprobs(tiny_model), gpu.waits
+
+    expected, waits = run(("fast",) * 3)
+    assert [run(paces)[0] for paces in PACES] == [expected] * len(PACES)
+    in_source = {
+        (path.name, number)
+        for path in Path(appliance.worker.__file__).parent.glob("*.py")
+        for number, line in enumerate(path.read_text().splitlines(), 1)
+        if re.search(r"\.(wait|done)\(", line) and "Event" in path.read_text()
+    }
+    assert {site[:2] for site in waits} == in_source
+    for site in sorted(waits):
+        assert any(run(paces, site)[0] != expected for paces in PACES), site
