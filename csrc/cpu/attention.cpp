@@ -107,8 +107,7 @@ class Attend final : public Op {
     const bool alone = piece.shared_offset < 0;
     for (int segment = task.segments.begin; segment < task.segments.end; ++segment) {
       float* set = alone ? parts : shared_ + piece.shared_offset + segment * set_floats;
-      attend_segment(piece, piece.first_segment() + segment, segment + 1 < task.segments.end,
-                     queries, set);
+      attend_segment(piece, piece.first_segment() + segment, queries, set);
       if (alone) merge_all(set);
     }
     if (!alone) {
@@ -176,8 +175,7 @@ class Attend final : public Op {
     }
   }
 
-  void attend_segment(const Piece& piece, int index, bool more, const float* queries,
-                      float* partials) const {
+  void attend_segment(const Piece& piece, int index, const float* queries, float* partials) const {
     const auto keys = [&](int entry) {
       entry = std::clamp(entry, piece.begin / kBlockTokens, (piece.end - 1) / kBlockTokens);
       return keys_of(layer_, cache_, piece.row, entry, piece.kv_head);
@@ -185,7 +183,7 @@ class Attend final : public Op {
     Segment segment;
     for (int block = 0; block < kSegmentBlocks; ++block) {
       segment.keys[block] = keys(index * kSegmentBlocks + block);
-      segment.next[block] = keys((index + more) * kSegmentBlocks + block);
+      segment.next[block] = keys((index + 1) * kSegmentBlocks + block);
     }
     const auto within = [&](int position) {
       return std::clamp(position - index * kSegmentTokens, 0, kSegmentTokens);

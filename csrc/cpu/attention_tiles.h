@@ -67,7 +67,6 @@ INLINE void score(Weights* scores, const QueryTile& tile, const Segment& segment
         const Vec query = splat(tile.queries[d * R + r]);
         UNROLL for (int v = 0; v < kTileVectors; ++v) {
           sums[r][v] = fma(query, column[v], sums[r][v]);
-          keep_in_register(sums[r][v]);
         }
       }
     }

@@ -10,15 +10,13 @@
 namespace cpu {
 namespace {
 
-int env(const char* name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }
 // With few rows the matmul waits for memory, and a core reads several streams faster than one.
-constexpr int kMaxStreams = 4;
-const int kStreams = env("STREAMS", 4);
-const int kPrefetchBytes = env("AHEAD", 1024);
-const int kBlockBytes = env("BLOCK", 256) << 10;  // of converted rows: half of a small L2 cache
-constexpr int kMinBlockRows = 48;  // with fewer, reading the weights again would cost more
-const int64_t kTaskBytes = env("TASK", 512) << 10;  // of weights, where memory is the limit
-constexpr int64_t kTaskProducts = 4 << 20;          // where arithmetic is
+constexpr int kMaxStreams = 2;
+constexpr int kPrefetchBytes = 2048;
+constexpr int kBlockBytes = 256 << 10;      // of converted rows: half of a small L2 cache
+constexpr int kMinBlockRows = 48;           // with fewer, reading the weights again would cost more
+constexpr int kTaskBytes = 512 << 10;       // of weights, where memory is the limit
+constexpr int64_t kTaskProducts = 4 << 20;  // where arithmetic is
 
 template <class Kernel>
 constexpr int kMaxRows = Kernel::kTileVectors / 2;
@@ -93,7 +91,7 @@ void multiply(const Matrix& m, Activation activation, const void* converted, Row
 
   if (row_tiles == 1) {
     // Each stream walks its own long run of strips.
-    const int run = ceil_div(end - first, std::min(kStreams, max_streams<Kernel>(out.count)));
+    const int run = ceil_div(end - first, max_streams<Kernel>(out.count));
     tile.x = converted;
     tile.stream_bytes = run * strip_bytes;
     tile.ahead_step = kCacheLine;
@@ -135,14 +133,20 @@ class Linear final : public Op {
         blocks_(ceil_div(x.count, rows_per_block(matrix))) {}
 
   int plan(int threads, Buffer&) override {
-    if (blocks_ == 0) return 0;
-    const int64_t products = int64_t{x_.count} / blocks_ * m_.outputs * m_.inputs;
-    const int wanted =
-        std::max(ceil_div(m_.size_bytes(), kTaskBytes), ceil_div(products, kTaskProducts));
-    // Long tasks, since the first strip of each is not prefetched; but enough to even out.
-    const int rounds = std::clamp(wanted / threads, 1, std::max(m_.strips() / threads / 8, 1));
-    parts_ = std::min(rounds * threads, m_.strips());
+    parts_ = blocks_ ? parts_for(threads) : 0;
     return blocks_ * parts_;
+  }
+
+  Reads first_reads(int thread, int threads) const override {
+    if (blocks_ != 1) return {};
+    const int parts = parts_for(threads);
+    const Share strips(m_.strips(), parts, Share(parts, threads, thread).begin);
+    const int streams =
+        with_kernel(m_.format, [&]<class Kernel>(Kernel) { return max_streams<Kernel>(x_.count); });
+    const int run = ceil_div(strips.size(), std::max(streams, 1));
+    const int64_t strip_bytes = m_.strip_bytes();
+    const uint8_t* first = m_.data + strips.begin * strip_bytes;
+    return {{first, run < strips.size() ? first + run * strip_bytes : nullptr}, run * strip_bytes};
   }
 
   void run(int task, Worker& worker) override {
@@ -157,6 +161,15 @@ class Linear final : public Op {
   }
 
  private:
+  int parts_for(int threads) const {
+    const int64_t products = int64_t{x_.count} / blocks_ * m_.outputs * m_.inputs;
+    const int wanted =
+        std::max(ceil_div(m_.size_bytes(), kTaskBytes), ceil_div(products, kTaskProducts));
+    // Long tasks, since the start of each is not prefetched; but enough of them to even out.
+    const int rounds = std::clamp(wanted / threads, 1, std::max(m_.strips() / threads / 8, 1));
+    return std::min(rounds * threads, m_.strips());
+  }
+
   static Rows part(Rows all, Share rows) {
     return {all[rows.begin], rows.size(), all.width, all.stride};
   }

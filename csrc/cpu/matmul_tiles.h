@@ -103,7 +103,9 @@ struct FloatKernel {
   static INLINE Vec widen(const Streams<S>& streams, int v, int odd) {
     if constexpr (F == Format::kBf16) {
       const Words pairs = load<Words>(streams.at(v, sizeof(Words)));
-      return Vec(odd ? pairs & 0xffff0000u : pairs << 16);
+      // AVX2 has no register to spare for a mask.
+      if (odd) return Vec(kLanes == 8 ? pinned(pairs >> 16) << 16 : pairs & 0xffff0000u);
+      return Vec(pairs << 16);
     } else if constexpr (F == Format::kFp16) {
       return load_half(streams.at(v, kHalfVectorBytes) + odd * 2 * kHalfVectorBytes);
     } else {
@@ -236,7 +238,7 @@ struct IntegerKernel {
           UNROLL for (int v = 0; v < 2 * S; ++v) {
             dots[r][v] = is_int4(F) ? dot_int4(dots[r][v], weights[v], bytes)
                                     : dot_int8(dots[r][v], weights[v], bytes);
-            keep_in_register(dots[r][v]);
+            dots[r][v] = pinned(dots[r][v]);
           }
         }
       }

@@ -1,6 +1,7 @@
 // Runs a list of operators in one parallel region.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -38,6 +39,12 @@ struct Worker {
   int64_t holds = -1;
 };
 
+// Runs of weights that a thread is about to read. Null ones are absent.
+struct Reads {
+  std::array<const uint8_t*, 2> starts = {};
+  int64_t size_bytes = 0;  // of each
+};
+
 // One operator with its arguments. Its tasks run in any order on any threads, after all tasks of
 // the operator before it. A result must not depend on how `plan` cuts the work.
 class Op {
@@ -47,6 +54,9 @@ class Op {
   // keeps its contents into the next operator.
   virtual int plan(int threads, Buffer& shared) = 0;
   virtual void run(int task, Worker& worker) = 0;
+  // Thread t starts with task `t * tasks / threads`. If an operator knows before `plan` which
+  // weights that task reads, the thread prefetches them while it has to wait.
+  virtual Reads first_reads(int /*thread*/, int /*threads*/) const { return {}; }
 };
 
 using Program = std::vector<std::unique_ptr<Op>>;
@@ -63,7 +73,8 @@ struct Share {
 
 // There is no barrier: threads draw numbered tickets, and whoever finishes an operator's last task
 // opens the next operator. A thread that the system has put aside holds up nobody unless it is in
-// the middle of a task.
+// the middle of a task. A ticket is good for any task, and each thread works through a share of its
+// own before it helps with the others'.
 class Pool {
  public:
   explicit Pool(int threads);
@@ -73,14 +84,19 @@ class Pool {
 
  private:
   struct Thread {
+    int index = 0;
     Worker worker;
+    int next_task = 0;
+    Reads unfetched;
     uint64_t first_ticket = UINT64_MAX;  // of the operator that it last worked on
   };
 
   void work_until(const std::atomic<bool>& done, Thread& self);
   bool run_a_task(Thread& self);
   void open_next(Thread& self);
-  void wait_for_change(uint32_t seen);
+  int claim_task(Thread& self, int tasks);
+  void look_ahead(Thread& self) const;
+  void wait_for_change(uint32_t seen, Reads& unfetched);
   void announce();
 
   // Written only by the thread that opens an operator, while no task runs.
@@ -89,6 +105,11 @@ class Pool {
   Op* op_ = nullptr;
   uint64_t first_ticket_ = 0;
   Buffer shared_;
+  // By task: one more than the first ticket of the last operator in which it was claimed.
+  struct alignas(64) Claim {
+    uint64_t stamp = 0;
+  };
+  std::vector<Claim> claims_;
 
   // Tickets count up for the life of the pool, so a late thread cannot take a stale one.
   alignas(64) std::atomic<uint64_t> issued_{0};

@@ -66,14 +66,15 @@ INLINE Vec vmax(Vec a, Vec b) { return a > b ? a : b; }  // b if either is NaN
 INLINE Vec vmin(Vec a, Vec b) { return a < b ? a : b; }
 INLINE Vec vabs(Vec a) { return Vec(Words(a) & 0x7fffffffu); }
 
-// Pins a running sum, so that the compiler does not reorder an unrolled loop until it spills.
+// The same value, hidden from the optimizer, whose reordering of an unrolled loop can spill.
 template <class V>
-INLINE void keep_in_register(V& value) {
+INLINE V pinned(V value) {
 #if defined(__aarch64__)
   asm volatile("" : "+w"(value));
 #else
   asm volatile("" : "+v"(value));
 #endif
+  return value;
 }
 
 // 0, 1, 2, ...
