@@ -1,6 +1,11 @@
 """Fixtures that tests of any package may use. Each is made once, and only if a test asks."""
 
+import os
+
 import pytest
+
+# The tensors here are tiny, and torch's idle threads would spin against the servers under test.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")

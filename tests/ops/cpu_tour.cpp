@@ -1,0 +1,174 @@
+// Runs every CPU operator on fixed pseudo-random inputs, and prints each result as a named line.
+// It needs no Python, so it also runs under qemu-user and under the sanitizers.
+#include <cstdio>
+#include <deque>
+#include <string>
+
+#include "attention.h"
+#include "delta_net.h"
+#include "elementwise.h"
+#include "experts.h"
+#include "rowwise.h"
+#include "sample.h"
+
+using namespace cpu;
+
+namespace {
+
+constexpr int kTokens = 301;  // one sequence of 300, which is more than a segment, and one of 1
+constexpr int32_t kRows[] = {1, 0}, kOffsets[] = {0, 1, kTokens}, kLengths[] = {1, kTokens - 1};
+
+class Tour {
+ public:
+  Tour() {
+    const Table<int32_t> places = table<int32_t>(2, kTokens);
+    places[0][0] = 1;
+    for (int token = 1; token < kTokens; ++token) places[1][token] = token - 1;
+    batch_ = {2, kRows, kOffsets, kLengths, places[0], places[1]};
+  }
+
+  void matmuls(Format format) {
+    const std::string name = "format" + std::to_string(int(format));
+    for (int rows : {1, 2, 5, 29}) {
+      const Rows x = floats(rows, 128), plain = floats(rows, 101), gated = floats(rows, 96);
+      add_linear(program_, plain, x, matrix(format, 101, 128, false), Activation::kSilu);
+      add_linear(program_, gated, x, matrix(format, 192, 128, true), Activation(rows % 2));
+      show("linear_" + name, plain);
+      show("gated_" + name, gated);
+    }
+    const Table<int32_t> history = table<int32_t>(2, kTokens);
+    for (int i = 0; i < 2 * kTokens; ++i) history.data[i] = next() % 101;
+    const Rows out = floats(9, 128);
+    add_embed(program_, out, matrix(format, 101, 128, false), history, batch_, 3);
+    show("embed_" + name, out);
+  }
+
+  void attention(int size, int window) {
+    const Attention layer{6,          2,          size, 0.2f, window, floats(kTokens, 16),
+                          norm(size), norm(size), {},   true};
+    const LayerCache blocks = cache(19, 2 * 2 * layer.tile_halves() * sizeof(Half));
+    const Rows qkv = floats(kTokens, 10 * size), out = floats(kTokens, 6 * size);
+    add_rope_store(program_, qkv, layer, blocks, batch_);
+    add_attend(program_, out, qkv, layer, blocks, batch_);
+    show("attention", out);
+  }
+
+  void delta_net() {
+    const Rows decay = floats(1, 2), out = floats(kTokens, 64);
+    for (int head = 0; head < 2; ++head) decay[0][head] -= 1;
+    const DeltaNet layer{1, 2, 32, 32, floats(4, 128), decay, floats(1, 2), norm(32)};
+    add_delta_net(program_, out, floats(kTokens, 192), floats(kTokens, 4), layer,
+                  cache(1, (2 * 32 * 32 + 3 * 128) * sizeof(float)), batch_,
+                  table<uint8_t>(1, layer.scratch_bytes(kTokens)));
+    show("delta_net", out);
+  }
+
+  void experts() {
+    Stack gate_up, down;
+    for (int expert = 0; expert < 5; ++expert) {
+      gate_up.matrices.push_back(matrix(Format::kFp16, 128, 64, true));
+      down.matrices.push_back(matrix(Format::kFp16, 64, 64, false));
+    }
+    const Experts layer{&gate_up, &down, 2, Activation::kSilu, true, {}};
+    const Rows out = floats(kTokens, 64);
+    add_mix_experts(program_, out, floats(kTokens, 64), floats(kTokens, 6), layer,
+                    floats(kTokens, 64), batch_, table<uint8_t>(1, layer.scratch_bytes(kTokens)));
+    show("experts", out);
+  }
+
+  void rowwise() {
+    const Rows out = floats(70, 96);
+    add_add_norm(program_, out, floats(70, 96), floats(70, 96), norm(96), norm(96), 0.7f);
+    add_gate(program_, out, out, floats(70, 96), Gate::kSigmoid);
+    add_soft_cap(program_, out, 0.5f);
+    show("rowwise", out);
+  }
+
+  void sampler() {
+    constexpr int kDraws = 24, kVocabulary = 1003;
+    const Table<Settings> settings = table<Settings>(1, kDraws);
+    const Table<int32_t> draws = table<int32_t>(3, kDraws), masks = table<int32_t>(1, 32);
+    for (int word = 0; word < 32; ++word) masks[0][word] = next();
+    for (int i = 0; i < kDraws; ++i) {
+      settings.data[i] = {i % 4 * 0.3f, i % 3 ? 1 : 0.6f, 0.01f,  0.5f, 0.1f, 1.2f,
+                          i % 5 * 9,    next(),           next(), 2,    3};
+      draws[0][i] = i, draws[1][i] = 4, draws[2][i] = -(i % 2);
+    }
+    Result* results = table<Result>(1, kDraws).data;
+    add_sample(program_, floats(kDraws, kVocabulary), table<int32_t>(kDraws, 6), settings.data,
+               {draws[0], draws[1], draws[2], masks, results});
+    const Rows tokens = floats(1, kDraws), logprobs = floats(1, kDraws);
+    add_rowwise(program_, kDraws, 1, [=](int i) {
+      tokens[0][i] = results[i].token, logprobs[0][i] = results[i].top_logprobs[2];
+    });
+    show("tokens", tokens);
+    show("logprobs", logprobs);
+  }
+
+ private:
+  uint32_t next() { return (state_ = state_ * 6364136223846793005 + 1442695040888963407) >> 32; }
+
+  template <class T>
+  Table<T> table(int count, int width) {
+    void* data = memory_.emplace_back(sizeof(T) * count * width).data();
+    return {static_cast<T*>(data), count, width, width};
+  }
+
+  Rows floats(int count, int width) {
+    const Rows rows = table<float>(count, width);
+    for (int i = 0; i < count * width; ++i) rows.data[i] = int32_t(next()) * 0x1p-31f;
+    return rows;
+  }
+
+  Norm norm(int width) { return {floats(1, width).data, 1e-5f}; }
+
+  LayerCache cache(int entries, int block_bytes) {
+    const Table<int32_t> blocks = table<int32_t>(2, entries);
+    for (int i = 0; i < 2 * entries; ++i) blocks.data[i] = 2 * entries - 1 - i;
+    return {table<uint8_t>(2 * entries, block_bytes), blocks};
+  }
+
+  Matrix matrix(Format format, int outputs, int inputs, bool gated) {
+    Matrix m{format, outputs, inputs, is_scaled(format) ? 64 : inputs, gated};
+    // Codes that are valid and of modest size in their format.
+    constexpr uint16_t kKeep[] = {0x81ff, 0x8fff, 0xb7b7, 0xffff, 0x0f0f, 0x0f0f};
+    constexpr uint16_t kSet[] = {0x3c00, 0x2000, 0, 0x0101, 0, 0};
+    const Table<uint16_t> codes = table<uint16_t>(outputs, inputs / (is_scaled(format) + 1));
+    for (int i = 0; i < outputs * codes.width; ++i) {
+      codes.data[i] = (next() & kKeep[int(format)]) | kSet[int(format)];
+    }
+    const Table<uint8_t> zeros = table<uint8_t>(outputs, inputs / m.group);
+    for (int i = 0; i < outputs * zeros.width; ++i) zeros.data[i] = next() % 16;
+    m.data = table<uint8_t>(1, m.size_bytes()).data;
+    m.bias = floats(1, outputs).data;
+    add_pack(program_, m, {codes.data, floats(outputs, zeros.width).data, zeros.data});
+    return m;
+  }
+
+  void show(const std::string& name, Rows rows) {
+    pool_.run(program_);
+    program_.clear();
+    std::fputs(name.c_str(), stdout);
+    for (int i = 0; i < rows.count * rows.width; ++i) std::printf(" %.9g", rows.data[i]);
+    std::puts("");
+  }
+
+  uint64_t state_ = 1;
+  std::deque<std::vector<uint8_t>> memory_;
+  Batch batch_;
+  Program program_;
+  Pool pool_{3};
+};
+
+}  // namespace
+
+int main() {
+  Tour tour;
+  for (int format = 0; format <= int(Format::kInt4Zeros); ++format) tour.matmuls(Format(format));
+  tour.attention(64, 0);
+  tour.attention(96, 40);
+  tour.delta_net();
+  tour.experts();
+  tour.rowwise();
+  tour.sampler();
+}

@@ -1,0 +1,96 @@
+"""The CPU kernels equal the reference, and their results depend on nothing but their inputs."""
+
+import itertools
+import re
+
+import pytest
+import torch
+
+from appliance.ops.cpu import CpuOps
+from appliance.ops.cpu.native import runnable_builds
+from appliance.ops.interface import Attention
+from appliance.ops.reference import ReferenceOps
+from tests.ops.bench import Bench
+from tests.ops.cases import CPU_CASES, DENSE_CASES, FORMS, check
+
+NAMES = [*DENSE_CASES, *(name for name in CPU_CASES if not name.startswith("delta_net"))]
+
+
+@pytest.fixture(scope="module", params=runnable_builds())
+def build(request):
+    return request.param
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_equals_the_reference(build, name):
+    ops = CpuOps(3, build)
+    for seed in range(4):
+        # Integer weights take int8 activations, and one build rounds them for bfloat16 weights.
+        rounds = "int" in name or (build.endswith("bf16") and seed % 2 == 0 and "fp8" not in name)
+        check(
+            ops, name, seed, tolerance=0.05 if rounds and re.search("linear|logits", name) else None
+        )
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+def test_a_matmul_does_not_depend_on_batch_or_threads(build, form, half):
+    def run(threads, step):
+        b = Bench(CpuOps(threads, build), 1, half)
+        weight = b.ops.pack(*b.matrices(1, 330, 4096, form))  # so wide that rows come in blocks
+        x, out = b.input(131, 4096), b.output(131, 330)
+        for first in range(0, 131, step):
+            b.ops.linear(out[first : first + step], x[first : first + step], weight)
+        return out
+
+    whole = run(1, 131)
+    assert all(torch.equal(run(*way), whole) for way in [(2, 1), (3, 5), (2, 13), (4, 131)])
+
+
+@pytest.mark.parametrize("window", [0, 300])
+def test_long_attention_is_right_and_does_not_depend_on_chunks_or_threads(build, window):
+    length, layer = 900, Attention(6, 2, 64, 0.3, window)
+
+    def run(ops, cuts):
+        b = Bench(ops, 2, torch.float16)
+        qkv, out = b.input(length, 640).half().float(), b.output(length, 384)
+        cache = b.kv_cache(layer, [(3, 0, length)])
+        for start, end in itertools.pairwise([0, *cuts, length]):
+            batch = b.batch([(3, start, end - start)])
+            ops.rope_store(qkv[start:end], layer, cache, batch)
+            ops.attend(out[start:end], qkv[start:end], layer, cache, batch)
+        return out
+
+    whole = run(CpuOps(1, build), ())
+    assert torch.equal(run(CpuOps(3, build), (1, 255, 257, 530, *range(880, length))), whole)
+    torch.testing.assert_close(whole, run(ReferenceOps(), ()), rtol=0, atol=2e-2)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_nan_reaches_its_own_row_and_no_other(build, form):
+    b = Bench(CpuOps(1, build), 0, torch.bfloat16)
+    x, out = b.input(3, 64), b.output(3, 32)
+    x[1, 7] = torch.nan
+    b.ops.linear(out, x, b.ops.pack(*b.matrices(1, 32, 64, form)))
+    assert out.isnan().sum(1).tolist() == [0, 32, 0]
+
+
+def test_a_capture_runs_only_when_replayed_and_on_the_contents_of_the_time():
+    ops = CpuOps(2)
+    x, out, index = torch.ones(2, 32), torch.zeros(1, 32), torch.zeros(1, dtype=torch.int32)
+    replay = ops.capture(lambda: ops.take(out, x, index))
+    assert not out.any()
+    x[1], index[0] = 5, 1
+    replay()
+    assert (out == 5).all()
+
+
+def test_wrong_shapes_never_reach_the_kernels():
+    ops = CpuOps(1)
+    weight = ops.pack(torch.zeros(64, 32, dtype=torch.bfloat16))
+    with pytest.raises(ValueError, match="shapes differ"):
+        ops.linear(torch.zeros(2, 63), torch.zeros(2, 32), weight)
+    with pytest.raises(ValueError, match="float32"):
+        ops.linear(torch.zeros(2, 64), torch.zeros(2, 32).half(), weight)
+    with pytest.raises(ValueError, match="unit stride"):
+        ops.linear(torch.zeros(2, 64), torch.zeros(32, 2).T, weight)
