@@ -15,7 +15,7 @@ from appliance.worker.uploads import PAGE_WORDS, Uploader
 
 
 class Runner:
-    """Implements `appliance.engine.step.Runner`. It allocates everything here, and nothing later."""
+    """Implements `appliance.engine.step.Runner`. All its memory is allocated when it is made."""
 
     def __init__(
         self,

@@ -1,0 +1,55 @@
+# Everything runs from .venv, at the versions in requirements/.
+
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+CXX_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: run test lint format build wheel bench clean
+
+run: build var/keys
+	@echo "Once the log says engine_ready, try:"
+	@echo "  curl http://127.0.0.1:8000/v1/chat/completions -H \"Authorization: Bearer $$(cat var/dev-secret)\" -H 'Content-Type: application/json' -d '{\"model\": \"SmolLM2-135M-Instruct\", \"messages\": [{\"role\": \"user\", \"content\": \"What is the capital of France?\"}]}'"
+	$(BIN)/appliance start --config config/dev.toml
+
+test: build
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: .venv/installed
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+# The confined engine cannot write bytecode, so it is compiled here.
+build: .venv/built
+	@$(BIN)/python -m compileall -q appliance
+
+wheel: .venv/installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) wheel --no-build-isolation --no-deps --wheel-dir dist .
+
+bench: build
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+clean:
+	rm -rf .venv build dist
+
+.venv/installed: requirements/build.txt requirements/run.txt requirements/dev.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) install --quiet -r requirements/dev.txt
+	@touch $@
+
+.venv/built: .venv/installed $(NATIVE)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) install --verbose --no-build-isolation --no-deps --editable .
+	@touch $@
+
+var/keys: | .venv/built
+	@mkdir -p var
+	umask 077 && $(BIN)/appliance keygen dev --keys-file $@ > var/dev-secret
