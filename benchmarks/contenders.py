@@ -1,0 +1,45 @@
+"""Starts the servers that the comparison runs on this machine."""
+
+import contextlib
+import subprocess
+
+from benchmarks.workloads import Endpoint
+from tests.serving import KEY, NAME, Client, Server, eventually, free_port
+
+QUANTIZATIONS = {16: "none", 8: "int8", 4: "int4"}
+GGUF_TYPES = {16: "f16", 8: "Q8_0", 4: "Q4_0"}
+CONTEXT = 8192
+
+
+@contextlib.contextmanager
+def appliance(folder, bits):
+    """With its default settings."""
+    with Server(
+        folder,
+        model={"quantization": QUANTIZATIONS[bits]},
+        engine={"threads": None, "max_running": None},
+        cache={"device_mib": None, "host_mib": None},
+    ) as server:
+        yield Endpoint(f"{server.start().url}/v1", NAME, KEY)
+
+
+def llama_cpp_settings(streams):
+    """Those worth trying. Whether flash attention helps depends on the processor and the length."""
+    slots = ("-np", str(streams), *(("-no-kvu",) if streams > 1 else ()))
+    return [(*slots, "-fa", flash) for flash in ("off", "on")]
+
+
+@contextlib.contextmanager
+def llama_cpp(program, gguf, threads, settings):
+    client = Client(free_port())
+    command = [program, "-m", gguf, "-t", str(threads), "-c", str(CONTEXT), *settings]
+    command += ["--host", client.host, "--port", str(client.port), "--offline", "--no-ui"]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    try:
+        eventually(lambda: process.poll() is not None or client.health() == 200)
+        if client.health() != 200:
+            raise SystemExit(f"this did not start: {' '.join(command)}")
+        yield Endpoint(f"{client.url}/v1", "model")
+    finally:
+        process.kill()
+        process.wait()
