@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run test lint format build wheel bench clean
+.PHONY: run test lint format build wheel bench gpu-check clean
 
 run: build var/keys
 	@echo "Once the log says engine_ready, try:"
@@ -38,6 +38,10 @@ wheel: .venv/installed
 bench: build
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
+# Offline. Where there is no .venv it uses the packages that $(PYTHON) has: see docs/cuda.md.
+gpu-check: $(if $(wildcard .venv/built),build)
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tests.cuda.gpu_check $(ARGS)
+
 clean:
 	rm -rf .venv build dist
 
@@ -47,6 +51,7 @@ clean:
 	@touch $@
 
 .venv/built: .venv/installed $(NATIVE)
+	nvcc=$$($(BIN)/python csrc/cuda/find_nvcc.py) && CUDACXX=$$nvcc \
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) install --verbose --no-build-isolation --no-deps --editable .
 	@touch $@
 

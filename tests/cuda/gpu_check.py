@@ -22,6 +22,7 @@ PYTHON = sys.executable
 NEEDED = ("torch", "transformers", "numpy", "msgspec", "psutil", "pytest", "nanobind")
 SECONDS = {"build": 110, "tests": 170, "sanitize": 110, "benchmark": 190}
 PYTEST = (PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-W", "default")
+FETCHED_NVCC = "build/nvcc/nvidia/cu13/bin/nvcc"  # by csrc/cuda/find_nvcc.py
 SANITIZERS = ("memcheck", "racecheck", "synccheck")
 
 
@@ -43,6 +44,8 @@ class Check:
             "TORCH_DISABLE_NATIVE_JIT": "1",
             "APPLIANCE_TEST_GPU": "0" if self.dry_run else "1",
         }
+        if not self._find("nvcc") and (fetched := ROOT / FETCHED_NVCC).exists():
+            self.environment.setdefault("CUDACXX", str(fetched))
         self.deadline = 0.0
 
     def missing(self):
@@ -53,15 +56,16 @@ class Check:
 
     def build(self):
         folder = self.folder / "native"
+        targets = os.environ.get("CUDAARCHS") or ("86" if self.dry_run else "native")
         configure = [
             *("cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release"),
             *("-DAPPLIANCE_CUDA=ON", "-DAPPLIANCE_CPU_MODULES=none"),
-            f"-DCMAKE_CUDA_ARCHITECTURES={'86' if self.dry_run else 'native'}",
+            f"-DCMAKE_CUDA_ARCHITECTURES={targets}",
             "-DCMAKE_CUDA_FLAGS=-lineinfo",
             f"-DCMAKE_INSTALL_PREFIX={ROOT}",
             f"-DPython_EXECUTABLE={PYTHON}",
         ]
-        # Its dry run would stop at the check of the source folders for new files.
+        # A dry run only lists the commands: CI compiles the same sources anyway.
         install = ["ninja", "-C", folder, *["-t", "commands"] * self.dry_run, "install"]
         return self._run(configure=configure) and self._run(build=install)
 

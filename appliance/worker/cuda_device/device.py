@@ -84,7 +84,7 @@ class CudaDevice:
         gpu = torch.cuda.get_device_properties(index)
         self.ops = CudaOps(self._device, dtype, self.compute.handle, gpu.multi_processor_count)
         capability = f"{gpu.major}.{gpu.minor}"
-        log.info("running on the GPU", extra={"gpu": gpu.name, "capability": capability})
+        log.info("cuda_kernels", extra={"gpu": gpu.name, "capability": capability})
 
     def device_buffer(self, size_bytes: int) -> Tensor:
         try:

@@ -18,6 +18,7 @@ from torch import Tensor
 from appliance.ops import _cuda
 
 PIECE_BYTES = 64 << 20
+_ADVICE = "lower cache.host_mib"
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +95,7 @@ def _pin_all(buffer: _Buffer, device_index: int, closing: threading.Event) -> No
             buffer.pin(piece)
     except RuntimeError as error:
         # The first copy that needs this piece tries again, and ends the engine if it fails too.
-        log.error("cannot pin the host cache: lower cache.host_mib", extra={"error": str(error)})
+        log.error("host_pinning_failed", extra={"error": str(error), "hint": _ADVICE})
 
 
 def _stop(pinners: list[threading.Thread], closing: threading.Event) -> None:

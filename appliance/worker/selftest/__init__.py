@@ -31,7 +31,7 @@ def quick(device: Device, spec: ModelSpec) -> None:
     for name, check in checks.items():
         compare(device, name, check, device.ops.dtype)
     seconds = round(time.monotonic() - began, 2)
-    log.info("selftest passed", extra={"checks": len(checks), "seconds": seconds})
+    log.info("selftest_passed", extra={"checks": len(checks), "seconds": seconds})
 
 
 def main(launch: Launch) -> int:
