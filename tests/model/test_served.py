@@ -55,7 +55,7 @@ def sample(server, prompts, salt, max_tokens=24):
 
 
 def device_tokens(server):
-    return server.logged("cache planned")[0]["device_tokens"]
+    return int(server.metric("appliance_kv_capacity_tokens", tier="device"))
 
 
 def test_logprobs_equal_transformers(server, folder):
