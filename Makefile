@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run test lint format build wheel bench gpu-check clean
+.PHONY: run test frameworks lint format build wheel bench gpu-check clean
 
 run: build var/keys
 	@echo "Once the log says engine_ready, try:"
@@ -15,6 +15,9 @@ run: build var/keys
 
 test: build
 	$(BIN)/python -m pytest $(ARGS)
+
+frameworks: build build/frameworks/installed
+	APPLIANCE_PYTHON="$(CURDIR)/$(BIN)/python" build/frameworks/bin/python -m pytest -W default tests/frameworks $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -48,6 +51,11 @@ clean:
 .venv/installed: requirements/build.txt requirements/run.txt requirements/dev.txt
 	$(PYTHON) -m venv .venv
 	$(PIP) install --quiet -r requirements/dev.txt
+	@touch $@
+
+build/frameworks/installed: requirements/frameworks.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip --disable-pip-version-check install --quiet -r $<
 	@touch $@
 
 .venv/built: .venv/installed $(NATIVE)

@@ -66,6 +66,18 @@ def from_items(items: Iterable[responses.Item]) -> tuple[Message, ...]:
     return tuple(result)
 
 
+def essence_of(item: responses.Item) -> responses.Item:
+    """An item with only what `from_items` reads."""
+    if isinstance(item, responses.ReasoningItem):
+        text = "\n".join(part.text for part in item.content or ())
+        return responses.ReasoningItem(content=[responses.ReasoningText(text)])
+    if isinstance(item, responses.CallItem):
+        return responses.CallItem(item.call_id, item.name, item.arguments)
+    if isinstance(item, responses.ResultItem):
+        return responses.ResultItem(item.call_id, _text(item.output))
+    return responses.MessageItem(item.role, _text(item.content))
+
+
 def _text(content: chat.Content | responses.Content) -> str:
     if isinstance(content, str):
         return content

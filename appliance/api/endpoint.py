@@ -21,6 +21,7 @@ from appliance.text.model import TextModel
 T = TypeVar("T")
 
 LARGE_BODY_BYTES = 1 << 18
+LARGE_BODY_OBJECTS = 1000  # some templates take time by the square of the messages
 HEAVY_ENTRIES = 2000  # tokens and logprobs that take some milliseconds to render
 STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -46,16 +47,18 @@ class Workshop:
         # Few threads, since each competes with the loop for the GIL. Large bodies queue apart.
         self._usual = ThreadPoolExecutor(2, "plan")
         self._large = ThreadPoolExecutor(1, "plan-large")
+        self._rendering = ThreadPoolExecutor(1, "render")
 
     async def plan(self, request: Request, work: Callable[[bytes, Planner], T]) -> T:
         raw = await request.body()
         owner = call_of(request.scope).key_name
         planner = Planner(self.text, self._names, self.backend.ready().max_context, owner)
-        pool = self._large if len(raw) > LARGE_BODY_BYTES else self._usual
+        large = len(raw) > LARGE_BODY_BYTES or raw.count(b"{") > LARGE_BODY_OBJECTS
+        pool = self._large if large else self._usual
         return await asyncio.get_running_loop().run_in_executor(pool, work, raw, planner)
 
     async def aside(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._large, work)
+        return await asyncio.get_running_loop().run_in_executor(self._rendering, work)
 
 
 class GeneratingEndpoint:
@@ -111,9 +114,11 @@ class GeneratingEndpoint:
                 await self._workshop.aside(partial(plan.reply.fold, batch))
             else:
                 plan.reply.fold(batch)
-        if events.usage.completion_tokens > 10 * HEAVY_ENTRIES:
-            return await self._workshop.aside(partial(plan.reply.whole, events.usage))
-        return plan.reply.whole(events.usage)
+        usage = events.usage
+        echoed = usage.prompt_tokens if plan.job.requests[0].score_prompt else 0
+        if usage.completion_tokens + echoed > HEAVY_ENTRIES:
+            return await self._workshop.aside(partial(plan.reply.whole, usage))
+        return plan.reply.whole(usage)
 
 
 def _is_heavy(batch: list[Event]) -> bool:

@@ -7,8 +7,10 @@ MAX_KEYS = 1 << 18
 MAX_VALUES = 1 << 21
 
 MAX_MESSAGES = 8192
+MAX_REFERENCED_BYTES = 1 << 25  # item references let a small body name a large input
 MAX_PARTS = 1024  # of one message, and likewise its calls
 MAX_TOOLS = 512
+MAX_TOOL_NAME_CHARACTERS = 128
 MAX_SCHEMA_BYTES = 1 << 18
 MAX_STOPS = 16
 MAX_STOP_CHARACTERS = 1024

@@ -25,7 +25,6 @@ from appliance.api.schemas.responses import (
 from appliance.api.store import KEEP_SECONDS, ResponseStore, Stored
 from appliance.text.chat import Chat, Message
 
-MAX_HISTORY_BYTES = 1 << 25  # references let a small body name a large input
 IDLE_QUERY = {
     ("stream", "false"),
     ("include_obfuscation", "true"),
@@ -70,7 +69,8 @@ class Responses:
         job = planner.chat_job(body, chat, ask)
         keep = None
         if body.store is not False and self._store.capacity_bytes:
-            keep = partial(self._keep, planner.owner, [json.encode(item) for item in items])
+            inputs = [json.encode(conversation.essence_of(item)) for item in items]
+            keep = partial(self._keep, planner.owner, inputs)
         return Plan(job, ResponseReply(body, job, planner.text.tokenizer, keep), bool(body.stream))
 
     async def stored(self, request: Request) -> Response:
@@ -94,6 +94,8 @@ class Responses:
             if previous is None:
                 problem = self._missing("response", body.previous_response_id)
                 raise invalid("previous_response_id", problem, code="previous_response_not_found")
+            if len(previous.history) > limits.MAX_REFERENCED_BYTES:
+                raise invalid("previous_response_id", "its conversation is too long to continue")
             items = json.decode(previous.history, type=list[Item])
         if isinstance(body.input, str):
             items.append(MessageItem(role="user", content=body.input))
@@ -103,7 +105,7 @@ class Responses:
                 items.append(item)
             elif encoded := self._store.item(owner, item.id):
                 referenced_bytes += len(encoded)
-                if referenced_bytes > MAX_HISTORY_BYTES:
+                if referenced_bytes > limits.MAX_REFERENCED_BYTES:
                     raise invalid("input", "the items that it refers to are too long together")
                 items.append(self._item_decoder.decode(encoded))
             else:

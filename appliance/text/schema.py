@@ -90,7 +90,7 @@ def _subschemas(node: object) -> Iterator[Schema]:
                 yield from _subschemas(value)
 
 
-def _type_of(value: object) -> str:
+def type_of(value: object) -> str:
     names = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
     return "null" if value is None else names.get(type(value), "object")
 
@@ -201,9 +201,10 @@ class Walker:
         values = [schema["const"]] if "const" in schema else schema["enum"]
         if not isinstance(values, list):
             raise SchemaError("enum must be a list")
+        self._steps += len(values) // 16
         groups: dict[str, list[Any]] = {}
         for value in values:
-            kind = _type_of(value)
+            kind = type_of(value)
             if kind in types or (kind == "integer" and "number" in types):
                 groups.setdefault(kind, []).append(value)
         return [plain | {"type": kind, "enum": group} for kind, group in groups.items()]

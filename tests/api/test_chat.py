@@ -252,6 +252,7 @@ def test_unknown_nulls_are_ignored_in_echoed_history_only():
     assert refusal(api.chat(messages=[echoed | {"next_release": 1}]))["param"] == (
         "messages[0].next_release"
     )
+    assert api.chat(messages=[{"role": "user", "content": "a", "tool_calls": None}]).status == 200
     assert refusal(api.chat(next_release=None))["param"] == "next_release"
 
 

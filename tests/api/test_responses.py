@@ -147,8 +147,8 @@ def test_what_is_not_stored_says_so(store_mib, store):
 
 
 def test_a_response_too_large_for_the_store_says_so():
-    thought = {"type": "reasoning", "encrypted_content": "x" * 2**20}
-    assert Api().respond(input=[thought, *user("Hi")]).json["store"] is False
+    thought = {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "x" * 2**20}]}
+    assert Api("llama3").respond(input=[thought, *user("Hi")]).json["store"] is False
 
 
 def stored(size, *items):

@@ -228,6 +228,26 @@ def test_llama_may_answer_in_json(text):
     assert (reply["text"], reply["calls"]) == (text, [])
 
 
+@pytest.mark.parametrize(
+    ("types", "text", "value"),
+    [
+        ("string", "12", "12"),
+        ("string", "null", "null"),
+        ("integer", " 12 ", 12),
+        ("integer", "twelve", "twelve"),
+        ("boolean", "True", True),
+        (["string", "null"], "None", None),
+        (["string", "integer"], "12", 12),
+        (["string", "integer"], "1.5", "1.5"),
+    ],
+)
+def test_qwens_values_are_typed_by_the_schema(types, text, value):
+    tool = Tool("f", None, {"properties": {"a": {"type": types}}})
+    call = f"<tool_call><function=f><parameter=a>\n{text}\n</parameter></function>"
+    reply, _ = parse(sample("qwen_xml"), call, Expectation(tools=(tool,)))
+    assert calls_of(reply) == [("f", {"a": value})]
+
+
 def test_an_opener_inside_a_constrained_answer_is_text():
     text = '{"a": "<tool_call><function=ping></function>"}'
     reply, _ = parse(sample("qwen_xml"), text, Expectation(tools=TOOLS, shape=OutputShape({})))

@@ -141,7 +141,13 @@ class ChatBody(Conversing, kw_only=True):
 
 
 def tidy_messages(messages: object) -> None:
-    """Every new release of an SDK echoes some new member of a reply as null."""
     for message in messages if isinstance(messages, list) else []:
-        if isinstance(message, dict) and message.get("role") in ("assistant", "tool"):
+        if not isinstance(message, dict):
+            continue
+        if message.get("role") in ("assistant", "tool"):
+            # Every new release of an SDK echoes some new member of a reply as null.
             drop_nulls(message, "content", "tool_calls", "function")
+        else:  # a client with one class for all roles sends the others' fields as null
+            for key in (*AssistantMessage.__struct_fields__, "tool_call_id", "function_call"):
+                if message.get(key) is None:
+                    message.pop(key, None)

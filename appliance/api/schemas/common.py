@@ -10,7 +10,9 @@ from appliance.api.body import Body, Refused, Strict, invalid
 from appliance.text.chat import Schema, TemplateValue, Tool
 
 Label = Annotated[str, Meta(max_length=limits.MAX_LABEL_CHARACTERS)]
-ToolName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:/-]{1,128}\Z")]
+ToolName = Annotated[
+    str, Meta(pattern=r"^[A-Za-z0-9_.:/-]+\Z", max_length=limits.MAX_TOOL_NAME_CHARACTERS)
+]
 Natural = wire.Natural
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]

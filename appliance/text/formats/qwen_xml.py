@@ -16,7 +16,7 @@ from appliance.text.formats.base import (
 )
 from appliance.text.lark import ANY_TEXT, Lark, quoted
 from appliance.text.scanner import Reading, Scanner
-from appliance.text.schema import Walker, arguments_schema, to_json
+from appliance.text.schema import Walker, arguments_schema, to_json, type_of
 from appliance.text.stops import Needles
 from appliance.text.strings import string_terminal
 
@@ -29,6 +29,7 @@ WORDS = {
     "boolean": {"true": "true", "True": "true", "false": "false", "False": "false"},
 }
 FIRST_CHARACTERS = {"integer": "-0123456789", "number": "-0123456789", "array": "[", "object": "{"}
+_DECODER = msgspec.json.Decoder(float_hook=float)  # JSON sets no range for its numbers
 
 
 class QwenXml(ToolFormat):
@@ -90,13 +91,17 @@ def _read_value(scanner: Scanner, calls: Calls, types: set[str]) -> Reading[None
         return
     pieces: list[str] = []
     yield from scanner.until(VALUE_ENDS, pieces.append)
-    text = "".join(pieces)
+    calls.add_arguments(_typed("".join(pieces), types, words))
+
+
+def _typed(text: str, types: set[str], words: dict[str, str]) -> str:
+    """`text` itself where it is JSON, unless the schema would rather have a string."""
     try:
-        msgspec.json.decode(text, type=msgspec.Raw)
+        kind = type_of(_DECODER.decode(text))
     except (msgspec.DecodeError, RecursionError):
-        calls.add_arguments(words.get(text.strip()) or to_json(text))
-    else:
-        calls.add_arguments(text.strip())
+        return words.get(text.strip()) or to_json(text)
+    fits = kind in types or (kind == "integer" and "number" in types)
+    return text.strip() if fits or "string" not in types else to_json(text)
 
 
 def _first_characters(types: set[str]) -> str:
