@@ -1,10 +1,10 @@
 """The fixed bounds on one request. docs/api.md lists them."""
 
-# On the JSON of a body, before it is decoded.
+# On the JSON of a body, before it is decoded: that holds the GIL, for about 50 ms at these sizes.
 MAX_DEPTH = 64
 MAX_CONTAINERS = 1 << 17  # objects and arrays
-MAX_KEYS = 1 << 18
-MAX_VALUES = 1 << 21
+MAX_KEYS = 1 << 17
+MAX_VALUES = 1 << 19
 
 MAX_MESSAGES = 8192
 MAX_REFERENCED_BYTES = 1 << 25  # item references let a small body name a large input
