@@ -66,6 +66,10 @@ class Decoder:
             for index, at in places.items()
         }
 
+    def unbind(self) -> None:
+        """Lets go of those tensors, so that their successors need not fit beside them."""
+        self._history, self._caches = None, {}
+
     def forward(self, batch: Batch, logits: Tensor) -> None:
         """Caches the batch, and fills the float32 `logits` for its drawn tokens, if it has any."""
         assert self._history is not None, "bind comes first"

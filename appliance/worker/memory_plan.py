@@ -52,6 +52,7 @@ def plan_memory(
     ram_bytes, gpu_bytes = free_ram_bytes(), None
     if device.asynchronous:
         gpu_bytes = _free_beside(Runner(device, decoder, trial), device) - GPU_MARGIN_BYTES
+        decoder.unbind()
         gc.collect()  # the trial runner's buffers and graphs
     else:
         ram_bytes -= 4 * (max_draws * spec.vocab_size + rows * context)  # not yet touched

@@ -25,12 +25,10 @@ def run_tool(*command):
     return done.stdout + done.stderr
 
 
-def in_python(*arguments, **environment):
+def in_python(*arguments):
     command = [sys.executable, *arguments]
-    done = subprocess.run(
-        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-5000:]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 

@@ -101,6 +101,18 @@ def test_boots_on_the_gpu_and_takes_the_memory_that_is_left(gpu, tmp_path):
     assert_close(client.errors(reference), 0.06)
 
 
+def test_the_memory_plan_holds_without_its_margin(emulator, tiny_model, monkeypatch):
+    monkeypatch.setattr("appliance.worker.memory_plan.GPU_MARGIN_BYTES", 0)
+    monkeypatch.setattr("appliance.worker.selftest.quick", lambda *_: None)
+    engine = EngineConfig(max_running=512, max_batch_tokens=16, threads=1)
+    launch = Launch(str(tiny_model), ModelConfig(str(tiny_model)), engine, CacheConfig(host_mib=0))
+    with emulator(memory_bytes=40 << 20) as gpu:
+        booted, _ = boot(launch)
+        Client(booted).generate([random_tokens(20)], 2)
+        gpu.memory.free_unused()
+        assert gpu.memory.free_and_total()[0] < 1 << 20
+
+
 def test_running_out_of_memory_at_start_says_what_to_lower(emulator, tiny_model):
     launch = replace(launch_of(tiny_model), engine=EngineConfig(max_batch_tokens=65_536, threads=1))
     with emulator(memory_bytes=32 << 20), pytest.raises(ConfigError, match="max_batch_tokens"):

@@ -1,0 +1,39 @@
+"""Runs every kernel in shuffled order, then one that oversteps, for the address sanitizer to judge.
+
+python -m tests.cuda.sanitized MODEL_FOLDER
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from appliance.spec import load_spec
+from appliance.worker.cuda_device import open_cuda
+from appliance.worker.selftest import compare
+from appliance.worker.selftest.checks import checks_for
+from tests.cuda.cases import CUDA_CASES
+from tests.cuda.double import EmulatedGpu
+from tests.ops.cases import check
+
+SLOW = ("attention-flash-refused", "attention-flash-heads", "sample-peaked")
+
+
+def main(folder):
+    torch.set_num_threads(1)
+    with EmulatedGpu(seed=7):
+        device = open_cuda("cuda", torch.float16)
+        # The selftest's tensors have no margins, so the sanitizer's own lie right beside them.
+        for name, run in checks_for(load_spec(folder), everything=True).items():
+            compare(device, name, run, torch.float16)
+        for name, case in CUDA_CASES.items():
+            if name not in SLOW:
+                check(device.ops, case, seed=3)
+        print("clean", flush=True)
+        index = torch.tensor([1], dtype=torch.int32, device=device.ops.device)
+        device.ops.put(index, index, index)
+        index.tolist()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
