@@ -5,13 +5,18 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+QUESTION := {"model": "SmolLM2-135M-Instruct", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
 
-.PHONY: run test frameworks lint format build wheel bench gpu-check clean
+.PHONY: run test frameworks lint format build wheel bench gpu-check soak container clean
 
 run: build var/keys
-	@echo "Once the log says engine_ready, try:"
-	@echo "  curl http://127.0.0.1:8000/v1/chat/completions -H \"Authorization: Bearer $$(cat var/dev-secret)\" -H 'Content-Type: application/json' -d '{\"model\": \"SmolLM2-135M-Instruct\", \"messages\": [{\"role\": \"user\", \"content\": \"What is the capital of France?\"}]}'"
-	$(BIN)/appliance start --config config/dev.toml
+	@( until $(BIN)/python -c "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); \
+	    c.request('GET', '/health'); exit(c.getresponse().status != 200)" 2>/dev/null; \
+	  do kill -0 $$$$ 2>/dev/null || exit; sleep 1; done; \
+	  printf '\nReady. From another terminal:\n\ncurl %s -H "%s" -H "%s" -d %s\n\n' \
+	    http://127.0.0.1:8000/v1/chat/completions "Authorization: Bearer $$(cat var/dev-secret)" \
+	    "Content-Type: application/json" \''$(QUESTION)'\' ) & \
+	exec $(BIN)/appliance start --config config/dev.toml
 
 test: build
 	$(BIN)/python -m pytest $(ARGS)
@@ -44,6 +49,12 @@ bench: build
 # Offline. Where there is no .venv it uses the packages that $(PYTHON) has: see docs/cuda.md.
 gpu-check: $(if $(wildcard .venv/built),build)
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tests.cuda.gpu_check $(ARGS)
+
+soak: build
+	$(BIN)/python -m tests.soak $(ARGS)
+
+container: build
+	deploy/check-container $(ARGS)
 
 clean:
 	rm -rf .venv build dist

@@ -9,8 +9,6 @@ import json
 import tempfile
 from pathlib import Path
 
-from in_process import race
-
 from appliance.config import CacheConfig, EngineConfig, ModelConfig
 from appliance.engine.loop import Engine
 from appliance.model.weights import random_weights
@@ -18,6 +16,7 @@ from appliance.spec import load_spec
 from appliance.spec.blocks import ExpertsSpec, MatrixSpec, parts
 from appliance.wire import Launch
 from appliance.worker.boot import build_runner, model_dtype, open_device
+from benchmarks.in_process import race
 
 PROMPT_TOKENS, ANSWER_TOKENS, ROUNDS = 512, 24, 3
 KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")

@@ -4,13 +4,12 @@ import time
 from pathlib import Path
 from statistics import median
 
-from in_process import arguments, start
-
 from appliance.config import ModelConfig
 from appliance.spec import load_spec
 from appliance.text.chat import Chat, Expectation, Message, OutputShape, Tool
 from appliance.text.model import load_text
 from appliance.wire import Grammar, Request, Sampling
+from benchmarks.in_process import arguments, start
 
 ROUNDS = 5
 TOKENS = 48

@@ -5,10 +5,9 @@ from pathlib import Path
 from random import Random
 from statistics import median
 
-from in_process import arguments, race, start
-
 from appliance.engine.sizing import MIB, least_blocks
 from appliance.spec import load_spec
+from benchmarks.in_process import arguments, race, start
 
 CONTEXT = 2112
 PROMPT_TOKENS, ANSWER_TOKENS, QUESTION_TOKENS = 1968, 32, 20

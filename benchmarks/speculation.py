@@ -2,8 +2,9 @@
 
 from statistics import median
 
-from in_process import arguments, race, start
 from transformers import PreTrainedTokenizerFast
+
+from benchmarks.in_process import arguments, race, start
 
 ROUNDS = 3
 MAX_TOKENS = 160

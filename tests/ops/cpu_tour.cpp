@@ -1,5 +1,5 @@
 // Runs every CPU operator on fixed pseudo-random inputs, and prints each result as a named line.
-// It needs no Python, so it also runs under qemu-user and under the sanitizers.
+// It needs no Python, so it also runs under qemu-user and under ASan.
 #include <cstdio>
 #include <deque>
 #include <string>
@@ -57,9 +57,9 @@ class Tour {
     const Rows decay = floats(1, 2), out = floats(kTokens, 64);
     for (int head = 0; head < 2; ++head) decay[0][head] -= 1;
     const DeltaNet layer{1, 2, 32, 32, floats(4, 128), decay, floats(1, 2), norm(32)};
-    add_delta_net(program_, out, floats(kTokens, 192), floats(kTokens, 4), layer,
-                  cache(1, (2 * 32 * 32 + 3 * 128) * sizeof(float)), batch_,
-                  table<uint8_t>(1, layer.scratch_bytes(kTokens)));
+    const Rows x = floats(kTokens, 192), gates = floats(kTokens, 4);
+    add_delta_net(program_, out, x, gates, layer, cache(1, (2 * 32 * 32 + 3 * 128) * sizeof(float)),
+                  batch_, table<uint8_t>(1, layer.scratch_bytes(kTokens)));
     show("delta_net", out);
   }
 
@@ -71,14 +71,17 @@ class Tour {
     }
     const Experts layer{&gate_up, &down, 2, Activation::kSilu, true, {}};
     const Rows out = floats(kTokens, 64);
-    add_mix_experts(program_, out, floats(kTokens, 64), floats(kTokens, 6), layer,
-                    floats(kTokens, 64), batch_, table<uint8_t>(1, layer.scratch_bytes(kTokens)));
+    const Rows x = floats(kTokens, 64), scores = floats(kTokens, 6), shared = floats(kTokens, 64);
+    add_mix_experts(program_, out, x, scores, layer, shared, batch_,
+                    table<uint8_t>(1, layer.scratch_bytes(kTokens)));
     show("experts", out);
   }
 
   void rowwise() {
     const Rows out = floats(70, 96);
-    add_add_norm(program_, out, floats(70, 96), floats(70, 96), norm(96), norm(96), 0.7f);
+    const Rows residual = floats(70, 96), delta = floats(70, 96);
+    const Norm before = norm(96), after = norm(96);
+    add_add_norm(program_, out, residual, delta, after, before, 0.7f);
     add_gate(program_, out, out, floats(70, 96), Gate::kSigmoid);
     add_soft_cap(program_, out, 0.5f);
     show("rowwise", out);
@@ -106,6 +109,7 @@ class Tour {
   }
 
  private:
+  // At most one argument of a call may draw from this: compilers differ in their order.
   uint32_t next() { return (state_ = state_ * 6364136223846793005 + 1442695040888963407) >> 32; }
 
   template <class T>

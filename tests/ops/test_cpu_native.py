@@ -1,4 +1,4 @@
-"""The CPU kernels as a plain program: NEON under qemu-user, and this processor under sanitizers."""
+"""The CPU kernels as a plain program: NEON under qemu-user, and this processor under ASan."""
 
 import os
 import platform
@@ -32,7 +32,8 @@ def tour(folder, compiler, *flags, runner=()):
 @pytest.fixture(scope="module")
 def avx2(tmp_path_factory):
     """The build that test_cpu.py holds against the reference."""
-    sanitize = ("-fsanitize=address", "-fno-sanitize-recover")
+    # Calls in place of inline checks: the unrolled kernels then compile several times sooner.
+    sanitize = ("-fsanitize=address", "--param=asan-instrumentation-with-call-threshold=0")
     return tour(tmp_path_factory.mktemp("avx2"), "g++", "-mavx2", "-mfma", "-mf16c", *sanitize)
 
 
