@@ -18,12 +18,12 @@ WORKDIR /source
 COPY requirements requirements
 RUN python3 -m venv --without-pip /opt/appliance && python3 -m venv /tools \
     && pip install $PIP_OPTIONS -r requirements/build.txt \
-    && if [ "$CUDA" = ON ]; then pip install $PIP_OPTIONS -r requirements/nvcc.txt; fi \
     && pip --python /opt/appliance/bin/python install $PIP_OPTIONS -r requirements/run.txt
 COPY pyproject.toml CMakeLists.txt README.md LICENSE ./
 COPY csrc csrc
 COPY appliance appliance
-RUN pip wheel --no-build-isolation --no-deps --config-settings cmake.define.APPLIANCE_CUDA=$CUDA . \
+RUN if [ "$CUDA" = ON ]; then CUDACXX=$(python csrc/cuda/find_nvcc.py --fetch) && export CUDACXX; fi \
+    && pip wheel --no-build-isolation --no-deps --config-settings cmake.define.APPLIANCE_CUDA=$CUDA . \
     && pip --python /opt/appliance/bin/python install --no-deps appliance-*.whl
 
 FROM python

@@ -7,7 +7,7 @@ NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 QUESTION := {"model": "SmolLM2-135M-Instruct", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
 
-.PHONY: run test frameworks lint format build wheel bench gpu-check soak container clean
+.PHONY: run test frameworks lint format build wheel bench gpu-check soak container soak container clean
 
 run: build var/keys
 	@( until $(BIN)/python -c "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); \
@@ -53,6 +53,13 @@ gpu-check: $(if $(wildcard .venv/built),build)
 soak: build
 	$(BIN)/python -m tests.soak $(ARGS)
 
+container: build
+	deploy/check-container $(ARGS)
+
+soak: build
+	$(BIN)/python -m tests.soak $(ARGS)
+
+# As root, with buildah and debootstrap: see docs/deploy.md.
 container: build
 	deploy/check-container $(ARGS)
 

@@ -37,14 +37,19 @@ def start(config_file: Path) -> int:
     # These wait until the event loop can act on them, so a stop is clean from the first moment.
     signals = {int(signal.SIGTERM), int(signal.SIGINT), int(signal.SIGHUP)}
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-    status = 0
+    failure = None
     try:
         _serve(config_file, signals)
     except Exception as error:
-        from appliance.server import logs
+        failure = error
 
-        logs.report_fatal(error)
-        status = EXIT_CONFIG if isinstance(error, ConfigError) else EXIT_FAILURE
+    from appliance.server import logs
+
+    status = 0
+    if failure is not None:
+        logs.report_fatal(failure)
+        status = EXIT_CONFIG if isinstance(failure, ConfigError) else EXIT_FAILURE
+    logs.flush()
     # Everything is cleaned up. A download or a tokenizer may still be at work in some thread, and
     # a normal exit would wait for it.
     os._exit(status)

@@ -13,12 +13,16 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-# Padding that a paste from a web page, or joining two files, leaves at the ends of a line.
-_PADDING = " \t\u00a0\u200b\ufeff"
+# What a paste from a web page, or joining two files, leaves where a space would be.
+ODD_SPACES = "\u00a0\u200b\u202f\u3000\ufeff"
 
 
 def read_lines(path: Path, what: str) -> list[str]:
-    """The file's lines, without byte order marks, line ends or padding. `what` names the file."""
+    return [line.strip(" \t" + ODD_SPACES) for line in read_text(path, what).split("\n")]
+
+
+def read_text(path: Path, what: str) -> str:
+    """The file's text, with no byte order mark and with plain line ends. `what` names the file."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -34,4 +38,4 @@ def read_lines(path: Path, what: str) -> list[str]:
         raise ConfigError(f"{what} {path}, line {line}: not UTF-8; save it as UTF-8") from None
     if "\0" in text:
         raise ConfigError(f"{what} {path} holds NUL bytes; save it as UTF-8")
-    return [line.strip(_PADDING) for line in re.split(r"\r*\n|\r", text.removesuffix("\x1a"))]
+    return re.sub(r"\r*\n|\r", "\n", text.removeprefix("\ufeff").removesuffix("\x1a"))

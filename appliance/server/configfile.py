@@ -4,6 +4,7 @@ import difflib
 import ipaddress
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -12,23 +13,24 @@ from msgspec.structs import FieldInfo, fields, replace
 
 from appliance.config import Config, ModelConfig, ServerConfig
 from appliance.errors import ConfigError
-from appliance.textfile import read_lines
+from appliance.textfile import ODD_SPACES, read_text
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _ROOT_PATH = re.compile(r"(/[\w~-][\w.~-]*)*", re.ASCII)
 _HOST_NAME = re.compile(r"[A-Za-z0-9.-]*[A-Za-z][A-Za-z0-9.-]*")
+_STRING_OR_ODD_SPACE = re.compile(rf"""("(?:[^"\\]|\\.)*"|'[^']*'|#[^\n]*)|[{ODD_SPACES}]""")
 _ROUTE_PREFIXES = ("/v1", "/health", "/metrics", "/version", "/tokenize", "/detokenize")
 
 
 def load_config(path: Path) -> Config:
     """The settings, with absolute paths and at least one model name."""
-    text = "\n".join(read_lines(path, "the config file"))
+    text = _STRING_OR_ODD_SPACE.sub(lambda m: m[1] or " ", read_text(path, "the config file"))
     try:
         tables = tomllib.loads(text)
         _refuse_unknown_keys(tables)
         return _complete(_convert(tables), path.absolute().parent)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+        raise ConfigError(f"{path} is not valid TOML: {error}{_culprit(text, error)}") from None
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
 
@@ -36,6 +38,13 @@ def load_config(path: Path) -> Config:
 def settings() -> dict[str, FieldInfo]:
     """Every setting, by its dotted name."""
     return {f"{t.name}.{key.name}": key for t in fields(Config) for key in fields(t.type)}
+
+
+def _culprit(text: str, error: Exception) -> str:
+    """Names the character at fault if it only looks like ASCII, as a curly quote does."""
+    place = re.search(r"line (\d+), column (\d+)", str(error))
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    return "" if found.isascii() else f"; that is a {unicodedata.name(found, 'control').lower()}"
 
 
 def _refuse_unknown_keys(tables: dict[str, Any]) -> None:

@@ -1,12 +1,17 @@
 """Turns everything that either process says into structured lines on standard error."""
 
+import atexit
+import contextlib
 import io
 import json
 import logging
+import os
+import select
 import sys
 import threading
 import traceback
-from typing import Any, TextIO
+from collections import deque
+from typing import Any
 
 import structlog
 from structlog.typing import EventDict, Processor
@@ -14,6 +19,8 @@ from structlog.typing import EventDict, Processor
 from appliance.errors import ConfigError
 
 MAX_TEXT_CHARACTERS = 2000
+MAX_BACKLOG_LINES = 20_000
+_FLUSH_SECONDS = 2
 _LEVELS = ("debug", "info", "warning", "error", "critical")
 
 
@@ -21,9 +28,10 @@ def configure() -> None:
     """JSON lines, or the console form on a terminal."""
     if structlog.is_configured():
         return
-    stream = sys.stderr
+    writer = _Writer(sys.stderr.fileno())
+    atexit.register(flush)
     renderer: Processor = structlog.processors.JSONRenderer()
-    if stream.isatty():
+    if sys.stderr.isatty():
         renderer = structlog.dev.ConsoleRenderer()
     else:
         sys.stderr = _StrayText()  # libraries, warnings and the interpreter all write there
@@ -36,7 +44,7 @@ def configure() -> None:
             _describe_exception,
             renderer,
         ],
-        logger_factory=lambda *_: _Writer(stream),
+        logger_factory=lambda *_: writer,
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
         cache_logger_on_first_use=True,
     )
@@ -44,6 +52,11 @@ def configure() -> None:
     logging.captureWarnings(True)
     sys.excepthook = lambda _kind, error, _trace: _crashed(error)
     threading.excepthook = lambda failure: _crashed(failure.exc_value)
+
+
+def flush() -> None:
+    """Gives a slow reader of the log a moment to take its last lines."""
+    structlog.get_config()["logger_factory"]().flush()
 
 
 def report_fatal(error: Exception) -> None:
@@ -71,19 +84,50 @@ def relay_engine_line(line: bytes) -> None:
 
 
 class _Writer:
-    """One write a line, so that threads do not mix theirs; a log that fails stops no request."""
+    """Writes whole lines and never waits: what the reader has no room for queues for a thread."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._room = select.poll()
+        self._room.register(descriptor, select.POLLOUT)
+        self._backlog: deque[bytes] = deque()  # a line leaves it only once it is written
+        self._dropped = 0
+        self._changed = threading.Condition()
 
     def msg(self, line: str) -> None:
-        try:
-            self._stream.write(line + "\n")
-            self._stream.flush()
-        except OSError:
-            return
+        data = f"{line}\n".encode(errors="replace")
+        with self._changed:
+            if not self._backlog and len(data) <= select.PIPE_BUF and self._room.poll(0):
+                self._write(data)
+            elif len(self._backlog) >= MAX_BACKLOG_LINES:
+                self._dropped += 1
+            else:
+                self._backlog.append(data)
+                if len(self._backlog) == 1:
+                    threading.Thread(target=self._catch_up, daemon=True).start()
 
     debug = info = warning = error = critical = msg
+
+    def flush(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._backlog, _FLUSH_SECONDS)
+
+    def _catch_up(self) -> None:
+        while True:
+            self._write(self._backlog[0])
+            with self._changed:
+                if len(self._backlog) == 1 and self._dropped:
+                    structlog.get_logger().warning("log_lines_dropped", count=self._dropped)
+                    self._dropped = 0
+                self._backlog.popleft()
+                if not self._backlog:
+                    self._changed.notify_all()
+                    return
+
+    def _write(self, data: bytes) -> None:
+        with contextlib.suppress(OSError):  # a full disk or a closed pipe stops no request
+            while data:
+                data = data[os.write(self._descriptor, data) :]
 
 
 class _StrayText(io.TextIOBase):

@@ -160,6 +160,7 @@ def _rules(model_folder: Path, runtime_folder: Path) -> Iterator[tuple[Path, int
     yield from ((path, _READ_FILE) for path in model_folder.iterdir() if path.is_symlink())
     yield runtime_folder, _OWN
     yield Path("/proc/self/task"), _WRITE  # CUDA names its threads
+    yield Path("/dev"), _READ_DIR  # to see whether there is a GPU
     for pattern in _DEVICES:
         yield from ((path, _WRITE | _DEVICE_IOCTL) for path in Path("/dev").glob(pattern))
     yield from ((Path(path), _CONNECT_UNIX) for path in _DRIVER_SOCKETS)

@@ -38,6 +38,7 @@ def test_two_parts_are_a_hub_id_unless_the_first_is_a_folder(tmp_path):
         "\ufeff" + LEAST.replace("\n", "\r\n\r\n"),
         LEAST.replace("\n", "\r"),
         LEAST.replace("\n", "\u00a0\t\n  "),
+        LEAST.replace(" = ", "\u00a0=\u00a0"),
         LEAST.encode("utf-16"),
     ],
 )
@@ -71,6 +72,7 @@ def test_however_it_was_saved_it_reads_the_same(tmp_path, data):
         (LEAST.partition("[auth]")[0], "auth.keys_file is required"),
         ("", "model.source is required"),
         (LEAST + "port 80", "line 5"),
+        (LEAST.replace('"keys"', "\u201ckeys\u201d"), "that is a left double quotation mark"),
         (LEAST.encode() + b"# caf\xe9", "line 5: not UTF-8"),
     ],
 )
@@ -79,6 +81,12 @@ def test_a_mistake_gets_one_line_that_names_it(tmp_path, text, message):
         load(tmp_path, text)
     assert "config.toml" in str(error.value)
     assert "\n" not in str(error.value)
+
+
+def test_strings_are_left_as_they_are(tmp_path):
+    setting = 'template_defaults = { intro = """a\u00a0b \n  c""" }\n[auth]'
+    config = load(tmp_path, LEAST.replace("[auth]", setting))
+    assert config.model.template_defaults == {"intro": "a\u00a0b \n  c"}
 
 
 @pytest.mark.parametrize("name", ["dev.toml", "prod.toml"])

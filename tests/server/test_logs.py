@@ -42,3 +42,24 @@ def test_every_line_is_json_with_an_event_and_its_process():
         ("front", "crashed", "ValueError"),
     ]
     assert "canary" not in log
+
+
+FLOOD = """
+import structlog
+from appliance.server import logs
+
+logs.MAX_BACKLOG_LINES, logs._FLUSH_SECONDS = 100, 60
+logs.configure()
+for number in range(5000):
+    structlog.get_logger().info("line", number=number)
+print("not held up", flush=True)
+"""
+
+
+def test_a_log_that_nobody_reads_holds_nothing_up_and_counts_what_it_lost():
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", FLOOD], text=True, **pipes) as process:
+        assert process.stdout.readline() == "not held up\n"
+        *kept, last = map(json.loads, process.stderr)
+    assert [line["number"] for line in kept] == list(range(len(kept)))
+    assert (last["event"], last["count"]) == ("log_lines_dropped", 5000 - len(kept))

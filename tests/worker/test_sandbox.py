@@ -33,6 +33,7 @@ attempts = {
     "read a hub blob": (base / "model/linked").read_text,
     "read beside a secret": (base / "model/private/notes").read_text,
     "read its limits": Path("/proc/self/cgroup").read_text,
+    "look for a GPU": lambda: os.listdir("/dev"),
     "import": lambda: __import__("numpy"),
     "start a thread": thread,
     "bind its socket": lambda: socket.socket(socket.AF_UNIX).bind(str(base / "run/s")),
@@ -89,8 +90,8 @@ def test_it_reads_its_model_and_reaches_no_network_program_or_secret(base):
     done = probe(base)
     assert done.returncode == 0, done.stderr
     outcomes = list(json.loads(done.stdout).items())
-    assert [name for name, outcome in outcomes[:7] if outcome != "allowed"] == []
-    assert [name for name, outcome in outcomes[7:] if outcome != "denied"] == []
+    assert [name for name, outcome in outcomes[:8] if outcome != "allowed"] == []
+    assert [name for name, outcome in outcomes[8:] if outcome != "denied"] == []
 
 
 def test_a_secret_that_cannot_be_hidden_stops_the_start(base):
