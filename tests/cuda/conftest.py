@@ -18,8 +18,8 @@ def gpu(request):
     with contextlib.nullcontext() if ON_REAL_GPU else EmulatedGpu(**options) as emulated:
         yield emulated
     torch.set_num_threads(threads)
-    if ON_REAL_GPU:
-        gc.collect()
+    if ON_REAL_GPU and torch.cuda.memory_allocated() > 1 << 30:
+        gc.collect()  # an engine has cycles, and may hold all the memory there is
 
 
 @pytest.fixture

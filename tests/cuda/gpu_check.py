@@ -71,7 +71,7 @@ class Check:
 
     def tests(self):
         some = ["-k", "add_norm"] if self.dry_run else []
-        return self._run(tests=[*PYTEST, *some, "tests/cuda"])
+        return self._run(tests=[*PYTEST, *some, "--maxfail=10", "tests/cuda"])
 
     def sanitize(self):
         cases = "test_equals_the_reference" + " and add_norm" * self.dry_run

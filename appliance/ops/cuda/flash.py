@@ -26,7 +26,7 @@ class FlashAttention:
         self._offsets = torch.zeros(
             2, _MAX_SEQUENCES + 1, dtype=torch.int32, device=workspace.device
         ).unbind()
-        self._available = torch.backends.cuda.is_flash_attention_available()  # type: ignore[no-untyped-call]
+        self._available = torch.backends.cuda.is_flash_attention_available()
 
     def first_taken(self, layer: Attention, spans: Sequence[Span]) -> int:
         """The index of the span from which on this attends for the batch."""
@@ -76,7 +76,7 @@ class FlashAttention:
                 columns = slice(head * group_width, (head + heads) * group_width)
                 # Causal masks align at the bottom right, as a chunk's queries do with its keys.
                 attended = torch.ops.aten._flash_attention_forward.default(
-                    qkv[tokens, columns].unflatten(1, (-1, layer.head_size)),
+                    _by_head(qkv[tokens, columns], layer),
                     k,
                     v,
                     query_offsets,
@@ -90,7 +90,7 @@ class FlashAttention:
                     window_size_left=layer.window - 1,  # -1 is no limit
                     window_size_right=0,
                 )[0]
-                out[tokens, columns].unflatten(1, (-1, layer.head_size)).copy_(attended)
+                _by_head(out[tokens, columns], layer).copy_(attended)
                 del attended  # before the next one is allocated
 
     def _takes(self, layer: Attention, span: Span) -> bool:
@@ -109,6 +109,10 @@ class FlashAttention:
                 yield start, end
                 start, keys = end, _keys_seen(layer, spans[end])
         yield start, len(spans)
+
+
+def _by_head(x: Tensor, layer: Attention) -> Tensor:
+    return x.view(x.shape[0], -1, layer.head_size)
 
 
 def _keys_seen(layer: Attention, span: Span) -> int:

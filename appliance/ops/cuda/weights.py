@@ -118,7 +118,7 @@ def _scales_with_zeros(weight: Quantized, device: torch.device) -> Tensor:
 def _in_lane_order(rows: Tensor, bits: int) -> Tensor:
     """From whole strips of bytes, with a code to a byte at 4 bits, to [strips, bytes]."""
     if bits == 4:
-        eights = rows.unflatten(1, (-1, 2, 2, 2)).permute(0, 1, 4, 2, 3)  # evens, then odds
+        eights = rows.view(len(rows), -1, 2, 2, 2).permute(0, 1, 4, 2, 3)  # evens, then odds
         rows = (eights[..., 0] | eights[..., 1] << 4).reshape(len(rows), -1)
     strips, parts, chunk_bytes = len(rows) // STRIP, bits // 4, bits
     # [strip, g, part, output in the part, step, t, byte] to [strip, step, part, g, t, output, byte]

@@ -25,7 +25,7 @@ class CudaEvent:
         self.native.record(stream)
 
     def done(self) -> bool:
-        return self.native.query()
+        return bool(self.native.query())  # type: ignore[no-untyped-call]
 
     def wait(self) -> None:
         self.native.synchronize()

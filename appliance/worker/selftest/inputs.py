@@ -50,7 +50,7 @@ class Inputs:
     def matrix(self, outputs: int, inputs: int, form: Format) -> Tensor | Quantized:
         values = self.normal(outputs, inputs)
         if form == "16-bit":
-            return (values * inputs**-0.5).to(self._half)
+            return values.mul(inputs**-0.5).to(self._half)
         scales = ((1 + self.normal(outputs, inputs // 32) / 5) * inputs**-0.5).half().float()
         if form == "int4":
             codes, zeros = self.below(16, outputs, inputs), self.below(16, *scales.shape)
