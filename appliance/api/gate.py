@@ -1,4 +1,9 @@
-"""The outermost ASGI layer: request ids, keys, limits and disconnects, before any routing."""
+"""The outermost ASGI layer: request ids, keys, limits and disconnects, before any routing.
+
+Beyond ASGI it shares these with `server.connection`: the messages `http.malformed` (received) and
+`http.response.continue` (sent), and in the scope's state `crowded` (the connection is past the cap)
+and `ending` (returns why the connection ended).
+"""
 
 import asyncio
 import re
@@ -19,7 +24,7 @@ from appliance.config import Config
 
 CLIENT_LEFT = 499  # the status that is logged, as in nginx, when there was nobody to send one to
 BODIES_HELD = 64  # all open requests together may hold this many bodies of the largest size
-_SANE_ID = re.compile(rb"[\w.:=+/@-]{1,128}")
+_SANE_ID = re.compile(rb"[\w.:;|=+/@-]{1,128}")
 _TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 _SINGLE_HEADERS = (b"authorization", b"content-length", b"transfer-encoding")
 
@@ -62,7 +67,7 @@ class _Reply:
             if self.closes:
                 headers.append((b"connection", b"close"))
             message = {**message, "headers": headers}
-        elif not message.get("more_body"):
+        elif message["type"] == "http.response.body" and not message.get("more_body"):
             self.finished = True
         await self._send(message)
 
@@ -115,7 +120,7 @@ class Gate:
         try:
             with ExitStack() as held:
                 self._admit(scope, headers, call, held)
-                body = await self._read_body(headers, receive, call, held)
+                body = await self._read_body(headers, receive, reply, call, held)
                 reply.closes = self.draining or scope["state"].get("crowded", False)
                 await self._run(scope, body, receive, reply, call)
             return
@@ -186,7 +191,12 @@ class Gate:
         return name
 
     async def _read_body(
-        self, headers: dict[bytes, bytes], receive: Receive, call: Call, held: ExitStack
+        self,
+        headers: dict[bytes, bytes],
+        receive: Receive,
+        reply: _Reply,
+        call: Call,
+        held: ExitStack,
     ) -> bytes:
         limits = self._limits
         max_bytes = limits.max_body_mib << 20 if call.key_name else 0
@@ -194,6 +204,8 @@ class Gate:
             raise _too_large(max_bytes)
         if (encoding := headers.get(b"content-encoding")) and encoding.lower() != b"identity":
             raise ApiError(415, "Send the body uncompressed.", code="unsupported_encoding")
+        if b"expect" in headers:  # only now, so that a refused body is never uploaded
+            await reply({"type": "http.response.continue"})
         body = bytearray()
         try:
             async with asyncio.timeout(limits.body_seconds):

@@ -6,6 +6,7 @@ Every use of hypercorn's private classes is in this file, and its version is pin
 import asyncio
 import contextlib
 import errno
+import re
 import socket
 import ssl
 import struct
@@ -40,6 +41,7 @@ EVICTION_SECONDS = 5  # a connection that has been idle this long makes way for 
 MAX_HEAD_BYTES = 32 << 10
 MAX_UNREAD_BYTES = 1 << 20
 UNSENT_BYTES = 64 << 10  # keeps the kernel from hiding megabytes of a reply that nobody reads
+_ORIGIN = re.compile(rb"^https?://[^/?#]*", re.IGNORECASE)  # of a target that is a whole URL
 _SLICE_BYTES = 16 << 10
 _PROBE_AFTER_SECONDS = 60  # finds a peer that vanished while it waited for a reply
 
@@ -306,6 +308,10 @@ class _Connection(asyncio.Protocol):
 
 
 class _Parser(h11.Connection):
+    @property
+    def they_are_waiting_for_100_continue(self) -> bool:
+        return False  # hypercorn would invite the body before the gate has seen the head
+
     def next_event(self) -> Any:
         """Hypercorn would stop reading the socket at PAUSED, and so miss its end."""
         if self.their_state is h11.MUST_CLOSE:
@@ -381,7 +387,7 @@ class _Http1(H11Protocol):
                 headers=list(request.headers),
                 http_version=request.http_version.decode(),
                 method=request.method.decode(),
-                raw_path=request.target,
+                raw_path=_ORIGIN.sub(b"", request.target),
                 state=self.connection_state,
             )
         )
@@ -425,6 +431,7 @@ class _Stream(HTTPStream):
             STREAM_ID,
         )
         self._link = link
+        self._parser = http.connection
         self._may_chunk = is_chunked
         self._chunks = False
 
@@ -434,6 +441,11 @@ class _Stream(HTTPStream):
             # of a token's way through the front.
             if body := message.get("body"):
                 await self._link.write(b"%x\r\n%b\r\n" % (len(body), body))
+            return
+        if message and message["type"] == "http.response.continue":
+            if self._parser.client_is_waiting_for_100_continue:
+                invitation = h11.InformationalResponse(status_code=100, headers=[])
+                await self._link.write(self._parser.send(invitation) or b"")
             return
         self._chunks = (
             self._may_chunk

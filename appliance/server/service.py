@@ -7,6 +7,7 @@ import resource
 import signal
 import socket
 import ssl
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -30,6 +31,7 @@ from appliance.server.connection import SPARE_CONNECTIONS, HttpServer
 from appliance.server.dispatch import Dispatcher
 from appliance.server.launcher import Launcher
 from appliance.server.listener import describe, load_tls
+from appliance.server.memory import trim_when_idle, tune_allocator
 from appliance.server.metrics import Metrics
 from appliance.server.notify import Notifier
 from appliance.server.supervisor import Supervisor
@@ -37,6 +39,7 @@ from appliance.spec import check_checkpoint, load_spec
 
 OPEN_FILES = 65_535
 FLUSH_SECONDS = 2
+SWITCH_SECONDS = 0.001  # what each system call of the loop waits while another thread runs Python
 _OWN_FILES = 64  # descriptors that the front needs for other things than clients
 
 T = TypeVar("T")
@@ -54,6 +57,8 @@ class Service:
         tls: ssl.SSLContext | None,
         launcher: Launcher,
     ) -> None:
+        tune_allocator()
+        sys.setswitchinterval(SWITCH_SECONDS)
         self._config = config
         self._keys = keys
         self._url = describe(listener, tls is not None) + config.server.root_path
@@ -83,12 +88,13 @@ class Service:
         _log.info("listening", url=self._url, version=self._version, keys=len(self._keys.keys))
         self._warn_of_exposure()
         watchdog = asyncio.create_task(self._notifier.feed_watchdog())
+        trimming = asyncio.create_task(trim_when_idle(lambda: not self._gate.open_requests))
         serving = asyncio.create_task(self._serve(folder))
         draining = asyncio.create_task(self._drain())
         await asyncio.wait([serving, draining], return_when=asyncio.FIRST_COMPLETED)
         self._gate.draining = True
         self._dispatcher.detach("The server is shutting down.", "draining")
-        for task in (serving, draining):
+        for task in (serving, draining, trimming):
             task.cancel()
         await self._http.close(FLUSH_SECONDS)
         watchdog.cancel()

@@ -114,6 +114,11 @@ def confine(
             "remove it from LD_PRELOAD, or set engine.sandbox = false"
         )
     secrets = [Path(path).resolve() for path in secret_files]
+    # A rule is tied to an inode, and procfs and 9p make a new one for a folder that the kernel has
+    # forgotten. These descriptors stay open for good, so that it does not.
+    for folder in ("/proc/self/task", model_folder):
+        with contextlib.suppress(OSError):
+            os.open(folder, os.O_PATH)
     rules = list(_rules(model_folder, runtime_folder))
 
     def attempt(name: str, error: OSError) -> None:

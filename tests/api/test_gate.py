@@ -29,7 +29,7 @@ def logged():
         *("POST /echo", "GET /metrics", "GET /version", "GET /absent", "OPTIONS /echo"),
         *("POST /health", "GET /health/", "GET //health", "GET /health/../version"),
         *("GET /health%0A", "GET /version?/health", "GET /llm/version", "GET /llmhealth"),
-        *("GET http://test/health", "OPTIONS *", "CONNECT test:1"),
+        *("GET http://health/version", "OPTIONS *", "CONNECT test:1"),
     ],
 )
 def test_everything_but_reading_health_needs_a_key(rig, target):
@@ -53,6 +53,10 @@ def test_everything_but_reading_health_needs_a_key(rig, target):
 )
 def test_only_a_whole_bearer_key_counts(rig, value, status):
     assert rig.exchange(head("GET /version", f"Authorization: {value}")).status == status
+
+
+def test_a_whole_url_is_a_target_too(rig):
+    assert rig.exchange(head("GET http://test:80/version", AUTHORIZATION)).status == 200
 
 
 def test_health_is_open_to_get_and_head_and_takes_no_body(rig):

@@ -223,6 +223,12 @@ def test_expect_continue_is_honoured(rig):
         assert read_reply(client).text == "hi"
 
 
+def test_a_refused_body_is_not_invited(rig):
+    with rig.connect() as client:
+        client.sendall(head("POST /echo", "Expect: 100-continue", "Content-Length: 2"))
+        assert client.recv(4096).startswith(b"HTTP/1.1 401")
+
+
 def test_a_crashed_stream_does_not_look_complete(rig):
     with pytest.raises(http.client.IncompleteRead):
         rig.call("POST", "/break_off")

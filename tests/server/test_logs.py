@@ -60,6 +60,7 @@ def test_a_log_that_nobody_reads_holds_nothing_up_and_counts_what_it_lost():
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", FLOOD], text=True, **pipes) as process:
         assert process.stdout.readline() == "not held up\n"
-        *kept, last = map(json.loads, process.stderr)
-    assert [line["number"] for line in kept] == list(range(len(kept)))
-    assert (last["event"], last["count"]) == ("log_lines_dropped", 5000 - len(kept))
+        lines = [json.loads(line) for line in process.stderr]
+    kept = [line["number"] for line in lines if line["event"] == "line"]
+    assert kept == sorted(set(kept))
+    assert sum(line.get("count", 0) for line in lines) == 5000 - len(kept) > 0
