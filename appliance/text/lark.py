@@ -12,7 +12,7 @@ from llguidance import regex_to_lark
 from appliance.text.chat import Schema
 from appliance.text.errors import SchemaError
 from appliance.text.markers import any_of
-from appliance.text.schema import to_json
+from appliance.text.schema import to_json, with_real_dates
 
 ANY_TEXT = "/(?s:.*)/"
 # Looking ahead for forced text has no limit of its own, and a schema can force megabytes.
@@ -74,7 +74,7 @@ class Lark:
     def json(self, schema: Schema, *, lenient: bool = False) -> str:
         """`lenient` passes over the keywords that llguidance cannot enforce."""
         options = JSON_LAYOUT | {"lenient": lenient}
-        return self.rule("%json " + to_json(schema | {"x-guidance": options}))
+        return self.rule("%json " + to_json(with_real_dates(schema) | {"x-guidance": options}))
 
     def literal(self, text: str) -> str:
         """Fixed markup, with its markers as tokens where they are tokens."""

@@ -22,6 +22,17 @@ COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
 DATA_KEYWORDS = ("const", "enum", "default", "examples")
 NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
+_YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
+_LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
+_DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+DATE = f"({_YEAR}-{_DAY}|{_LEAP_YEAR}-02-29)"
+# llguidance's own formats allow a 29 February in every year, and a 61st second in every minute.
+CALENDAR = {
+    "date": f"^{DATE}$",
+    "date-time": rf"^{DATE}.\d\d:\d\d:[0-5]",
+    "time": r"^\d\d:\d\d:[0-5]",
+}
+
 
 def to_json(value: object) -> str:
     return msgspec.json.encode(value).decode()
@@ -74,6 +85,15 @@ def moved(schema: Schema, pointer: str) -> Schema:
         target = part.get("$ref")
         if isinstance(target, str) and (target == "#" or target.startswith("#/")):
             part["$ref"] = pointer + target[1:]
+    return copy
+
+
+def with_real_dates(schema: Schema) -> Schema:
+    copy: Schema = msgspec.json.decode(msgspec.json.encode(schema))
+    for part in list(_subschemas(copy)):
+        name, conditions = part.get("format"), part.get("allOf", [])
+        if isinstance(name, str) and name in CALENDAR and isinstance(conditions, list):
+            part["allOf"] = [*conditions, {"pattern": CALENDAR[name]}]
     return copy
 
 
@@ -180,10 +200,10 @@ class Walker:
         try:
             for option in self.options(self.root):
                 declared = option.get("properties")
-                if isinstance(declared, dict) and declared:
-                    value = declared.get(key, False)
+                if isinstance(declared, dict) and key in declared:
+                    value = declared[key]
                 else:
-                    value = option.get("additionalProperties", True)
+                    value = option.get("additionalProperties", not declared)
                 types.update(inner["type"] for inner in self.options(value))
         except SchemaError:
             return set(TYPES)
@@ -198,9 +218,12 @@ class Walker:
         plain = {key: value for key, value in schema.items() if key not in (*NOTES, "const")}
         if "const" not in schema and "enum" not in schema:
             return [plain | {"type": kind} for kind in types]
-        values = [schema["const"]] if "const" in schema else schema["enum"]
+        values = schema["enum"] if "enum" in schema else [schema["const"]]
         if not isinstance(values, list):
             raise SchemaError("enum must be a list")
+        if "const" in schema:
+            only = to_json(schema["const"])
+            values = [value for value in values if to_json(value) == only]
         self._steps += len(values) // 16
         groups: dict[str, list[Any]] = {}
         for value in values:
@@ -232,11 +255,16 @@ class Walker:
             ours, theirs = outer[keyword], inner[keyword]
             if keyword == "required" and isinstance(ours, list) and isinstance(theirs, list):
                 merged[keyword] = ours + theirs
+            elif keyword == "properties" and isinstance(ours, dict) and isinstance(theirs, dict):
+                merged[keyword] = ours | theirs
+                self._steps += len(merged[keyword]) // 16
+                if self.strict and any(ours[key] != theirs[key] for key in ours.keys() & theirs):
+                    raise SchemaError("this model's tool format cannot combine two of a property")
             elif self.strict and ours != theirs:
                 raise SchemaError(f"this model's tool format cannot combine two of {keyword}")
-        for one, other in ((outer, inner), (inner, outer)):
-            limits_others = "additionalProperties" in one and "properties" not in one
-            if self.strict and limits_others and "properties" in other:
+        for part in (outer, inner):  # its additionalProperties would bind the other's properties
+            others = part.get("properties", {}) != merged.get("properties", {})
+            if self.strict and others and "additionalProperties" in part:
                 raise SchemaError("this model's tool format cannot combine these objects")
         return merged
 

@@ -5,13 +5,8 @@ import re
 from appliance.text.chat import Schema
 from appliance.text.errors import SchemaError
 from appliance.text.lark import ANY_TEXT, Lark, quoted, regex
-from appliance.text.schema import count_of
+from appliance.text.schema import DATE, count_of
 
-_LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)"
-_DATE = (
-    r"(\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-    rf"|{_LEAP_YEAR}-02-29)"
-)
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_CLOCK}:[0-5]\d(\.\d{{1,9}})?(Z|[+-]{_CLOCK})"
 _SPAN = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
@@ -21,9 +16,9 @@ _GROUP = r"[0-9a-fA-F]{1,4}"
 _GROUPS = rf"({_GROUP}(:{_GROUP}){{0,2}})?"
 # Each matches only valid values, though not every one.
 FORMATS = {
-    "date": _DATE,
+    "date": DATE,
     "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
+    "date-time": f"{DATE}T{_TIME}",
     "duration": rf"P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_SPAN})?|{_SPAN}|\d+W)",
     "email": rf"[\w%+-]+(\.[\w%+-]+)*@{_LABEL}(\.{_LABEL})+",
     "hostname": rf"{_LABEL}(\.{_LABEL})*",

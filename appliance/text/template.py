@@ -44,7 +44,7 @@ class Template:
             **chat.variables,
         }
         try:
-            texts, _ = render_jinja_template(
+            rendered = render_jinja_template(
                 chat_template=self._sources[bool(chat.tools)],
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
@@ -53,7 +53,7 @@ class Template:
         except Exception as error:  # a template is a program, and may fail in any way
             cause = self._aliases.reveal(str(error))[:MAX_CAUSE_CHARACTERS].partition("\n")[0]
             raise RenderError(cause or type(error).__name__) from None
-        text = str(texts[0])
+        text = rendered[0][0]  # the first conversation of (texts, positions)
         if self._composed:
             text = self._aliases.disguise(text, self._composed).replace(self._break, "")
         return text

@@ -56,7 +56,11 @@ class Grammars:
 
         if any(token >= self._vocab_size for token in grammar.end_tokens):
             raise ConstraintError("an end token is not in the vocabulary")
-        tokenizer = self._tokenizer.result()
+        try:
+            tokenizer = self._tokenizer.result()
+        except ValueError as error:
+            cause = _cause(str(error))
+            raise ConstraintError(f"grammars do not work with this tokenizer: {cause}") from None
         limits = LLParserLimits(max_items_in_row=MAX_ALTERNATIVES, verbose_errors=False)
         matcher = LLMatcher(tokenizer, grammar.source, log_level=0, limits=limits)
         constraint = _Matcher(matcher, tokenizer.eos_token, self._vocab_size, grammar.end_tokens)
@@ -149,6 +153,8 @@ def _cause(error: str) -> str:
     """Leaves out the lines of the grammar that llguidance quotes, which the client never wrote."""
     if error.startswith("panic"):  # it catches its own, and those that we know are about size
         return "it is too large or too complex for the grammar compiler"
+    if error.startswith("NoExtension"):
+        return "no text can match it"
     lines = [line.strip() for line in error.splitlines() if not re.match(r"\s*(\d* \||\^)", line)]
     cause = re.sub(r"at \d+\(\d+\): |<non-verbose/>", "", " ".join(lines)).strip()
     half = MAX_CAUSE_CHARACTERS // 2  # the reason may come before or after a quoted pattern

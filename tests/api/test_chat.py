@@ -95,6 +95,14 @@ def test_the_sdk_gathers_reasoning_text_calls_and_logprobs():
     assert len({call.id for choice in choices for call in choice.message.tool_calls}) == 6
 
 
+@pytest.mark.parametrize(("said", "content"), [(CALL, None), ("", ""), ("<think>a", "")])
+def test_content_is_null_only_beside_calls_whole_or_streamed(said, content):
+    chat, ask = Api().says(said).sdk.chat.completions, {"model": NAME, "messages": user("Hi")}
+    with chat.stream(**ask, tools=TOOLS) as stream:
+        assert stream.get_final_completion().choices[0].message.content == content
+    assert chat.create(**ask, tools=TOOLS).choices[0].message.content == content
+
+
 def test_the_role_goes_with_the_first_token():
     first = Api().chat(stream=True).events[0]["choices"][0]["delta"]
     assert first["role"] == "assistant"

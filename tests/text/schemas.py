@@ -53,6 +53,13 @@ SCHEMAS = {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "$defs": {"Part": record(kind={"$ref": "#/$defs/Kind"}), "Kind": {"enum": ["x", "y"]}},
     },
+    "inherited": {
+        "type": "object",
+        "allOf": [
+            {"properties": {"a": SMALL}, "required": ["a"]},
+            {"properties": {"b": {"const": "x", "enum": ["x", "y"]}}, "required": ["b"]},
+        ],
+    },
     "tree": record(n=SMALL, children={"type": "array", "items": {"$ref": "#"}, "maxItems": 1}),
     "tagged": record(
         pet={"oneOf": [record(kind={"const": "cat"}, n=SMALL), record(kind={"const": "dog"})]}

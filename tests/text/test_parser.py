@@ -248,6 +248,13 @@ def test_qwens_values_are_typed_by_the_schema(types, text, value):
     assert calls_of(reply) == [("f", {"a": value})]
 
 
+def test_qwens_undeclared_values_are_typed_by_additional_properties():
+    tool = Tool("f", None, {"properties": {"a": {}}, "additionalProperties": {"type": "string"}})
+    call = "<tool_call><function=f><parameter=b>\n6\n</parameter></function>"
+    reply, _ = parse(sample("qwen_xml"), call, Expectation(tools=(tool,)))
+    assert calls_of(reply) == [("f", {"b": "6"})]
+
+
 def test_an_opener_inside_a_constrained_answer_is_text():
     text = '{"a": "<tool_call><function=ping></function>"}'
     reply, _ = parse(sample("qwen_xml"), text, Expectation(tools=TOOLS, shape=OutputShape({})))

@@ -165,6 +165,27 @@ def test_regexes_choices_and_whitespace(shape, good, bad):
     assert not accepts(constraint, model.encode(bad + "</s>"))
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "real"),
+    [
+        ("date", "2024-02-29", True),
+        ("date", "2023-02-29", False),
+        ("date", "1900-02-29", False),
+        ("date", "0000-01-01", False),
+        ("date-time", "2000-02-29T23:59:59.5+01:00", True),
+        ("date-time", "2023-02-29T10:00:00Z", False),
+        ("time", "10:00:59Z", True),
+        ("time", "10:00:60Z", False),
+    ],
+)
+@pytest.mark.parametrize("template", ["hermes", "gemma4"])
+def test_dates_are_real(template, name, value, real):
+    model = sample(template)
+    tool = Tool("f", None, record(at={"type": "string", "format": name}), strict=True)
+    constraint = compiled(model, Expectation(tools=(tool,), must_call=True))
+    assert accepts(constraint, written(model, ("f", {"at": value}))) == real
+
+
 def test_no_marker_and_no_padding_is_allowed_as_text():
     model = sample()
     tokenizer = model.text.tokenizer
@@ -179,6 +200,13 @@ def test_a_tokenizer_may_be_larger_than_the_model():
     size = model.text.tokenizer.markers["<|im_end|>"] + 1
     constraint = Grammars(model.folder, size).compile(Grammar("start: /.*/", (size - 1,))).result()
     assert (len(constraint.mask()), max(allowed(constraint))) == (-(-size // 32), size - 1)
+
+
+def test_a_tokenizer_that_llguidance_cannot_read_rejects_grammars(tmp_path):
+    fields = json.loads((sample().folder / "tokenizer.json").read_text())
+    (tmp_path / "tokenizer.json").write_text(json.dumps(fields | {"decoder": None}))
+    with pytest.raises(ConstraintError, match="this tokenizer"):
+        Grammars(tmp_path, 1000).compile(Grammar('start: "a"')).result()
 
 
 def test_forks_are_independent_and_an_end_token_completes():

@@ -60,6 +60,7 @@ class ChatReply:
         self._before, self._after = self._envelope.chunk_frame(CHUNK)
         self._tokenizer = tokenizer
         self._prompt = job.requests[0].prompt
+        self._may_call = bool(job.decoding.expected.tools)
         self._with_ids = bool(body.return_token_ids)
         self._with_logprobs = bool(body.logprobs)
         self._choices = [_Choice() for _ in range(job.requests[0].choices)]
@@ -71,12 +72,13 @@ class ChatReply:
         chunks = []
         for event in events:
             pieces = event.pieces
+            delta: dict[str, Any]
             if len(pieces) == 1 and pieces[0].kind == "text":
                 delta = {"content": pieces[0].text}
             else:
                 delta = self._choices[event.choice].delta(pieces)
             if event.first:
-                role = {"role": "assistant", "content": ""}
+                role = {"role": "assistant", "content": None if self._may_call else ""}
                 if event.choice and self._with_logprobs:
                     # The SDK's stream helper counts the logprobs of such a first chunk twice.
                     chunks.append(self._chunk(event.choice, role))
@@ -85,7 +87,10 @@ class ChatReply:
             if delta or self._with_logprobs or self._with_ids:
                 chunks.append(self._chunk(event.choice, delta, event))
             if event.finish is not None:
-                chunks.append(self._chunk(event.choice, {}, finish=event.finish))
+                # As in a whole reply, the content stays null only beside calls.
+                uncalled = self._may_call and not self._choices[event.choice].calls
+                last = {"content": ""} if uncalled else {}
+                chunks.append(self._chunk(event.choice, last, finish=event.finish))
         return b"".join(chunks)
 
     def closing(self, usage: Usage) -> bytes:

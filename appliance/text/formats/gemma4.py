@@ -122,6 +122,8 @@ class _Values:
 
     def _option(self, schema: Schema) -> str:
         if "enum" in schema and schema["type"] not in ("string", "integer", "number"):
+            if schema["type"] in ("array", "object"):
+                self._walker.refuse(schema, *(schema.keys() - {"type", "enum"}))
             return self._lark.either([self._constant(value) for value in schema["enum"]])
         match schema["type"]:
             case "string":
