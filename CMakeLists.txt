@@ -13,7 +13,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 add_subdirectory(csrc/cpu)
 
-if(APPLIANCE_CUDA STREQUAL "AUTO")
+# A compiler that was named must work, or show its own error.
+if(APPLIANCE_CUDA STREQUAL "AUTO" AND "$ENV{CUDACXX}" STREQUAL "")
   include(CheckLanguage)
   check_language(CUDA)
   if(NOT CMAKE_CUDA_COMPILER)

@@ -137,8 +137,9 @@ class Bench:
         return outputs
 
 
-def time_ours(name, folder, quantization, device, cuda, plan, limits):
+def time_ours(name, folder, quantization, device, cuda, plan, limits, host):
     spec, name = load_spec(folder), f"{name} {'bf16' if quantization == 'none' else quantization}"
+    spare = device.device_buffer(len(host))
     weights = random_weights(spec, device.ops, DTYPE, quantization)
     model = ModelConfig(str(folder), max_context=2 * plan.long_prompt)
     launch = Launch(str(folder), model, plan.engine, CacheConfig(host_mib=2 * plan.copy_mib))
@@ -166,6 +167,10 @@ def time_ours(name, folder, quantization, device, cuda, plan, limits):
     read = spec.weight_bytes(quantization) - (unread if spec.head else 0)
     show(f"{name}: one stream, tokens/s", rate)
     show(f"{name}: one stream, % of the bandwidth", 100 * rate * read / limits[0], "goal: 80")
+    for _ in range(plan.new_tokens):
+        device.from_host.copy(spare, host)
+    _, rate, _ = bench.run(1, 32, plan.new_tokens // 2 + 2, greedy)
+    show(f"{name}: one stream beside loads, tokens/s", rate)
     bench.run(1, plan.long_prompt, 4, greedy)  # cuBLAS loads a shape's kernels at its first use
     seconds, rate, _ = bench.run(1, plan.long_prompt, plan.new_tokens, greedy)
     show(f"{name}: prefill of {plan.long_prompt}, tokens/s", plan.long_prompt / seconds)
@@ -200,11 +205,12 @@ def run(plan, cuda):
     device = open_cuda("cuda", DTYPE)
     print(f"{cuda.get_device_properties(0).name}, torch {torch.__version__}")
     limits = measure_limits(device, plan.copy_mib << 20)
+    host = device.host_buffer(plan.copy_mib << 18)
     for name, config in plan.models.items():
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(config))
             for quantization in ("none", "int4"):
-                time_ours(name, Path(folder), quantization, device, cuda, plan, limits)
+                time_ours(name, Path(folder), quantization, device, cuda, plan, limits, host)
                 gc.collect()
                 cuda.empty_cache()
             time_transformers(name, folder, plan)

@@ -2,11 +2,57 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from torch import Tensor
 
 from appliance.engine.step import Pool, Transfer
-from appliance.worker.device import Device, Event
+from appliance.worker.device import Device, Event, Stream
+
+# A GPU's stream takes about a thousand operations, and then blocks the thread that enqueues them.
+MOST_ENQUEUED = 640
+BATCH_COPIES = 128
+
+Copy = tuple[Tensor, Tensor]  # target, source
+
+
+class _Lane:
+    """One direction. It feeds its stream a batch at a time, and the stream ends them in order."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.finished: list[int] = []
+        self._stream = stream
+        self._waiting: deque[tuple[int, Event, Iterator[Copy]]] = deque()
+        self._batches: deque[tuple[Event, int, int | None]] = deque()  # size, transfer that it ends
+        self._enqueued = 0
+
+    def add(self, transfer_id: int, after: Event, copies: Iterator[Copy]) -> None:
+        self._waiting.append((transfer_id, after, copies))
+        self.advance()
+
+    def advance(self) -> None:
+        while True:
+            if self._batches and self._batches[0][0].done():
+                _, size, ended = self._batches.popleft()
+                self._enqueued -= size
+                self.finished += [] if ended is None else [ended]
+            elif self._waiting and self._enqueued < MOST_ENQUEUED:
+                self._enqueue_batch()
+            else:
+                return
+
+    def _enqueue_batch(self) -> None:
+        transfer_id, after, copies = self._waiting[0]
+        self._stream.wait(after)
+        batch = list(islice(copies, BATCH_COPIES))
+        for target, source in batch:
+            self._stream.copy(target, source)
+        ended = len(batch) < BATCH_COPIES
+        if ended:
+            self._waiting.popleft()
+        size = len(batch) + 2  # with the wait and the event
+        self._batches.append((self._stream.record(), size, transfer_id if ended else None))
+        self._enqueued += size
 
 
 class Tiers:
@@ -20,8 +66,7 @@ class Tiers:
             memory = device.device_buffer(pool.device_blocks * size)
             self.on_device.append(memory.view(pool.device_blocks, size))
             self._on_host.append(device.host_buffer(pool.host_blocks * size).view(-1, size))
-        # By direction. A stream finishes its copies in order.
-        self._in_flight: tuple[deque[tuple[int, Event]], ...] = (deque(), deque())
+        self._loads, self._stores = _Lane(device.from_host), _Lane(device.to_host)
 
     def duplicate(self, copies: list[tuple[int, int, int]]) -> None:
         """Copies within the device, in order with the steps."""
@@ -29,25 +74,25 @@ class Tiers:
             self._device.compute.copy(self.on_device[kind][target], self.on_device[kind][source])
 
     def start(self, transfer: Transfer) -> None:
-        stream = self._device.to_host if transfer.to_host else self._device.from_host
         # A store must not read a block before its step has written it. A load must not write one
         # while a step of its last owner, who may have been aborted since, is still to run.
-        stream.wait(self._device.compute.record())
+        lane = self._stores if transfer.to_host else self._loads
+        lane.add(transfer.id, self._device.compute.record(), self._copies(transfer))
+
+    def finished(self) -> list[int]:
+        """Also keeps the streams fed, so it must be called while any transfer is under way."""
+        ids = []
+        for lane in (self._loads, self._stores):
+            lane.advance()
+            ids += lane.finished
+            lane.finished.clear()
+        return ids
+
+    def _copies(self, transfer: Transfer) -> Iterator[Copy]:
         for kind, device_block, host_block, count in _runs(transfer.blocks):
             on_device = self.on_device[kind][device_block : device_block + count]
             on_host = self._on_host[kind][host_block : host_block + count]
-            if transfer.to_host:
-                stream.copy(on_host, on_device)
-            else:
-                stream.copy(on_device, on_host)
-        self._in_flight[transfer.to_host].append((transfer.id, stream.record()))
-
-    def finished(self) -> list[int]:
-        ids = []
-        for queue in self._in_flight:
-            while queue and queue[0][1].done():
-                ids.append(queue.popleft()[0])
-        return ids
+            yield (on_host, on_device) if transfer.to_host else (on_device, on_host)
 
 
 def _runs(blocks: list[tuple[int, int, int]]) -> Iterator[tuple[int, int, int, int]]:

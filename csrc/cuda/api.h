@@ -123,7 +123,7 @@ inline void require(bool condition, const char* message) {
 
 // gpu/runtime.cu
 void use_device(int index);
-void pin(Pointer<void> host, size_t size_bytes);
+uintptr_t pin(Pointer<void> host, size_t size_bytes);  // returns its address for kernels
 void unpin(Pointer<void> host);
 void copy(uintptr_t stream, Pointer<void> target, Pointer<const void> source, size_t size_bytes);
 
@@ -137,6 +137,8 @@ void take(const Context& context, Matrix out, Matrix x, Pointer<const int> index
 void take_columns(const Context& context, Matrix out, Matrix x, Pointer<const int> index);
 void put(const Context& context, Pointer<int> target, Pointer<const int> index,
          Pointer<const int> values, int count);
+void copy_words(uintptr_t stream, Pointer<int> target, Pointer<const int> source,
+                size_t size_bytes);
 
 // cache.cu
 void rope_store(const Context& context, Matrix qkv, Attention layer, Matrix rope, Norm q_norm,

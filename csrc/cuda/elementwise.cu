@@ -123,6 +123,11 @@ __global__ void put_kernel(int* target, const int* index, const int* values, int
   if (i < count) target[index[i]] = values[i];
 }
 
+__global__ void copy_words_kernel(int* target, const int* source, int64_t count) {
+  const int64_t i = thread_in_grid();
+  if (i < count) target[i] = source[i];
+}
+
 }  // namespace
 
 void add_norm(const Context& context, Matrix out, Matrix residual, Matrix delta, Norm norm,
@@ -176,6 +181,14 @@ void put(const Context& context, Pointer<int> target, Pointer<const int> index,
          Pointer<const int> values, int count) {
   launch("put", put_kernel, context, blocks_for(count, kThreads), kThreads, 0, target.raw,
          index.raw, values.raw, count);
+}
+
+// Either side may be pinned host memory, by the address that `pin` gave.
+void copy_words(uintptr_t stream, Pointer<int> target, Pointer<const int> source,
+                size_t size_bytes) {
+  const int64_t count = size_bytes / sizeof(int);
+  launch("copy_words", copy_words_kernel, Context{stream}, blocks_for(count, kThreads), kThreads, 0,
+         target.raw, source.raw, count);
 }
 
 }  // namespace appliance

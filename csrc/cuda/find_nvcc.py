@@ -7,15 +7,14 @@ A machine that has a GPU and only its driver gets one from NVIDIA's wheels, unde
 
 import argparse
 import os
-import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 PINS = ROOT / "requirements" / "nvcc.txt"
-OLDEST = (12, 8)  # the first that knows all six targets
 
 
 def has_gpu() -> bool:
@@ -23,13 +22,14 @@ def has_gpu() -> bool:
 
 
 def installed() -> str | None:
-    for name in ("nvcc", "/usr/local/cuda/bin/nvcc"):
-        if path := shutil.which(name):
-            text = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
-            release = re.search(r"release (\d+)\.(\d+)", text)
-            if release and tuple(map(int, release.groups())) >= OLDEST:
-                return path
-            print(f"{path} is older than CUDA {OLDEST[0]}.{OLDEST[1]}.", file=sys.stderr)
+    """One may be too old for a target, or for the system's C++ compiler or C library."""
+    for path in filter(None, map(shutil.which, ("nvcc", "/usr/local/cuda/bin/nvcc"))):
+        with tempfile.TemporaryDirectory() as folder:
+            trial = [path, "-arch=sm_120", "-x", "cu", "-c", os.devnull, "-o", f"{folder}/empty.o"]
+            done = subprocess.run(trial, capture_output=True, text=True)
+        if done.returncode == 0:
+            return path
+        print(f"{path} cannot build the kernels: {done.stderr.strip()[:300]}", file=sys.stderr)
     return None
 
 

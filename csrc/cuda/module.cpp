@@ -79,6 +79,7 @@ NB_MODULE(_cuda, m) {
   m.def("pin", pin, "host"_a, "size_bytes"_a, nb::call_guard<nb::gil_scoped_release>());
   m.def("unpin", unpin, "host"_a);
   m.def("copy", copy, "stream"_a, "target"_a, "source"_a, "size_bytes"_a);
+  m.def("copy_words", copy_words, "stream"_a, "target"_a, "source"_a, "size_bytes"_a);
 
   m.def("add_norm", add_norm, "context"_a, "out"_a, "residual"_a, "delta"_a, "norm"_a,
         "delta_norm"_a, "scale"_a);

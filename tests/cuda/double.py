@@ -26,6 +26,7 @@ from tests.cuda.memory import CudaError, DeviceMemory
 ON_REAL_GPU = os.environ.get("APPLIANCE_TEST_GPU") == "1"
 ROLES = ("compute", "to_host", "from_host")  # in the order in which a device makes its streams
 POLLS_UNTIL_DONE = 4
+QUEUE_LENGTH = 1000
 
 
 class Stream:
@@ -93,7 +94,10 @@ class Graph:
     def __init__(self, gpu):
         self._gpu, self._work = gpu, None
 
-    def capture_begin(self, capture_error_mode):
+    def pool(self):
+        return 0, id(self)
+
+    def capture_begin(self, pool, capture_error_mode):
         if self._gpu.current.role == "default":
             raise CudaError("the default stream cannot be captured")
         assert capture_error_mode in ("global", "thread_local", "relaxed")
@@ -171,6 +175,9 @@ class EmulatedGpu(contextlib.ExitStack):
         if stream.captured is not None:
             stream.captured.append(work)
             return
+        if len(stream.queue) >= QUEUE_LENGTH:  # the driver holds the caller back
+            self.counts["full queues"] += 1
+            self.run_until(stream, stream.finished + 1)
         stream.queue.append(work)
         self._let_time_pass()
 
@@ -233,7 +240,7 @@ def _native_module():
 
     def enqueuing(function):
         def call(*arguments):
-            if function is kernels.copy:
+            if function in (kernels.copy, kernels.copy_words):
                 module.gpu.check_copy(*arguments)
             try:
                 return function(*arguments)
@@ -249,6 +256,7 @@ def _native_module():
         if start % 4096 or start in module.gpu.pinned:
             raise CudaError("this range cannot be pinned")
         module.gpu.pinned[start] = size_bytes
+        return start
 
     for key, value in vars(kernels).items():
         setattr(module, key, enqueuing(value) if type(value) is type(kernels.copy) else value)

@@ -7,11 +7,14 @@ import pytest
 import torch
 
 from appliance.config import CacheConfig, EngineConfig, ModelConfig
+from appliance.engine.step import Pool, Transfer
 from appliance.errors import ConfigError
+from appliance.layout import CacheKind
 from appliance.spec import load_spec
 from appliance.wire import Launch
 from appliance.worker import selftest
 from appliance.worker.cuda_device import cuda_available, discovery, open_cuda
+from appliance.worker.transfers import Tiers
 from tests.cuda.build import ROOT
 from tests.cuda.memory import CudaError
 
@@ -85,7 +88,8 @@ def test_auto_never_overlooks_a_gpu(monkeypatch, tmp_path, status, files, visibl
             cuda_available()
 
 
-def test_copies_span_pieces_that_are_not_yet_pinned(gpu, device, monkeypatch):
+@pytest.mark.parametrize("role", ["compute", "to_host"])
+def test_copies_span_pieces_that_are_not_yet_pinned(gpu, device, monkeypatch, role):
     from appliance.worker.cuda_device import pinned
 
     go_on, pin_all = threading.Event(), pinned._pin_all
@@ -95,8 +99,11 @@ def test_copies_span_pieces_that_are_not_yet_pinned(gpu, device, monkeypatch):
     host = device.host_buffer(size)
     values = torch.randint(256, (200_000,), dtype=torch.uint8)
     there, back = values.to(device.ops.device), device.device_buffer(200_000)
-    device.compute.copy(host[part], there)
-    device.compute.copy(back, host[part])
+    stream = getattr(device, role)
+    stream.copy(host[part], there)
+    stream.copy(back, host[part])
+    stream.record().wait()
+    assert torch.equal(host[part], values)
     assert torch.equal(back.cpu(), values)
     pinned_early = gpu and sum(gpu.pinned.values())
     go_on.set()
@@ -105,6 +112,23 @@ def test_copies_span_pieces_that_are_not_yet_pinned(gpu, device, monkeypatch):
             thread.join()
     if gpu:
         assert (pinned_early, sum(gpu.pinned.values())) == (5 << 16, size)
+        assert gpu.counts["copy"] == (0 if role == "compute" else 8), "steps use no copy engine"
+
+
+def test_a_transfer_of_many_blocks_never_fills_its_streams_queue(gpu, device):
+    tiers, count = Tiers(device, [Pool(CacheKind("full", 16), 2500, 2500)]), 2500
+    (pool,) = tiers.on_device
+    values = torch.randint(256, pool.shape, dtype=torch.uint8)
+    pool.copy_(values)
+    device.ops.put(*torch.zeros(3, 1, dtype=torch.int32, device=pool.device))  # a step in flight
+    for number, to_host in enumerate((True, False)):
+        blocks = [(0, n, count - 1 - n if to_host else n * 7 % count) for n in range(count)]
+        tiers.start(Transfer(number, to_host, blocks))
+        while not (finished := tiers.finished()):
+            pass
+        assert finished == [number]
+    assert torch.equal(pool.cpu(), values.flip(0)[torch.arange(count) * 7 % count])
+    assert gpu is None or gpu.counts["full queues"] == 0
 
 
 def test_refuses_a_copy_from_memory_that_is_not_pinned(device):

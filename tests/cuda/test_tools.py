@@ -20,24 +20,24 @@ def test_the_gpu_checks_dry_run_passes(emulator):
 
 
 @pytest.mark.parametrize(
-    ("release", "gpu", "chosen"),
+    ("status", "gpu", "chosen"),
     [
-        ("13.0", True, "installed"),
-        ("12.4", True, "fetched"),
+        (0, True, "installed"),
+        (1, True, "fetched"),
         (None, True, "fetched"),
-        ("12.8", False, "installed"),
+        (0, False, "installed"),
         (None, False, ""),
     ],
 )
-def test_nvcc_is_fetched_only_for_a_gpu_that_lacks_one(
-    monkeypatch, tmp_path, capsys, release, gpu, chosen
+def test_nvcc_is_fetched_only_for_a_gpu_that_lacks_one_that_works(
+    monkeypatch, tmp_path, capsys, status, gpu, chosen
 ):
     nvcc = tmp_path / "installed"
-    nvcc.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V1'\n")
+    nvcc.write_text(f"#!/bin/sh\nexit {status}\n")
     nvcc.chmod(0o755)
     main = runpy.run_path(str(ROOT / "csrc/cuda/find_nvcc.py"))["main"]
     main.__globals__.update(has_gpu=lambda: gpu, fetch=lambda folder: "fetched")
-    monkeypatch.setattr(shutil, "which", lambda name: release and str(nvcc))
+    monkeypatch.setattr(shutil, "which", lambda name: None if status is None else str(nvcc))
     monkeypatch.setattr(sys, "argv", ["find_nvcc.py"])
     monkeypatch.delenv("CUDACXX", raising=False)
     main()

@@ -32,7 +32,11 @@ class CudaEvent:
 
 
 class CudaStream:
-    def __init__(self, device: torch.device, pinned: PinnedMemory) -> None:
+    def __init__(self, device: torch.device, pinned: PinnedMemory, *, urgent: bool = False) -> None:
+        """A copy engine serves all streams in turn, so a step's few indices could wait there behind
+        gigabytes of offload. An `urgent` stream moves words to and from the host by a kernel.
+        """
+        self._urgent = urgent
         self.native = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self.handle: int = self.native.cuda_stream
         self._pinned = pinned
@@ -47,8 +51,14 @@ class CudaStream:
         if target.is_cuda and source.is_cuda:
             _cuda.copy(self.handle, to, start, size)
             return
-        for offset, length in self._pinned.runs(start if target.is_cuda else to, size):
-            _cuda.copy(self.handle, to + offset, start + offset, length)
+        upload, by_kernel = target.is_cuda, self._urgent and (to | start | size) % 4 == 0
+        for offset, length, mapped in self._pinned.runs(start if upload else to, size):
+            if not by_kernel:
+                _cuda.copy(self.handle, to + offset, start + offset, length)
+            elif upload:
+                _cuda.copy_words(self.handle, to + offset, mapped, length)
+            else:
+                _cuda.copy_words(self.handle, mapped, start + offset, length)
 
     def record(self) -> CudaEvent:
         return CudaEvent(self.native)
@@ -77,9 +87,10 @@ class CudaDevice:
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
         self._pinned = PinnedMemory(index)
-        self.compute = CudaStream(self._device, self._pinned)
+        self.compute = CudaStream(self._device, self._pinned, urgent=True)
         self.to_host = CudaStream(self._device, self._pinned)
         self.from_host = CudaStream(self._device, self._pinned)
+        self._first_graph: torch.cuda.CUDAGraph | None = None
         torch.cuda.set_stream(self.compute.native)
         gpu = torch.cuda.get_device_properties(index)
         self.ops = CudaOps(self._device, dtype, self.compute.handle, gpu.multi_processor_count)
@@ -87,6 +98,7 @@ class CudaDevice:
         log.info("cuda_kernels", extra={"gpu": gpu.name, "capability": capability})
 
     def device_buffer(self, size_bytes: int) -> Tensor:
+        torch.cuda.empty_cache()  # torch would do so for this allocation, but not during a capture
         try:
             return torch.empty(size_bytes, dtype=torch.uint8, device=self._device)
         except torch.OutOfMemoryError:
@@ -110,13 +122,20 @@ class CudaDevice:
         return torch.cuda.mem_get_info(self._device)[0] - 2 * self.ops.borrowed_bytes
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """`work` must have run before. The tensors that it names must outlive the replay."""
+        """`work` must have run just before. The tensors that it names must outlive the replay.
+
+        Drop old replays before capturing new ones, and not after: with any graph, torch frees the
+        cuBLAS workspace that all graphs of its stream point at.
+        """
         graph = torch.cuda.CUDAGraph()
+        # Graphs run one at a time and keep no results, so one pool serves whatever a library
+        # allocates in them. The first graph is kept so that the pool stays.
+        pool = self._first_graph.pool() if self._first_graph else None
         collecting = gc.isenabled()
         gc.disable()  # destroying an old graph would spoil the capture
         try:
             # By default a capture forbids other threads' calls too, and one may be pinning memory.
-            graph.capture_begin(capture_error_mode="thread_local")
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 work()
             except BaseException:
@@ -127,4 +146,5 @@ class CudaDevice:
         finally:
             if collecting:
                 gc.enable()
+        self._first_graph = self._first_graph or graph
         return graph.replay

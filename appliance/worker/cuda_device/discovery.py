@@ -92,7 +92,7 @@ def _count_gpus() -> int:
         problem, is_there = f"the driver fails with CUDA error {status}", has_node
         # After a boot the first program to use the GPU makes these, which a confined one cannot.
         if not (has_node and (_SYSTEM / "dev/nvidia-uvm").exists()):
-            problem = "its files in /dev are missing (`nvidia-modprobe -u -c 0` makes them)"
+            problem = "/dev lacks its files (`nvidia-smi && nvidia-modprobe -u -c 0` makes them)"
             is_there = any(_SYSTEM.glob("proc/driver/nvidia/gpus/*"))
     if is_there and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
         raise ConfigError(

@@ -32,15 +32,14 @@ class _Buffer:
         self.start = self.memory.data_ptr()
         self.end = self.start + size_bytes
         self.pieces = range(self.start, self.end, PIECE_BYTES)
-        self.pinned: set[int] = set()
+        self.pinned: dict[int, int] = {}  # the address that kernels know each piece by
         self._locks = {piece: threading.Lock() for piece in self.pieces}
 
     def pin(self, piece: int) -> None:
         if piece not in self.pinned:
             with self._locks[piece]:
                 if piece not in self.pinned:
-                    _cuda.pin(piece, min(PIECE_BYTES, self.end - piece))
-                    self.pinned.add(piece)
+                    self.pinned[piece] = _cuda.pin(piece, min(PIECE_BYTES, self.end - piece))
 
 
 class PinnedMemory:
@@ -72,8 +71,8 @@ class PinnedMemory:
             self._pinners.append(pinner)
         return buffer.memory
 
-    def runs(self, address: int, size_bytes: int) -> Iterator[tuple[int, int]]:
-        """Cuts a range into pinned (offset, size) runs. One copy cannot span two pieces."""
+    def runs(self, address: int, size_bytes: int) -> Iterator[tuple[int, int, int]]:
+        """Cuts a range into (offset, size, address for kernels): no copy may span two pieces."""
         end = address + size_bytes
         for buffer in self._buffers:
             if buffer.start <= address and end <= buffer.end:
@@ -81,7 +80,8 @@ class PinnedMemory:
                 for piece in range(first, end, PIECE_BYTES):
                     buffer.pin(piece)
                     start = max(piece, address)
-                    yield start - address, min(piece + PIECE_BYTES, end) - start
+                    size = min(piece + PIECE_BYTES, end) - start
+                    yield start - address, size, buffer.pinned[piece] + start - piece
                 return
         raise ValueError("the host side of a copy is not part of a host buffer")
 

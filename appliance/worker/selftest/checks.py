@@ -52,7 +52,7 @@ def checks_for(spec: ModelSpec, *, everything: bool) -> dict[str, Check]:
     for sizes in sorted(delta_nets):
         checks["delta_net ({} by {})".format(*sizes)] = partial(_delta_net, sizes=sizes)
     checks["sample"] = partial(_sample, vocabulary=spec.vocab_size)
-    return checks | {"graph replay": _replay, "offload copies": _offload}
+    return checks | {"graph replay": _replay, "offload and step copies": _copies}
 
 
 def _add_norm(given: Inputs, width: int) -> list[Tensor]:
@@ -227,15 +227,18 @@ def _replay(given: Inputs) -> list[Tensor]:
     return [logits.cpu()]  # while the graph and its tensors are still there
 
 
-def _offload(given: Inputs) -> list[Tensor]:
-    """From the device to the host and back, on the streams and with the events of the cache."""
-    source = given.integers(given.below(2**31 - 1, 1 << 16)).view(torch.uint8)
+def _copies(given: Inputs) -> list[Tensor]:
+    """To the host and back: as the cache does on its own streams, and then as a step does."""
+    source = given.integers(given.below(2**31 - 1, 1 << 12)).view(torch.uint8)
     if (device := given.device) is None:
         return [source]
-    host, target = device.host_buffer(len(source)), device.device_buffer(len(source))
+    hosts = device.host_buffer(2 * len(source)).chunk(2)
+    loaded, target = device.device_buffer(2 * len(source)).chunk(2)
     device.to_host.wait(device.compute.record())
-    device.to_host.copy(host, source)
+    device.to_host.copy(hosts[0], source)
     device.from_host.wait(device.to_host.record())
-    device.from_host.copy(target, host)
-    device.from_host.record().wait()
+    device.from_host.copy(loaded, hosts[0])
+    device.compute.wait(device.from_host.record())
+    device.compute.copy(hosts[1], loaded)
+    device.compute.copy(target, hosts[1])
     return [target]

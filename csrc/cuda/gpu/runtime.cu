@@ -17,12 +17,15 @@ void check(cudaError_t status, const char* what) {
 
 void use_device(int index) { check(cudaSetDevice(index), "cudaSetDevice"); }
 
-void pin(Pointer<void> host, size_t size_bytes) {
+uintptr_t pin(Pointer<void> host, size_t size_bytes) {
   // The driver would fault the pages in itself, but while it holds a lock that launches need. So
   // this is only a head start, and may fail: Linux has it since 5.14.
   constexpr int kPopulateWrite = 23;
   madvise(host, size_bytes, kPopulateWrite);
-  check(cudaHostRegister(host, size_bytes, cudaHostRegisterDefault), "cudaHostRegister");
+  check(cudaHostRegister(host, size_bytes, cudaHostRegisterMapped), "cudaHostRegister");
+  void* mapped = nullptr;
+  check(cudaHostGetDevicePointer(&mapped, host, 0), "cudaHostGetDevicePointer");
+  return reinterpret_cast<uintptr_t>(mapped);
 }
 
 void unpin(Pointer<void> host) { check(cudaHostUnregister(host), "cudaHostUnregister"); }

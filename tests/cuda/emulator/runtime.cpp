@@ -13,7 +13,7 @@ namespace appliance {
 
 // tests/cuda/double.py keeps track of devices and pinned memory.
 void use_device(int) {}
-void pin(Pointer<void>, size_t) {}
+uintptr_t pin(Pointer<void> host, size_t) { return reinterpret_cast<uintptr_t>(host.raw); }
 void unpin(Pointer<void>) {}
 
 void copy(uintptr_t stream, Pointer<void> target, Pointer<const void> source, size_t size_bytes) {
