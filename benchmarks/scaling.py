@@ -1,4 +1,4 @@
-"""How time and memory grow at ten times the prompt, batch and queue; and speed with a core taken."""
+"""Time and memory at ten times the prompt, batch and queue, and speed with a core taken."""
 
 import argparse
 import re

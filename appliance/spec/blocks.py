@@ -29,8 +29,8 @@ class MatrixSpec(Struct, frozen=True):
     inputs: int
     bias: bool = False
     gated: bool = False  # the sources are a gate and an up projection
-    # How far `model.quantization` goes: all the way, to int8, or not at all.
-    role: Literal["body", "vocabulary", "scores"] = "body"
+    # How far `model.quantization` goes: "body" all the way, "scores" not at all, the rest to int8.
+    role: Literal["body", "qkv", "vocabulary", "scores"] = "body"
 
     @property
     def outputs(self) -> int:

@@ -150,7 +150,7 @@ class Llama:
             scale=size**-0.5,
             window=window if window < self.context else 0,
             rope=read_rope(self.rope_settings(self.types[layer]), size),
-            qkv=MatrixSpec(qkv, self.hidden, qkv_bias),
+            qkv=MatrixSpec(qkv, self.hidden, qkv_bias, role="qkv"),
             output=MatrixSpec(
                 (Source(f"{module}.o_proj", self.hidden),), heads * size, output_bias
             ),

@@ -85,7 +85,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
             )
         if matrix.role == "scores":
             return "none"
-        return "int8" if matrix.role == "vocabulary" else quantization
+        # At int4, qkv alone would cause a third of the rise in perplexity.
+        return quantization if matrix.role == "body" else "int8"
 
     def weight_bytes(self, quantization: Quantization) -> int:
         """What the weights take on a GPU. On a CPU the scales of low-bit ones take less."""
@@ -96,7 +97,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
             if isinstance(part, ExpertsSpec):
                 return part.count * sum(map(size, parts(next(part.experts()))))
             each = _BYTES_PER_WEIGHT[self.precision(part, quantization)]
-            if self.format and part.role == "body" and self.format.covers(part.sources[0].module):
+            in_layers = part.role in ("body", "qkv")
+            if self.format and in_layers and self.format.covers(part.sources[0].module):
                 each = self.format.bytes_per_weight
             return each * part.outputs * part.inputs
 

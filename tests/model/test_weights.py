@@ -13,6 +13,7 @@ from appliance.model.weights import load_weights
 from appliance.ops.interface import Quantized
 from appliance.ops.reference import ReferenceOps
 from appliance.spec import load_spec
+from appliance.spec.blocks import AttentionSpec
 from tests.checkpoints import (
     edit_config,
     make_model,
@@ -113,11 +114,19 @@ def test_quantization_at_load(family, quantization, error, tmp_path):
     driver = Driver(folder, ops, quantization=quantization)
     assert 0 < (driver.logprobs(TOKENS) - Driver(folder).logprobs(TOKENS)).abs().mean() < error
 
+    attention_layers = sum(isinstance(block.body, AttentionSpec) for block in driver.spec.blocks)
+    in_layers = [
+        weight.format
+        for weight in ops.packed
+        if isinstance(weight, Quantized) and len(weight.codes) != driver.spec.vocab_size
+    ]
+    kept_wide = attention_layers if quantization == "int4" else len(in_layers)
+    assert in_layers.count("int8") == kept_wide
     size = 0
     for weight in ops.packed:
         if isinstance(weight, Quantized):
             vocabulary = len(weight.codes) == driver.spec.vocab_size
-            assert weight.format == ("int8" if vocabulary else quantization)
+            assert weight.format == "int8" or not vocabulary
             size += weight.codes.numel() / (1 + (weight.format == "int4")) + weight.scales.nbytes
         else:
             assert len(weight) <= 9  # routers and the gates of delta nets
