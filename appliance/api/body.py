@@ -137,7 +137,7 @@ def _explain(message: str, kind: type[Body]) -> ApiError:
             if not path and (near := difflib.get_close_matches(name, kind.__struct_fields__, 1)):
                 problem += f"; did you mean {near[0]}?"
         path = f"{path}.{name}" if path else name
-    elif path.endswith(".type") and problem.startswith("Invalid"):
+    elif re.search(r"(\]|tool_choice)\.type\Z", path) and problem.startswith("Invalid"):
         value = problem.partition(" value ")[2][:MAX_QUOTED_CHARACTERS]
         problem = f"{value} is not supported; this server has text and function tools only"
         code = "unsupported_value"

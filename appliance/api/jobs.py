@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from appliance.api import limits
 from appliance.api.body import invalid
 from appliance.api.errors import ApiError
-from appliance.api.schemas.common import Effort, Generating, Variables, given
+from appliance.api.schemas.common import Conversing, Effort, Generating, Variables, given
 from appliance.text.chat import Chat, Expectation, TemplateValue
 from appliance.text.decoder import Decoding
 from appliance.text.errors import InputError, SchemaError, TooLongError
@@ -109,7 +109,7 @@ class Planner:
         stable_length = prompt.stable_length + len(tokenizer.opening)
         return replace(prompt, tokens=tokenizer.frame(prompt.tokens), stable_length=stable_length)
 
-    def chat_job(self, body: Generating, chat: Chat, ask: Ask) -> Job:
+    def chat_job(self, body: Conversing, chat: Chat, ask: Ask) -> Job:
         if not ask.expected.tools:  # a model that is shown tools calls them
             chat = replace(chat, tools=())
         try:
@@ -118,6 +118,9 @@ class Planner:
         except TooLongError as error:
             raise self.too_long(error.tokens, ask.prompt_param, estimated=True) from None
         expected = replace(ask.expected, reasoning=prompt.reasoning)
+        if expected.must_call and not body.parallel_tool_calls and not self.text.knows_tools:
+            # A model that has not learnt to end its turn after calls repeats them to the limit.
+            expected = replace(expected, one_call=True)
         starts_text = not chat.continue_final_message
         return self._job(body, [prompt.tokens], ask, expected, prompt.stable_length, starts_text)
 

@@ -55,8 +55,8 @@ class ReplyDecoder:
         return pieces, "tool_calls" if parser.calls and reason == "stop" else reason
 
     def _pass_on(self, text: str, *, counted: bool) -> list[Piece]:
-        if self._stops and self.tokens > self._decoding.min_tokens:
-            text = self._stops.push(text)
+        if self._stops:
+            text = self._stops.push(text, may_stop=self.tokens > self._decoding.min_tokens)
             self.stopped = self._stops.stopped
         parser = self._parser
         if parser is None:

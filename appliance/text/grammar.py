@@ -9,6 +9,7 @@ from appliance.text.chat import Expectation, OutputShape, Tool
 from appliance.text.errors import InputError, SchemaError
 from appliance.text.formats.base import ReasoningFormat, ToolFormat
 from appliance.text.lark import ANY_TEXT, Lark, quoted, regex
+from appliance.text.narrowing import simplified
 
 SPACE = r"/[ \t\r\n]{0,4}/"
 NO_OBJECT = r"/[ \t\r\n]*([^{ \t\r\n](?s:.*))?/"  # text that does not begin like a bare call
@@ -64,7 +65,7 @@ def _call_rule(lark: Lark, tools: ToolFormat, tool: Tool, expected: Expectation)
         tool = replace(tool, parameters={})
     try:
         schema.check(tool.parameters)
-        return tools.call_rule(lark, tool)
+        return tools.call_rule(lark, replace(tool, parameters=simplified(tool.parameters)))
     except (SchemaError, RecursionError) as error:
         cause = error if isinstance(error, SchemaError) else "its references nest too deeply"
         message = f"the parameters of {tool.name} cannot be enforced: {cause}"
@@ -74,7 +75,7 @@ def _call_rule(lark: Lark, tools: ToolFormat, tool: Tool, expected: Expectation)
 def _shape_rule(lark: Lark, shape: OutputShape) -> str:
     if shape.schema is not None:
         schema.check(shape.schema)
-        return lark.json(shape.schema)
+        return lark.json(simplified(shape.schema))
     if shape.regex is not None:
         return lark.terminal(regex(shape.regex))
     return lark.terminal(" | ".join(map(quoted, shape.choices or ())))

@@ -12,7 +12,8 @@ from llguidance import regex_to_lark
 from appliance.text.chat import Schema
 from appliance.text.errors import SchemaError
 from appliance.text.markers import any_of
-from appliance.text.schema import to_json, with_real_dates
+from appliance.text.narrowing import with_real_dates
+from appliance.text.schema import to_json
 
 ANY_TEXT = "/(?s:.*)/"
 # Looking ahead for forced text has no limit of its own, and a schema can force megabytes.

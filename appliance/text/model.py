@@ -48,6 +48,10 @@ class TextModel:
             return Hermes(), None
         return self.prompter.dialect.tools, self.prompter.dialect.reasoning
 
+    @property
+    def knows_tools(self) -> bool:
+        return self.prompter is not None and self.prompter.dialect.native_tools
+
     def grammar(self, expected: Expectation) -> str:
         return reply_grammar(expected, *self.formats, self._markers_read(expected))
 

@@ -22,17 +22,6 @@ COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
 DATA_KEYWORDS = ("const", "enum", "default", "examples")
 NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
-_YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
-_LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
-_DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-DATE = f"({_YEAR}-{_DAY}|{_LEAP_YEAR}-02-29)"
-# llguidance's own formats allow a 29 February in every year, and a 61st second in every minute.
-CALENDAR = {
-    "date": f"^{DATE}$",
-    "date-time": rf"^{DATE}.\d\d:\d\d:[0-5]",
-    "time": r"^\d\d:\d\d:[0-5]",
-}
-
 
 def to_json(value: object) -> str:
     return msgspec.json.encode(value).decode()
@@ -48,7 +37,7 @@ def count_of(schema: Schema, keyword: str) -> int | None:
 def check(schema: Schema) -> None:
     """Refuses what must never reach the grammar compiler."""
     walker = Walker(schema, strict=False)
-    for count, part in enumerate(_subschemas(schema)):
+    for count, part in enumerate(subschemas(schema)):
         if count == MAX_SUBSCHEMAS:
             raise SchemaError(f"it has more than {MAX_SUBSCHEMAS} parts")
         for keyword, most in MAX_MEMBERS.items():
@@ -81,33 +70,24 @@ def moved(schema: Schema, pointer: str) -> Schema:
     copy: Schema = msgspec.json.decode(msgspec.json.encode(schema))
     copy.pop("$id", None)
     copy.pop("$schema", None)
-    for part in _subschemas(copy):
+    for part in subschemas(copy):
         target = part.get("$ref")
         if isinstance(target, str) and (target == "#" or target.startswith("#/")):
             part["$ref"] = pointer + target[1:]
     return copy
 
 
-def with_real_dates(schema: Schema) -> Schema:
-    copy: Schema = msgspec.json.decode(msgspec.json.encode(schema))
-    for part in list(_subschemas(copy)):
-        name, conditions = part.get("format"), part.get("allOf", [])
-        if isinstance(name, str) and name in CALENDAR and isinstance(conditions, list):
-            part["allOf"] = [*conditions, {"pattern": CALENDAR[name]}]
-    return copy
-
-
-def _subschemas(node: object) -> Iterator[Schema]:
+def subschemas(node: object) -> Iterator[Schema]:
     if isinstance(node, list):
         for item in node:
-            yield from _subschemas(item)
+            yield from subschemas(item)
     elif isinstance(node, dict):
         yield node
         for keyword, value in node.items():
             if keyword in NAMED_SCHEMAS and isinstance(value, dict):
-                yield from _subschemas(list(value.values()))
+                yield from subschemas(list(value.values()))
             elif keyword not in DATA_KEYWORDS:
-                yield from _subschemas(value)
+                yield from subschemas(value)
 
 
 def type_of(value: object) -> str:
@@ -188,7 +168,7 @@ class Walker:
 
     def standalone(self, part: Schema) -> Schema:
         """`part`, with all that its references point to."""
-        if not any("$ref" in inner for inner in _subschemas(part)):
+        if not any("$ref" in inner for inner in subschemas(part)):
             return part
         place = "#/$defs/root"
         return moved(part, place) | {"$defs": {"root": moved(self.root, place)}}

@@ -12,7 +12,7 @@ class Needles:
         firsts = "".join(sorted({text[0] for text in self._texts}))
         self._first = re.compile(f"[{re.escape(firsts)}]" if firsts else "(?!)")
 
-    def find(self, text: str, start: int = 0) -> tuple[int, str | None]:
+    def find(self, text: str, start: int = 0, ends_after: int = 0) -> tuple[int, str | None]:
         """Where the needle that ends first begins, and that needle; the longest among equals.
 
         Without one: where the tail begins that may yet become a needle, and None. The first to
@@ -23,17 +23,21 @@ class Needles:
             return len(text), None
         best, end = None, len(text) + 1
         for needle in self._texts:
-            at = text.find(needle, first.start(), end - 1)
+            at = text.find(needle, max(first.start(), ends_after - len(needle) + 1), end - 1)
             if at >= 0:
                 best, end = needle, at + len(needle)
         if best is not None:
             return end - len(best), best
-        earliest = max(first.start(), len(text) - len(self._texts[0]) + 1)
+        return self.tail(text, first.start()), None
+
+    def tail(self, text: str, start: int = 0) -> int:
+        """Where the longest tail begins that more text could make into a needle."""
+        earliest = max(start, len(text) - len(self._texts[0]) + 1)
         for candidate in self._first.finditer(text, earliest):
             tail = text[candidate.start() :]
-            if any(needle.startswith(tail) for needle in self._texts):
-                return candidate.start(), None
-        return len(text), None
+            if any(needle.startswith(tail) and needle != tail for needle in self._texts):
+                return candidate.start()
+        return len(text)
 
 
 class StopFilter:
@@ -45,9 +49,10 @@ class StopFilter:
         self._held = ""
         self.stopped = False
 
-    def push(self, text: str) -> str:
-        text = self._held + text
-        at, stop = self._stops.find(text)
+    def push(self, text: str, *, may_stop: bool = True) -> str:
+        """Unless `may_stop`, a stop string may begin in this text but not end in it."""
+        known, text = len(self._held), self._held + text
+        at, stop = self._stops.find(text, ends_after=known if may_stop else len(text))
         if stop is None:
             self._held = text[at:]
             return text[:at]

@@ -5,7 +5,8 @@ import re
 from appliance.text.chat import Schema
 from appliance.text.errors import SchemaError
 from appliance.text.lark import ANY_TEXT, Lark, quoted, regex
-from appliance.text.schema import DATE, count_of
+from appliance.text.narrowing import DATE
+from appliance.text.schema import count_of
 
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_CLOCK}:[0-5]\d(\.\d{{1,9}})?(Z|[+-]{_CLOCK})"

@@ -91,7 +91,7 @@ BAD = [
     (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
     (RESPONSES, {"background": True}, "background"),
     (RESPONSES, {"truncation": "auto"}, "truncation"),
-    (RESPONSES, {"include": ["everything"]}, "include[0]"),
+    (RESPONSES, {"include": [1]}, "include[0]"),
     ("/tokenize", {}, "prompt"),
     ("/tokenize", {"prompt": "a", "tools": [tool()]}, "tools"),
     ("/detokenize", {"tokens": [99999]}, "tokens"),
@@ -118,6 +118,8 @@ def test_a_typo_gets_a_suggestion():
     [
         (CHAT, {"functions": [], "function_call": "none", "audio": None, "modalities": ["text"]}),
         (CHAT, {"use_beam_search": False, "structured_outputs": {}, "top_k": -1, "tools": []}),
+        (CHAT, {"early_stopping": False, "structured_outputs": {"regex": "a", "grammar": None}}),
+        (RESPONSES, {"include": ["next.release"], "reasoning": {"experimental": None}}),
         (TEXT, {"suffix": "", "best_of": 2, "n": 2, "stop": []}),
         (RESPONSES, {"background": False, "truncation": "disabled", "context_management": []}),
     ],

@@ -241,6 +241,15 @@ def test_without_parallel_calls_the_first_ends_the_generation():
     assert api.backend.generation.stopped == [0]
 
 
+@pytest.mark.parametrize(
+    ("template", "parallel", "calls"), [("plain", None, 1), ("plain", True, 2), ("hermes", None, 2)]
+)
+def test_the_built_in_format_makes_one_required_call_unless_asked(template, parallel, calls):
+    api = Api(template).says(f"{CALL}\n{CALL}")
+    reply = api.chat(tools=TOOLS, tool_choice="required", parallel_tool_calls=parallel)
+    assert len(reply.json["choices"][0]["message"]["tool_calls"]) == calls
+
+
 def test_a_call_that_was_cut_short_can_be_sent_back():
     api = Api().says(CALL)
     (choice,) = api.chat(tools=TOOLS, max_tokens=len(api.backend.script) - 8).json["choices"]

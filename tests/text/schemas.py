@@ -60,6 +60,14 @@ SCHEMAS = {
             {"properties": {"b": {"const": "x", "enum": ["x", "y"]}}, "required": ["b"]},
         ],
     },
+    "idle-keywords": record(
+        path=text(format="path", maxLength=4),
+        maybe={"anyOf": [{"not": {}}, SMALL]},
+        long={"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        double={"type": "number", "minimum": -1.797e308, "maximum": 1.797e308},
+        list={"type": "array", "items": SMALL, "maxItems": 2, "uniqueItems": False},
+        map={"type": "object", "propertyNames": text(), "additionalProperties": SMALL},
+    ),
     "tree": record(n=SMALL, children={"type": "array", "items": {"$ref": "#"}, "maxItems": 1}),
     "tagged": record(
         pet={"oneOf": [record(kind={"const": "cat"}, n=SMALL), record(kind={"const": "dog"})]}

@@ -58,3 +58,8 @@ def test_stops_wait_for_min_tokens():
     model = sample()
     reply, _ = model.decode(model.spell("a.b.c"), Expectation(), stops=Needles(["."]), min_tokens=3)
     assert reply["text"] == "a.b"
+    stops = Needles(["bcd", "c"])  # the one may begin early; the other has ended early
+    assert (
+        model.decode(model.spell("abcde"), Expectation(), stops=stops, min_tokens=3)[0]["text"]
+        == "a"
+    )

@@ -137,6 +137,7 @@ class ChatBody(Conversing, kw_only=True):
 
     @classmethod
     def tidy(cls, fields: dict[str, Any]) -> None:
+        super().tidy(fields)
         tidy_messages(fields.get("messages"))
 
 

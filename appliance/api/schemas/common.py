@@ -6,7 +6,7 @@ from msgspec import Meta, json
 
 from appliance import wire
 from appliance.api import limits
-from appliance.api.body import Body, Refused, Strict, invalid
+from appliance.api.body import Body, Refused, Strict, drop_nulls, invalid
 from appliance.text.chat import Schema, TemplateValue, Tool
 
 Label = Annotated[str, Meta(max_length=limits.MAX_LABEL_CHARACTERS)]
@@ -37,6 +37,15 @@ REFUSED_EXTRAS = {
     "guided_whitespace_pattern": _GUIDED,
     "use_beam_search": Refused("there is no beam search; use n", (False,)),
     "length_penalty": Refused("there is no beam search", (1,)),
+    "early_stopping": Refused("there is no beam search", (False,)),
+    "spaces_between_special_tokens": Refused("tokens are decoded as they are", (True,)),
+    "return_tokens_as_token_ids": Refused("use return_token_ids", (False,)),
+    "include_reasoning": Refused("reasoning is always returned", (True,)),
+    "documents": Refused("put them in a message", ([],)),
+    "logits_processors": Refused("use logit_bias or structured_outputs", ([],)),
+    "mm_processor_kwargs": Refused("this server has text only", ({},)),
+    "kv_transfer_params": Refused("the cache is this server's own", ({},)),
+    "vllm_xargs": Refused("there are no plugins", ({},)),
     "bad_words": Refused("use logit_bias", ([],)),
     "allowed_token_ids": Refused("use logit_bias or structured_outputs"),
     "prompt_logprobs": Refused("use echo with logprobs on /v1/completions"),
@@ -138,6 +147,10 @@ class Generating(Body, kw_only=True):
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] | None = None
     structured_outputs: StructuredOutputs | None = None
     request_id: Label | None = None
+
+    @classmethod
+    def tidy(cls, fields: dict[str, Any]) -> None:
+        drop_nulls(fields.get("structured_outputs"))  # vLLM's own class has more members
 
 
 class Conversing(Generating, kw_only=True):

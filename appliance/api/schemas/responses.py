@@ -26,16 +26,6 @@ from appliance.api.schemas.common import (
 from appliance.text.chat import Schema
 
 LOGPROBS_INCLUDE = "message.output_text.logprobs"
-Include = Literal[
-    "code_interpreter_call.outputs",
-    "computer_call_output.output.image_url",
-    "file_search_call.results",
-    "message.input_image.image_url",
-    "message.output_text.logprobs",
-    "reasoning.encrypted_content",
-    "web_search_call.action.sources",
-    "web_search_call.results",
-]
 
 
 class Typed(Strict, tag_field="type", kw_only=True, omit_defaults=True):
@@ -86,16 +76,23 @@ class ReasoningItem(Echoed, tag="reasoning"):
     encrypted_content: str | None = None
 
 
+class DirectCaller(Typed, tag="direct"):
+    pass
+
+
 class CallItem(Echoed, tag="function_call"):
     call_id: Label
     name: Label
     arguments: str = ""
     parsed_arguments: Any = None
+    caller: DirectCaller | None = None
+    is_async: Literal[False] | None = field(default=None, name="async")
 
 
 class ResultItem(Echoed, tag="function_call_output"):
     call_id: Label
     output: Content
+    caller: DirectCaller | None = None
     name: Label | None = None
 
 
@@ -157,7 +154,7 @@ class ResponseBody(Conversing, kw_only=True):
     tools: Tools | None = None
     tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedChoice | None = None
     reasoning: ReasoningOptions | None = None
-    include: Annotated[list[Include], Meta(max_length=64)] | None = None
+    include: Annotated[list[Label], Meta(max_length=64)] | None = None
 
     refused: ClassVar[Mapping[str, Refused]] = {
         "conversation": Refused("use previous_response_id, or send the whole input"),
@@ -176,6 +173,8 @@ class ResponseBody(Conversing, kw_only=True):
 
     @classmethod
     def tidy(cls, fields: dict[str, Any]) -> None:
+        super().tidy(fields)
+        drop_nulls(fields.get("reasoning"))  # clients send back what a response has echoed
         items = fields.get("input")
         if isinstance(items, list):
             drop_nulls(items, "content", "summary", "output")
@@ -183,4 +182,4 @@ class ResponseBody(Conversing, kw_only=True):
                 if isinstance(item, dict) and "type" not in item:
                     item["type"] = "item_reference" if item.keys() == {"id"} else "message"
         if isinstance(tools := fields.get("tools"), list):
-            drop_nulls(tools)  # a response echoes its tools, and clients send those back
+            drop_nulls(tools)
