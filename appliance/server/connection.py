@@ -42,6 +42,7 @@ MAX_HEAD_BYTES = 32 << 10
 MAX_UNREAD_BYTES = 1 << 20
 UNSENT_BYTES = 64 << 10  # keeps the kernel from hiding megabytes of a reply that nobody reads
 _ORIGIN = re.compile(rb"^https?://[^/?#]*", re.IGNORECASE)  # of a target that is a whole URL
+_TCP_NOTSENT_LOWAT = 25  # Pythons that are built for old systems, as conda's is, lack the name
 _SLICE_BYTES = 16 << 10
 _PROBE_AFTER_SECONDS = 60  # finds a peer that vanished while it waited for a reply
 
@@ -468,4 +469,4 @@ def _tune(client: socket.socket) -> None:
     with contextlib.suppress(OSError):  # gVisor lacks some; the stall timer works without them
         client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_AFTER_SECONDS)
-        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+        client.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, UNSENT_BYTES)

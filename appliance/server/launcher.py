@@ -51,7 +51,7 @@ class Child:
         environment.setdefault("CUDA_CACHE_PATH", f"{spawn.runtime_folder}/cuda")
         self.output, output_end = os.pipe()
         os.set_blocking(self.output, False)
-        with open(os.memfd_create("spawn"), "w+b") as orders:  # noqa: PTH123
+        with tempfile.TemporaryFile(dir=spawn.runtime_folder) as orders:
             orders.write(msgspec.msgpack.encode(spawn))
             orders.seek(0)
             self.process = subprocess.Popen(

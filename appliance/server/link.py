@@ -47,7 +47,8 @@ class Link:
         self._partial_line = b""
         self._loop.add_reader(child.output, self._read_output)
         self._pidfd: int | None = None
-        with contextlib.suppress(OSError):  # without pidfds, the end of its output tells
+        # Where the kernel or this Python has no pidfds, the end of the engine's output tells.
+        with contextlib.suppress(OSError, AttributeError):
             self._pidfd = os.pidfd_open(child.process.pid)
             self._loop.add_reader(self._pidfd, self._on_exit)
 

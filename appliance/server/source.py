@@ -138,7 +138,7 @@ def _snapshot(
         if getattr(response, "status_code", None) in (401, 403, 404):
             raise ConfigError(
                 f"{hub_id} is no folder, and the hub has no such model or refuses it; "
-                "check the name, and set HF_TOKEN if it is gated or private"
+                "check the name and the revision, and set HF_TOKEN if it is gated or private"
             ) from None
         cause = error.__cause__ or error
         reason = str(cause).strip().partition("\n")[0] or type(cause).__name__

@@ -45,7 +45,7 @@ class Engine:
         if order == b"spin":
             return Report([], Stats(), progressed=False)
         if order == b"babble":
-            return "no report"
+            return Report([], "no stats")
         self.request = None
         return Report([Output(request.id, [1], finish="stop")], Stats())
 
