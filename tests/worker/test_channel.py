@@ -1,4 +1,4 @@
-"""Which turns of the engine share a report."""
+"""Which turns of the engine share a report, and what a mangled message can do."""
 
 import contextlib
 import os
@@ -6,9 +6,12 @@ import os
 import msgspec
 import pytest
 import zmq
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from appliance.wire import Output, Report, Spawn, Start, Stats, ToFront
+from appliance.wire import Output, Report, Request, Sampling, Spawn, Start, Stats, ToEngine, ToFront
 from appliance.worker.channel import Channel
+from tests.engine.rig import Rig, words
 
 STEPS = [
     [Output(0, [1], start=Start(0, 0.0))],
@@ -44,3 +47,31 @@ def test_only_plain_tokens_wait_and_none_is_lost(tmp_path_factory, gather_second
         front.setsockopt(zmq.RCVTIMEO, 30_000)
         reports = [msgspec.msgpack.decode(front.recv(), type=ToFront) for _ in expected]
     assert [[t for output in r.outputs for t in output.tokens] for r in reports] == expected
+
+
+REQUEST = msgspec.msgpack.encode(
+    Request(
+        50, [3] * 20, 6, Sampling(logit_bias={2: 1.0}), 2, (4,), 1, 2, True, None, "a", "b", 0, 17
+    )
+)
+EDITS = st.tuples(st.integers(0, len(REQUEST) - 1), st.integers(0, 255))
+
+
+@settings(max_examples=400, deadline=None, derandomize=True)
+@given(st.lists(EDITS, min_size=1, max_size=2))
+def test_a_mangled_request_does_not_decode_or_harms_no_other(edits):
+    data = bytearray(REQUEST)
+    for place, byte in edits:
+        data[place] = byte
+    try:
+        message = msgspec.msgpack.decode(data, type=ToEngine)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return
+    rig = Rig(context=256, device=20)
+    bystander = rig.ask(words(20, 1), 5)
+    sampling = msgspec.structs.asdict(message.sampling)
+    fields = msgspec.structs.asdict(message)
+    del fields["id"], fields["sampling"]
+    rig.ask(**fields, **{name: sampling[name] for name in ("temperature", "top_k", "logit_bias")})
+    rig.run()
+    rig.check_answer(bystander)
