@@ -7,7 +7,7 @@ NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 QUESTION := {"model": "SmolLM2-135M-Instruct", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
 
-.PHONY: run test frameworks lint format build wheel bench gpu-check simulate soak container soak container clean
+.PHONY: run test frameworks lint format build wheel bench gpu-check simulate soak container clean
 
 run: build var/keys
 	@( until $(BIN)/python -c "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); \
@@ -49,15 +49,6 @@ bench: build
 # Offline. Where there is no .venv it uses the packages that $(PYTHON) has: see docs/cuda.md.
 gpu-check: $(if $(wildcard .venv/built),build)
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tests.cuda.gpu_check $(ARGS)
-
-simulate: build
-	$(BIN)/python -m tests.engine.simulation 100000
-
-soak: build
-	$(BIN)/python -m tests.soak $(ARGS)
-
-container: build
-	deploy/check-container $(ARGS)
 
 simulate: build
 	$(BIN)/python -m tests.engine.simulation 100000
