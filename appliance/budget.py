@@ -16,6 +16,7 @@ STEP_TOKENS_ON_GPU = 8192
 # Shares of the RAM that is left once the weights are loaded.
 DEVICE_SHARE_ON_CPU = 0.25
 HOST_SHARE_ON_CPU = 0.05  # both tiers are RAM there, so the second one adds little
+MAX_DEFAULT_HOST_BYTES_ON_CPU = 256 * MIB
 HOST_SHARE_ON_GPU = 0.4
 RESERVE_BYTES = 256 * MIB  # for the requests themselves, in both processes
 
@@ -31,7 +32,8 @@ def cache_bytes(cache: CacheConfig, *, ram_bytes: int, gpu_bytes: int | None) ->
     ram_bytes = max(ram_bytes - RESERVE_BYTES, 0)
     if gpu_bytes is None:
         device = _choose("device_mib", cache.device_mib, ram_bytes, DEVICE_SHARE_ON_CPU)
-        return device, _choose("host_mib", cache.host_mib, ram_bytes - device, HOST_SHARE_ON_CPU)
+        host = _choose("host_mib", cache.host_mib, ram_bytes - device, HOST_SHARE_ON_CPU)
+        return device, host if cache.host_mib else min(host, MAX_DEFAULT_HOST_BYTES_ON_CPU)
     device = _choose("device_mib", cache.device_mib, max(gpu_bytes, 0), 1)
     return device, _choose("host_mib", cache.host_mib, ram_bytes, HOST_SHARE_ON_GPU)
 

@@ -113,13 +113,15 @@ def _percentiles(seconds, *ranks):
     return ", ".join(f"{1000 * s:.0f}" for s in np.percentile(seconds, ranks)) if seconds else ""
 
 
-def compare(options, size, bits, limits):
+def compare(options, size, bits):
     """Prints one model's table at one width, and returns its ratios to the first peer."""
     folder = options.model.format(size=size)
     if not Path(folder).is_dir():
         folder = snapshot_download(folder, allow_patterns=["*.json", "*.safetensors"])
     prompts, medians = Prompts(Path(folder, "tokenizer.json")), {}
-    print(f"\n{size} at {bits} bits\n\n| {COLUMNS} |\n|{'---|' * len(COLUMNS.split('|'))}")
+    limits = ceiling.measure_limits(usable_cores())  # anew, since a shared machine's limits drift
+    print(f"\n{size} at {bits} bits. Limits, in billions a second: {limits}")
+    print(f"\n| {COLUMNS} |\n|{'---|' * len(COLUMNS.split('|'))}")
     with contextlib.ExitStack() as running:
 
         @functools.cache
@@ -152,10 +154,8 @@ def compare(options, size, bits, limits):
 
 def main():
     options = arguments()
-    limits = ceiling.measure_limits(usable_cores())
-    print(f"Limits of {usable_cores()} cores, in billions a second: {limits}")
     ratios = {
-        f"{size}, {bits} bits": compare(options, size, bits, limits)
+        f"{size}, {bits} bits": compare(options, size, bits)
         for size in options.sizes
         for bits in options.bits
     }

@@ -53,7 +53,7 @@ def main():
         f"with no hits the tier costs {median(costs):+.1%} "
         f"(from {min(costs):+.1%} to {max(costs):+.1%})"
     )
-    # Less noisy. On a CPU it is mostly page faults, which end once the tier has been filled.
+    # Less noisy than the difference.
     print(f"its copies take {sum(copy_seconds) / sum(all_seconds):.1%} of the engine's time")
 
     returns = [race((on, off), old + words(QUESTION_TOKENS), 1) for old in histories[:RETURNS]]

@@ -61,3 +61,10 @@ def test_a_gpu_gives_all_that_is_free_and_a_cpu_a_share():
 def test_a_size_that_does_not_fit_is_refused_by_name(cache, named):
     with pytest.raises(ConfigError, match=f"cache.{named}"):
         cache_bytes(cache, ram_bytes=1000 * MIB + RESERVE_BYTES, gpu_bytes=None)
+
+
+def test_the_host_tier_of_a_cpu_is_small_unless_it_is_set():
+    def host(cache):
+        return cache_bytes(cache, ram_bytes=1 << 40, gpu_bytes=None)[1]
+
+    assert (host(CacheConfig()), host(CacheConfig(host_mib=999))) == (256 * MIB, 999 * MIB)

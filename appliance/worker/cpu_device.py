@@ -1,12 +1,13 @@
 """The CPU as a device: everything is done by the time its call returns."""
 
 from collections.abc import Callable
+from threading import Thread
 
 from torch import Tensor
 
 from appliance.budget import free_ram_bytes
 from appliance.ops.cpu import CpuOps
-from appliance.ops.cpu.arena import huge_pages
+from appliance.ops.cpu.arena import huge_pages, populate
 from appliance.worker.device import Event
 
 
@@ -41,7 +42,11 @@ class CpuDevice:
         return huge_pages(size_bytes)
 
     def host_buffer(self, size_bytes: int) -> Tensor:
-        return huge_pages(size_bytes)
+        memory = huge_pages(size_bytes)
+        # A page fault costs several times the copy that causes it. As with pinning for a GPU, the
+        # start does not wait for this.
+        Thread(target=populate, args=(memory,), name="populate", daemon=True).start()
+        return memory
 
     def free_bytes(self) -> int:
         return free_ram_bytes()

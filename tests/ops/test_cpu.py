@@ -3,10 +3,12 @@
 import itertools
 import re
 
+import psutil
 import pytest
 import torch
 
 from appliance.ops.cpu import CpuOps
+from appliance.ops.cpu.arena import huge_pages, populate
 from appliance.ops.cpu.native import runnable_builds
 from appliance.ops.interface import Attention
 from appliance.ops.reference import ReferenceOps
@@ -94,3 +96,12 @@ def test_wrong_shapes_never_reach_the_kernels():
         ops.linear(torch.zeros(2, 64), torch.zeros(2, 32).half(), weight)
     with pytest.raises(ValueError, match="unit stride"):
         ops.linear(torch.zeros(2, 64), torch.zeros(32, 2).T, weight)
+
+
+def test_populating_memory_makes_it_resident_and_keeps_its_contents():
+    memory, process = huge_pages(65 << 20), psutil.Process()
+    memory[5] = 7
+    before = process.memory_info().rss
+    populate(memory)
+    assert process.memory_info().rss - before > 48 << 20
+    assert memory.count_nonzero() == 1
