@@ -1,6 +1,7 @@
 """Small models end to end on CUDA, against transformers in float32."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from appliance.errors import ConfigError
 from appliance.wire import Launch, Sampling
 from appliance.worker.boot import boot
 from tests.checkpoints import make_model, random_tokens, reference_logprobs, save_model
+from tests.cuda.double import Event
 from tests.cuda.serving import Client, make_runner
 from tests.model.driver import Driver
 
@@ -130,3 +132,14 @@ def test_refuses_at_start_what_cannot_run(gpu, tmp_path, family, overrides, opti
     checkpoint(tmp_path, family, **overrides)
     with pytest.raises(ConfigError, match=cause):
         boot(launch_of(tmp_path, **options))
+
+
+@pytest.mark.parametrize("call", ["synchronize", "query"])
+def test_a_cuda_error_ends_the_engine_and_not_just_a_request(emulator, tiny_model, call):
+    """A kernel's fault shows at the next wait for a step, or poll of a transfer."""
+    with emulator():
+        client = Client.of(make_runner(tiny_model))
+        fault = RuntimeError("CUDA error: an illegal memory access was encountered")
+        with mock.patch.object(Event, call, side_effect=fault), pytest.raises(RuntimeError) as end:
+            client.generate([random_tokens(40, seed=0)], 4)
+        assert end.value is fault
