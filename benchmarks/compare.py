@@ -15,10 +15,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import snapshot_download
 
 from appliance.budget import usable_cores
 from benchmarks import ceiling, chart, contenders
+from benchmarks.folders import model_folder
 from benchmarks.workloads import WORKLOADS, Endpoint, Prompts, complete
 
 OURS = "appliance"
@@ -115,9 +115,7 @@ def _percentiles(seconds, *ranks):
 
 def compare(options, size, bits):
     """Prints one model's table at one width, and returns its ratios to the first peer."""
-    folder = options.model.format(size=size)
-    if not Path(folder).is_dir():
-        folder = snapshot_download(folder, allow_patterns=["*.json", "*.safetensors"])
+    folder = model_folder(options.model.format(size=size))
     prompts, medians = Prompts(Path(folder, "tokenizer.json")), {}
     limits = ceiling.measure_limits(usable_cores())  # anew, since a shared machine's limits drift
     print(f"\n{size} at {bits} bits. Limits, in billions a second: {limits}")

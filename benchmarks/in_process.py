@@ -3,13 +3,11 @@
 import argparse
 import time
 from dataclasses import dataclass
-from pathlib import Path
-
-from huggingface_hub import snapshot_download
 
 from appliance.config import CacheConfig, EngineConfig, ModelConfig
 from appliance.wire import Launch, Request, Sampling
 from appliance.worker.boot import boot
+from benchmarks.folders import model_folder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SLICE_SECONDS = 0.05
@@ -29,8 +27,7 @@ def arguments(description):
     parser.add_argument("--device", default="auto")
     parser.add_argument("--threads", type=int)
     options = parser.parse_args()
-    if not Path(options.model).is_dir():
-        options.model = snapshot_download(options.model, allow_patterns=["*.json", "*.safetensors"])
+    options.model = model_folder(options.model)
     return options
 
 

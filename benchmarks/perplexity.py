@@ -12,9 +12,8 @@ import subprocess
 import tempfile
 from pydoc_data.topics import topics
 
-from huggingface_hub import snapshot_download
-
 from benchmarks.contenders import GGUF_TYPES, QUANTIZATIONS
+from benchmarks.folders import model_folder
 from tests.serving import Server
 
 PIECE_TOKENS = 512
@@ -50,7 +49,7 @@ def main():
     parser.add_argument("--llama-perplexity", help="llama.cpp's program of that name")
     parser.add_argument("--gguf", help="its models; {type} is f16, Q8_0 or Q4_0")
     options = parser.parse_args()
-    folder = snapshot_download(options.model, allow_patterns=["*.json", "*.safetensors"])
+    folder = model_folder(options.model)
     text = "\n".join(topics.values())[: 8 * PIECE_TOKENS * options.pieces]
     results = {"appliance": {bits: ours(folder, bits, text, options.pieces) for bits in GGUF_TYPES}}
     if options.llama_perplexity:

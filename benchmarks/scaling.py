@@ -9,10 +9,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 from appliance.budget import MIB
 from appliance.spec import load_spec
+from benchmarks.folders import model_folder
 from benchmarks.workloads import Endpoint, Prompts, complete, decode
 from tests.serving import KEY, NAME, SMALL_MODEL, Server
 
@@ -89,9 +88,7 @@ def load(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMALL_MODEL)
-    folder = snapshot_download(
-        parser.parse_args().model, allow_patterns=["*.json", "*.safetensors"]
-    )
+    folder = model_folder(parser.parse_args().model)
     prompts = Prompts(Path(folder, "tokenizer.json"))
     load(folder)
     for name in JOBS:

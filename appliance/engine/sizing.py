@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from appliance.budget import MIB
 from appliance.engine.step import Pool
 from appliance.errors import ConfigError
 from appliance.layout import BLOCK_TOKENS, CacheKind, blocks_for
 
-MIB = 1 << 20
 LONGEST_CONTEXT = 1 << 24
 TYPICAL_TOKENS = 4096
 STATES_A_SEQUENCE = 3  # the live state, and checkpoints after the prompt and after the answer
