@@ -77,8 +77,9 @@ class Attend final : public Op {
     for (int index = pieces_.size() - 1; index >= 0; --index) {
       Piece& piece = pieces_[index];
       const int segments = piece.segments();
-      const int parts =
-          threads == 1 ? 1 : std::min(ceil_div(segments * piece.queries, task_work), segments);
+      const int wanted = threads == 1 ? 1 : ceil_div(segments * piece.queries, task_work);
+      // In whole rounds, so that no thread waits while another does an odd part.
+      const int parts = std::min(wanted == 1 ? 1 : ceil_div(wanted, threads) * threads, segments);
       if (parts > 1) {
         piece.shared_offset = shared_floats;
         piece.unfinished = parts;
@@ -107,7 +108,7 @@ class Attend final : public Op {
     const bool alone = piece.shared_offset < 0;
     for (int segment = task.segments.begin; segment < task.segments.end; ++segment) {
       float* set = alone ? parts : shared_ + piece.shared_offset + segment * set_floats;
-      attend_segment(piece, piece.first_segment() + segment, queries, set);
+      attend_segment(task.piece, piece.first_segment() + segment, queries, set);
       if (alone) merge_all(set);
     }
     if (!alone) {
@@ -175,16 +176,28 @@ class Attend final : public Op {
     }
   }
 
-  void attend_segment(const Piece& piece, int index, const float* queries, float* partials) const {
-    const auto keys = [&](int entry) {
-      entry = std::clamp(entry, piece.begin / kBlockTokens, (piece.end - 1) / kBlockTokens);
+  Segment locate(int piece_index, int index) const {
+    const auto keys = [&](const Piece& piece, int segment, int block) {
+      const int entry = std::clamp(segment * kSegmentBlocks + block, piece.begin / kBlockTokens,
+                                   (piece.end - 1) / kBlockTokens);
       return keys_of(layer_, cache_, piece.row, entry, piece.kv_head);
     };
+    // A thread takes neighbouring tasks, so after a piece it most likely starts the one before it.
+    const Piece& piece = pieces_[piece_index];
+    const bool moves_on = (index + 1) * kSegmentTokens >= piece.end && piece_index > 0;
+    const Piece& next = pieces_[piece_index - moves_on];
     Segment segment;
     for (int block = 0; block < kSegmentBlocks; ++block) {
-      segment.keys[block] = keys(index * kSegmentBlocks + block);
-      segment.next[block] = keys((index + 1) * kSegmentBlocks + block);
+      segment.keys[block] = keys(piece, index, block);
+      segment.ahead[2 * block] = keys(next, moves_on ? next.first_segment() : index + 1, block);
+      segment.ahead[2 * block + 1] = segment.ahead[2 * block] + layer_.tile_halves();
     }
+    return segment;
+  }
+
+  void attend_segment(int piece_index, int index, const float* queries, float* partials) const {
+    const Piece& piece = pieces_[piece_index];
+    const Segment segment = locate(piece_index, index);
     const auto within = [&](int position) {
       return std::clamp(position - index * kSegmentTokens, 0, kSegmentTokens);
     };

@@ -13,9 +13,12 @@ namespace cpu {
 constexpr int kSegmentTokens = 256;
 constexpr int kSegmentBlocks = kSegmentTokens / kBlockTokens;
 constexpr int kTileQueries = 6;
-constexpr int kTileVectors = kAccumulators / kTileQueries;
-constexpr int kTileLanes = kTileVectors * kLanes;
-static_assert(kTileLanes % kBlockTokens == 0 && kSegmentTokens % kTileLanes == 0);
+
+// The width of a tile of R queries, in keys or in elements of a value.
+template <int R>
+constexpr int kTileVectors = 4 * R <= kAccumulators ? 4 : 2;
+template <int R>
+constexpr int kTileLanes = kTileVectors<R> * kLanes;
 
 // A softmax over some keys that has not been divided yet: a header, then head_size weighted sums.
 struct Partial {
@@ -31,8 +34,9 @@ struct Partial {
 struct Segment {
   // By block. An entry that no query of the task sees repeats one that some query does.
   const Half* keys[kSegmentBlocks];
-  // What to prefetch while each block's values are read: keys that come next.
-  const Half* next[kSegmentBlocks];
+  // The keys and the values of each block of the segment that comes next. The first half of these
+  // runs is prefetched while this segment's keys are read, and the second while its values are.
+  const Half* ahead[2 * kSegmentBlocks];
 };
 
 struct QueryTile {
@@ -44,35 +48,54 @@ struct QueryTile {
 
 using Weights = float[kSegmentTokens];
 
-// Raw scores for kTileLanes keys from `first` on. Prefetches the values of the same blocks.
+// sums[r][v] += factor(r) * vector(v), in the order that keeps the fewest registers waiting.
+template <int R, int V, class Factor, class Vector>
+INLINE void add_products(Vec (&sums)[R][V], Factor factor, Vector vector) {
+  Vec held[std::min(R, V)];
+  if constexpr (R < V) {
+    UNROLL for (int r = 0; r < R; ++r) held[r] = splat(factor(r));
+    UNROLL for (int v = 0; v < V; ++v) {
+      const Vec other = vector(v);
+      UNROLL for (int r = 0; r < R; ++r) sums[r][v] = pinned(fma(held[r], other, sums[r][v]));
+    }
+  } else {
+    UNROLL for (int v = 0; v < V; ++v) held[v] = vector(v);
+    UNROLL for (int r = 0; r < R; ++r) {
+      const Vec other = splat(factor(r));
+      UNROLL for (int v = 0; v < V; ++v) sums[r][v] = fma(other, held[v], sums[r][v]);
+    }
+  }
+}
+
+// Raw scores for kTileLanes keys from `first` on.
 template <int R>
 INLINE void score(Weights* scores, const QueryTile& tile, const Segment& segment, int first) {
-  const Half* keys[kTileVectors];
-  UNROLL for (int v = 0; v < kTileVectors; ++v) {
-    const int key = first + v * kLanes;
-    keys[v] = segment.keys[key / kBlockTokens] + v * kLanes % kBlockTokens;
+  constexpr int V = kTileVectors<R>, kBlocks = kTileLanes<R> / kBlockTokens;
+  static_assert(kTileLanes<R> % kBlockTokens == 0 && kSegmentBlocks % kBlocks == 0);
+  const Half *keys[kBlocks], *ahead[kBlocks];
+  const float* queries = tile.queries;
+  UNROLL for (int b = 0; b < kBlocks; ++b) {
+    keys[b] = segment.keys[first / kBlockTokens + b];
+    // In the next tile each prefetch stream goes straight on, from a block's keys to its values.
+    const int tile_index = first / kTileLanes<R>;
+    ahead[b] = segment.ahead[2 * (tile_index / 2 * kBlocks + b) + tile_index % 2];
   }
   const int64_t size = tile.head_size;
-  Vec sums[R][kTileVectors] = {};
+  Vec sums[R][V] = {};
   for (int64_t pair = 0; pair < size; pair += 2) {
-    UNROLL for (int v = 0; v < kTileVectors; v += kBlockTokens / kLanes) {
-      __builtin_prefetch(keys[v] + (size + pair) * kBlockTokens, 0, 2);
-    }
+    UNROLL for (const Half* run : ahead) __builtin_prefetch(run + pair * kBlockTokens, 0, 2);
     UNROLL for (int64_t d = pair; d < pair + 2; ++d) {
-      Vec column[kTileVectors];
-      UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        column[v] = load_half(keys[v] + d * kBlockTokens);
-      }
-      UNROLL for (int r = 0; r < R; ++r) {
-        const Vec query = splat(tile.queries[d * R + r]);
-        UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          sums[r][v] = fma(query, column[v], sums[r][v]);
-        }
-      }
+      add_products(
+          sums, [&](int r) { return queries[d * R + r]; },
+          [&](int v) {
+            const int key = v * kLanes;
+            return load_half(keys[key / kBlockTokens] + d * kBlockTokens + key % kBlockTokens);
+          });
+      asm volatile("" ::: "memory");  // there is no room for the next loads yet
     }
   }
   UNROLL for (int r = 0; r < R; ++r) {
-    UNROLL for (int v = 0; v < kTileVectors; ++v) store(scores[r] + first + v * kLanes, sums[r][v]);
+    UNROLL for (int v = 0; v < V; ++v) store(scores[r] + first + v * kLanes, sums[r][v]);
   }
 }
 
@@ -107,20 +130,17 @@ INLINE void gather(const Weights* weights, const QueryTile& tile, const Segment&
   Vec sums[R][V] = {};
   for (int key = begin; key < end;) {
     const int block = key / kBlockTokens, stop = std::min(end, (block + 1) * kBlockTokens);
-    const int64_t at = key % kBlockTokens * size + offset;
-    const Half* values = segment.keys[block] + kBlockTokens * size + at;
-    const Half* next = segment.next[block] + at;
-    for (; key < stop; ++key, values += size, next += size) {
-      Vec value[V];
-      UNROLL for (int v = 0; v < V; ++v) {
-        if (v * kLanes * sizeof(Half) % kCacheLine == 0)
-          __builtin_prefetch(next + v * kLanes, 0, 2);
-        value[v] = load_half(values + v * kLanes);
+    const Half* values = segment.keys[block] + (kBlockTokens + key % kBlockTokens) * size + offset;
+    // The prefetches go straight on, although a pass reads only a part of each value.
+    const unsigned done = offset * kSegmentTokens + key * V * kLanes, run = kBlockTokens * size;
+    const Half* ahead = segment.ahead[kSegmentBlocks + done / run] + done % run;
+    for (; key < stop; ++key, values += size, ahead += V * kLanes) {
+      UNROLL for (int at = 0; at < V * kLanes; at += kCacheLine / sizeof(Half)) {
+        __builtin_prefetch(ahead + at, 0, 2);
       }
-      UNROLL for (int r = 0; r < R; ++r) {
-        const Vec weight = splat(weights[r][key]);
-        UNROLL for (int v = 0; v < V; ++v) sums[r][v] = fma(weight, value[v], sums[r][v]);
-      }
+      add_products(
+          sums, [&](int r) { return weights[r][key]; },
+          [&](int v) { return load_half(values + v * kLanes); });
     }
   }
   UNROLL for (int r = 0; r < R; ++r) {
@@ -134,18 +154,18 @@ template <int R>
 void attend_tile(const QueryTile& tile, const Segment& segment) {
   alignas(kCacheLine) Weights weights[R];
   const int begin = tile.begin[0], end = tile.end[R - 1];
-  const int first = begin / kTileLanes * kTileLanes;
-  for (int key = first; key < end; key += kTileLanes) score<R>(weights, tile, segment, key);
+  const int first = begin / kTileLanes<R> * kTileLanes<R>;
+  for (int key = first; key < end; key += kTileLanes<R>) score<R>(weights, tile, segment, key);
   for (int r = 0; r < R; ++r) {
     const Partial partial{tile.partials + r * Partial::floats(tile.head_size)};
     weigh(weights[r], first, end, tile.begin[r], tile.end[r], partial);
   }
   int offset = 0;
-  for (; offset + kTileLanes <= tile.head_size; offset += kTileLanes) {
-    gather<R, kTileVectors>(weights, tile, segment, begin, end, offset);
+  for (; offset + kTileLanes<R> <= tile.head_size; offset += kTileLanes<R>) {
+    gather<R, kTileVectors<R>>(weights, tile, segment, begin, end, offset);
   }
   if (offset < tile.head_size)
-    gather<R, kTileVectors / 2>(weights, tile, segment, begin, end, offset);
+    gather<R, kTileVectors<R> / 2>(weights, tile, segment, begin, end, offset);
 }
 
 }  // namespace cpu
