@@ -178,6 +178,9 @@ def time_ours(name, folder, quantization, device, cuda, plan, limits, host):
     _, rate, idle = bench.run(plan.streams, 32, plan.new_tokens, usual)
     show(f"{name}: {plan.streams} streams, tokens/s", rate)
     show(f"{name}: {plan.streams} streams, % GPU idle", 100 * idle, "goal: 3")
+    context = plan.long_prompt // 4
+    _, rate, _ = bench.run(plan.streams, context, plan.new_tokens, usual)
+    show(f"{name}: {plan.streams} streams at {context}, tokens/s", rate)
 
 
 def time_transformers(name, folder, plan):

@@ -23,7 +23,10 @@ NEEDED = ("torch", "transformers", "numpy", "msgspec", "psutil", "pytest", "nano
 SECONDS = {"build": 110, "tests": 170, "sanitize": 110, "benchmark": 190}
 PYTEST = (PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-W", "default")
 FETCHED_NVCC = "build/nvcc/nvidia/cu13/bin/nvcc"  # by csrc/cuda/find_nvcc.py
-SANITIZERS = ("memcheck", "racecheck", "synccheck")
+CASES = "test_equals_the_reference and not -1]"
+# On Hopper, racecheck itself crashes in cuBLAS's kernels, although it is told to leave them out.
+WITHOUT_CUBLAS = f"{CASES} and not (linear-half or logits-half or widened)"
+SANITIZERS = {"memcheck": CASES, "racecheck": WITHOUT_CUBLAS, "synccheck": CASES}
 
 
 class Check:
@@ -74,10 +77,9 @@ class Check:
         return self._run(tests=[*PYTEST, *some, "--maxfail=10", "tests/cuda"])
 
     def sanitize(self):
-        cases = "test_equals_the_reference" + " and add_norm" * self.dry_run
-        tests = [*PYTEST, "-x", "tests/cuda/test_operators.py", "-k", f"({cases}) and not -1]"]
+        tests = [*PYTEST, "-x", "tests/cuda/test_operators.py", "-k"]
         if self.dry_run:
-            return self._run(sanitize=tests)
+            return self._run(sanitize=[*tests, f"{WITHOUT_CUBLAS} and add_norm"])
         if not self._find("compute-sanitizer"):
             print("compute-sanitizer is missing: it comes with the CUDA toolkit.")
             return False
@@ -85,7 +87,12 @@ class Check:
         sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer"]
         sanitizer += ["--error-exitcode", "1", "--report-api-errors", "no"]
         sanitizer += ["--kernel-name", "kns=appliance"]
-        return self._run(**{tool: [*sanitizer, "--tool", tool, *tests] for tool in SANITIZERS})
+        return self._run(
+            **{
+                tool: [*sanitizer, "--tool", tool, *tests, which]
+                for tool, which in SANITIZERS.items()
+            }
+        )
 
     def benchmark(self):
         command = [PYTHON, "-m", "benchmarks.gpu", *["--dry-run"] * self.dry_run]
