@@ -219,6 +219,7 @@ template <Type kType, int kHeadSize>
 __global__ void __launch_bounds__(kThreads, 2)
     attend_kernel(Matrix out, Matrix qkv, Attention layer, Cache cache, Batch batch, int target,
                   Partials partials) {
+  wait_for_earlier_kernels();
   using S = Shape<kHeadSize>;
   const Item item = find_item(blockIdx.x, target, layer, batch);
   if (item.sequence < 0) return;
@@ -312,6 +313,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 // a token's head: eight lanes span them, and four such teams share the splits.
 __global__ void __launch_bounds__(kThreads)
     merge_splits_kernel(Matrix out, Attention layer, Batch batch, int tokens, Partials partials) {
+  follow_earlier_kernels();
   constexpr int kTeams = 4;
   const int token = blockIdx.x;
   const int column = (blockIdx.y * kWarps + warp_index()) * 64 + lane_index() % 8 * kVector;

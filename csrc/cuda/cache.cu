@@ -19,6 +19,7 @@ struct Rotation {
 __global__ void __launch_bounds__(kThreads)
     rope_store_kernel(Matrix qkv, Attention layer, Rotation rotation, int all_heads, Cache cache,
                       Batch batch) {
+  follow_earlier_kernels();
   const int token = blockIdx.x;
   const int lanes = layer.head_size / (2 * kVector);
   const int thread = blockIdx.y * kThreads + threadIdx.x;
@@ -88,6 +89,7 @@ DEVICE int keys_seen(const Attention& layer, const Batch& batch, int sequence) {
 // The grid is [8 of a sequence's keys][sequence], and a warp copies one key and its value.
 __global__ void __launch_bounds__(kThreads)
     gather_kernel(Gathered out, Attention layer, Cache cache, Batch batch) {
+  follow_earlier_kernels();
   const int sequence = out.first_sequence + blockIdx.y;
   int earlier = 0;
   for (int s = out.first_sequence + lane_index(); s < sequence; s += kLanes) {

@@ -39,6 +39,7 @@ ANYWHERE int team_size(const DeltaNet& layer) {
 __global__ void __launch_bounds__(kThreads)
     delta_net_prepare_kernel(Matrix prepared, Matrix x, Matrix gates, DeltaNet layer, Cache cache,
                              Batch batch) {
+  follow_earlier_kernels();
   const int token = blockIdx.x, head = blockIdx.y * (kThreads / kLanes) + warp_index();
   const int value_head = head - 2 * layer.key_heads;
   const int row = batch.token_rows[token];
@@ -99,6 +100,7 @@ DEVICE void remember_inputs(float* recent, const Matrix& x, const DeltaNet& laye
 // keeps one value's keys in registers through all the sequence's tokens.
 __global__ void __launch_bounds__(kThreads)
     delta_net_recur_kernel(Matrix prepared, Matrix x, DeltaNet layer, Cache cache, Batch batch) {
+  follow_earlier_kernels();
   const int first_token = batch.offsets[blockIdx.y];
   const int count = batch.offsets[blockIdx.y + 1] - first_token;
   if (count == 0) return;
@@ -165,6 +167,7 @@ __global__ void __launch_bounds__(kThreads)
 // The grid is [token][4 value heads]. A warp takes a head, and a lane a vector of it.
 __global__ void __launch_bounds__(kThreads)
     delta_net_finish_kernel(Matrix out, Matrix prepared, Matrix x, DeltaNet layer, Batch batch) {
+  follow_earlier_kernels();
   const int token = blockIdx.x, head = blockIdx.y * (kThreads / kLanes) + warp_index();
   if (head >= layer.value_heads) return;
   const int within = lane_index() * kVector, column = head * layer.value_size + within;

@@ -24,6 +24,14 @@ __global__ void __launch_bounds__(kNormThreads)
       if (column < out.width) visit(v, column);
     }
   };
+  // The weights that streamed by since the last norm have pushed all this out of the cache.
+  each_vector([&](int, int column) {
+    prefetch_to_l2(row_of<float>(residual, token) + column);
+    prefetch_to_l2(norm.weight + column);
+    if (delta_norm.weight) prefetch_to_l2(delta_norm.weight + column);
+  });
+  follow_earlier_kernels();
+
   Floats8 held[kNormVectors];
   const auto normalize_held = [&](const Norm& by) {
     float squares = 0;
@@ -68,6 +76,7 @@ dim3 grid_over(const Matrix& matrix, int run) {
 }
 
 __global__ void gate_kernel(Matrix out, Matrix x, Matrix gates, Activation activation) {
+  follow_earlier_kernels();
   const auto [row, column] = place_in(out, kVector);
   if (column >= out.width) return;
   Floats8 values = load_vector(x, row, column);
@@ -79,6 +88,7 @@ __global__ void gate_kernel(Matrix out, Matrix x, Matrix gates, Activation activ
 
 // A row of x alternates the gate's and the up projection's values.
 __global__ void gate_interleaved_kernel(Matrix out, Matrix x, Activation activation) {
+  follow_earlier_kernels();
   const auto [row, column] = place_in(out, kVector);
   if (column >= out.width) return;
   Floats8 values;
@@ -95,6 +105,7 @@ __global__ void gate_interleaved_kernel(Matrix out, Matrix x, Activation activat
 
 template <int kRun>
 __global__ void soft_cap_kernel(Matrix logits, float cap) {
+  follow_earlier_kernels();
   const auto [row, column] = place_in(logits, kRun);
   if (column >= logits.width) return;
   float* cells = row_of<float>(logits, row) + column;
@@ -105,11 +116,13 @@ __global__ void soft_cap_kernel(Matrix logits, float cap) {
 }
 
 __global__ void take_kernel(Matrix out, Matrix x, const int* index) {
+  follow_earlier_kernels();
   const auto [row, column] = place_in(out, kVector);
   if (column < out.width) store_vector(out, row, column, load_vector(x, index[row], column));
 }
 
 __global__ void take_columns_kernel(Matrix out, Matrix x, const int* index) {
+  follow_earlier_kernels();
   const auto [row, column] = place_in(out, kVector);
   if (column >= out.width) return;
   Pack<uint16_t, kVector> values;
@@ -119,11 +132,13 @@ __global__ void take_columns_kernel(Matrix out, Matrix x, const int* index) {
 }
 
 __global__ void put_kernel(int* target, const int* index, const int* values, int count) {
+  follow_earlier_kernels();
   const int64_t i = thread_in_grid();
   if (i < count) target[index[i]] = values[i];
 }
 
 __global__ void copy_words_kernel(int* target, const int* source, int64_t count) {
+  follow_earlier_kernels();
   const int64_t i = thread_in_grid();
   if (i < count) target[i] = source[i];
 }

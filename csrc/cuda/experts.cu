@@ -23,6 +23,7 @@ struct Routing {
 // A warp takes a token, and lane i holds the scores of experts i, i + 32, ...
 __global__ void __launch_bounds__(kThreads)
     choose_experts_kernel(Routing routing, Matrix scores, Experts layer, Batch batch) {
+  follow_earlier_kernels();
   constexpr int kHeld = kMaxExperts / kLanes;
   const int token = warp_in_grid();
   if (token >= scores.rows) return;
@@ -72,6 +73,7 @@ struct SortCells {
 // from run to run, and no result depends on it.
 __global__ void __launch_bounds__(kMaxExperts)
     sort_experts_kernel(Routing routing, int visits, int tile_tokens, int most_tiles) {
+  follow_earlier_kernels();
   auto& shared = shared_memory<SortCells>();
   const int expert = threadIdx.x;
   store_shared(shared.counts[expert], 0);
@@ -114,6 +116,7 @@ __global__ void __launch_bounds__(kMaxExperts)
 // The grid is [token][part of its width].
 __global__ void mix_experts_kernel(Matrix out, Matrix results, Routing routing, Matrix scores,
                                    Experts layer, Matrix shared, Batch batch) {
+  follow_earlier_kernels();
   const int token = blockIdx.x, column = (blockIdx.y * kThreads + threadIdx.x) * kVector;
   if (column >= out.width) return;
   Floats8 total = {};
@@ -148,7 +151,7 @@ struct Scratch {
     results = 0;
     inner = results + visits * layer.down.outputs * sizeof(uint16_t);
     tiles = inner + visits * layer.down.inputs * sizeof(uint16_t);
-    experts = tiles + most_tiles(layer, visits, kNarrowTile) * sizeof(Tile);
+    experts = tiles + most_tiles(layer, visits, kThinTile) * sizeof(Tile);
     weights = experts + visits * sizeof(int);
     order = weights + visits * sizeof(float);
     size = order + visits * sizeof(int);
@@ -182,8 +185,8 @@ void mix_experts(const Context& context, Matrix out, Matrix x, Matrix scores, Ex
   const Routing routing{
       reinterpret_cast<int*>(scratch + at.experts), reinterpret_cast<float*>(scratch + at.weights),
       reinterpret_cast<int*>(scratch + at.order), reinterpret_cast<Tile*>(scratch + at.tiles)};
-  // Narrow tiles while an expert's usual share fills only half of one.
-  const int tile_tokens = 2 * visits <= kNarrowTile * layer.count ? kNarrowTile : kWideTile;
+  // Routing is uneven, so an expert's usual share should fill only half of a tile.
+  const int tile_tokens = tile_for(ceil_div(2 * visits, layer.count));
   const int tiles = most_tiles(layer, visits, tile_tokens);
 
   launch("choose_experts", choose_experts_kernel, context, blocks_for(x.rows, kThreads / kLanes),

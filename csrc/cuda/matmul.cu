@@ -1,9 +1,5 @@
 // x @ W.T on tensor cores, for low-bit matrices and for the stacked matrices of experts.
 //
-// The weights are mma's 16-row operand and the tokens its 8-column one, so that a few tokens waste
-// little. Codes enter the product as exact small numbers, and each step's sums are scaled in
-// float32: nothing is rounded that the format has not rounded already.
-//
 // A block takes a tile of tokens and four strips, one to a warp. Steps stream through a ring in
 // shared memory, already in the order of the operands, so a lane reads its 16 bytes next to its
 // neighbour's. Where that gives too few blocks to fill the GPU, the steps are split among several.
@@ -42,9 +38,9 @@ struct Splitting {
   int* counters;     // [tile][four strips][thread]
 };
 
-// sums[i][2 * j + c] is for token 8i + 2t + c and output 4g + j.
+// sums[i][j / 2][j % 2 * 2 + c] is for token 8i + 2t + c and output 4g + j.
 template <int kTokens>
-using Sums = float[kTokens / 8][8];
+using Sums = float[kTokens / 8][2][4];
 
 template <Type kType, Format kFormat, int kTokens>
 DEVICE void add_step(Sums<kTokens>& sums, const typename Ring<kFormat, kTokens>::Stage& stage,
@@ -54,31 +50,20 @@ DEVICE void add_step(Sums<kTokens>& sums, const typename Ring<kFormat, kTokens>:
   if constexpr (kFormat != Format::kDense) {
     scales = load_shared(stage.scales[warp_index()][lane_index() / 4]);
   }
-  Words weights[4];
+  Words parts[kWords], weights[4];
 #pragma unroll
-  for (int part = 0; part < kWords; ++part) {
-    const Words codes = load_shared(stage.codes[warp_index()][part][lane_index()]);
-#pragma unroll
-    for (int i = 0; i < 4 / kWords; ++i) {
-      Chunk<kFormat> chunk;
-#pragma unroll
-      for (int word = 0; word < kWords; ++word) chunk[word] = codes[i * kWords + word];
-      const int j = part * (4 / kWords) + i;
-      weights[j] = decode<kType, kFormat>(chunk, scales[j]);
-    }
-  }
+  for (int i = 0; i < kWords; ++i)
+    parts[i] = load_shared(stage.codes[warp_index()][i][lane_index()]);
+  decode_step<kType, kFormat>(weights, parts, scales);
 #pragma unroll
   for (int i = 0; i < kTokens / 8; ++i) {
-    if (i * 8 >= tokens) break;
+    // Products cannot overlap across a branch, so there is only this one.
+    if (i == kTokens / 16 && tokens <= kTokens / 2) break;
     const Words x = load_shared(stage.x[i][lane_index()]);
 #pragma unroll
     for (int j = 0; j < 4; j += 2) {
-      const Words &upper = weights[j], &lower = weights[j + 1];
-      float step[4] = {};
-      mma<kType>(step, upper[0], lower[0], upper[1], lower[1], x[0], x[1]);
-      mma<kType>(step, upper[2], lower[2], upper[3], lower[3], x[2], x[3]);
-#pragma unroll
-      for (int k = 0; k < 4; ++k) sums[i][2 * j + k] += step[k] * scales[j + k / 2];
+      add_products<kType, kFormat>(sums[i][j / 2], weights[j], weights[j + 1], x, scales[j],
+                                   scales[j + 1]);
     }
   }
 }
@@ -93,12 +78,12 @@ DEVICE bool join_splits(Sums<kTokens>& sums, const Splitting& splitting, int tok
 #pragma unroll
     for (int i = 0; i < kTokens / 4; ++i) {
       if (i / 2 * 8 + lane_index() % 4 * 2 + i % 2 >= tokens) continue;
-      visit(&sums[i / 2][i % 2], cells + i * kThreads + threadIdx.x);
+      visit(sums[i / 2], i % 2, cells + i * kThreads + threadIdx.x);
     }
   };
-  each_token(blockIdx.z, [](float* own, float4* cell) {
-    store(cell, float4{own[0], own[2], own[4], own[6]});
-    own[0] = own[2] = own[4] = own[6] = 0;
+  each_token(blockIdx.z, [](float (&own)[2][4], int c, float4* cell) {
+    store(cell, float4{own[0][c], own[0][2 + c], own[1][c], own[1][2 + c]});
+    own[0][c] = own[0][2 + c] = own[1][c] = own[1][2 + c] = 0;
   });
   __threadfence();
   int* counter = splitting.counters + place * kThreads + threadIdx.x;
@@ -107,32 +92,12 @@ DEVICE bool join_splits(Sums<kTokens>& sums, const Splitting& splitting, int tok
   *counter = 0;
 #pragma unroll(kWideTile / kTokens)
   for (unsigned split = 0; split < gridDim.z; ++split) {
-    each_token(split, [](float* own, const float4* cell) {
+    each_token(split, [](float (&own)[2][4], int c, const float4* cell) {
       const float4 part = load_from_l2(cell);
-      own[0] += part.x, own[2] += part.y, own[4] += part.z, own[6] += part.w;
+      own[0][c] += part.x, own[0][2 + c] += part.y, own[1][c] += part.z, own[1][2 + c] += part.w;
     });
   }
   return true;
-}
-
-template <Type kType>
-DEVICE void store_outputs(const Matrix& out, int row, int output, const Floats4& values,
-                          Activation activation) {
-  if (activation != Activation::kNone) {
-    if (output / 2 >= out.width) return;
-    store(row_of<uint16_t>(out, row) + output / 2,
-          pack_pair<kType>(activate(activation, values[0]) * values[1],
-                           activate(activation, values[2]) * values[3]));
-  } else if (out.type == Type::kFloat32) {
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      if (output + j < out.width) row_of<float>(out, row)[output + j] = values[j];
-    }
-  } else if (output < out.width) {
-    store(row_of<uint16_t>(out, row) + output,
-          Pack<uint32_t, 2>{pack_pair<kType>(values[0], values[1]),
-                            pack_pair<kType>(values[2], values[3])});
-  }
 }
 
 // The grid is [tile][four strips][split]: blocks that read the same weights run together.
@@ -140,19 +105,15 @@ template <Type kType, Format kFormat, int kTokens>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     multiply_kernel(Matrix out, Matrix x, Weights weights, Activation activation, Tiling tiling,
                     Splitting splitting) {
+  wait_for_earlier_kernels();
   using Stages = Ring<kFormat, kTokens>;
   constexpr int kStages = Stages::kStages, kParts = kChunkWords<kFormat>;
   constexpr int kTokenLoads = ceil_div(kTokens / 8, kWarps);
   auto& ring = shared_memory<Stages>();
   const int g = lane_index() / 4, t = lane_index() % 4;
 
-  Tile tile{0, static_cast<int>(blockIdx.x) * kTokens, 0};
-  tile.count = min(kTokens, x.rows - tile.first);
-  if (tiling.tiles) tile = tiling.tiles[blockIdx.x];
+  const Tile tile = tile_of_block(tiling, x);
   if (tile.count == 0) return;
-  const auto row_of_token = [&](int token) {
-    return tiling.tiles ? tiling.order[tile.first + token] : tile.first + token;
-  };
 
   const int strips = ceil_div(weights.outputs, kStripOutputs);
   const int own_strip = blockIdx.y * kWarps + warp_index();
@@ -167,9 +128,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 #pragma unroll
   for (int i = 0; i < kTokenLoads; ++i) {
     const int token = (i * kWarps + warp_index()) * 8 + g;
-    next_x[i] = token >= tile.count ? nullptr
-                                    : row_of<uint16_t>(x, row_of_token(token) / tiling.fan_out) +
-                                          first_step * kStepInputs + t * kVector;
+    next_x[i] = token >= tile.count
+                    ? nullptr
+                    : row_of<uint16_t>(x, row_of_token(tiling, tile, token) / tiling.fan_out) +
+                          first_step * kStepInputs + t * kVector;
   }
   const Words* next_codes = reinterpret_cast<const Words*>(weights.codes.raw) +
                             (strip * all_steps + first_step) * kParts * kLanes + lane_index();
@@ -218,8 +180,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     if (token >= tile.count) continue;
     Floats4 values;
 #pragma unroll
-    for (int j = 0; j < 4; ++j) values[j] = sums[i / 2][2 * j + i % 2] + bias[j];
-    store_outputs<kType>(out, row_of_token(token), output, values, activation);
+    for (int j = 0; j < 4; ++j) values[j] = sums[i / 2][j / 2][j % 2 * 2 + i % 2] + bias[j];
+    store_outputs<kType>(out, row_of_token(tiling, tile, token), output, values, activation);
   }
 }
 
@@ -229,15 +191,17 @@ void multiply(const Context& context, Matrix out, Matrix x, Weights weights, Act
               Tiling tiling) {
   const bool gated = activation != Activation::kNone;
   require_vectors(x);
-  if (gated || out.type != Type::kFloat32) {
-    require_vectors(out);
-    require(out.type == x.type, "linear: the types differ");
-  }
+  require(out.type == x.type || (out.type == Type::kFloat32 && !gated), "linear: the types differ");
   require(x.width == weights.inputs && out.width * (gated ? 2 : 1) == weights.outputs,
           "linear: the widths are not the matrix's");
   require(weights.inputs % (weights.groups * kStepInputs) == 0,
           "linear: a group must be a multiple of 32 inputs");
+  require(weights.format != Format::kDense || tiling.tiles, "linear: the matrix is cuBLAS's");
+  if (is_16_bit(out)) require_vectors(out);
   if (tiling.count == 0) return;
+  if (tiling.tile_tokens == kThinTile) {
+    return multiply_thin(context, out, x, weights, activation, tiling);
+  }
 
   dim3 grid(tiling.count, ceil_div(weights.outputs, kWarps * kStripOutputs));
   const int wanted = kBlocksPerMultiprocessor * context.multiprocessors / (grid.x * grid.y);
@@ -259,7 +223,7 @@ void multiply(const Context& context, Matrix out, Matrix x, Weights weights, Act
 
 void linear(const Context& context, Matrix out, Matrix x, Weights weights, Activation activation) {
   require(out.rows == x.rows, "linear: the rows differ");
-  const int tile_tokens = x.rows <= kNarrowTile ? kNarrowTile : kWideTile;
+  const int tile_tokens = tile_for(x.rows);
   multiply(context, out, x, weights, activation,
            Tiling{tile_tokens, ceil_div(x.rows, tile_tokens), nullptr, nullptr, 1});
 }

@@ -5,8 +5,13 @@
 
 namespace appliance {
 
-constexpr int kNarrowTile = 16;  // tokens
+constexpr int kThinTile = 8;  // tokens
+constexpr int kNarrowTile = 16;
 constexpr int kWideTile = 64;
+
+inline int tile_for(int tokens) {
+  return tokens <= kThinTile ? kThinTile : tokens <= kNarrowTile ? kNarrowTile : kWideTile;
+}
 
 // Some tokens that go through one matrix of a stack: order[first] to order[first + count - 1].
 struct alignas(16) Tile {
@@ -16,12 +21,64 @@ struct alignas(16) Tile {
 };
 
 struct Tiling {
-  int tile_tokens;  // kNarrowTile or kWideTile
+  int tile_tokens;  // one of the three sizes
   int count;
   const Tile* tiles;  // none: every row of x in turn, through the first matrix
   const int* order;   // rows of out
   int fan_out;        // row r of out comes from row r / fan_out of x
 };
+
+DEVICE Tile tile_of_block(const Tiling& tiling, const Matrix& x) {
+  if (tiling.tiles) return tiling.tiles[blockIdx.x];
+  const int first = blockIdx.x * tiling.tile_tokens;
+  return {0, first, min(tiling.tile_tokens, x.rows - first)};
+}
+
+DEVICE int row_of_token(const Tiling& tiling, const Tile& tile, int token) {
+  return tiling.tiles ? tiling.order[tile.first + token] : tile.first + token;
+}
+
+// One step of two of a lane's outputs for eight tokens. The weights are mma's 16-row operand and
+// the tokens its 8-column one, so that a few tokens waste little. Codes enter as exact small
+// numbers, and the step's sums are scaled in float32: nothing is rounded that the format has not
+// rounded already.
+template <Type kType, Format kFormat>
+DEVICE void add_products(float (&sums)[4], const Words& upper, const Words& lower, const Words& x,
+                         float upper_scale, float lower_scale) {
+  float unscaled[4] = {};
+  float (&target)[4] = kFormat == Format::kDense ? sums : unscaled;
+  mma<kType>(target, upper[0], lower[0], upper[1], lower[1], x[0], x[1]);
+  mma<kType>(target, upper[2], lower[2], upper[3], lower[3], x[2], x[3]);
+  if constexpr (kFormat != Format::kDense) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] += unscaled[i] * (i < 2 ? upper_scale : lower_scale);
+  }
+}
+
+// A token's four outputs from `output` on.
+template <Type kType>
+DEVICE void store_outputs(const Matrix& out, int row, int output, const Floats4& values,
+                          Activation activation) {
+  if (activation != Activation::kNone) {
+    if (output / 2 >= out.width) return;
+    store(row_of<uint16_t>(out, row) + output / 2,
+          pack_pair<kType>(activate(activation, values[0]) * values[1],
+                           activate(activation, values[2]) * values[3]));
+  } else if (out.type == Type::kFloat32) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      if (output + j < out.width) row_of<float>(out, row)[output + j] = values[j];
+    }
+  } else if (output < out.width) {
+    store(row_of<uint16_t>(out, row) + output,
+          Pack<uint32_t, 2>{pack_pair<kType>(values[0], values[1]),
+                            pack_pair<kType>(values[2], values[3])});
+  }
+}
+
+// matvec.cu: what `multiply` does with thin tiles.
+void multiply_thin(const Context& context, Matrix out, Matrix x, Weights weights,
+                   Activation activation, Tiling tiling);
 
 // With an activation the matrix is gated, and out is half as wide as its outputs.
 void multiply(const Context& context, Matrix out, Matrix x, Weights weights, Activation activation,

@@ -23,6 +23,7 @@ struct nb::detail::type_caster<Pointer<T>> {
 void extend_module(nb::module_& module);
 
 NB_MODULE(_cuda, m) {
+  nb::set_leak_warnings(false);  // a process may end with its weights still loaded
   using Ints = Pointer<const int>;
   using Floats = Pointer<const float>;
   using Bytes = Pointer<char>;

@@ -182,6 +182,7 @@ DEVICE void report(Result& result, Candidates logits, int token, int alternative
 
 __global__ void __launch_bounds__(kThreads, 2)
     sample_kernel(Matrix logits, Matrix history, Matrix all_settings, Draws draws) {
+  follow_earlier_kernels();
   const int draw = blockIdx.x, row = draws.rows[draw], position = draws.positions[draw];
   const Settings* stored = row_of<Settings>(all_settings, row);
   const Settings settings = *stored;
@@ -211,6 +212,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 // A launch of its own, since a row's other draws read the drafts that this replaces.
 __global__ void append_kernel(Matrix history, Draws draws, int count) {
+  follow_earlier_kernels();
   const int draw = thread_in_grid();
   if (draw >= count) return;
   const int token = row_of<Result>(draws.results, draw)->token;

@@ -35,6 +35,7 @@ DEVICE Floats8 read_vector(const Weights& weights, Type type, int output, int in
 // The grid is [token][part of its width].
 __global__ void embed_kernel(Matrix out, Weights table, Type type, Matrix history, Batch batch,
                              float scale) {
+  follow_earlier_kernels();
   const int token = blockIdx.x, column = (blockIdx.y * kThreads + threadIdx.x) * kVector;
   if (column >= out.width) return;
   Floats8 values = {};
@@ -49,6 +50,7 @@ __global__ void embed_kernel(Matrix out, Weights table, Type type, Matrix histor
 // The grid is [4 steps][strip]. A warp takes four outputs at a time, so that it reads whole lanes'
 // shares and writes 128 bytes in a row.
 __global__ void dequantize_kernel(Matrix out, Weights weights, int first_output) {
+  follow_earlier_kernels();
   const int column = (blockIdx.x * 2 + warp_index() % 2) * 64 + lane_index() % 8 * kVector;
   if (column >= out.width) return;
 #pragma unroll

@@ -41,14 +41,15 @@ DEVICE Words decode(const Chunk<kFormat>& chunk, float scale) {
     if constexpr (kFormat == Format::kDense) {
       pairs[i] = chunk[i];
     } else if constexpr (kFormat == Format::kInt4) {
-      const uint32_t minus_zero = (__float_as_uint(scale) & 0xf) * 0x10001 | kOffset | kSigns;
-      pairs[i] = fma_pair<kType>((chunk[0] >> 4 * i & 0x000f000f) | kOffset, kOne, minus_zero);
+      const uint32_t minus_zero = (__float_as_uint(scale) & 0xf) * 0x10001 + (kOffset | kSigns);
+      pairs[i] =
+          fma_pair<kType>(mask_and_set(chunk[0] >> 4 * i, 0x000f000f, kOffset), kOne, minus_zero);
     } else {
       const uint32_t bytes = __byte_perm(chunk[i / 2], 0, i % 2 ? 0x3322 : 0x1100);  // each twice
       if constexpr (kFormat == Format::kInt8) {
         // The low seven bits, less 128 if the eighth is set, which raises the offset by as much.
-        pairs[i] = fma_pair<kType>((bytes & 0x007f007f) | kOffset, kOne,
-                                   (bytes & 0x00800080) | kOffset | kSigns);
+        pairs[i] = fma_pair<kType>(mask_and_set(bytes, 0x007f007f, kOffset), kOne,
+                                   mask_and_set(bytes, 0x00800080, kOffset | kSigns));
       } else {
         // E4M3's bits in the wider fields are the same number but for the exponent's bias.
         constexpr uint32_t kRebias = kBfloat ? 0x7b807b80 : 0x5c005c00;  // 2^120, 2^8
@@ -58,6 +59,22 @@ DEVICE Words decode(const Chunk<kFormat>& chunk, float scale) {
     }
   }
   return pairs;
+}
+
+// The same for a lane's whole share of a step: weights[j] is for output 4g + j.
+template <Type kType, Format kFormat>
+DEVICE void decode_step(Words (&weights)[4], const Words (&parts)[kChunkWords<kFormat>],
+                        const Floats4& scales) {
+#pragma unroll
+  for (int j = 0; j < 4; ++j) {
+    Chunk<kFormat> chunk;
+#pragma unroll
+    for (int i = 0; i < kChunkWords<kFormat>; ++i) {
+      const int word = j * kChunkWords<kFormat> + i;
+      chunk[i] = parts[word / 4][word % 4];
+    }
+    weights[j] = decode<kType, kFormat>(chunk, scales[j]);
+  }
 }
 
 // Calls `run` with the type and the format as constants.

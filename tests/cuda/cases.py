@@ -144,11 +144,15 @@ CUDA_CASES = {
         f"linear-{path}-{form}": partial(linear, form=form, **shape)
         for form in FORMS[1::2] + FORMS[4:]
         for path, shape in {
+            "thin": {"tokens": 7, "outputs": 80, "inputs": 2688, "gated": True},
             "split": {"tokens": 11, "outputs": 160, "inputs": 1664},
             "wide-split": {"tokens": 67, "outputs": 64, "inputs": 1024, "gated": True},
             "widened": {"tokens": 257, "outputs": 64, "inputs": 96, "gated": True},
         }.items()
     },
+    "linear-thin-ragged": partial(
+        linear, form="int4", tokens=8, outputs=37, inputs=2080, dtype=torch.float32
+    ),
     "linear-widened-in-slices": partial(
         linear, form="int8", tokens=257, outputs=1101, inputs=1024, dtype=torch.float32
     ),

@@ -19,7 +19,8 @@ from tests.ops.cases import CASES, check
 NAMES = (
     "add_norm",
     "attention-decode-256",
-    "linear-int8",
+    "linear-thin-int8",
+    "linear-split-int8",
     "mix_experts-512",
     "sample-penalties",
     "sample",

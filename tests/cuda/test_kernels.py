@@ -115,5 +115,7 @@ def test_no_kernel_spills_and_two_blocks_fit_a_multiprocessor(everything, ptxas_
         ]
         assert shapes, symbol
         for threads, shared_bytes in shapes:
-            assert 2 * threads * -(-int(registers) // 8) * 8 <= REGISTERS, symbol
+            # The matvec takes its largest blocks only where there is one for each multiprocessor.
+            blocks = 1 if "matvec" in symbol and threads > 256 else 2
+            assert blocks * threads * -(-int(registers) // 8) * 8 <= REGISTERS, symbol
             assert 2 * (shared_bytes + RESERVED_SHARED_BYTES) <= SHARED_BYTES, symbol

@@ -100,12 +100,12 @@ def _embed(given: Inputs) -> list[Tensor]:
 
 
 def _linear(given: Inputs, form: Format) -> list[Tensor]:
-    """At sizes that take a GPU down each of its paths: narrow and split, wide, and widened."""
+    """At sizes that take a GPU down each of its paths: thin, narrow, wide, and widened."""
     ops, results = given.ops, []
     plain = ops.pack(given.matrix(64, 512, form), given.normal(64))
     gated = ops.pack(given.matrix(64, 512, form), gated=True)
     head = ops.pack(given.matrix(37, 512, form))
-    for tokens in (3, 20, 260):
+    for tokens in (3, 11, 20, 260):
         x = given.activations(tokens, 512)
         out, inner = given.blank(tokens, 64), given.blank(tokens, 32)
         logits = given.blank(tokens, 37, torch.float32)
@@ -122,7 +122,8 @@ def _experts(given: Inputs, count: int, form: Format) -> list[Tensor]:
     gate_up, down = zip(*(kinds[expert % len(kinds)] for expert in range(count)), strict=True)
     stacks = ops.pack_stack(gate_up, gated=True), ops.pack_stack(down)
     layer = Experts(*stacks, count, chosen=min(count, 8), activation="gelu_tanh")
-    for tokens in (2, count + 2):  # narrow tiles, then wide ones
+    for share in (2, 6, 10):  # tokens for each expert, which make thin, narrow and wide tiles
+        tokens = share * count // layer.chosen
         out, batch = given.blank(tokens, 64), given.batch([(0, tokens - 1)], padding=1)
         x, shared = given.activations(tokens, 64), given.activations(tokens, 64)
         scratch = given.garbage(ops.scratch_bytes(layer, tokens))

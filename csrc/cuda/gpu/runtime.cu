@@ -15,6 +15,18 @@ void check(cudaError_t status, const char* what) {
                            ", " + cudaGetErrorString(status));
 }
 
+__global__ void probe() {}
+
+// The GPU's own capability does not tell: it may be running code that was meant for an older one.
+bool kernels_follow() {
+  static const bool follow = [] {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, probe), "cudaFuncGetAttributes");
+    return attributes.ptxVersion >= 90;
+  }();
+  return follow;
+}
+
 void use_device(int index) { check(cudaSetDevice(index), "cudaSetDevice"); }
 
 uintptr_t pin(Pointer<void> host, size_t size_bytes) {

@@ -13,6 +13,29 @@
 
 namespace appliance {
 
+// From compute capability 9.0 on, a kernel may start while those before it in the stream still run.
+// Every thread must call one of these two before it touches memory or ends. They return when the
+// earlier kernels have all ended and their writes can be seen.
+DEVICE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// This one also lets the next kernel start. It is not for a kernel that fills the GPU for long:
+// the next one's blocks would pile up on the few multiprocessors that have room.
+DEVICE void follow_earlier_kernels() {
+  wait_for_earlier_kernels();
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Only a hint, and so allowed before the wait.
+DEVICE void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
+}
+
 // Memory. Every access is as wide as T, and must be aligned to it.
 
 template <class T>
@@ -23,6 +46,19 @@ DEVICE T load(const void* global) {
 template <class T>
 DEVICE void store(void* global, const T& value) {
   *static_cast<T*>(global) = value;
+}
+
+// Sixteen bytes that no one will read again soon, and that should not push others out of L1.
+template <class T>
+DEVICE T load_once(const void* global) {
+  static_assert(sizeof(T) == sizeof(uint4));
+  T value;
+  auto& words = reinterpret_cast<uint4&>(value);
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(__cvta_generic_to_global(global))
+               : "memory");
+  return value;
 }
 
 // Sixteen bytes that another block of this launch wrote: L1 is not coherent, so it is bypassed.
@@ -122,6 +158,12 @@ DEVICE uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
   return pair;
 }
 
+// (value & mask) | bits. Given two constants, the compiler would take two instructions.
+DEVICE uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(value) : "r"(mask), "r"(bits));
+  return value;
+}
+
 DEVICE float half_to_float(uint16_t bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -131,14 +173,20 @@ DEVICE float half_to_float(uint16_t bits) {
 // Throws if `status` is an error, naming `what`.
 void check(cudaError_t status, const char* what);
 
+// Whether the code that this GPU runs was compiled with the wait for earlier kernels.
+bool kernels_follow();
+
 // No kernel asks for more shared memory than every launch may have without opting in.
 template <class... Parameters, class... Arguments>
 void launch(const char* name, void (*kernel)(Parameters...), const Context& context, dim3 grid,
             int threads, size_t shared_bytes, const Arguments&... arguments) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
-  kernel<<<grid, threads, shared_bytes, reinterpret_cast<cudaStream_t>(context.stream)>>>(
-      arguments...);
-  check(cudaGetLastError(), name);
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const auto stream = reinterpret_cast<cudaStream_t>(context.stream);
+  const cudaLaunchConfig_t config{grid,   dim3(threads), shared_bytes,
+                                  stream, &early,        kernels_follow()};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), name);
 }
 
 }  // namespace appliance

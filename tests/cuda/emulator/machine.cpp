@@ -45,6 +45,7 @@ struct Thread {
   int source_lane;
   const uint32_t* operands;
   float* sums;
+  bool follows;  // the earlier kernels
   int open_group;
   std::vector<Copy> copies;
   std::vector<Access> accesses;
@@ -67,6 +68,7 @@ void pause(Pause reason, Site site) {
 void thread_main() {
   Fiber::arrive(scheduler);
   running->body();
+  if (!current->follows) fail("a thread ends before the earlier kernels have");
   pause(Pause::kDone, {"", 0});
 }
 
@@ -171,6 +173,7 @@ void run_block() {
   std::memset(shared, kPoison, running->shared_bytes);
   for (int i = 0; i < running->threads; ++i) {
     threads[i].fiber.start(thread_main, i);
+    threads[i].follows = false;
     threads[i].open_group = 0;
     threads[i].copies.clear();
     threads[i].accesses.clear();
@@ -221,6 +224,13 @@ void fail(const char* message) {
   __builtin_unreachable();
 }
 
+void wait_for_earlier_kernels() { current->follows = true; }
+
+void check_access(const void* address, size_t alignment) {
+  if (!current->follows) fail("a thread touches memory before the earlier kernels have ended");
+  if (reinterpret_cast<uintptr_t>(address) % alignment) fail("a misaligned address");
+}
+
 void* shared_memory(size_t size_bytes) {
   if (size_bytes > running->shared_bytes) fail("it uses more shared memory than it asked for");
   return shared;
@@ -236,8 +246,8 @@ void barrier(Site site) {
 }
 
 void copy_async(void* target, const void* source) {
-  require_aligned(target, 16);
-  require_aligned(source, 16);
+  check_access(target, 16);
+  check_access(source, 16);
   if (target < shared || target >= shared + running->shared_bytes) fail("a copy misses its ring");
   std::memset(target, kPoison, 16);
   current->copies.push_back({target, source, current->open_group});

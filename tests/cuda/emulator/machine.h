@@ -55,6 +55,8 @@ void run(const Launch& launch);
 
 // For kernels.
 [[noreturn]] void fail(const char* message);
+void wait_for_earlier_kernels();
+void check_access(const void* address, size_t alignment);
 void* shared_memory(size_t size_bytes);
 void log_shared_access(Site site, const void* address, int size_bytes);
 void barrier(Site site);
@@ -67,10 +69,6 @@ void mma(Site site, bool bfloat, float* c, const std::array<uint32_t, 6>& operan
 
 inline void note_shared_access(Site site, const void* address, int size_bytes) {
   if (controls.finds_conflicts) log_shared_access(site, address, size_bytes);
-}
-
-inline void require_aligned(const void* address, size_t alignment) {
-  if (reinterpret_cast<uintptr_t>(address) % alignment) fail("a misaligned address");
 }
 
 inline float widen(bool bfloat, uint16_t bits) {

@@ -28,6 +28,7 @@ bool strided_read_conflicts(int stride) {
   controls.finds_conflicts = true;
   controls.conflicts.clear();
   emulator::run({"strided_read", 0, {}, 32, sizeof(Cells), [=] {
+                   follow_earlier_kernels();
                    load_shared(shared_memory<Cells>()[threadIdx.x * stride]);
                  }});
   controls.finds_conflicts = false;

@@ -30,16 +30,29 @@ struct alignas(16) float4 {
   float x, y, z, w;
 };
 
+using emulator::wait_for_earlier_kernels;
+inline void follow_earlier_kernels() { wait_for_earlier_kernels(); }
+
+// A GPU would not fault, but an address outside any allocation is a mistake all the same.
+inline void prefetch_to_l2(const void* global) {
+  static_cast<void>(*static_cast<const volatile char*>(global));
+}
+
 template <class T>
 T load(const void* global) {
-  emulator::require_aligned(global, alignof(T));
+  emulator::check_access(global, alignof(T));
   return *static_cast<const T*>(global);
 }
 
 template <class T>
 void store(void* global, const T& value) {
-  emulator::require_aligned(global, alignof(T));
+  emulator::check_access(global, alignof(T));
   *static_cast<T*>(global) = value;
+}
+
+template <class T>
+T load_once(const void* global) {
+  return load<T>(global);
 }
 
 inline float4 load_from_l2(const float4* global) { return load<float4>(global); }
@@ -111,6 +124,12 @@ uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
     return of(a) * of(b) + of(c);  // the product of two 16-bit floats is exact
   };
   return pack_pair<kType>(half(0), half(16));
+}
+
+inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
+
+inline uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bits) {
+  return (value & mask) | bits;
 }
 
 inline float half_to_float(uint16_t bits) { return emulator::widen(false, bits); }
