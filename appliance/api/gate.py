@@ -1,8 +1,8 @@
 """The outermost ASGI layer: request ids, keys, limits and disconnects, before any routing.
 
-Beyond ASGI it shares these with `server.connection`: the messages `http.malformed` (received) and
-`http.response.continue` (sent), and in the scope's state `crowded` (the connection is past the cap)
-and `ending` (returns why the connection ended).
+Beyond ASGI it shares with `server.http1` the messages `http.malformed` (received) and
+`http.response.continue` (sent). From `server.connection` it gets, in the scope's state, `crowded`
+(the connection is past the cap) and `ending` (returns why the connection ended).
 """
 
 import asyncio
