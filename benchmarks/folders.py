@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from appliance.config import ModelConfig
+from appliance.server.source import download
 
 
 def model_folder(source):
     """`source` is a folder, or a hub id to download."""
     if Path(source).is_dir():
         return source
-    return snapshot_download(source, allow_patterns=["*.json", "*.safetensors"])
+    return str(download(ModelConfig(source)))

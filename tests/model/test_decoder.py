@@ -1,15 +1,14 @@
 """Each family against transformers, and what the decoder promises the runner."""
 
-from pathlib import Path
-
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
+from appliance.config import ModelConfig
 from appliance.model.weights import random_weights
 from appliance.ops.cpu import CpuOps
+from appliance.server.source import download
 from appliance.spec import load_spec
 from tests.checkpoints import (
     FAMILIES,
@@ -55,7 +54,7 @@ def test_chunks_batches_padding_and_threads_change_no_bit(folder):
 
 
 def test_a_published_model_equals_transformers():
-    folder = Path(snapshot_download(SMALL_MODEL, allow_patterns=["*.json", "*.safetensors"]))
+    folder = download(ModelConfig(SMALL_MODEL))
     text = "A compiler turns source code into machine code, and a linker joins the results. " * 2
     tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
     expected = reference_logprobs(folder, tokens)
