@@ -87,9 +87,13 @@ def test_a_traced_run_as_nobody_keeps_to_the_filter_its_folder_and_its_port(tiny
         assert server.metric("appliance_healthy") == 1
         server.process.send_signal(1)
         assert server.stop() == 0
+        # strace is a process of its own, and may still be writing.
+        last = re.compile(rf"^{server.process.pid} +exit_group\(".encode(), re.MULTILINE)
+        assert eventually(lambda: last.search(trace.read_bytes()))
         text = trace.read_text(errors="replace")
         runtime = str(server.runtime)
-    text = text[re.search(r'execve\("[^"]*", \["[^"]*", "-m", "appliance"', text).start() :]
+    # The calls before this one are setpriv's. strace cuts a long argument, and puts dots after it.
+    text = text[re.search(r'execve\("[^"]*", \["[^"]*"\.*, "-m", "appliance"', text).start() :]
     made = set(re.findall(r"^\d+ +(\w+)\(", text, re.MULTILINE))
     assert {"landlock_restrict_self", "accept4"} <= made
     assert made - allowed <= ({"capset"} if os.getuid() == 0 else set())  # drops that right
