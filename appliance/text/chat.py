@@ -65,3 +65,4 @@ class Piece(Struct, frozen=True, gc=False):
 
     kind: Literal["reasoning", "text", "call", "arguments", "call_end"]
     text: str
+    end: int = 0  # of "text" only: the characters generated up to its end, markup included

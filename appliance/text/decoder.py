@@ -31,6 +31,7 @@ class ReplyDecoder:
         self._stops = decoding.stops and StopFilter(decoding.stops, keep_stop=decoding.keep_stop)
         plain = decoding.expected.reasoning == "none" and not decoding.expected.tools
         self._parser = None if plain else ReplyParser(decoding.expected, *model.formats)
+        self._said = 0  # characters, where there is no parser
         self.tokens = 0
         self.reasoning_tokens = 0
         self.stopped = False  # by a stop string, or by the end of the only call allowed
@@ -48,7 +49,7 @@ class ReplyDecoder:
         reason: Reason = "length" if cut and not self.stopped else "stop"
         parser = self._parser
         if parser is None:
-            return pieces + ([Piece("text", held)] if held else []), reason
+            return pieces + self._plain(held), reason
         pieces += parser.push(held) + parser.finish()
         if parser.in_call or (self._decoding.expected.must_call and not parser.calls):
             return pieces, "length"
@@ -60,9 +61,13 @@ class ReplyDecoder:
             self.stopped = self._stops.stopped
         parser = self._parser
         if parser is None:
-            return [Piece("text", text)] if text else []
+            return self._plain(text)
         was_reasoning = parser.in_reasoning
         pieces = parser.push(text)
         self.reasoning_tokens += counted and (was_reasoning or parser.in_reasoning)
         self.stopped |= parser.done
         return pieces
+
+    def _plain(self, text: str) -> list[Piece]:
+        self._said += len(text)
+        return [Piece("text", text, self._said)] if text else []

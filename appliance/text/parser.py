@@ -62,17 +62,18 @@ class ReplyParser:
         if self._expected.one_call:
             raise EndOfTextError
 
-    def _emit(self, kind: Literal["reasoning", "text", "arguments"], text: str) -> None:
+    def _emit(self, kind: Literal["reasoning", "arguments"], text: str) -> None:
         if self._pieces and self._pieces[-1].kind == kind:
             text = self._pieces.pop().text + text
         if text:
             self._pieces.append(Piece(kind, text))
 
     def _say(self, text: str) -> None:
+        """`text` is the last that the scanner has consumed."""
         if self.in_reasoning:
             self._emit("reasoning", text)
-        elif not self._expected.must_call:  # there, text can only be the start of an opener
-            self._emit("text", text)
+        elif text and not self._expected.must_call:  # there, it can only begin an opener
+            self._pieces.append(Piece("text", text, self._scanner.consumed))
 
     def _read(self, reasoning: ReasoningFormat | None) -> Reading[None]:
         try:

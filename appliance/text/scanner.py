@@ -29,11 +29,17 @@ class Scanner:
     def __init__(self) -> None:
         self._text = ""
         self._at = 0
+        self._dropped = 0  # the characters before `_text`
         self._anchor: int | None = None
         self._ended = False
 
+    @property
+    def consumed(self) -> int:
+        return self._dropped + self._at
+
     def feed(self, text: str) -> None:
         if self._anchor is None:
+            self._dropped += self._at
             self._text = self._text[self._at :] + text
             self._at = 0
         else:
@@ -99,9 +105,9 @@ class Scanner:
         """Passes on the text before the next marker, then consumes the marker and returns it."""
         while True:
             at, marker = markers.find(self._text, self._at)
-            if at > self._at:
-                sink(self._text[self._at : at])
-            self._at = at
+            before, self._at = self._text[self._at : at], at
+            if before:
+                sink(before)
             if marker is not None:
                 self._at += len(marker)
                 return marker

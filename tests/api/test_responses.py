@@ -72,6 +72,25 @@ def test_streamed_equals_whole_wherever_the_reply_is_cut():
             assert whole["incomplete_details"] == {"reason": "max_output_tokens"}
 
 
+@pytest.mark.parametrize("stop", [None, "t?!", "k\n<x", ["tt?", "é!", " 🍣?"]])
+@pytest.mark.parametrize(
+    ("before", "text", "after"),
+    [
+        ("", "tt é 🍣 t", ""),
+        ("", "a <tool_call> <t", ""),
+        ("<think>t</think>\n\n", "tt 🍣\n", ""),
+        ("<think>k</think>", "k", f"\n{CALL}"),
+    ],
+)
+def test_logprobs_are_those_of_the_text_whatever_is_held_back(before, text, after, stop):
+    api = Api()
+    api.backend.script = api.model.spell(before + text + after) + api.model.encode("</s>")
+    output = api.respond(tools=TOOLS, stop=stop, **LOGPROBS).json["output"]
+    (part,) = [item["content"][0] for item in output if item["type"] == "message"]
+    assert part["text"] == text
+    assert b"".join(bytes(entry["bytes"]) for entry in part["logprobs"]) == text.encode()
+
+
 def test_the_sdks_stream_helper_parses_a_format():
     class Pet(pydantic.BaseModel):
         legs: int

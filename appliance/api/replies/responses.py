@@ -1,6 +1,7 @@
 """Renders events as a response: numbered events about items, and the object that they build."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,10 @@ from appliance.api.jobs import Job
 from appliance.api.replies.base import new_id, token_logprob
 from appliance.api.schemas.responses import ResponseBody, SchemaFormat
 from appliance.text.chat import Piece
+from appliance.text.decoder import Decoding
+from appliance.text.detokenizer import Detokenizer
 from appliance.text.tokenizer import Tokenizer
+from appliance.wire import Score
 
 Json = dict[str, Any]
 # Stores a response under its id, with its output items. Returns whether there was room.
@@ -56,16 +60,41 @@ class _Item:
         return {"type": "message", **common, "role": "assistant", "content": content}
 
 
+class _Logprobs:
+    """Gives each token's entry to the first piece of text that holds some of the token."""
+
+    def __init__(self, tokenizer: Tokenizer, decoding: Decoding) -> None:
+        self._tokenizer = tokenizer
+        self._hidden = decoding.hidden
+        self._speller = Detokenizer(tokenizer, self._hidden, starts_text=decoding.starts_text)
+        self._characters = 0
+        self._unclaimed: deque[tuple[int, int, Raw]] = deque()  # start, end and entry
+
+    def add(self, token: int, score: Score) -> None:
+        if token not in self._hidden:
+            start = self._characters
+            self._characters += len(self._speller.push(token))
+            end = max(self._characters, start + 1)  # a part of a character lies in that character
+            self._unclaimed.append((start, end, token_logprob(self._tokenizer, token, score)))
+
+    def claim(self, piece: Piece) -> list[Raw]:
+        entries = []
+        while self._unclaimed and self._unclaimed[0][0] < piece.end:
+            _, end, entry = self._unclaimed.popleft()
+            if end > piece.end - len(piece.text):
+                entries.append(entry)
+        return entries
+
+
 class ResponseReply:
     def __init__(
         self, body: ResponseBody, job: Job, tokenizer: Tokenizer, keep: Keep | None
     ) -> None:
         self._response = _new_response(body, job, stored=keep is not None)
         self._streams = bool(body.stream)
-        self._tokenizer = tokenizer
         self._keep = keep
         self._item: _Item | None = None
-        self._unclaimed: list[tuple[int, Raw]] = []  # the bytes and logprobs of held-back tokens
+        self._logprobs = _Logprobs(tokenizer, job.decoding)
         self._cut = False
         self._number = 0
         self._written: list[bytes] = []
@@ -97,8 +126,7 @@ class ResponseReply:
     def fold(self, events: list[Event]) -> None:
         for event in events:
             if event.score is not None and event.token is not None:
-                entry = token_logprob(self._tokenizer, event.token, event.score)
-                self._unclaimed.append((len(self._tokenizer.token_bytes[event.token]), entry))
+                self._logprobs.add(event.token, event.score)
             for piece in event.pieces:
                 self._add(piece)
             if event.finish is not None:
@@ -141,18 +169,9 @@ class ResponseReply:
         item.texts.append(piece.text)
         members = {**item.place, "delta": piece.text}
         if item.kind == "text":
-            members["logprobs"] = self._claim(piece.text) if self._unclaimed else []
+            members["logprobs"] = self._logprobs.claim(piece)
             item.logprobs += members["logprobs"]
-        self._unclaimed.clear()
         self._emit(f"{STREAMED_AS[item.kind]}.delta", members)
-
-    def _claim(self, text: str) -> list[Raw]:
-        """The logprobs of the latest tokens, as far back as `text` reaches. The rest was markup."""
-        missing, start = len(text.encode()), len(self._unclaimed)
-        while start and missing > 0:
-            start -= 1
-            missing -= self._unclaimed[start][0]
-        return [entry for _, entry in self._unclaimed[start:]]
 
     def _open(self, kind: str, name: str = "") -> _Item:
         self._close("completed")
