@@ -109,6 +109,13 @@ def test_the_role_goes_with_the_first_token():
     assert first["content"]
 
 
+def test_a_stream_gives_the_prompts_token_ids_once():
+    api = Api()
+    first, *rest = api.chat(stream=True, n=2, logprobs=True, return_token_ids=True).events
+    assert first["prompt_token_ids"] == api.request.prompt
+    assert not any("prompt_token_ids" in chunk for chunk in rest)
+
+
 def test_usage_counts_up_to_the_stop_and_a_prompt_once():
     api = Api()
     api.backend.script, api.backend.step = api.model.spell("<think>ab</think>c.defgh"), 5

@@ -139,4 +139,7 @@ class ChatReply:
                 choice["logprobs"] = {"content": [entry], "refusal": None}
             if self._with_ids:
                 choice["token_ids"] = [event.token]
-        return self._before + json.encode(choice) + self._after
+        after = self._after
+        if self._with_ids and event is not None and event.first and index == 0:
+            after = b'],"prompt_token_ids":%b%b' % (json.encode(self._prompt), after[1:])
+        return self._before + json.encode(choice) + after
