@@ -84,8 +84,14 @@ class ReplyParser:
         except EndOfTextError:
             self._scanner.rewind()
             rest = self._scanner.rest()
-            if not (self.in_call or self.done):
+            if not (self.in_call or self.done or self._begins_markup(rest)):
                 self._say(rest)
+
+    def _begins_markup(self, held: str) -> bool:
+        """Whether what may have begun a marker cannot be text, since the text has to be JSON."""
+        shape = self._expected.shape
+        is_json = shape is not None and shape.schema is not None
+        return is_json and not self.in_reasoning and held.lstrip().startswith("<")
 
     def _read_reasoning(self, markers: ReasoningFormat) -> Reading[str | None]:
         """Returns the closing marker if a call came first, so that it may yet follow."""

@@ -257,6 +257,16 @@ def test_the_built_in_format_makes_one_required_call_unless_asked(template, para
     assert len(reply.json["choices"][0]["message"]["tool_calls"]) == calls
 
 
+@pytest.mark.parametrize("said", [CALL, f"{CALL}\n{CALL}", f"<think>a</think>\n{CALL}"])
+def test_a_call_cut_short_leaves_no_markup_where_json_is_expected(said):
+    api = Api()
+    api.backend.script = api.model.spell(said)
+    for limit in range(1, len(api.backend.script)):
+        reply = api.chat(tools=TOOLS, response_format={"type": "json_object"}, max_tokens=limit)
+        (choice,) = reply.json["choices"]
+        assert (choice["message"]["content"] or "", choice["finish_reason"]) == ("", "length")
+
+
 def test_a_call_that_was_cut_short_can_be_sent_back():
     api = Api().says(CALL)
     (choice,) = api.chat(tools=TOOLS, max_tokens=len(api.backend.script) - 8).json["choices"]
