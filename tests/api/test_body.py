@@ -120,12 +120,18 @@ def test_a_typo_gets_a_suggestion():
         (CHAT, {"use_beam_search": False, "structured_outputs": {}, "top_k": -1, "tools": []}),
         (CHAT, {"early_stopping": False, "structured_outputs": {"regex": "a", "grammar": None}}),
         (RESPONSES, {"include": ["next.release"], "reasoning": {"experimental": None}}),
+        (CHAT, {"response_format": {"type": "json_object", "json_schema": None}}),
+        (TEXT, {"response_format": {"type": "text", "json_schema": None}}),
+        (RESPONSES, {"text": {"format": {"type": "json_object", "schema": None}}}),
+        (CHAT, {"tools": [tool() | {"custom": None}], "tool_choice": tool() | {"custom": None}}),
+        (CHAT, {"messages": [{"role": "user", "content": "Hi", "audio": None}]}),
+        (CHAT, {"messages": user([{"type": "text", "text": "Hi", "image_url": None}])}),
         (TEXT, {"suffix": "", "best_of": 2, "n": 2, "stop": []}),
         (RESPONSES, {"background": False, "truncation": "disabled", "context_management": []}),
     ],
 )
 def test_a_refused_feature_that_does_nothing_is_accepted(path, fields):
-    assert Api().post(path, **BASE[path], **fields).status == 200
+    assert Api().post(path, **BASE[path] | fields).status == 200
 
 
 def test_with_no_limit_given_the_choices_share_the_bound():

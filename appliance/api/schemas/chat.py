@@ -83,6 +83,7 @@ class AssistantMessage(Turn, tag="assistant"):
     provider_specific_fields: dict[str, Any] | None = None
 
 
+OTHER_ROLES_FIELDS = (*AssistantMessage.__struct_fields__, "tool_call_id", "function_call", "audio")
 ChatMessage = SystemMessage | DeveloperMessage | UserMessage | ToolMessage | AssistantMessage
 Messages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
 
@@ -149,6 +150,7 @@ def tidy_messages(messages: object) -> None:
             # Every new release of an SDK echoes some new member of a reply as null.
             drop_nulls(message, "content", "tool_calls", "function")
         else:  # a client with one class for all roles sends the others' fields as null
-            for key in (*AssistantMessage.__struct_fields__, "tool_call_id", "function_call"):
+            drop_nulls(message.get("content"))
+            for key in OTHER_ROLES_FIELDS:
                 if message.get(key) is None:
                     message.pop(key, None)

@@ -150,7 +150,9 @@ class Generating(Body, kw_only=True):
 
     @classmethod
     def tidy(cls, fields: dict[str, Any]) -> None:
-        drop_nulls(fields.get("structured_outputs"))  # vLLM's own class has more members
+        # A client with one class for all the kinds of these sends the others' members as null.
+        for name in ("structured_outputs", "response_format", "tools", "tool_choice"):
+            drop_nulls(fields.get(name))
 
 
 class Conversing(Generating, kw_only=True):

@@ -181,5 +181,5 @@ class ResponseBody(Conversing, kw_only=True):
             for item in items:
                 if isinstance(item, dict) and "type" not in item:
                     item["type"] = "item_reference" if item.keys() == {"id"} else "message"
-        if isinstance(tools := fields.get("tools"), list):
-            drop_nulls(tools)
+        if isinstance(text := fields.get("text"), dict):
+            drop_nulls(text.get("format"))

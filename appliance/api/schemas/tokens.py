@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from appliance.api.body import Body, Refused
+from appliance.api.body import Body, Refused, drop_nulls
 from appliance.api.schemas.chat import Messages, Tools, tidy_messages
 from appliance.api.schemas.common import REFUSED_TEMPLATE, Label, Natural, Variables
 
@@ -24,6 +24,7 @@ class TokenizeBody(Body, kw_only=True):
     @classmethod
     def tidy(cls, fields: dict[str, Any]) -> None:
         tidy_messages(fields.get("messages"))
+        drop_nulls(fields.get("tools"))
 
 
 class DetokenizeBody(Body, kw_only=True):
