@@ -109,6 +109,10 @@ def test_a_bad_field_is_named(path, fields, param):
     assert not api.backend.requests
 
 
+def test_responses_points_max_tokens_to_its_own_limit():
+    assert "use max_output_tokens" in refusal(Api().respond(max_tokens=5))["message"]
+
+
 def test_a_typo_gets_a_suggestion():
     assert "did you mean temperature?" in refusal(Api().chat(temprature=1))["message"]
 

@@ -157,6 +157,7 @@ class ResponseBody(Conversing, kw_only=True):
     include: Annotated[list[Label], Meta(max_length=64)] | None = None
 
     refused: ClassVar[Mapping[str, Refused]] = {
+        "max_tokens": Refused("use max_output_tokens"),
         "conversation": Refused("use previous_response_id, or send the whole input"),
         "prompt": Refused("there are no stored prompts; use instructions"),
         "background": Refused("use stream", (False,)),
