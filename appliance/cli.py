@@ -13,12 +13,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from appliance.errors import ConfigError
+from appliance.process import forbid_core_dumps, mend_inheritance, set_title
 
 EXIT_FAILURE = 1
 EXIT_CONFIG = 78  # EX_CONFIG: starting again will not help
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    mend_inheritance()
     options = vars(_parser().parse_args(arguments))
     command = options.pop("command")
     try:
@@ -57,7 +59,6 @@ def start(config_file: Path) -> int:
 
 def _serve(config_file: Path, blocked_signals: set[int]) -> None:
     from appliance.api.keys import KeyRing
-    from appliance.process import forbid_core_dumps, set_title
     from appliance.server.configfile import load_config
     from appliance.server.launcher import Launcher
     from appliance.server.listener import load_tls, open_listener

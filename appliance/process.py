@@ -1,12 +1,23 @@
-"""What both processes do to themselves: a title, no core dumps, and short socket addresses."""
+"""What a process does to itself: a clean start, a title, no core dumps, short socket addresses."""
 
 import contextlib
 import ctypes
 import os
 import resource
+import signal
+import sys
 from pathlib import Path
 
 _ARGUMENTS_FIELD = 45  # `arg_start` in /proc/PID/stat, counted from the field after the name
+
+
+def mend_inheritance() -> None:
+    """Undoes what a parent may pass on that would break this process. Call it first of all."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed, so a socket would be given its descriptor
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "r+", closefd=False))
+    os.umask(os.umask(0) & 0o077)  # it may shut others out of a new folder, but not its owner
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # while it is ignored, exit statuses are lost
 
 
 def set_title(title: str) -> None:

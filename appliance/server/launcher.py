@@ -60,6 +60,7 @@ class Child:
                 stdout=output_end,
                 stderr=output_end,
                 env=environment,
+                cwd=None if _has_working_folder() else spawn.runtime_folder,
                 process_group=0,  # a terminal's Ctrl-C is for the front, which drains first
             )
         os.close(output_end)
@@ -122,6 +123,15 @@ class Launcher:
             )
         )
         return self.child
+
+
+def _has_working_folder() -> bool:
+    """An upgrade may remove it under a running server, and torch's MKL cannot load without one."""
+    try:
+        Path.cwd()
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def _remove_if_abandoned(folder: Path) -> None:

@@ -138,6 +138,35 @@ def test_a_killed_front_takes_its_engine_along_and_harms_no_later_start(tiny_mod
         assert not any(deep.iterdir())
 
 
+def test_the_engine_restarts_after_the_working_folder_is_removed(tiny_model, tmp_path):
+    with Server(tiny_model) as server:
+        server.start(cwd=tmp_path)
+        tmp_path.rmdir()
+        server.engine().kill()
+        assert eventually(lambda: server.logged("engine_failed"))
+        server.wait_until_healthy().complete("Hi", max_tokens=1)
+
+
+def test_what_a_careless_parent_passes_on_does_no_harm(tiny_model):
+    careless = (
+        "import os, signal, sys; os.closerange(0, 3); os.umask(0o177);"
+        "signal.signal(signal.SIGCHLD, signal.SIG_IGN); os.execv(sys.argv[1], sys.argv[1:])"
+    )
+    prefix = [sys.executable, "-c", careless]
+    with Server(tiny_model) as server:
+        server.start(prefix=prefix).complete("Hi", max_tokens=1)
+        (folder,) = server.runtime.iterdir()
+        assert folder.stat().st_mode & 0o777 == 0o700
+        streams = {Path(f"/proc/{server.process.pid}/fd/{n}").readlink() for n in range(3)}
+        assert streams == {Path(os.devnull)}
+        assert server.stop() == 0
+
+        prefix[-1] = careless.replace("closerange(0, 3)", "close(0)")
+        server.start(prefix=prefix).engine().kill()
+        assert eventually(lambda: server.logged("engine_failed"))
+        assert "signal 9" in server.logged("engine_failed")[0]["error"]
+
+
 def test_sigterm_during_the_load_is_a_clean_stop(tiny_model):
     with Server(tiny_model) as server:
         assert eventually(server.launch().engine)
