@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NoReturn
 
 from appliance.errors import ConfigError
 from appliance.process import forbid_core_dumps, mend_inheritance, set_title
@@ -137,6 +138,11 @@ def keygen(name: str, keys_file: Path) -> int:
     return 0
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(EXIT_FAILURE, f"{self.format_usage()}{self.prog}: {message}\n")
+
+
 class _ShowVersion(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         from importlib.metadata import version
@@ -146,7 +152,7 @@ class _ShowVersion(argparse.Action):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="appliance",
         description="One language model on one device behind the OpenAI API.",
         epilog="Exit status: 0 done; 78 a bad config, key file or model; 1 any other failure.",

@@ -45,7 +45,7 @@ class AuthConfig(Table, frozen=True):
 
 
 class EngineConfig(Table, frozen=True):
-    device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d{1,3})?)$")] = "auto"
+    device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:[0-9]{1,3})?)\Z")] = "auto"
     max_running: Annotated[int, Meta(ge=1, le=4096)] = 256
     stall_seconds: Seconds = 60
     speculation: Literal["off", "ngram"] = "off"

@@ -40,6 +40,16 @@ def forbid_core_dumps() -> None:
         Path("/proc/self/coredump_filter").write_text("0")
 
 
+def is_utf8(path: str) -> bool:
+    """Whether this process can both open the path and name it to the other one."""
+    try:
+        os.fsencode(path)
+        path.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
 def ipc_address(folder_descriptor: int, name: str) -> str:
     """A ZeroMQ address in an open folder, within the 107 bytes of a socket's path at any depth."""
     return f"ipc:///proc/self/fd/{folder_descriptor}/{name}"

@@ -1,6 +1,7 @@
 """The commands, their output and their exit statuses."""
 
 import json
+import os
 import shutil
 import subprocess
 
@@ -56,6 +57,30 @@ def test_a_bad_start_is_status_78_and_one_line(model, damage, tables, cause):
         (line,) = server.log.splitlines()
         assert cause in json.loads(line)["error"]
         assert not any(server.runtime.iterdir())
+
+
+@pytest.mark.parametrize("name", ["absent", os.fsdecode(b"caf\xe9")], ids=["absent", "latin-1"])
+def test_an_unusable_runtime_folder_is_status_1_and_named(tiny_model, tmp_path, name):
+    if name != "absent":
+        (tmp_path / name).mkdir()
+    with Server(tiny_model) as server:
+        server.launch(env={"RUNTIME_DIRECTORY": str(tmp_path / name)})
+        assert server.process.wait(120) == 1
+        assert "RUNTIME_DIRECTORY" in server.logged("fatal")[0]["error"]
+    assert not any(tmp_path.glob("*/*"))
+
+
+@pytest.mark.parametrize("arguments", [[], ["serve"], ["start"], ["start", "--config=c", "-x"]])
+def test_a_mistake_on_the_command_line_is_status_1(arguments, capsys):
+    with pytest.raises(SystemExit, match=r"^1$"):
+        main(arguments)
+    assert "usage: appliance" in capsys.readouterr().err
+
+
+def test_a_path_that_the_locale_cannot_spell_is_status_78():
+    with Server("/srv/mod\u00e8le") as server:
+        assert server.launch(env={"LC_ALL": "C", "PYTHONUTF8": "0"}).process.wait(120) == 78
+        assert "UTF-8" in server.logged("fatal")[0]["error"]
 
 
 def test_a_start_verifies_checksums_before_it_loads(model):

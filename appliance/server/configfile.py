@@ -13,6 +13,7 @@ from msgspec.structs import FieldInfo, fields, replace
 
 from appliance.config import Config, ModelConfig, ServerConfig
 from appliance.errors import ConfigError
+from appliance.process import is_utf8
 from appliance.textfile import ODD_SPACES, read_text
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -159,6 +160,11 @@ def _locate(path: str, base: Path) -> str:
     if not path.isprintable():
         raise ConfigError(f"the path {path!r} holds a control character; use / between folders")
     try:
-        return str(base / Path(path).expanduser())
+        located = str(base / Path(path).expanduser())
     except RuntimeError:
         raise ConfigError(f"the path {path!r} names a home folder that does not exist") from None
+    if not is_utf8(located):
+        raise ConfigError(
+            f"the path {located!r} or the locale is not UTF-8; rename it, or set LC_ALL=C.UTF-8"
+        )
+    return located

@@ -1,6 +1,7 @@
 """Starts engine processes, and makes sure that nothing of them stays behind."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import shutil
@@ -14,7 +15,7 @@ from typing import Self
 import msgspec
 
 from appliance.config import Config
-from appliance.errors import ConfigError
+from appliance.process import is_utf8
 from appliance.wire import Launch, Spawn
 
 _COMMAND = [sys.executable, "-P", "-u", "-m", "appliance.worker"]
@@ -85,9 +86,13 @@ class Launcher:
         base = os.environ.get("RUNTIME_DIRECTORY", "").partition(":")[0]
         base = base or os.environ.get("XDG_RUNTIME_DIR", "")
         try:
-            self.folder = Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=base or None)).resolve()
+            parent = os.path.realpath(base or tempfile.gettempdir())
+            if not is_utf8(parent):
+                raise OSError(errno.EILSEQ, "its path or the locale is not UTF-8")
+            self.folder = Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=parent))
         except OSError as error:
-            raise ConfigError(
+            # No ConfigError: a full disk may have room at the next start.
+            raise OSError(
                 f"cannot make a runtime folder in {base or 'the temp folder'}: {error.strerror}; "
                 "set RUNTIME_DIRECTORY to a writable folder"
             ) from None

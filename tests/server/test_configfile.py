@@ -1,5 +1,6 @@
 """Strict loading of the config file."""
 
+import os
 import re
 from pathlib import Path
 
@@ -65,6 +66,7 @@ def test_however_it_was_saved_it_reads_the_same(tmp_path, data):
         (LEAST + '[server]\ntls_key = "k"', "server.tls_cert"),
         (LEAST + '[server]\ntls_client_ca = "ca"', "needs server.tls_cert"),
         (LEAST + '[engine]\ndevice = "gpu"', '"cuda:N"'),
+        (LEAST + '[engine]\ndevice = "cpu\\n"', '"cuda:N"'),
         (LEAST + '[engine]\nspeculation = "on"', 'not one of "off", "ngram"'),
         (LEAST.replace("[auth]", 'revision = "v2"\n[auth]'), "needs a hub id"),
         (LEAST.replace('"/srv/my-model"', '"a/b"\nverify = true'), "needs a folder"),
@@ -81,6 +83,13 @@ def test_a_mistake_gets_one_line_that_names_it(tmp_path, text, message):
         load(tmp_path, text)
     assert "config.toml" in str(error.value)
     assert "\n" not in str(error.value)
+
+
+def test_a_folder_whose_name_is_not_utf8_is_refused(tmp_path):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    folder.mkdir()
+    with pytest.raises(ConfigError, match="not UTF-8"):
+        load(folder, LEAST)
 
 
 def test_strings_are_left_as_they_are(tmp_path):
