@@ -127,7 +127,10 @@ class _Writer:
     def _write(self, data: bytes) -> None:
         with contextlib.suppress(OSError):  # a full disk or a closed pipe stops no request
             while data:
-                data = data[os.write(self._descriptor, data) :]
+                try:
+                    data = data[os.write(self._descriptor, data) :]
+                except BlockingIOError:  # whoever shares the descriptor may have set O_NONBLOCK
+                    select.select([], [self._descriptor], [])
 
 
 class _StrayText(io.TextIOBase):

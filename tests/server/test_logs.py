@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 NOISE = """
 import asyncio, logging, sys, threading, warnings
 from appliance.server import logs
@@ -45,9 +47,10 @@ def test_every_line_is_json_with_an_event_and_its_process():
 
 
 FLOOD = """
-import structlog
+import os, sys, structlog
 from appliance.server import logs
 
+os.set_blocking(2, sys.argv[1] == "blocking")
 logs.MAX_BACKLOG_LINES, logs._FLUSH_SECONDS = 100, 60
 logs.configure()
 for number in range(5000):
@@ -56,9 +59,10 @@ print("not held up", flush=True)
 """
 
 
-def test_a_log_that_nobody_reads_holds_nothing_up_and_counts_what_it_lost():
+@pytest.mark.parametrize("mode", ["blocking", "non-blocking"])
+def test_a_log_that_nobody_reads_holds_nothing_up_and_counts_what_it_lost(mode):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", FLOOD], text=True, **pipes) as process:
+    with subprocess.Popen([sys.executable, "-c", FLOOD, mode], text=True, **pipes) as process:
         assert process.stdout.readline() == "not held up\n"
         lines = [json.loads(line) for line in process.stderr]
     kept = [line["number"] for line in lines if line["event"] == "line"]
