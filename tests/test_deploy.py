@@ -1,5 +1,6 @@
 """What is shipped for operators, held against the real tools and a real server."""
 
+import ast
 import itertools
 import os
 import re
@@ -91,7 +92,7 @@ def test_a_traced_run_as_nobody_keeps_to_the_filter_its_folder_and_its_port(tiny
         last = re.compile(rf"^{server.process.pid} +exit_group\(".encode(), re.MULTILINE)
         assert eventually(lambda: last.search(trace.read_bytes()))
         text = trace.read_text(errors="replace")
-        runtime = str(server.runtime)
+        runtime = str(server.runtime.resolve())
     # The calls before this one are setpriv's. strace cuts a long argument, and puts dots after it.
     text = text[re.search(r'execve\("[^"]*", \["[^"]*"\.*, "-m", "appliance"', text).start() :]
     made = set(re.findall(r"^\d+ +(\w+)\(", text, re.MULTILINE))
@@ -100,6 +101,8 @@ def test_a_traced_run_as_nobody_keeps_to_the_filter_its_folder_and_its_port(tiny
     assert not re.findall(r"(?:connect|sendto|sendmsg)\(.*AF_INET.*", text)
     written = re.findall(r'openat\(AT_FDCWD, "([^"]*)", [^)\n]*O_(?:WRONLY|RDWR|CREAT)', text)
     written += re.findall(r'mkdir(?:at)?\((?:AT_FDCWD, )?"([^"]*)"', text)
+    # strace writes a path as C does, with octal escapes for the bytes beyond ASCII.
+    written = [os.fsdecode(ast.literal_eval(f'b"{path}"')) for path in written]
     assert any(path.startswith(runtime) for path in written)
     assert [p for p in written if not p.startswith((runtime, "/proc/self/", "/dev/null"))] == []
 
