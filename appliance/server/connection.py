@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import math
 import socket
 import ssl
 import struct
@@ -47,6 +48,7 @@ class HttpServer:
         app: ASGIApp,
         limits: LimitsConfig,
         record: Callable[[Scope, Call], None],
+        descriptors: float = math.inf,
     ) -> None:
         self.tls = tls  # replaced when the certificate is reloaded
         self.app = ASGIWrapper(cast(Any, app))
@@ -61,6 +63,7 @@ class HttpServer:
         self.context = WorkerContext(None)
         self.connections: dict[_Connection, asyncio.Task[None]] = {}
         self.idle_since: dict[_Connection, float] = {}  # oldest first
+        self._descriptors = descriptors  # that clients may take; the others restart the engine
         self._listener = listener
         self._loop = asyncio.get_running_loop()
         listener.setblocking(False)
@@ -97,7 +100,7 @@ class HttpServer:
                     self._loop.call_later(1, self._listen)
                 return
             excess = len(self.connections) - self.limits.max_connections
-            if excess >= SPARE_CONNECTIONS:
+            if excess >= SPARE_CONNECTIONS or len(self.connections) >= self._descriptors:
                 client.close()
                 continue
             connection = _Connection(self, crowded=excess >= 0 and not self._evict())

@@ -71,8 +71,8 @@ class Service:
         )
         self._app = App(self._version, metrics, self._check_health)
         self._gate = Gate(self._app, keys, config, self._app.record)
-        limits = _raise_file_limit(config.limits)
-        self._http = HttpServer(listener, tls, self._gate, limits, self._app.record)
+        limits, descriptors = _raise_file_limit(config.limits)
+        self._http = HttpServer(listener, tls, self._gate, limits, self._app.record, descriptors)
         metrics.is_healthy = self._is_healthy
         metrics.count_connections = self._http.connections.__len__
         self._has_served = False
@@ -198,8 +198,8 @@ class Service:
                 _log.warning("key_file_exposed", path=str(path), advice="chmod o-rw")
 
 
-def _raise_file_limit(limits: LimitsConfig) -> LimitsConfig:
-    """Returns the limits with no more connections than there are descriptors for."""
+def _raise_file_limit(limits: LimitsConfig) -> tuple[LimitsConfig, int]:
+    """Returns the limits, cut to the descriptors that clients may take, and the number of those."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     reserve = SPARE_CONNECTIONS + _OWN_FILES
     wanted = max(OPEN_FILES, limits.max_connections + reserve)
@@ -208,7 +208,7 @@ def _raise_file_limit(limits: LimitsConfig) -> LimitsConfig:
     connections = min(limits.max_connections, max(soft - reserve, soft // 4))
     if soft < wanted:
         _log.warning("open_file_limit_low", limit=soft, wanted=wanted, max_connections=connections)
-    return replace(limits, max_connections=connections)
+    return replace(limits, max_connections=connections), max(soft - _OWN_FILES, soft // 3)
 
 
 async def _in_thread(work: Callable[[], T]) -> T:

@@ -167,6 +167,18 @@ def test_what_a_careless_parent_passes_on_does_no_harm(tiny_model):
         assert "signal 9" in server.logged("engine_failed")[0]["error"]
 
 
+def test_clients_cannot_take_the_descriptors_that_a_restart_needs(tiny_model):
+    with Server(tiny_model) as server, contextlib.ExitStack() as clients:
+        server.start(prefix=["sh", "-c", 'ulimit -n 64 && exec "$@"', "sh"])
+        server.engine().kill()
+        for _ in range(100):
+            clients.enter_context(socket.create_connection((server.host, server.port)))
+        assert eventually(lambda: server.logged("fatal") or server.logged("engine_ready")[1:], 300)
+        assert not server.logged("accept_failed")
+        clients.close()
+        server.wait_until_healthy().complete("Hi", max_tokens=1)
+
+
 def test_sigterm_during_the_load_is_a_clean_stop(tiny_model):
     with Server(tiny_model) as server:
         assert eventually(server.launch().engine)
