@@ -123,7 +123,7 @@ class Admission:
         if not self._fits(demand):
             sequence.demand, sequence.retry_at = demand, self._round + RETRY_ROUNDS
             return False
-        self._start(sequence, hit, seen)
+        self._start(sequence, hit, seen, reusable)
         return True
 
     def _name(self, sequence: Sequence) -> None:
@@ -171,14 +171,15 @@ class Admission:
         leader.marks.add(position // BLOCK_TOKENS)
         return True
 
-    def _start(self, sequence: Sequence, hit: int, seen: int) -> None:
+    def _start(self, sequence: Sequence, hit: int, seen: int, reusable: int) -> None:
         group = sequence.group
         self._dequeue(sequence, served=True)
+        self._cache.attach(sequence, hit, reusable)
         if not sequence.ticket:
             self._tickets += 1
             sequence.ticket = self._tickets
             sequence.tokens = sequence.tokens.copy()
-            sequence.cached_tokens = hit * BLOCK_TOKENS
+            sequence.cached_tokens = sequence.computed
             sequence.queued_seconds = self._clock() - group.arrived_at
             sequence.marks = {hit, *_likely_returns(group.request)}
             if seen - hit >= CHECKPOINT_BLOCKS:
@@ -186,7 +187,6 @@ class Admission:
         if group.needs_scores and group.scorer is None:
             group.scorer = sequence
         sequence.row = self._free_rows.pop()
-        self._cache.attach(sequence, hit)
         self._promised.update(dict.fromkeys(sequence.names[hit:], sequence))
         sequence.phase = Phase.LOADING if sequence.loads else Phase.READING
 

@@ -20,6 +20,9 @@ class Cache:
 
     Steps run in order, and a transfer runs after the steps before it, so a block may be given to
     somebody else while a step that uses it is still in flight.
+
+    The exception is a tail: the partly filled block that a sequence leaves behind. It is on the
+    device only, and the first sequence that goes on from it takes it over and fills it up.
     """
 
     def __init__(self, runner: Runner) -> None:
@@ -62,8 +65,12 @@ class Cache:
             counts.append(reused + _fresh_blocks(shelf, hit, len(sequence.tokens)))
         return counts
 
-    def attach(self, sequence: Sequence, hit: int) -> None:
-        """Gives a sequence its hit, and room for all its tokens. Sets the loads to wait for."""
+    def attach(self, sequence: Sequence, hit: int, reusable: int) -> None:
+        """Gives a sequence its hit, and room for all its tokens. Sets the loads to wait for.
+
+        A tail may carry the hit on, up to position `reusable`.
+        """
+        end, tails = self._claim_tail(sequence, hit, reusable)
         needed = [sequence.names[shelf.first_needed(hit) : hit] for shelf in self.shelves]
         absent: list[tuple[Shelf, Name]] = []
         from_host = 0
@@ -81,21 +88,22 @@ class Cache:
         if absent:
             self.offload.load(absent)
         self._host_hits += from_host * BLOCK_TOKENS
-        self._device_hits += (hit - from_host) * BLOCK_TOKENS
+        self._device_hits += end - from_host * BLOCK_TOKENS
 
         for shelf, names in zip(self.shelves, needed, strict=True):
             blocks = [shelf.device.index[name] for name in names]
             if shelf.arriving:
                 sequence.loads.update(shelf.arriving[b] for b in blocks if b in shelf.arriving)
-            count = _fresh_blocks(shelf, hit, len(sequence.tokens))
-            fresh = [shelf.device.take() for _ in range(count)]
+            fresh = [tails[shelf.number]] if tails else []
+            count = _fresh_blocks(shelf, hit, len(sequence.tokens)) - len(fresh)
+            fresh += [shelf.device.take() for _ in range(count)]
             if shelf.kind.state == "recurrent":
                 sequence.states.append(State(shelf, fresh[0], blocks[0] if hit else None, [], hit))
             else:
                 first = shelf.first_needed(hit)
                 sequence.tables.append(Table(shelf, [-1] * first + blocks + fresh, first))
         sequence.published = hit
-        sequence.computed = sequence.scheduled = hit * BLOCK_TOKENS
+        sequence.computed = sequence.scheduled = end
         sequence.room = 0
 
     def grow(self, sequence: Sequence, end: int) -> int:
@@ -165,8 +173,11 @@ class Cache:
         names, boundary = sequence.names, sequence.published
         resumable = [mark for mark in sequence.marks if mark < boundary]
         resumable += [state.latest for state in sequence.states]
+        tail = self._tail_name(sequence, boundary, sequence.computed)
         for table in sequence.tables:
             device = table.shelf.device
+            if tail is not None:
+                device.publish(table.blocks[boundary], tail)
             for entry in range(len(table.blocks) - 1, table.first - 1, -1):
                 block = table.blocks[entry]
                 if entry < boundary and device.names[block] is None:
@@ -201,6 +212,22 @@ class Cache:
             TierStats(held, filled, self._device_hits, device_evictions, self.offload.loaded_bytes),
             TierStats(pinned, stored, self._host_hits, host_evictions, self.offload.stored_bytes),
         )
+
+    def _tail_name(self, sequence: Sequence, boundary: int, end: int) -> Name | None:
+        """For the positions from a boundary to `end`. A recurrent state cannot resume there."""
+        start = boundary * BLOCK_TOKENS
+        if self.recurrent or not 0 < start < end:
+            return None
+        return self.namer.child(sequence.names[boundary - 1], sequence.tokens[start:end])
+
+    def _claim_tail(self, sequence: Sequence, hit: int, reusable: int) -> tuple[int, list[int]]:
+        """Takes over the longest tail after a hit. Returns its end, and its block of each kind."""
+        start = hit * BLOCK_TOKENS
+        for end in range(min(reusable, start + BLOCK_TOKENS - 1), start, -1):
+            name = self._tail_name(sequence, hit, end)
+            if name and all(name in shelf.device.index for shelf in self.shelves):
+                return end, [shelf.device.claim(name) for shelf in self.shelves]
+        return start, []
 
     def _slide(self, sequence: Sequence, table: Table) -> None:
         """Releases blocks that have left the window. They go first, unless a mark needs them."""

@@ -28,8 +28,11 @@ class Namer:
         """Appends to `names` until it covers that many blocks of `tokens`."""
         name = names[-1] if names else root
         for start in range(len(names) * BLOCK_TOKENS, blocks * BLOCK_TOKENS, BLOCK_TOKENS):
-            digest = self._keyed.copy()
-            # Both fields have a fixed length.
-            digest.update(b"B" + name + array("I", tokens[start : start + BLOCK_TOKENS]).tobytes())
-            name = digest.digest()
+            name = self.child(name, tokens[start : start + BLOCK_TOKENS])
             names.append(name)
+
+    def child(self, parent: Name, tokens: list[int]) -> Name:
+        """The name of a block with these tokens, whether they fill it or not."""
+        digest = self._keyed.copy()
+        digest.update(b"B" + parent + array("I", tokens).tobytes())  # a parent has a fixed length
+        return digest.digest()

@@ -63,6 +63,13 @@ class Tier:
             self.names[block] = name
         return named
 
+    def claim(self, name: Name) -> int:
+        """Holds an idle block and takes its name away, for the caller to write more into it."""
+        block = self.index.pop(name)
+        self.names[block] = None
+        self.hold(block)
+        return block
+
     def is_idle(self, block: int) -> bool:
         return block in self._idle
 

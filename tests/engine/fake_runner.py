@@ -24,13 +24,15 @@ class FakeRunner:
     """A KV block holds a stamp for each position, and a recurrent one the stamp of its last.
 
     With `overlaps`, a step runs at some time before it is collected. A transfer's blocks are
-    copied one by one, in any order among all transfers, after the steps enqueued before it.
+    copied one by one, in any order among all transfers, after the steps enqueued before it. None
+    is copied until the host's pool is pinned, which takes `pinning_polls` calls to see.
     """
 
-    def __init__(self, capacity, overlaps, random, scopes, haste=0.5):
+    def __init__(self, capacity, overlaps, random, scopes, haste=0.5, pinning_polls=0):
         self.capacity, self.overlaps = capacity, overlaps
         self.random, self.scopes = random, scopes  # scopes: by seed
         self.haste = haste  # the odds that pending work moves on at each chance
+        self.pinning_polls = pinning_polls
         self.device = [{} for _ in capacity.pools]
         self.host = [{} for _ in capacity.pools]
         self.rows = {}
@@ -82,6 +84,7 @@ class FakeRunner:
         self._copy_some()
 
     def finished_transfers(self):
+        self.pinning_polls = max(self.pinning_polls - 1, 0)
         self._copy_some()
         done = [c for c in self.copies if not c[2] and self.random.random() < self.haste]
         self.copies = [copy for copy in self.copies if copy not in done]
@@ -92,6 +95,8 @@ class FakeRunner:
         return steps_before <= self.steps_run
 
     def _copy_some(self):
+        if self.pinning_polls:
+            return
         for transfer, steps_before, left in self.copies[:: self.random.choice((1, -1))]:
             if not left or not self.may_copy(steps_before) or self.random.random() >= self.haste:
                 continue
@@ -99,8 +104,8 @@ class FakeRunner:
             for _ in range(len(left) if whole else (len(left) + 1) // 2):
                 kind, on_device, on_host = left.pop()
                 pool = self.capacity.pools[kind]
-                assert 0 <= on_device < pool.device_blocks
-                assert 0 <= on_host < pool.host_blocks
+                assert 0 <= on_device < pool.device_blocks, "outside the memory plan"
+                assert 0 <= on_host < pool.host_blocks, "outside the memory plan"
                 if transfer.to_host:
                     self.host[kind][on_host] = self.device[kind].get(on_device, [])[:]
                 else:

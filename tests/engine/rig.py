@@ -44,11 +44,12 @@ class Rig:
         overlaps=False,
         speculate=False,
         haste=1.0,
+        pinning_polls=0,
         random=None,
     ):
         pools = pools or tuple(Pool(kind, device, host) for kind in kinds)
         capacity = Capacity(pools, VOCAB, context, rows, step_tokens, draws or max(rows, 32))
-        self.runner = FakeRunner(capacity, overlaps, random or Random(0), {}, haste)
+        self.runner = FakeRunner(capacity, overlaps, random or Random(0), {}, haste, pinning_polls)
         self.engine = Engine(
             self.runner,
             compile_grammar=self._compile,
@@ -93,6 +94,8 @@ class Rig:
         self.report = report = self.engine.turn()
         self.idle_turns = 0 if report.progressed else self.idle_turns + 1
         assert self.idle_turns < MAX_IDLE_TURNS, "no progress"
+        if self.idle_turns > 1:
+            self._check_that_nothing_can_run()
         for output in report.outputs:
             self._record(output)
         return report
@@ -166,6 +169,13 @@ class Rig:
             assert tier.available == len(free) + tier.size - len(blocks)
             assert tier.held == len(blocks) - tier._holds.count(0)
             assert tier.index == {name: block for block, name in enumerate(tier.names) if name}
+
+    def _check_that_nothing_can_run(self):
+        """A transfer may hold up those that need its blocks, and nobody else."""
+        phases = {sequence.phase.name for sequence in self.engine._ledger.sequences.values()}
+        if phases & {"READING", "DECODING"}:
+            shelves = self.engine._cache.shelves
+            assert not all(shelf.device.available for shelf in shelves), "waits for the host"
 
     def _compile(self, grammar):
         self.compiling.append((grammar, Future()))

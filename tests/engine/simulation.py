@@ -38,6 +38,7 @@ def random_rig(random):
         overlaps=random.random() < 0.5,
         speculate=RECURRENT not in kinds and random.random() < 0.5,
         haste=random.choice((0.2, 0.5, 1.0)),
+        pinning_polls=random.choice((0, 0, 0, 40)),
         random=random,
     )
 
@@ -114,6 +115,7 @@ def simulate(seed):
             "host hits": stats.host.hit_tokens_total,
             "device evictions": stats.device.evictions_total,
             "host evictions": stats.host.evictions_total,
+            "tails hit": sum(start.cached_tokens % 16 > 0 for start in rig.starts.values()),
             "restores": sum(len(step.restores) for step in rig.runner.steps),
             "accepted drafts": stats.accepted_tokens_total,
             "rejected drafts": stats.drafted_tokens_total - stats.accepted_tokens_total,

@@ -39,7 +39,21 @@ def test_the_next_turn_hits_the_previous_answer(kinds, overlaps, stops_early):
     rig.run(until=lambda: len(rig.answers[first].tokens) == 1000)
     rig.abort(first)
     cached = rig.serve(prompt + rig.answers[first].tokens + words(30, 2))
-    assert cached >= (1920 if stops_early and RECURRENT in kinds else 1984)
+    if RECURRENT in kinds:
+        assert cached >= (1920 if stops_early else 1984)
+    else:
+        assert cached == 1999  # the answer's last token was drawn, but never read
+
+
+@pytest.mark.parametrize("kinds", [MIXES["full"], MIXES["full+window"]], ids=["full", "window"])
+def test_a_tail_serves_the_first_that_goes_on_from_all_of_it_in_its_scope(kinds):
+    rig = Rig(kinds)
+    prompt = words(105, 1)
+    rig.serve(prompt)
+    assert rig.serve(prompt + words(9, 2), owner="another") == 0
+    assert rig.serve([*prompt[:-1], 0, *words(3, 2)]) == 96
+    assert [rig.serve(prompt + words(3, seed)) for seed in (3, 4)] == [105, 96]
+    rig.finish()
 
 
 @any_mix

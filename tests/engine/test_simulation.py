@@ -1,6 +1,7 @@
 """The simulation passes, reaches every state, and fails when a fault is planted."""
 
 import pytest
+from msgspec.structs import replace
 
 from appliance.engine.admission import Admission
 from appliance.engine.cache import Cache
@@ -20,6 +21,7 @@ def test_random_schedules_read_no_wrong_block_leak_nothing_and_end():
     expected = [f"aborted while {phase}" for phase in phases]
     expected += [f"ended by {finish}" for finish in ("stop", "length", "rejected", "error")]
     expected += ["preemptions", "host hits", "host evictions", "restores", "rejected drafts"]
+    expected += ["tails hit"]
     assert [event for event in expected if events[event] < 5] == []
 
 
@@ -60,7 +62,7 @@ def a_host_slot_is_freed_twice(patch):
 
 def a_sequence_runs_before_its_load_is_done(patch):
     attach = Cache.attach
-    patch.setattr(Cache, "attach", lambda c, s, hit: (attach(c, s, hit), s.loads.clear()))
+    patch.setattr(Cache, "attach", lambda c, s, *hit: (attach(c, s, *hit), s.loads.clear()))
 
 
 def aborted_sequences_keep_their_blocks(patch):
@@ -111,6 +113,36 @@ def a_hit_skips_prompt_scores(patch):
     patch.setattr(Admission, "_place", place_blindly)
 
 
+def a_tail_counts_a_token_that_was_only_drawn(patch):
+    release = Cache.release
+
+    def release_late(cache, sequence):
+        if sequence.computed % 16 and sequence.computed == len(sequence.tokens) - 1:
+            sequence.computed += 1
+        release(cache, sequence)
+
+    patch.setattr(Cache, "release", release_late)
+
+
+def transfers_use_a_buffer_that_the_plan_lacks(patch):
+    build = Shelf.__init__
+
+    def build_with_a_spare(shelf, number, pool):
+        build(shelf, number, replace(pool, host_blocks=pool.host_blocks + 1))
+
+    patch.setattr(Shelf, "__init__", build_with_a_spare)
+
+
+def steps_wait_until_the_host_is_pinned(patch):
+    schedule = Scheduler.schedule
+
+    def schedule_when_pinned(scheduler):
+        offload = scheduler._cache.offload
+        return None if offload.busy and offload._runner.pinning_polls else schedule(scheduler)
+
+    patch.setattr(Scheduler, "schedule", schedule_when_pinned)
+
+
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
@@ -126,6 +158,9 @@ def a_hit_skips_prompt_scores(patch):
         (a_state_is_not_restored, "wrong state read"),
         (a_window_is_one_token_short, "wrong KV read"),
         (a_hit_skips_prompt_scores, "wrong answer"),
+        (a_tail_counts_a_token_that_was_only_drawn, "wrong KV read"),
+        (transfers_use_a_buffer_that_the_plan_lacks, "outside the memory plan"),
+        (steps_wait_until_the_host_is_pinned, "waits for the host"),
     ],
 )
 def test_a_planted_fault_is_caught(monkeypatch, plant, symptom):
