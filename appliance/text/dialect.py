@@ -29,6 +29,14 @@ TOOL = Tool(
     PURPOSE,
     {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}},
 )
+REFERRING = replace(
+    TOOL,
+    parameters={
+        "type": "object",
+        "properties": {"word": {"$ref": "#/$defs/word"}},
+        "$defs": {"word": {"type": "string", "description": ARGUMENT}},
+    },
+)
 CALL = ToolCall("sample123", TOOL.name, {"word": ARGUMENT})
 CALLING = Message("assistant", calls=(CALL,))
 RESULT = Message("tool", "Sample result.", call_id=CALL.id, name=TOOL.name)
@@ -38,6 +46,7 @@ class Dialect(Struct, frozen=True):
     tools: ToolFormat
     native_tools: bool  # else the built-in tool prompt is used
     parallel_calls: bool  # whether one message may have several
+    whole_schemas: bool  # whether a tool's references and alternatives are rendered
     reasoning: ReasoningFormat | None
     first_system: bool  # whether a leading system message is rendered
     lasting_system: bool  # and that also when the last message is not the user's
@@ -69,6 +78,7 @@ def find_dialect(template: Template, source: str, aliases: Aliases, tool_format:
         tools=tools or Hermes(),
         native_tools=tools is not None,
         parallel_calls="other_tool" in render(USER, both, tools=True),
+        whole_schemas=not drops(ARGUMENT, _try(template, Chat((USER,), (REFERRING,)))),
         reasoning=next((form for form in REASONING_FORMATS if form.closer in source), None),
         first_system=SYSTEM.content in render(SYSTEM, USER),
         lasting_system=SYSTEM.content in render(SYSTEM, USER, ANSWER),

@@ -11,6 +11,7 @@ from appliance.text.dialect import Dialect
 from appliance.text.errors import InputError
 from appliance.text.markers import Aliases
 from appliance.text.template import RenderError, Template
+from appliance.text.unfolding import unfolded
 
 TAIL_CHARACTERS = 256
 
@@ -47,6 +48,8 @@ class Prompter:
                 messages = history.with_single_calls(messages)
             if dialect.tools.short_ids:
                 messages = history.with_short_ids(messages)
+            if not dialect.whole_schemas:
+                chat = replace(chat, tools=unfolded(chat.tools))
         else:
             messages = history.with_tools_as_text(messages, chat.tools, disguise)
             chat = replace(chat, tools=())

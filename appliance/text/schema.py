@@ -113,7 +113,7 @@ class Walker:
         for _ in range(MAX_WALK_DEPTH):
             if not (isinstance(part, dict) and f"{part.get('$ref')}/".startswith("#/")):
                 return
-            part = self._target(part["$ref"])
+            part = self.target(part["$ref"])
         raise SchemaError("its references go in a circle")
 
     def allows_anything(self, schema: Schema | bool) -> bool:
@@ -133,7 +133,7 @@ class Walker:
         if keyword is None:
             return self._by_type(schema)
         rest = {key: value for key, value in schema.items() if key != keyword}
-        parts = [self._target(schema["$ref"])] if keyword == "$ref" else schema[keyword]
+        parts = [self.target(schema["$ref"])] if keyword == "$ref" else schema[keyword]
         if not isinstance(parts, list):
             raise SchemaError(f"{keyword} must be a list")
         if keyword == "allOf":
@@ -212,7 +212,7 @@ class Walker:
                 groups.setdefault(kind, []).append(value)
         return [plain | {"type": kind, "enum": group} for kind, group in groups.items()]
 
-    def _target(self, reference: object) -> object:
+    def target(self, reference: object) -> object:
         if not (isinstance(reference, str) and (reference + "/").startswith("#/")):
             raise SchemaError(f"the $ref {reference!r} is not a pointer into the schema")
         node: Any = self.root

@@ -14,6 +14,7 @@ from appliance.text.chat import Chat, Message, Tool, ToolCall
 from appliance.text.errors import InputError
 from appliance.text.model import load_text
 from appliance.text.template import tool_description
+from appliance.text.unfolding import unfolded
 from tests.text.models import TEMPLATES, examples, sample, save
 
 TOOL = Tool("look", "Looks.", {"type": "object", "properties": {"at": {"type": "string"}}})
@@ -169,6 +170,39 @@ def test_a_named_template_for_tools_is_used_for_them(tmp_path):
     text = load(tmp_path, None, {"tokenizer_config.json": {"chat_template": named}})
     assert text.prompter.dialect.native_tools
     assert text.tokenizer.decode(text.prompter.prompt(Chat((USER,)), 100).tokens) == "Hello!"
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_the_model_is_shown_nested_optional_and_recursive_parameters(template):
+    node = {"label": {"enum": ["quince"]}, "below": {"$ref": "#/$defs/Node"}}
+    properties = {
+        "tree": {"anyOf": [{"$ref": "#/$defs/Node"}, {"type": "null"}]},
+        "marks": {"type": ["array", "null"], "items": {"allOf": [{"$ref": "#/$defs/Mark"}]}},
+        "kind": {"const": "damson"},
+    }
+    definitions = {"Node": {"type": "object", "properties": node}, "Mark": {"const": "medlar"}}
+    tool = Tool("plant", "", {"type": "object", "properties": properties, "$defs": definitions})
+    text = shown(sample(template, "bytes"), USER, tools=(tool,))
+    assert [word for word in ("below", "quince", "medlar", "damson") if word not in text] == []
+
+
+def test_references_unfold_in_place_and_within_a_bound():
+    def unfold(schema):
+        return unfolded((Tool("t", None, schema),))[0].parameters["properties"]
+
+    word = {"type": "string", "description": "Theirs."}
+    optional = {"anyOf": [{"$ref": "#/$defs/word"}, {"type": "null"}], "description": "Ours."}
+    union, broken = {"type": ["string", "integer"]}, {"$ref": "#/nowhere"}
+    assert unfold(
+        {"properties": {"a": optional, "b": union, "c": broken}, "$defs": {"word": word}}
+    ) == {"a": {**word, "description": "Ours.", "nullable": True}, "b": union, "c": broken}
+
+    doubling = {
+        str(level): {"properties": {key: {"$ref": f"#/$defs/{level + 1}"} for key in "abcd"}}
+        for level in range(30)
+    }
+    with pytest.raises(InputError, match="unfold to more than"):
+        unfold({"$ref": "#/$defs/0", "$defs": doubling})
 
 
 def test_the_operator_may_choose_the_built_in_prompt(tmp_path):
