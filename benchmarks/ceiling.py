@@ -19,13 +19,16 @@ def measure_limits(threads):
         return json.loads(subprocess.check_output([program, str(threads)]))
 
 
-def shares(folder, bits, workload, speed, limits):
+def shares(folder, bits, workload, speed, is_ours, limits):
     """What `speed` takes, at the least, of the bandwidth and of the arithmetic. Dense models."""
     spec = load_spec(Path(folder))
     kv_bytes = (
         sum(kind.block_bytes for kind in spec.cache_kinds()) / BLOCK_TOKENS * workload.context
     )
-    read = workload.steps * (spec.weight_bytes(QUANTIZATIONS[bits]) + workload.streams * kv_bytes)
+    weight_bytes = spec.weight_bytes(QUANTIZATIONS[bits])
+    if is_ours and bits == 16 and spec.dtype == "bfloat16":
+        weight_bytes *= 12 / 16  # see csrc/cpu/bf16.h
+    read = workload.steps * (weight_bytes + workload.streams * kv_bytes)
 
     head = spec.vocab_size * spec.hidden_size
     body = spec.weight_bytes("none") / 2 - head * (2 if spec.head else 1)

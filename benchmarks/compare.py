@@ -28,7 +28,7 @@ COLUMNS = (
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class Record:
     """One server's runs of one workload."""
 
@@ -41,7 +41,6 @@ class Record:
         figure, streams = workload.run(self.endpoint, prompts, len(self.figures))
         self.figures.append(figure)
         self.streams += streams
-        return workload.speed(figure)
 
 
 def arguments():
@@ -68,17 +67,19 @@ def arguments():
 
 
 def race(workload, prompts, candidates, rounds):
-    """`candidates` has each server's settings. The first run picks the best, which goes on."""
-    records = {
-        name: max(tried, key=lambda record: record.run(workload, prompts))
-        for name, tried in candidates.items()
-    }
-    order = list(records.values())
-    for _ in range(rounds * workload.repeats - 1):
-        order.reverse()
+    """`candidates` has each server's settings. All run the first round, and the best go on."""
+    order = [record for tried in candidates.values() for record in tried]
+    for turn in range(1, rounds * workload.repeats + 1):
         for record in order:
             record.run(workload, prompts)
-    return records
+        order.reverse()
+        if turn == workload.repeats:
+            best = {
+                name: max(tried, key=lambda r: workload.speed(statistics.median(r.figures)))
+                for name, tried in candidates.items()
+            }
+            order = [record for record in order if record in best.values()]
+    return best
 
 
 def ratios_to(workload, ours, theirs):
@@ -103,7 +104,7 @@ def print_rows(name, records, shares):
             _percentiles([gap for stream in record.streams for gap in stream.gaps], 50, 99, 100),
             *(
                 f"{share:.0%}" if share else ""
-                for share in shares(workload, workload.speed(figure))
+                for share in shares(workload, workload.speed(figure), server == OURS)
             ),
         )
         print("| " + " | ".join(cells) + " |", flush=True)

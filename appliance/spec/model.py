@@ -89,7 +89,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return quantization if matrix.role == "body" else "int8"
 
     def weight_bytes(self, quantization: Quantization) -> int:
-        """What the weights take on a GPU. On a CPU the scales of low-bit ones take less."""
+        """What the weights take on a GPU. On a CPU, bfloat16 and low-bit scales take less."""
 
         def size(part: MatrixSpec | VectorSpec | ExpertsSpec) -> float:
             if isinstance(part, VectorSpec):

@@ -117,12 +117,12 @@ class GroupedLinear final : public Op {
     const Matrix& matrix = stack_.matrices[expert];
     if (worker.holds != first) {
       const Rows x = picks_ ? x_ : Rows{x_[first], count, x_.width, x_.stride};
-      convert_rows(matrix, x, picks_ ? picks_ + first : nullptr, count, worker.scratch);
+      convert_rows(matrix, x, picks_ ? picks_ + first : nullptr, count, worker);
       worker.holds = first;
     }
     const Share strips(matrix.strips(), parts_, task % parts_);
-    multiply_strips(matrix, activation_, worker.scratch.reserve<uint8_t>(0),
-                    {out_[first], count, out_.width, out_.stride}, strips.begin, strips.end);
+    multiply_strips(matrix, activation_, worker, {out_[first], count, out_.width, out_.stride},
+                    strips.begin, strips.end);
   }
 
  private:

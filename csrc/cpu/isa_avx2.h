@@ -35,6 +35,20 @@ INLINE void store_bytes(int8_t* target, Ints value) {
   _mm_storeu_si64(target, _mm_packs_epi16(shorts, shorts));
 }
 
+INLINE Words repeat_16_bytes(const void* source) {
+  return Words(_mm256_broadcastsi128_si256(load<__m128i>(source)));
+}
+
+INLINE Words look_up_bytes(Words table, Words indices) {
+  return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
+
+template <int kHalf>
+INLINE Words zip_bytes(Words even, Words odd) {
+  const __m256i a = __m256i(even), b = __m256i(odd);
+  return Words(kHalf ? _mm256_unpackhi_epi8(a, b) : _mm256_unpacklo_epi8(a, b));
+}
+
 INLINE Ints widen_int4(Ints sum) {
   return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
 }

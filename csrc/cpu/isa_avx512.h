@@ -40,6 +40,22 @@ INLINE void store_bytes(int8_t* target, Ints value) {
   store(target, _mm512_cvtepi32_epi8(__m512i(value)));
 }
 
+INLINE Words repeat_16_bytes(const void* source) {
+  return Words(_mm512_broadcast_i32x4(load<__m128i>(source)));
+}
+
+// For each byte of `indices`, which is below 16, that byte of a `repeat_16_bytes` table.
+INLINE Words look_up_bytes(Words table, Words indices) {
+  return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
+
+// Within every 16 bytes, interleaves the first or the second eight of both arguments.
+template <int kHalf>
+INLINE Words zip_bytes(Words even, Words odd) {
+  const __m512i a = __m512i(even), b = __m512i(odd);
+  return Words(kHalf ? _mm512_unpackhi_epi8(a, b) : _mm512_unpacklo_epi8(a, b));
+}
+
 // Adds to each lane the products of its four stored int8 weights and four signed bytes.
 INLINE Ints dot_int8(Ints sum, Words weights, Ints bytes) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(bytes)));

@@ -30,6 +30,18 @@ INLINE void store_bytes(int8_t* target, Ints value) {
   store(target, vget_lane_u32(vreinterpret_u32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
 }
 
+INLINE Words repeat_16_bytes(const void* source) { return load<Words>(source); }
+
+INLINE Words look_up_bytes(Words table, Words indices) {
+  return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
+}
+
+template <int kHalf>
+INLINE Words zip_bytes(Words even, Words odd) {
+  const uint8x16_t a = uint8x16_t(even), b = uint8x16_t(odd);
+  return Words(kHalf ? vzip2q_u8(a, b) : vzip1q_u8(a, b));
+}
+
 INLINE Ints dot_int8(Ints sum, Words weights, Ints bytes) {
   return vdotq_s32(sum, int8x16_t(weights), int8x16_t(bytes));
 }

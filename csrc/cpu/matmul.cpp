@@ -30,7 +30,7 @@ template <class Work>
 auto with_kernel(Format format, Work work) {
   switch (format) {
     case Format::kBf16:
-      return work(Bf16Kernel{});
+      return work(Bf16Kernel<Restoring::kUse>{});
     case Format::kFp16:
       return work(FloatKernel<Format::kFp16>{});
     case Format::kFp8:
@@ -44,19 +44,31 @@ auto with_kernel(Format format, Work work) {
   }
 }
 
-template <class Kernel, int... kIndex>
+template <class Kernel, int kStreams, int... kIndex>
 constexpr auto tile_table(std::integer_sequence<int, kIndex...>) {
   return std::array{
-      &Kernel::template multiply<kIndex / kMaxStreams + 1,
-                                 std::min(kIndex % kMaxStreams + 1,
-                                          max_streams<Kernel>(kIndex / kMaxStreams + 1))>...};
+      &Kernel::template multiply<kIndex / kStreams + 1,
+                                 std::min(kIndex % kStreams + 1,
+                                          max_streams<Kernel>(kIndex / kStreams + 1))>...};
 }
 
-template <class Kernel>
+template <class Kernel, int kStreams = kMaxStreams>
 void multiply_tile(int rows, int streams, const Tile& tile) {
   static constexpr auto kTiles =
-      tile_table<Kernel>(std::make_integer_sequence<int, kMaxRows<Kernel> * kMaxStreams>());
-  kTiles[(rows - 1) * kMaxStreams + streams - 1](tile);
+      tile_table<Kernel, kStreams>(std::make_integer_sequence<int, kMaxRows<Kernel> * kStreams>());
+  kTiles[(rows - 1) * kStreams + streams - 1](tile);
+}
+
+// One of several tiles of the same strip.
+template <class Kernel>
+void multiply_shared_tile(int rows, bool first, const Tile& tile) {
+  if constexpr (!std::is_same_v<Kernel, Bf16Kernel<Restoring::kUse>>) {
+    multiply_tile<Kernel>(rows, 1, tile);
+  } else if (first) {
+    multiply_tile<Bf16Kernel<Restoring::kUseAndKeep>, 1>(rows, 1, tile);
+  } else {
+    multiply_tile<Bf16Kernel<Restoring::kUseKept>, 1>(rows, 1, tile);
+  }
 }
 
 // Scales one strip's sums, adds the bias, applies the gate and stores.
@@ -82,12 +94,16 @@ void finish(const Matrix& m, Activation activation, int strip, const Vec* sums, 
 }
 
 template <class Kernel>
-void multiply(const Matrix& m, Activation activation, const void* converted, Rows out, int first,
+void multiply(const Matrix& m, Activation activation, Worker& worker, Rows out, int first,
               int end) {
+  const void* converted = worker.scratch.reserve<uint8_t>(0);
   const int64_t strip_bytes = m.strip_bytes();
   const int row_tiles = ceil_div(out.count, kMaxRows<Kernel>);
   Vec sums[Kernel::kTileVectors];
-  Tile tile{.groups = m.inputs / m.group, .group_chunks = m.group / kChunk, .sums = sums};
+  Tile tile{.patches = m.patches->data(),
+            .groups = m.inputs / m.group,
+            .group_chunks = m.group / kChunk,
+            .sums = sums};
 
   if (row_tiles == 1) {
     // Each stream walks its own long run of strips.
@@ -109,13 +125,14 @@ void multiply(const Matrix& m, Activation activation, const void* converted, Row
 
   // A strip stays in the cache for all row tiles, and each prefetches its share of the next one.
   tile.ahead_step = ceil_div(kCacheLine, row_tiles);
+  if (m.format == Format::kBf16) tile.kept = worker.kept.reserve<Vec>(2 * m.inputs);
   for (int strip = first; strip < end; ++strip) {
     tile.weights = m.data + strip * strip_bytes;
     for (int index = 0; index < row_tiles; ++index) {
       const Share rows(out.count, row_tiles, index);
       tile.x = static_cast<const Kernel::Chunk*>(converted) + rows.begin * (m.inputs / kChunk);
       tile.ahead = tile.weights + strip_bytes + strip_bytes * index / row_tiles;
-      multiply_tile<Kernel>(rows.size(), 1, tile);
+      multiply_shared_tile<Kernel>(rows.size(), index == 0, tile);
       finish(m, activation, strip, sums, 2, out, rows);
     }
   }
@@ -153,11 +170,10 @@ class Linear final : public Op {
     const int block = task / parts_;
     const Share rows(x_.count, blocks_, block), strips(m_.strips(), parts_, task % parts_);
     if (worker.holds != block) {
-      convert_rows(m_, part(x_, rows), nullptr, rows.size(), worker.scratch);
+      convert_rows(m_, part(x_, rows), nullptr, rows.size(), worker);
       worker.holds = block;
     }
-    multiply_strips(m_, activation_, worker.scratch.reserve<uint8_t>(0), part(out_, rows),
-                    strips.begin, strips.end);
+    multiply_strips(m_, activation_, worker, part(out_, rows), strips.begin, strips.end);
   }
 
  private:
@@ -190,11 +206,10 @@ int rows_per_block(const Matrix& matrix) {
   });
 }
 
-const void* convert_rows(const Matrix& matrix, Rows x, const int32_t* picks, int count,
-                         Buffer& buffer) {
-  return with_kernel(matrix.format, [&]<class Kernel>(Kernel) -> const void* {
+void convert_rows(const Matrix& matrix, Rows x, const int32_t* picks, int count, Worker& worker) {
+  with_kernel(matrix.format, [&]<class Kernel>(Kernel) {
     const int chunks = matrix.inputs / kChunk, row_tiles = ceil_div(count, kMaxRows<Kernel>);
-    auto* converted = buffer.reserve<typename Kernel::Chunk>(size_t{1} * count * chunks);
+    auto* converted = worker.scratch.reserve<typename Kernel::Chunk>(size_t{1} * count * chunks);
     for (int index = 0; index < row_tiles; ++index) {
       const Share rows(count, row_tiles, index);
       for (int row = rows.begin; row < rows.end; ++row) {
@@ -205,15 +220,14 @@ const void* convert_rows(const Matrix& matrix, Rows x, const int32_t* picks, int
         }
       }
     }
-    return converted;
   });
 }
 
-void multiply_strips(const Matrix& matrix, Activation activation, const void* converted, Rows out,
+void multiply_strips(const Matrix& matrix, Activation activation, Worker& worker, Rows out,
                      int first_strip, int end_strip) {
   if (out.count == 0 || first_strip == end_strip) return;
   with_kernel(matrix.format, [&]<class Kernel>(Kernel) {
-    multiply<Kernel>(matrix, activation, converted, out, first_strip, end_strip);
+    multiply<Kernel>(matrix, activation, worker, out, first_strip, end_strip);
   });
 }
 

@@ -16,11 +16,11 @@ void add_linear(Program& program, Rows out, Rows x, const Matrix& matrix, Activa
 int rows_per_block(const Matrix& matrix);
 
 // Converts the rows `x[picks[i]]`, or with no `picks` all of `x`, to what the matrix multiplies.
-const void* convert_rows(const Matrix& matrix, Rows x, const int32_t* picks, int count,
-                         Buffer& buffer);
+// They stay in the worker's scratch.
+void convert_rows(const Matrix& matrix, Rows x, const int32_t* picks, int count, Worker& worker);
 
 // Computes the outputs of some strips for the `out.count` converted rows.
-void multiply_strips(const Matrix& matrix, Activation activation, const void* converted, Rows out,
+void multiply_strips(const Matrix& matrix, Activation activation, Worker& worker, Rows out,
                      int first_strip, int end_strip);
 
 }  // namespace cpu

@@ -5,6 +5,9 @@
 // whatever R and S are. That is what makes a row's result independent of its batch.
 #pragma once
 
+#include <type_traits>
+
+#include "bf16.h"
 #include "matrix.h"
 
 namespace cpu {
@@ -12,12 +15,14 @@ namespace cpu {
 struct Tile {
   const uint8_t* weights;  // the first strip
   int64_t stream_bytes;    // from there to each further strip
+  const Patch* patches;    // the matrix's
   const void* x;           // Chunk[inputs / kChunk][R]
   int groups;
   int group_chunks;
   // The first strip's prefetch pointer, and how far it moves for each line of weights that is read.
   const uint8_t* ahead;
   int ahead_step;
+  Vec* kept;  // room for two vectors an input: see `Restoring`
   Vec* sums;  // the result: [R][S][2]
 };
 
@@ -41,7 +46,7 @@ class Streams {
     constexpr int kLines = ceil_div(kBytes, kCacheLine);
     UNROLL for (int line = 0; line < kLines; ++line) {
       UNROLL for (int s = 0; s < S; ++s) __builtin_prefetch(ahead_ + s * stream_bytes_, 0, 2);
-      ahead_ += ahead_step_ / (kLines * kCacheLine / kBytes);
+      ahead_ += ahead_step_ * (kBytes / kLines) / kCacheLine;
     }
     weights_ += kBytes;
   }
@@ -54,7 +59,7 @@ class Streams {
 
 constexpr int kHalfVectorBytes = kLanes * sizeof(Half);
 
-// Float32 activations against weights that are widened in registers.
+// Float32 activations against float16 or float8 weights that are widened in registers.
 template <Format F>
 struct FloatKernel {
   static constexpr int kTileVectors = kAccumulators;
@@ -101,12 +106,7 @@ struct FloatKernel {
 
   template <int S>
   static INLINE Vec widen(const Streams<S>& streams, int v, int odd) {
-    if constexpr (F == Format::kBf16) {
-      const Words pairs = load<Words>(streams.at(v, sizeof(Words)));
-      // AVX2 has no register to spare for a mask.
-      if (odd) return Vec(kLanes == 8 ? pinned(pairs >> 16) << 16 : pairs & 0xffff0000u);
-      return Vec(pairs << 16);
-    } else if constexpr (F == Format::kFp16) {
+    if constexpr (F == Format::kFp16) {
       return load_half(streams.at(v, kHalfVectorBytes) + odd * 2 * kHalfVectorBytes);
     } else {
       return load_fp8(streams.at(v, kLanes) + odd * kStripWidth);
@@ -114,42 +114,77 @@ struct FloatKernel {
   }
 };
 
-#ifdef CPU_HAS_BF16_DOT
-// Activations rounded to bfloat16, as they are on a GPU: twice the products for each instruction.
+// Where many tiles multiply one strip, the first keeps the weights as it restores them.
+enum class Restoring { kUse, kUseAndKeep, kUseKept };
+
+// Against bfloat16 weights. With a dot product instruction for them, which does twice the products
+// of an FMA, activations are rounded to bfloat16 as they are on a GPU.
+template <Restoring kRestoring>
 struct Bf16Kernel {
   static constexpr int kTileVectors = kAccumulators;
-  using Chunk = uint16_t[kChunk];
+  static constexpr int kInputsAtOnce = kHasBf16Dot ? 2 : 1;
+  using Chunk = std::conditional_t<kHasBf16Dot, uint16_t, float>[kChunk];
 
+#ifdef CPU_HAS_BF16_DOT
   static INLINE void convert(Chunk& chunk, const float* x) {
     UNROLL for (int i = 0; i < kChunk; i += kLanes) store_bf16(chunk + i, load(x + i));
   }
 
+  static INLINE Vec operand(const Words (&pair)[2], int, int v) { return Vec(pair[v]); }
+
+  static INLINE void add(Vec (&sums)[2], const Vec (&weights)[2], const uint16_t* x) {
+    const Ints values = splat_int(load<int32_t>(x));
+    UNROLL for (int v = 0; v < 2; ++v) sums[v] = dot_bf16(sums[v], Words(weights[v]), values);
+  }
+#else
+  static INLINE void convert(Chunk& chunk, const float* x) { std::memcpy(chunk, x, sizeof chunk); }
+
+  static INLINE Vec operand(const Words (&pair)[2], int odd, int v) {
+    return widen_bf16(pair[odd], v);
+  }
+
+  static INLINE void add(Vec (&sums)[2], const Vec (&weights)[2], const float* x) {
+    const Vec value = splat(*x);
+    UNROLL for (int v = 0; v < 2; ++v) accumulate(sums[v], value, weights[v]);
+  }
+#endif
+
   template <int R, int S>
   static void multiply(const Tile& tile) {
+    constexpr bool kRestores = kRestoring != Restoring::kUseKept;
     Streams<S> streams(tile);
+    Bf16Reader readers[S];
+    UNROLL for (int s = 0; s < S * kRestores; ++s)
+        readers[s] = {streams.at(2 * s, 0), tile.patches};
+    streams.template advance<sizeof(Palette)>();
     const Chunk* x = static_cast<const Chunk*>(tile.x);
-    Vec sums[R][2 * S] = {};
-    for (int chunk = 0; chunk < tile.group_chunks; ++chunk, x += R) {
-      _Pragma("GCC unroll 1") for (int pair = 0; pair < kChunk; pair += 2) {
-        Words weights[2 * S];
-        UNROLL for (int v = 0; v < 2 * S; ++v) {
-          weights[v] = load<Words>(streams.at(v, sizeof(Words)));
-        }
-        UNROLL for (int r = 0; r < R; ++r) {
-          const Ints values = splat_int(load<int32_t>(x[r] + pair));
-          UNROLL for (int v = 0; v < 2 * S; ++v) {
-            sums[r][v] = dot_bf16(sums[r][v], weights[v], values);
+    Vec* kept = tile.kept;
+    Vec sums[S][R][2] = {};
+    for (int chunk = 0, pairs = 0; chunk < tile.group_chunks; ++chunk, x += R) {
+      _Pragma("GCC unroll 1") for (int input = 0; input < kChunk; input += 4, pairs += 2) {
+        UNROLL for (int second = 0; second < 2; ++second) {
+          UNROLL for (int s = 0; s < S; ++s) {
+            Words pair[2];
+            if constexpr (kRestores) readers[s].read(pair, streams.at(2 * s, 0), pairs, second);
+            UNROLL for (int odd = 0; odd < 2; odd += kInputsAtOnce) {
+              Vec weights[2];
+              UNROLL for (int v = 0; v < 2; ++v) {
+                weights[v] = pinned(kRestores ? operand(pair, odd, v) : *kept++);
+                if constexpr (kRestoring == Restoring::kUseAndKeep) *kept++ = weights[v];
+              }
+              UNROLL for (int r = 0; r < R; ++r) {
+                add(sums[s][r], weights, x[r] + input + 2 * second + odd);
+              }
+              asm volatile("" ::: "memory");  // there is no room for the next loads yet
+            }
           }
         }
-        streams.template advance<2 * sizeof(Words)>();
+        streams.template advance<kBf16StepBytes>();
       }
     }
-    UNROLL for (int i = 0; i < R * 2 * S; ++i) tile.sums[i] = sums[i / (2 * S)][i % (2 * S)];
+    UNROLL for (int i = 0; i < R * 2 * S; ++i) tile.sums[i] = sums[i / 2 % S][i / (2 * S)][i % 2];
   }
 };
-#else
-using Bf16Kernel = FloatKernel<Format::kBf16>;
-#endif
 
 // Activations rounded to int8, with a scale for every 32, against integer weights.
 template <Format F>

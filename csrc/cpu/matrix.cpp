@@ -1,7 +1,7 @@
 // Packing a matrix, and reading a row back.
 #include "matrix.h"
 
-#include <algorithm>
+#include "bf16.h"
 
 namespace cpu {
 namespace {
@@ -14,12 +14,9 @@ class Pack final : public Op {
 
   void run(int strip, Worker&) override {
     uint8_t* target = m_.data + strip * m_.strip_bytes();
-    // The last strip's spare columns repeat the last output.
     int64_t outputs[kStripWidth];
-    for (int column = 0; column < kStripWidth; ++column) {
-      const int output = m_.first_output(strip, column / kLanes) + column % kLanes;
-      outputs[column] = std::min(output, m_.outputs - 1);
-    }
+    for (int column = 0; column < kStripWidth; ++column)
+      outputs[column] = m_.output_at(strip, column);
     for (int first = 0; first < m_.inputs; first += m_.group) {
       if (is_scaled(m_.format)) pack_header(target, outputs, first / m_.group);
       pack_weights(target + header_bytes(m_.format), outputs, first);
@@ -43,8 +40,6 @@ class Pack final : public Op {
   void pack_weights(uint8_t* target, const int64_t* outputs, int first) const {
     const auto same = [](auto bits) { return bits; };
     switch (m_.format) {
-      case Format::kBf16:
-        return transpose<uint32_t, uint16_t>(target, outputs, first, same);
       case Format::kFp16:
         return transpose<uint16_t, uint16_t>(target, outputs, first, same);
       case Format::kFp8:
@@ -52,8 +47,7 @@ class Pack final : public Op {
       case Format::kInt8:
         return transpose<uint32_t, uint8_t>(
             target, outputs, first, [](uint32_t codes) { return codes ^ kInt8Bias * 0x01010101u; });
-      case Format::kInt4:
-      case Format::kInt4Zeros:
+      default:
         return transpose<uint64_t, uint8_t>(target, outputs, first, [](uint64_t codes) {
           return static_cast<uint32_t>(codes | codes >> 32 << 4);
         });
@@ -82,11 +76,6 @@ class Pack final : public Op {
 INLINE float code_at(Format format, const uint8_t* weights, int column, int input) {
   const int vector = column / kLanes * kLanes, lane = column % kLanes;
   switch (format) {
-    case Format::kBf16: {
-      const int index = (input / 2 * kStripWidth + column) * 2 + input % 2;
-      const uint32_t bits = uint32_t{load<uint16_t>(weights + 2 * index)} << 16;
-      return load<float>(&bits);
-    }
     case Format::kFp16:
       return load_half(weights + 2 * (input * kStripWidth + vector))[lane];
     case Format::kFp8:
@@ -101,10 +90,14 @@ INLINE float code_at(Format format, const uint8_t* weights, int column, int inpu
 }  // namespace
 
 void add_pack(Program& program, const Matrix& matrix, const Source& source) {
+  if (matrix.format == Format::kBf16) {
+    return add_pack_bf16(program, matrix, static_cast<const uint16_t*>(source.weights));
+  }
   program.push_back(std::make_unique<Pack>(matrix, source));
 }
 
 void unpack_row(const Matrix& m, int output, float* row) {
+  if (m.format == Format::kBf16) return unpack_bf16_row(m, output, row);
   const int column = output % kStripWidth;
   const uint8_t* group = m.data + output / kStripWidth * m.strip_bytes();
   const auto header = [&](int index) {

@@ -7,14 +7,18 @@
 // A strip is a run of groups. A group of a low-bit format starts with kStripWidth float16 scales
 // and, for kInt4Zeros, as many float16 zeros. Then come the weights, by step, vector and lane:
 //
-//   kBf16   a step is 2 inputs, side by side in a lane's 32 bits
-//   kFp16   1 input
+//   kFp16   a step is 1 input
 //   kFp8    1 input
 //   kInt8   4 inputs, a byte each, plus kInt8Bias
 //   kInt4*  8 inputs: the first four in the low halves of a lane's bytes, the rest in the high
+//
+// bf16.h has the layout of kBf16.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <memory>
+#include <vector>
 
 #include "pool.h"
 #include "tensors.h"
@@ -27,16 +31,28 @@ enum class Format { kBf16, kFp16, kFp8, kInt8, kInt4, kInt4Zeros };
 constexpr int kStripWidth = 2 * kLanes;
 constexpr int kChunk = 32;  // inputs come in multiples of this
 constexpr int kInt4Zero = 8;
+constexpr int kPaletteBytes = kCacheLine;
 constexpr float kFp8Factor = 256;  // undoes the division in load_fp8
 
 constexpr bool is_int4(Format f) { return f == Format::kInt4 || f == Format::kInt4Zeros; }
 constexpr bool is_integer(Format f) { return f == Format::kInt8 || is_int4(f); }
 constexpr bool is_scaled(Format f) { return f == Format::kFp8 || is_integer(f); }
-constexpr int weight_bits(Format f) { return is_int4(f) ? 4 : is_scaled(f) ? 8 : 16; }
+constexpr int weight_bits(Format f) {
+  return is_int4(f) ? 4 : is_scaled(f) ? 8 : f == Format::kBf16 ? 12 : 16;
+}
 constexpr int chunk_bytes(Format f) { return kChunk * kStripWidth * weight_bits(f) / 8; }
 constexpr int header_bytes(Format f) {
+  if (f == Format::kBf16) return kPaletteBytes;
   return (is_scaled(f) + (f == Format::kInt4Zeros)) * kStripWidth * sizeof(Half);
 }
+
+// A bfloat16 weight that its strip's palette does not cover.
+struct Patch {
+  static constexpr uint32_t kEnd = (1 << 18) - 1;  // the pair that follows a strip's last patch
+  uint32_t pair : 18;
+  uint32_t place : 6;  // among the pair's bytes
+  uint32_t high_byte : 8;
+};
 
 struct Matrix {
   Format format;
@@ -47,6 +63,7 @@ struct Matrix {
   float scale = 1;  // a power of two taken out of the scales, to keep them in float16's range
   uint8_t* data = nullptr;
   const float* bias = nullptr;  // [outputs], or null
+  std::shared_ptr<std::vector<Patch>> patches = std::make_shared<std::vector<Patch>>();
 
   int strips() const { return ceil_div(outputs, kStripWidth); }
   int64_t group_bytes() const {
@@ -58,6 +75,11 @@ struct Matrix {
   // The output in lane 0 of a strip's vector.
   int first_output(int strip, int vector) const {
     return gated ? vector * outputs / 2 + strip * kLanes : strip * kStripWidth + vector * kLanes;
+  }
+
+  // The last strip's spare columns repeat the last output.
+  int output_at(int strip, int column) const {
+    return std::min(first_output(strip, column / kLanes) + column % kLanes, outputs - 1);
   }
 };
 

@@ -114,6 +114,7 @@ template <>
 struct nb::detail::is_copy_constructible<Program> : std::false_type {};
 
 NB_MODULE(MODULE_NAME, m) {
+  nb::set_leak_warnings(false);  // a process may end with its weights still loaded
   bind_arguments(m);
   bind_program(m);
   nb::class_<Pool>(m, "Pool")

@@ -62,6 +62,12 @@ INLINE Vec to_float(Ints value) { return __builtin_convertvector(value, Vec); }
 
 namespace cpu {
 
+#ifdef CPU_HAS_BF16_DOT
+constexpr bool kHasBf16Dot = true;
+#else
+constexpr bool kHasBf16Dot = false;
+#endif
+
 INLINE Vec vmax(Vec a, Vec b) { return a > b ? a : b; }  // b if either is NaN
 INLINE Vec vmin(Vec a, Vec b) { return a < b ? a : b; }
 INLINE Vec vabs(Vec a) { return Vec(Words(a) & 0x7fffffffu); }
@@ -75,6 +81,30 @@ INLINE V pinned(V value) {
   asm volatile("" : "+v"(value));
 #endif
   return value;
+}
+
+// `sum += a * b`, in the register that `sum` has. Left to itself, GCC moves sums about on x86.
+INLINE void accumulate(Vec& sum, Vec a, Vec b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  Vec result = sum;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(result) : "x"(a), "x"(b));
+  sum = result;
+#else
+  sum = fma(a, b, sum);
+#endif
+}
+
+// `value & kMask`. AVX2 has no register to spare for a mask, so there it stays in memory.
+template <uint32_t kMask>
+INLINE Words masked(Words value) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  static constexpr Words kLanesOfMask = Words{} + kMask;
+  Words result;
+  asm("vpand %2, %1, %0" : "=x"(result) : "x"(value), "m"(kLanesOfMask));
+  return result;
+#else
+  return value & kMask;
+#endif
 }
 
 // 0, 1, 2, ...

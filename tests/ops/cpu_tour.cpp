@@ -140,6 +140,7 @@ class Tour {
     const Table<uint16_t> codes = table<uint16_t>(outputs, inputs / (is_scaled(format) + 1));
     for (int i = 0; i < outputs * codes.width; ++i) {
       codes.data[i] = (next() & kKeep[int(format)]) | kSet[int(format)];
+      if (format == Format::kBf16 && i % 3 == 0) codes.data[i] -= next() % 12 << 8;  // for patches
     }
     const Table<uint8_t> zeros = table<uint8_t>(outputs, inputs / m.group);
     for (int i = 0; i < outputs * zeros.width; ++i) zeros.data[i] = next() % 16;

@@ -49,6 +49,37 @@ def test_a_matmul_does_not_depend_on_batch_or_threads(build, form, half):
     assert all(torch.equal(run(*way), whole) for way in [(2, 1), (3, 5), (2, 13), (4, 131)])
 
 
+def read_back(ops, weight):
+    rows = len(weight)
+    b, out = Bench(ops, 0, torch.bfloat16), torch.empty(weight.shape)
+    history = torch.arange(rows, dtype=torch.int32).view(1, rows)
+    ops.embed(out, ops.pack(weight), history, b.batch([(0, 0, rows)]), 1.0)
+    return out
+
+
+def test_every_finite_bfloat16_survives_its_packing(build):
+    bits = torch.randperm(1 << 16, generator=torch.Generator().manual_seed(0)).to(torch.int16)
+    weight = bits.view(torch.bfloat16).nan_to_num(0, 0, 0).view(64, 1024)
+    assert torch.equal(read_back(CpuOps(2, build), weight), weight.float())
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5, 64])
+@pytest.mark.parametrize("rare_share", [0, 0.002, 0.5])
+def test_a_matmul_sees_weights_that_the_palette_lacks(build, rows, rare_share):
+    b = Bench(CpuOps(2, build), 3, torch.bfloat16)
+    rare = torch.rand(150, 64, generator=b.generator) < rare_share
+    weight = (b.normal(150, 64) * 2 ** (rare * 15 * b.normal(150, 64)).round()).bfloat16()
+    packed, picks, out = b.ops.pack(weight), torch.eye(64), torch.empty(64, 150)
+    for first in range(0, 64, rows):
+        b.ops.linear(out[first : first + rows], picks[first : first + rows], packed)
+    assert torch.equal(out, weight.float().T)
+
+
+def test_bfloat16_weights_take_twelve_bits(build):
+    packed = CpuOps(1, build).pack(torch.randn(256, 1024).bfloat16())
+    assert packed.memory[0].numel() * 8 / (256 * 1024) == pytest.approx(12, abs=0.1)
+
+
 @pytest.mark.parametrize("window", [0, 300])
 def test_long_attention_is_right_and_does_not_depend_on_chunks_or_threads(build, window):
     length, layer = 900, Attention(6, 2, 64, 0.3, window)

@@ -1,4 +1,4 @@
-"""The CPU kernels as a plain program: NEON under qemu-user, and this processor under ASan."""
+"""The CPU kernels as a plain program: AVX2 under ASan, and the builds that cannot run here."""
 
 import os
 import platform
@@ -9,10 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from appliance.ops.cpu.native import runnable_builds
+
 KERNELS = Path(__file__).parents[2] / "csrc/cpu"
+# As one unit, so that the headers are compiled once.
 SOURCES = [
+    *(f"-include{file}" for file in sorted(KERNELS.glob("*.cpp")) if file.name != "module.cpp"),
     Path(__file__).with_name("cpu_tour.cpp"),
-    *(file for file in sorted(KERNELS.glob("*.cpp")) if file.name != "module.cpp"),
 ]
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="it compares with AVX2")
@@ -42,10 +45,28 @@ def test_no_kernel_touches_memory_that_is_not_its_own(avx2):
     assert all(np.isfinite(values).all() and values.std() > 0 for _, values in avx2)
 
 
-def test_neon_equals_avx2(avx2, tmp_path):
-    flags = ("-march=armv8.2-a+dotprod", "-static")
-    neon = tour(tmp_path, "aarch64-linux-gnu-g++", *flags, runner=["qemu-aarch64"])
-    for (name, expected), (_, actual) in zip(avx2, neon, strict=True):
+def assert_equal(avx2, other, rounded=()):
+    """`rounded` has the results for which the other build rounds activations to bfloat16."""
+    for (name, expected), (_, actual) in zip(avx2, other, strict=True):
         # Only sums across lanes depend on the vector's width, and a matmul has none.
         exact = name.startswith(("linear", "gated", "embed", "tokens"))
-        np.testing.assert_allclose(actual, expected, 0, 0 if exact else 1e-3, err_msg=name)
+        tolerance = 5e-3 if name in rounded else 0 if exact else 1e-3
+        np.testing.assert_allclose(actual, expected, 0, tolerance, err_msg=name)
+
+
+def test_neon_equals_avx2(avx2, tmp_path):
+    flags = ("-march=armv8.2-a+dotprod", "-static")
+    assert_equal(avx2, tour(tmp_path, "aarch64-linux-gnu-g++", *flags, runner=["qemu-aarch64"]))
+
+
+@pytest.mark.parametrize("build", ["avx512", "avx512_bf16"])
+def test_avx512_in_plain_cpp_equals_avx2(avx2, tmp_path, build):
+    if build in runnable_builds():
+        pytest.skip("this processor runs the build itself")
+    if not Path("/usr/include/simde").is_dir() and not os.environ.get("CI"):
+        pytest.skip("SIMDe is not installed")
+    folder = Path(__file__).with_name("portable_avx512")
+    flags = ["-O0", "-w", "-Wno-psabi", f"-I{folder}", "-include", "immintrin.h"]
+    rounds = build.endswith("bf16")
+    other = tour(tmp_path, "g++", *flags, *["-D__AVX512BF16__"] * rounds)
+    assert_equal(avx2, other, ("linear_format0", "gated_format0") * rounds)

@@ -27,6 +27,7 @@ from appliance.ops.sampling import Draws, Result, RowSettings, Setting
 
 CHUNK = 32
 MAX_HEAD_SIZE = 512
+MAX_INPUTS = 1 << 18  # for `Patch` in csrc/cpu/matrix.h
 
 
 class Format(IntEnum):
@@ -73,6 +74,7 @@ class CpuOps(FamilyOperators):
         outputs, inputs = source.shape
         groups = 1 if scales is None else scales.shape[1]
         require(inputs % (groups * CHUNK) == 0, "groups of inputs come in multiples of 32")
+        require(inputs <= MAX_INPUTS, f"a matrix has at most {MAX_INPUTS} inputs")
         require(not gated or outputs % (2 * CHUNK) == 0, "gates come in multiples of 32")
         require(bias is None or bias.shape == (outputs,), "a bias has one value an output")
         # The largest scale lands near 2**14, well inside float16.
