@@ -11,7 +11,7 @@ from appliance.text.model import load_text
 from appliance.wire import Grammar, Request, Sampling
 from benchmarks.in_process import arguments, start
 
-ROUNDS = 5
+ROUNDS = 9
 TOKENS = 48
 PERSON = {
     "type": "object",
@@ -33,17 +33,20 @@ CASES = {
 }
 
 
-def speed(engine, prompt, choices, seed, grammar):
-    """Tokens a second, from the turn that gives the first."""
-    engine.receive(Request(0, prompt, TOKENS, Sampling(seed, 0.8), choices, grammar=grammar))
+def speed(engine, prompt, requests, choices, seed, grammar):
+    """Tokens a second, from the turn by which every stream has begun."""
+    streams = requests * choices
+    for first in range(0, streams, choices):
+        sampling = Sampling(seed * streams + first, 0.8)
+        engine.receive(Request(first, prompt, TOKENS, sampling, choices, grammar=grammar))
     began, tokens = None, 0
     while engine.busy:
         outputs = engine.turn().outputs
         assert not any(output.error for output in outputs), outputs
-        count = sum(len(output.tokens) for output in outputs)
+        streams -= sum(output.start is not None for output in outputs)
         if began is not None:
-            tokens += count
-        elif count:
+            tokens += sum(len(output.tokens) for output in outputs)
+        elif not streams:
             began = time.perf_counter()
     return tokens / (time.perf_counter() - began)
 
@@ -55,18 +58,22 @@ def main():
     question = Message("user", "Describe nine people of a harbour town, at length.")
     prompt = text.prompter.prompt(Chat((question,)), 1024).tokens
     engine, _ = start(options, 1024)
-    print(f"{'grammar':<20}{'streams':>8}{'free tok/s':>12}{'constrained':>13}{'cost':>8}")
+    print(f"{'grammar':<20}{'requests':>8}{'n':>3}{'free tok/s':>12}{'constrained':>13}{'cost':>8}")
     for name, expected in CASES.items():
         grammar = Grammar(text.grammar(expected))  # with no end token, every run is as long
-        for choices in (1, 8):
+        for requests, choices in ((1, 1), (8, 1), (1, 8)):
             pairs = [
-                [speed(engine, prompt, choices, seed, chosen) for chosen in (None, grammar)]
+                [
+                    speed(engine, prompt, requests, choices, seed, chosen)
+                    for chosen in (None, grammar)
+                ]
                 for seed in range(ROUNDS)
             ]
             free, constrained = (median(speeds) for speeds in zip(*pairs, strict=True))
             cost = 1 - median(after / before for before, after in pairs)
             print(
-                f"{name:<20}{choices:>8}{free:>12.0f}{constrained:>13.0f}{cost:>8.1%}", flush=True
+                f"{name:<20}{requests:>8}{choices:>3}{free:>12.0f}{constrained:>13.0f}{cost:>8.1%}",
+                flush=True,
             )
 
 

@@ -3,9 +3,10 @@
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
+from itertools import accumulate
 
 from appliance.engine.cache import Cache
-from appliance.engine.masks import masks_for
+from appliance.engine.masks import Masker
 from appliance.engine.scheduler import Plan, Scheduler
 from appliance.engine.sequence import Group, Phase, Sequence
 from appliance.engine.step import Capacity, Constraint, ConstraintError, Mask, StepResult
@@ -23,11 +24,13 @@ class Ledger:
         cache: Cache,
         capacity: Capacity,
         compile_grammar: Callable[[Grammar], Future[Constraint]],
+        masker: Masker,
     ) -> None:
         self._scheduler = scheduler
         self._cache = cache
         self._capacity = capacity
         self._compile_grammar = compile_grammar
+        self._masker = masker
         self._arrivals = 0
         self.sequences: dict[int, Sequence] = {}
         self.outputs: list[Output] = []
@@ -94,21 +97,24 @@ class Ledger:
 
     def masks(self, plan: Plan) -> dict[int, Mask]:
         """By draw. Every earlier step has been committed, so all tokens before them are known."""
+        step = plan.step
+        jobs = {
+            index: (sequence, step.drafts.get(sequence.row, []))
+            for index, sequence in enumerate(plan.sequences)
+            if not sequence.plain
+            and sequence.phase is Phase.DECODING
+            and sequence.group.request.max_tokens
+        }
         masks: dict[int, Mask] = {}
-        step, end = plan.step, 0
-        for index, sequence in enumerate(plan.sequences):
-            end += step.draws[index]
-            if sequence.plain or sequence.phase is not Phase.DECODING:
+        if not jobs:
+            return masks
+        ends = list(accumulate(step.draws))
+        for index, found in zip(jobs, self._masker.make(list(jobs.values())), strict=True):
+            sequence, draft = jobs[index]
+            if isinstance(found, ConstraintError):
+                self._fail(sequence, "rejected", str(found))
                 continue
-            if not sequence.group.request.max_tokens:
-                continue
-            draft = step.drafts.get(sequence.row, [])
-            try:
-                found = masks_for(sequence, draft, self._capacity.vocab_size)
-            except ConstraintError as error:
-                self._fail(sequence, "rejected", str(error))
-                continue
-            by_draw = enumerate(found, end - len(draft) - 1)
+            by_draw = enumerate(found, ends[index] - len(draft) - 1)
             masks.update({draw: mask for draw, mask in by_draw if mask is not None})
             if len(found) <= len(draft):
                 plan.usable_draws[index] = len(found)

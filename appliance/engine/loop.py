@@ -6,6 +6,7 @@ from concurrent.futures import Future
 
 from appliance.engine.cache import Cache
 from appliance.engine.ledger import Ledger
+from appliance.engine.masks import Masker
 from appliance.engine.scheduler import Plan, Scheduler
 from appliance.engine.step import Constraint, Runner
 from appliance.wire import Abort, Grammar, Report, Request, Stats
@@ -20,6 +21,7 @@ class Engine:
         *,
         compile_grammar: Callable[[Grammar], Future[Constraint]],
         speculate: bool,
+        mask_threads: int = 1,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._runner = runner
@@ -30,7 +32,10 @@ class Engine:
             raise ValueError("a recurrent state cannot take back a rejected draft")
         self._offload = self._cache.offload
         self._scheduler = Scheduler(self._cache, runner.capacity, clock, speculate=speculate)
-        self._ledger = Ledger(self._scheduler, self._cache, runner.capacity, compile_grammar)
+        masker = Masker(runner.capacity.vocab_size, mask_threads)
+        self._ledger = Ledger(
+            self._scheduler, self._cache, runner.capacity, compile_grammar, masker
+        )
         self._in_flight: Plan | None = None  # sampled, and not yet committed
         self._step_began = 0.0
         self._unreported = False  # a message has come since the last report

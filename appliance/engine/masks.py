@@ -1,9 +1,49 @@
 """Which tokens a draw may choose: those that the grammar allows, less stops before `min_tokens`."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from appliance.engine.sequence import Group, Sequence
 from appliance.engine.step import Constraint, ConstraintError, Mask
+
+HELPER_SECONDS = 0.0003  # masks that take less are done before another thread would wake
+
+Job = tuple[Sequence, list[int]]  # with its draft
+Outcome = list[Mask | None] | ConstraintError
+
+
+class Masker:
+    """Makes a step's masks, on several threads when they are slow: a grammar drops the GIL."""
+
+    def __init__(self, vocab_size: int, threads: int) -> None:
+        self._vocab_size = vocab_size
+        self._helpers = threads - 1
+        self._pool = ThreadPoolExecutor(threads, "masks")  # it starts none until one is needed
+        self._last_seconds = 0.0
+
+    def make(self, jobs: list[Job]) -> list[Outcome]:
+        """For each sequence, what `masks_for` returns or raises."""
+        outcomes: dict[int, Outcome] = {}
+        untaken = enumerate(jobs)
+
+        def work() -> None:
+            for index, (sequence, draft) in untaken:
+                try:
+                    outcomes[index] = masks_for(sequence, draft, self._vocab_size)
+                except ConstraintError as error:
+                    outcomes[index] = error
+
+        began = time.perf_counter()
+        wanted = min(self._helpers, len(jobs) - 1, int(self._last_seconds / HELPER_SECONDS))
+        helpers = [self._pool.submit(work) for _ in range(wanted)]
+        work()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+        self._last_seconds = (time.perf_counter() - began) * (1 + len(helpers))
+        return [outcomes[index] for index in range(len(jobs))]
 
 
 def masks_for(sequence: Sequence, draft: list[int], vocab_size: int) -> list[Mask | None]:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -25,6 +26,7 @@ from appliance.worker.memory_plan import plan_memory, wanted_context, warm_up
 from appliance.worker.runner import Runner
 
 MIN_DRAWS = 256  # a step's logits: room for scoring prompts and for drafts
+MAX_MASK_THREADS = 8  # more would only wait for the GIL
 PROGRESS_SECONDS = 5
 
 log = logging.getLogger(__name__)
@@ -55,14 +57,21 @@ def boot(launch: Launch) -> tuple[Engine, Ready]:
         ) from None
 
     grammars = Grammars(folder, spec.vocab_size)
-    _generate_once(Engine(runner, compile_grammar=grammars.compile, speculate=speculate))
+    new_engine = partial(
+        Engine,
+        runner,
+        compile_grammar=grammars.compile,
+        speculate=speculate,
+        mask_threads=min(launch.engine.threads or usable_cores(), MAX_MASK_THREADS),
+    )
+    _generate_once(new_engine())
     ready = Ready(
         device.name,
         device.ops.name,
         runner.capacity.max_context,
         *tokens_held(runner.capacity.pools),
     )
-    return Engine(runner, compile_grammar=grammars.compile, speculate=speculate), ready
+    return new_engine(), ready
 
 
 def model_dtype(spec: ModelSpec, launch: Launch) -> torch.dtype:

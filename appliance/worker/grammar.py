@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 THREADS = 4
 STACK_BYTES = 256 << 20  # llguidance recurses along a schema's references; little is ever touched
-# Masks are made on the engine's thread. One sequence may use this much of it, on the whole.
+# A step waits for its masks. One sequence may use this much processor time for them, on the whole.
 MASK_SECONDS_AT_ONCE = 1.0
 MASK_SECONDS_A_STEP = 0.005  # and as much again for every MASK_VOCABULARY tokens of the model
 MASK_VOCABULARY = 1 << 16

@@ -43,6 +43,7 @@ class Rig:
         context=8192,
         overlaps=False,
         speculate=False,
+        mask_threads=1,
         haste=1.0,
         pinning_polls=0,
         random=None,
@@ -54,6 +55,7 @@ class Rig:
             self.runner,
             compile_grammar=self._compile,
             speculate=speculate,
+            mask_threads=mask_threads,
             clock=lambda: self.runner.now,
         )
         self.compiling = []
