@@ -6,6 +6,10 @@ import pytest
 
 # The tensors here are tiny, and torch's idle threads would spin against the servers under test.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The SDK would send its calls to loopback through a proxy that the environment names.
+os.environ["no_proxy"] = (
+    f"127.0.0.1,::1,{os.environ.get('no_proxy', os.environ.get('NO_PROXY', ''))}"
+)
 
 
 @pytest.fixture(scope="session")

@@ -71,7 +71,7 @@ def add_key(path: Path, name: str) -> str:
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
-        raise ConfigError(f"cannot write the key file {path}: {error.strerror}") from None
+        raise ConfigError(f"cannot write the key file {path}: {error.strerror or error}") from None
     return secret
 
 

@@ -135,7 +135,7 @@ def _complete_server(server: ServerConfig, base: Path) -> ServerConfig:
         raise ConfigError("server.tls_cert and server.tls_key go together: set both or neither")
     if server.tls_client_ca and not server.tls_cert:
         raise ConfigError("server.tls_client_ca needs server.tls_cert and server.tls_key")
-    host = server.host.removeprefix("[").removesuffix("]")
+    host = re.sub(r"^\[(.*)\]\Z", r"\1", server.host)
     try:
         ipaddress.ip_address(host)
     except ValueError:

@@ -60,6 +60,7 @@ def test_however_it_was_saved_it_reads_the_same(tmp_path, data):
         (LEAST + "[server]\nport = 70000", "server.port: expected int <= 65535"),
         (LEAST + "[server]\ndrain_seconds = nan", "server.drain_seconds"),
         (LEAST + '[server]\nhost = "0.0.0.0:80"', "server.host"),
+        (LEAST + '[server]\nhost = "[::1"', "server.host"),
         (LEAST + '[server]\nroot_path = "llm"', "server.root_path"),
         (LEAST + '[server]\nroot_path = "/v1/"', "part of the routes"),
         (LEAST + '[server]\ntls_cert = "c"', "server.tls_key"),
