@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from appliance.config import CacheConfig, EngineConfig, ModelConfig
+from appliance.config import CacheConfig, CandidateKernel, EngineConfig, ModelConfig
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
@@ -155,10 +155,11 @@ class Launch(Message, frozen=True):
     engine: EngineConfig
     cache: CacheConfig
     draft_folder: str | None = None  # the files of `model.draft_source`
+    safe_mode: bool = False  # on a GPU, use no candidate kernel and no dependent launch
 
 
 class Spawn(Message, frozen=True):
-    """The engine process's standard input."""
+    """The first message on the engine's standard input, which is a socket to the front."""
 
     launch: Launch
     parent_pid: int
@@ -166,6 +167,26 @@ class Spawn(Message, frozen=True):
     inbox: str  # the socket in that folder that the engine binds
     outbox: str  # the one that the front binds
     secret_files: tuple[str, ...]  # what the sandbox must hide
+
+
+class Phase(Message, frozen=True):
+    """Tells the front what a starting engine does next. Sending one again renews its deadline.
+
+    The engine writes it to its standard input before it begins, so it arrives even if the engine
+    then crashes.
+    """
+
+    name: str  # completes the sentence "The engine failed while ..."
+    kernel: CandidateKernel | None = None  # the candidate that is on trial
+    has_safe_mode: bool = False  # the engine runs on a GPU, and is not in safe mode yet
+    checks_answers: bool = False  # this phase is the sanity check
+
+
+class Passage(Message, frozen=True):
+    """A text for the sanity check: an introduction, and a sentence that the model must copy."""
+
+    introduction: list[Natural]
+    sentence: list[Natural]
 
 
 class Ready(Message, frozen=True, tag=True):
