@@ -33,6 +33,18 @@ class Capacity(Struct, frozen=True):
     speculates: bool = False
 
     @property
+    def kinds(self) -> tuple[CacheKind, ...]:
+        return tuple(pool.kind for pool in self.pools)
+
+    @property
+    def device_tokens(self) -> int:
+        return tokens_held(self.pools)[0]
+
+    @property
+    def host_tokens(self) -> int:
+        return tokens_held(self.pools)[1]
+
+    @property
     def max_drafted_tokens(self) -> int:
         """Of a step with drafts, all told."""
         most = min(MAX_DRAFTED_TOKENS, self.max_step_tokens, self.max_logit_rows)

@@ -276,6 +276,13 @@ class KVCacheManager:
             group.release(record, tail, resume_at)
         record.loads.clear()
 
+    def offload_all(self) -> None:
+        """Starts to move every cached block that no sequence holds to the host tier.
+
+        Call it while the engine is idle. A block that the host has no room for stays where it is.
+        """
+        self.offload.store_all()
+
     def stats(self) -> tuple[TierStats, TierStats]:
         """Of the device and the host. A ratio is that of the tier's fullest pool."""
         held = filled = pinned = stored = 0.0

@@ -127,6 +127,19 @@ class OffloadManager:
             host.release(source)
             pool.vacated[source] = None
 
+    def store_all(self) -> None:
+        """Stores every idle block that the host has room for, and drops it from the device."""
+        self._grow_host()
+        for pool in self.pools:
+            device = pool.device
+            for block_hash, block in list(device.index.items()):
+                if device.is_idle(block):
+                    if device.standings[block]:
+                        self._save(pool, block)
+                    if block_hash in pool.host.index:
+                        device.release(device.take(device.owner(block), block))
+        self._copies.send()
+
     def end_start(self) -> None:
         """A sequence has all its blocks."""
         self._copies.close()

@@ -118,6 +118,19 @@ def test_nothing_is_copied_until_the_device_is_nearly_full():
     assert not rig.runner.transfers
 
 
+@pytest.mark.parametrize("kinds", MIXES.values(), ids=MIXES)
+@pytest.mark.parametrize("host", [0, 100])
+def test_the_device_can_be_told_to_offload_all_that_it_has_cached(kinds, host):
+    rig = Rig(kinds, device=100, host=host, overlaps=True, haste=0.3)
+    rig.serve(words(60, 0), 4, stable_length=55)
+    rig.engine._cache.offload_all()
+    rig.run()
+    rig.serve(words(60, 1), 4)
+    assert rig.serve(words(60, 0), 4, stable_length=55) == 48
+    assert rig.report.stats.host.hit_tokens_total == (48 if host else 0)
+    rig.finish()
+
+
 def test_a_host_tier_that_cannot_all_be_pinned_shrinks():
     rig = Rig(device=40, host=200, pins_slowly=True, pinnable=0.2)
     hits = [rig.serve(words(PROMPT, number % 3), 10) for number in range(9)]
