@@ -1,6 +1,6 @@
 """The settings of a config file, as frozen structs."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -39,6 +39,18 @@ class Table(Struct, frozen=True, forbid_unknown_fields=True):
     """One table of the file."""
 
 
+class SamplingDefaults(Table, frozen=True):
+    """`[model.sampling_defaults]`. What it leaves out comes from generation_config.json."""
+
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None  # 0 and -1 are off
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+
+
 class ModelConfig(Table, frozen=True):
     source: Name
     names: tuple[Name, ...] = ()
@@ -52,6 +64,9 @@ class ModelConfig(Table, frozen=True):
     verify: bool = False
     draft_source: Name | None = None
     draft_revision: Name | None = None
+    sanity_check: bool = True
+    config_overrides: dict[str, Any] = {}
+    sampling_defaults: SamplingDefaults = SamplingDefaults()
 
 
 class ServerConfig(Table, frozen=True):
@@ -78,6 +93,11 @@ class EngineConfig(Table, frozen=True):
     max_batch_tokens: Annotated[int, Meta(ge=16, le=65_536)] | None = None
     sandbox: bool | Literal["auto"] = True  # "auto": as far as the kernel can, with a warning
     disabled_kernels: tuple[CandidateKernel, ...] = ()
+
+    @property
+    def most_running(self) -> int:
+        """The most sequences that may run. Unless `max_running` is set, a small GPU runs fewer."""
+        return self.max_running or 256
 
 
 class CacheConfig(Table, frozen=True):

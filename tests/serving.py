@@ -133,6 +133,8 @@ class Server(Client):
         }
         if source == SMALL_MODEL:
             config["model"]["revision"] = SMALL_REVISION
+        else:  # most folders hold random weights
+            config["model"]["sanity_check"] = False
         for table, values in tables.items():
             config[table] = config.get(table, {}) | values
         self.config_file = self.folder / "config.toml"
@@ -194,7 +196,11 @@ class Server(Client):
 
     def engine(self):
         """The engine process, or None between two of them."""
-        return next((child for child in self.front().children() if not is_gone(child)), None)
+        for child in self.front().children():
+            with contextlib.suppress(psutil.Error):
+                if {"appliance-engine", "appliance.worker"} & set(child.cmdline()):
+                    return child
+        return None
 
 
 def toml(tables):

@@ -39,7 +39,8 @@ def check_draft(models: Models, launch: Launch, device: DeviceProperties) -> Non
 def launched_models(launch: Launch) -> Models:
     draft_folder = Path(launch.draft_folder) if launch.draft_folder else None
     speculation, cache = launch.engine.speculation, launch.cache.dtype
-    return load_models(Path(launch.folder), draft_folder, speculation, cache)
+    overrides = launch.model.config_overrides
+    return load_models(Path(launch.folder), draft_folder, speculation, cache, overrides)
 
 
 def check_kernels(spec: ModelSpec, dtype: Half, device: DeviceProperties) -> None:
@@ -51,7 +52,7 @@ def _setting_problems(spec: ModelSpec, launch: Launch) -> Iterator[str]:
     context, engine = launch.model.max_context or spec.max_context, launch.engine
     if context > spec.max_context:
         yield f"model.max_context is {context}, but the model's own limit is {spec.max_context}"
-    if engine.max_running * (context + 1) >= 2**31:
+    if engine.most_running * (context + 1) >= 2**31:
         yield "engine.max_running times model.max_context must stay under 2**31: lower one of them"
 
 

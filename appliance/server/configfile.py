@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import FieldInfo, fields, replace
 
 from appliance.api.keys import KEY_NAME, KEY_NAME_RULE
-from appliance.config import Config, KeyPolicy, ModelConfig, ServerConfig
+from appliance.config import Config, KeyPolicy, ModelConfig, SamplingDefaults, ServerConfig, Table
 from appliance.errors import ConfigError
 from appliance.system.process import is_utf8
 from appliance.system.textfile import ODD_SPACES, read_text
@@ -33,6 +33,7 @@ def load_config(path: Path) -> Config:
         tables = tomllib.loads(text)
         _refuse_unknown_keys(tables)
         _check_key_policies(tables.get("policy", {}).get("keys", {}))
+        _check_model_tables(tables.get("model", {}))
         return _complete(_convert(tables), path.absolute().parent)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid TOML: {error}{_culprit(text, error)}") from None
@@ -75,7 +76,7 @@ def _refuse_unknown_keys(tables: dict[str, Any]) -> None:
 
 
 def _check_key_policies(policies: object) -> None:
-    known = {setting.name: setting for setting in fields(KeyPolicy)}
+    known = [setting.name for setting in fields(KeyPolicy)]
     if not isinstance(policies, dict):
         raise ConfigError("policy.keys holds one table for each key: write [policy.keys.NAME]")
     for key_name, values in policies.items():
@@ -86,14 +87,31 @@ def _check_key_policies(policies: object) -> None:
         if not KEY_NAME.fullmatch(key_name):
             raise ConfigError(f"[{table}]: {KEY_NAME_RULE}")
         for key, value in values.items():
-            name = f"{table}.{key}"
-            if key in known:
-                _check_value(name, value, known[key].type)
-            elif isinstance(value, dict):
-                raise _misplaced_policy(name, ["keys", key_name, key], value)
-            else:
-                (nearest,) = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)
-                raise ConfigError(f"unknown key {name!r}; did you mean {table}.{nearest}?")
+            if key not in known and isinstance(value, dict):
+                raise _misplaced_policy(f"{table}.{key}", ["keys", key_name, key], value)
+        _check_table(table, values, KeyPolicy)
+
+
+def _check_model_tables(model: dict[str, Any]) -> None:
+    if isinstance(defaults := model.get("sampling_defaults"), dict):
+        _check_table("model.sampling_defaults", defaults, SamplingDefaults)
+    try:
+        json.dumps(model.get("config_overrides"), allow_nan=False)
+    except (TypeError, ValueError):
+        raise ConfigError(
+            "model.config_overrides holds a date, a time, inf or nan, which config.json cannot"
+        ) from None
+
+
+def _check_table(table: str, values: dict[str, Any], kind: type[Table]) -> None:
+    """Checks the keys and values of a table that lies inside one of the file's own tables."""
+    known = {setting.name: setting for setting in fields(kind)}
+    for key, value in values.items():
+        name = f"{table}.{key}"
+        if key not in known:
+            (nearest,) = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)
+            raise ConfigError(f"unknown key {name!r}; did you mean {table}.{nearest}?")
+        _check_value(name, value, known[key].type)
 
 
 def _misplaced_policy(name: str, path: list[str], values: dict[str, Any]) -> ConfigError:

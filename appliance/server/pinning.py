@@ -46,7 +46,8 @@ def pin_model(config: Config, *, downloads: bool) -> PinnedModel | None:
         return None
     pinned = PinnedModel(folder, draft_folder)
     folders = pinned.folder, pinned.draft_folder
-    check_checkpoints(*folders, load_models(*folders, config.engine.speculation))
+    models = load_models(*folders, config.engine.speculation, overrides=model.config_overrides)
+    check_checkpoints(*folders, models)
     return pinned
 
 

@@ -6,6 +6,8 @@ from appliance.spec.blocks import RopeSpec
 from appliance.spec.settings import Settings
 
 _KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
+# Text has the same position on all three axes of mRoPE, which makes it plain RoPE.
+_OTHER_NAMES = {"mrope": "default", "su": "longrope"}
 
 
 def read_rope(settings: Settings, head_size: int) -> RopeSpec:
@@ -39,10 +41,10 @@ def read_rope(settings: Settings, head_size: int) -> RopeSpec:
 
 def rope_kind(settings: Settings) -> str:
     key = "rope_type" if "rope_type" in settings else "type"
-    if settings.values.get(key) == "mrope":  # for text, its three axes are one
-        return "default"
-    settings.require(key, *_KINDS)
     kind = settings.get(key, str, "default")
+    kind = _OTHER_NAMES.get(kind, kind)
+    if kind not in _KINDS:
+        settings.require(key, *_KINDS)
     if kind in ("linear", "llama3"):
         settings.number("factor")
     return kind

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict
 
+from appliance.config import SamplingDefaults
 from appliance.errors import ConfigError
 from appliance.spec.json_files import read_optional
 from appliance.spec.suppressed_tokens import read_suppressed
@@ -31,7 +33,12 @@ class Generation:
     not_applied: tuple[str, ...]  # the keys that are set, and have no effect here
 
 
-def read_generation(folder: Path, vocab_size: int) -> Generation:
+def read_generation(
+    folder: Path,
+    vocab_size: int,
+    configured: SamplingDefaults = SamplingDefaults(),  # noqa: B008
+) -> Generation:
+    """Reads generation_config.json. The operator's `configured` defaults replace its own."""
     file = folder / "generation_config.json"
     stated = read_optional(file)
 
@@ -44,6 +51,7 @@ def read_generation(folder: Path, vocab_size: int) -> Generation:
     defaults = {key: stated[key] for key in SAMPLING_DEFAULTS if stated.get(key) is not None}
     if stated.get("do_sample") is False:
         defaults["temperature"] = 0
+    defaults |= {key: value for key, value in asdict(configured).items() if value is not None}
     if defaults.get("top_k") == -1:
         defaults["top_k"] = 0
     types = {field.name: field.type for field in msgspec.structs.fields(Sampling)}

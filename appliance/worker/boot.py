@@ -13,7 +13,6 @@ from appliance.capacity.memory import (
     planned_draft_bytes,
     planned_weight_bytes,
 )
-from appliance.capacity.pools import tokens_held
 from appliance.capacity.rules import check_draft, check_rules, launched_models, served_dtype
 from appliance.config import EngineConfig
 from appliance.engine.core import EngineCore
@@ -80,8 +79,9 @@ def boot(launch: Launch) -> tuple[EngineCore, Ready]:
         device.name,
         device.ops.name,
         runner.capacity.max_context,
-        *tokens_held(runner.capacity.pools),
-        all(isinstance(pool.kind, FullAttention) for pool in runner.capacity.pools),
+        runner.capacity.device_tokens,
+        runner.capacity.host_tokens,
+        all(isinstance(kind, FullAttention) for kind in runner.capacity.kinds),
     )
     return new_engine(), ready
 

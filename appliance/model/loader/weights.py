@@ -36,6 +36,8 @@ from appliance.system.resources import release_freed_ram
 
 _RANDOM_ROWS = 512  # a random matrix repeats after this many, which is more than a router has
 
+PlaceTable = Callable[[Linear], Linear]
+
 
 class Projection(NamedTuple):
     packed: Linear
@@ -141,8 +143,13 @@ def load_weights(
     dtype: torch.dtype,
     quantization: Quantization,
     progress: Callable[[], None],
+    place_table: PlaceTable | None = None,
 ) -> Weights:
-    """`dtype` is the 16-bit type of the matrices. `progress` is called after each of them."""
+    """Loads a checkpoint. `dtype` is the 16-bit type of the matrices.
+
+    `progress` is called after each matrix. `place_table` may move a table that is only looked up,
+    such as an embedding that is not also the output head.
+    """
     checkpoint = Checkpoint(folder, spec)
     kv_scales = {
         body: (_kv_scale(checkpoint.kv_scale(body, "k")), _kv_scale(checkpoint.kv_scale(body, "v")))
@@ -150,7 +157,7 @@ def load_weights(
         if isinstance(body, AttentionSpec) and body.fp8_cache
     }
     files = _Files(checkpoint, spec, dtype, quantization, progress)
-    weights = _assemble(spec, _head(spec, checkpoint), ops, files)
+    weights = _assemble(spec, _head(spec, checkpoint), ops, files, place_table)
     release_freed_ram()  # a layer's unpacked experts, which can be gigabytes
     return replace(weights, kv_scales=kv_scales)
 
@@ -185,7 +192,13 @@ def _head(spec: ModelSpec, checkpoint: Checkpoint) -> MatrixSpec:
     return spec.embedding if same else checkpoint.spare_head
 
 
-def _assemble(spec: ModelSpec, head: MatrixSpec, ops: Ops, origin: _Origin) -> Weights:
+def _assemble(
+    spec: ModelSpec,
+    head: MatrixSpec,
+    ops: Ops,
+    origin: _Origin,
+    place_table: PlaceTable | None = None,
+) -> Weights:
     def unordered(wanted: MatrixSpec) -> HostMatrix:
         host = origin.matrix(wanted)
         if host.order is not None:
@@ -199,6 +212,8 @@ def _assemble(spec: ModelSpec, head: MatrixSpec, ops: Ops, origin: _Origin) -> W
         is_table = wanted.role == "vocabulary" and (wanted != head or wanted == spec.embedding)
         weight, bias, order = unordered(wanted) if is_table else origin.matrix(wanted)
         packed = ops.pack(weight, bias, gated=wanted.gated)
+        if place_table and wanted.role == "vocabulary" and wanted != head:
+            packed = place_table(packed)
         return Projection(packed, None if order is None else order.to(ops.device))
 
     def stack(matrices: list[MatrixSpec]) -> Linear:

@@ -18,6 +18,7 @@ from appliance.spec.drafts.mtp import has_mtp_head, mtp_head
 from appliance.spec.drafts.smaller import check_same_tokens, smaller_model
 from appliance.spec.families.registry import load_spec
 from appliance.spec.model import CachePlace, ModelSpec
+from appliance.spec.overrides import Table
 from appliance.spec.safetensors import Stored, read_headers
 from appliance.spec.settings import Settings
 
@@ -61,9 +62,14 @@ class Models(Struct, frozen=True):
 
 
 def load_models(
-    folder: Path, draft_folder: Path | None, speculation: Speculation, cache: CacheType = "auto"
+    folder: Path,
+    draft_folder: Path | None,
+    speculation: Speculation,
+    cache: CacheType = "auto",
+    overrides: Table | None = None,
 ) -> Models:
-    target = load_spec(folder)
+    """Describes a model and its draft. The config's `overrides` apply to the model alone."""
+    target = load_spec(folder, overrides)
     if draft_folder is None:
         return Models.pair(target, mtp_head(target) if speculation == "mtp" else None, cache)
     with _blaming(draft_folder):

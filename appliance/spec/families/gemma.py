@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -106,8 +107,6 @@ def _gemma3_rope(parts: Parts, layer_type: str) -> Settings:
     rope = by_type.section(layer_type)
     if layer_type == WINDOW:
         return parts.complete_rope(rope, config.number("rope_local_base_freq", 1e4), partial=False)
-    if "rope_scaling" in config:
-        rope = config.section("rope_scaling").over(rope.values)
     return parts.complete_rope(rope, config.number("rope_theta", 1e6), partial=False)
 
 
@@ -247,8 +246,9 @@ _GEMMA4 = _GEMMA3 | {
 }
 _GEMMA4_READS = ("final_logit_softcapping", "per_layer_config", "use_bidirectional_attention")
 _UNIFIED = _GEMMA4 | {"sliding_window": 1024, "max_position_embeddings": 262_144}
+_family = partial(Family, has_rope_by_layer_type=True)
 FAMILIES = {
-    "gemma3": Family(gemma3, _GEMMA3, ("final_logit_softcapping",)),
-    "gemma4": Family(gemma4, _GEMMA4 | {"hidden_size_per_layer_input": 256}, _GEMMA4_READS),
-    "gemma4_unified": Family(gemma4, _UNIFIED, _GEMMA4_READS),
+    "gemma3": _family(gemma3, _GEMMA3, ("final_logit_softcapping",)),
+    "gemma4": _family(gemma4, _GEMMA4 | {"hidden_size_per_layer_input": 256}, _GEMMA4_READS),
+    "gemma4_unified": _family(gemma4, _UNIFIED, _GEMMA4_READS),
 }

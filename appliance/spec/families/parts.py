@@ -41,6 +41,7 @@ class Family(NamedTuple):
     # The values that transformers gives to absent keys. Published Gemma 3 configs rely on them.
     defaults: Mapping[str, Any]
     reads: tuple[str, ...] = ()  # the keys that it implements, of those that others refuse
+    has_rope_by_layer_type: bool = False  # `rope_parameters` holds a table for each type of layer
 
 
 class Parts:

@@ -25,10 +25,10 @@ def phi3(config: Settings) -> ModelSpec:
 
 
 def _rope(parts: Parts) -> Settings:
-    """The model's own original context wins over RoPE's, and LongRoPE had two earlier names."""
+    """The model's own original context wins over RoPE's, and "yarn" once meant LongRoPE."""
     rope, key = parts.rope(partial=True), "original_max_position_embeddings"
     values = {**rope.values, key: parts.config.count(key, 4096)}
-    if values.get("rope_type", values.get("type")) in ("su", "yarn"):
+    if values.get("rope_type", values.get("type")) == "yarn":
         values["rope_type"] = "longrope"
     return dataclasses.replace(rope, values=values)
 

@@ -1,13 +1,18 @@
 """Reads config.json into a ModelSpec, by the family that its `model_type` names."""
 
+import dataclasses
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from appliance.errors import ConfigError
+from appliance.spec.checkpoint import tensor_names
 from appliance.spec.families import gemma, glm, gpt_oss, granite, llama, nemotron, phi, qwen
 from appliance.spec.families.parts import Family
+from appliance.spec.families.rope_keys import ROPE_KEYS, with_one_rope_table
 from appliance.spec.model import ModelSpec
+from appliance.spec.overrides import Table, merged, read_with_overrides
 from appliance.spec.quantization_config import read_formats
 from appliance.spec.settings import Settings
 
@@ -16,7 +21,7 @@ FAMILIES: dict[str, Family] = {  # by `model_type`, less any "_text"
     for module in (llama, qwen, gemma, gpt_oss, nemotron, granite, glm, phi)
     for name, family in module.FAMILIES.items()
 }
-# Keys that would change the result, with the values that do not.
+# These keys would change the result, unless they have one of the values listed here.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "attn_logit_softcapping": (),
     "dual_chunk_attention_config": (),
@@ -26,49 +31,69 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "rope_interleaved": (False,),
     "use_bidirectional_attention": (False,),
 }
-# The multimodal models that hold one of those as `text_config`, and which one by default.
+# Each of these multimodal models holds a language model as `text_config`, of this type by default.
 _WRAPPERS = {"mistral3": "mistral"} | {
     name: name for name in FAMILIES if name.startswith(("gemma", "qwen3_5")) or "_vl" in name
 }
+_TIED = "tie_word_embeddings"
 
 
-def load_spec(folder: Path) -> ModelSpec:
+def load_spec(folder: Path, overrides: Table | None = None) -> ModelSpec:
+    """Describes the model in a folder. `overrides` is `model.config_overrides`."""
     path = folder / "config.json"
     if not path.exists():
         hint = (
             "it is not a model in the Hugging Face layout" if folder.is_dir() else "no such folder"
         )
         raise ConfigError(f"{path} is missing: {hint}")
-    outer = text = Settings.read(path)
+    return read_with_overrides(partial(_describe, Settings.read(path)), overrides or {})
+
+
+def _describe(outer: Settings, overrides: Table) -> ModelSpec:
     name = outer.get("model_type", str)
-    if name in _WRAPPERS and "text_config" in outer:  # Qwen2.5-VL is published with none
-        text = outer.section("text_config")
-        name = text.get("model_type", str, _WRAPPERS[name])
-    name = name.removesuffix("_text")
+    is_wrapped = name in _WRAPPERS and "text_config" in outer  # Qwen2.5-VL is published flat
+    text = outer.section("text_config") if is_wrapped else outer
+    others = {key: value for key, value in overrides.items() if key not in ROPE_KEYS}
+    text = dataclasses.replace(text, values=merged(text.values, others))
+    outer = outer if is_wrapped else text
+
+    name = text.get("model_type", str, _WRAPPERS.get(name)).removesuffix("_text")
     if name not in FAMILIES:
         text.refuse("model_type", f"the supported ones are {', '.join(FAMILIES)}")
     for architecture in outer.get("architectures", list[str], []):
         if not architecture.endswith(("ForCausalLM", "ForConditionalGeneration")):
             outer.refuse("architectures", "only models that generate text can be served")
-    outer.require("quantization")  # MLX's
+    outer.require("quantization")  # MLX writes this key
 
-    # transformers saves a tie in Qwen3-VL-MoE's `text_config` that it does not go by.
-    tying = (outer,) if name == "qwen3_vl_moe" else (outer, text)
-    ties = [part.flag("tie_word_embeddings") for part in tying if "tie_word_embeddings" in part]
-    dtypes = [part.get(key, str, "") for part in (outer, text) for key in ("dtype", "torch_dtype")]
     family = FAMILIES[name]
-    config = text.over(family.defaults)
+    config = with_one_rope_table(text, outer, overrides, family).over(family.defaults)
     for key, allowed in _NEUTRAL.items():
         if key not in family.reads:
             config.require(key, *allowed)
-    formats = read_formats(folder, outer, text)
+    formats = read_formats(outer.path.parent, outer, text)
     spec = family.describe(config)
-    tied = any(ties) if ties else family.defaults.get("tie_word_embeddings", False)
+    dtypes = [part.get(key, str, "") for part in (outer, text) for key in ("dtype", "torch_dtype")]
     half = next(filter(None, dtypes), None) == "float16"
+    # transformers saves a tie in Qwen3-VL-MoE's `text_config`, and does not go by it.
+    tying = [outer] if name == "qwen3_vl_moe" else [outer, text]
     return replace(
         spec,
         family=name,
         dtype="float16" if half and spec.fits_float16 else "bfloat16",
-        head=None if tied else spec.head,
+        head=None if _is_tied(tying, family) else spec.head,
         formats=formats,
     )
+
+
+def _is_tied(configs: list[Settings], family: Family) -> bool:
+    """Returns whether the output head is the embedding table.
+
+    transformers saves each config's default, so a wrapper may claim a tie that its `text_config`
+    denies. Then the tensors decide. If there are none yet, the memory plan allows for a head.
+    """
+    stated = [config.flag(_TIED) for config in configs if _TIED in config]
+    if stated != [True, False]:
+        return any(stated) if stated else bool(family.defaults.get(_TIED))
+    folder = configs[0].path.parent
+    has_tensors = any(folder.glob("*.safetensors"))
+    return has_tensors and not any(name.startswith("lm_head.") for name in tensor_names(folder))
