@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from appliance.text.chat import Expectation, OutputShape, Tool
@@ -16,6 +17,31 @@ from appliance.text.lark import ANY_TEXT, Lark, quoted, regex
 
 SPACE = r"/[ \t\r\n]{0,4}/"
 NO_OBJECT = r"/[ \t\r\n]*([^{ \t\r\n](?s:.*))?/"  # text that does not begin like a bare call
+
+
+class ReplyGrammar(Struct, frozen=True):
+    """A grammar, and what becomes of the keywords that it leaves out.
+
+    A check is the first argument of `json_schema.check.violation`.
+    """
+
+    source: str
+    answer_check: str | None = None
+    call_checks: dict[str, str] = {}  # by the tool's name
+    unenforced_in_shape: tuple[str, ...] = ()
+    unenforced_in_tools: tuple[str, ...] = ()
+
+
+def build_grammar(
+    expected: Expectation,
+    tools: ToolFormat,
+    reasoning: ReasoningFormat | None,
+    markers: Mapping[str, int],
+) -> ReplyGrammar:
+    """Raises SchemaError for the output's shape, and InputError for a tool."""
+    dropped: list[str] = []
+    source = reply_grammar(expected, tools, reasoning, markers, dropped)
+    return ReplyGrammar(source, unenforced_in_shape=tuple(dropped))
 
 
 def needs_grammar(expected: Expectation) -> bool:

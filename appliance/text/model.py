@@ -95,15 +95,15 @@ class TextModel:
         return ThoughtBudget(max_tokens, () if expected.reasoning == "open" else opener, closer)
 
     def grammar(self, expected: Expectation, dropped: list[str] | None = None) -> str:
-        return reply_grammar(expected, *self.formats, self._markers_read(expected), dropped)
+        return reply_grammar(expected, *self.formats, self.markers_read(expected), dropped)
 
     def hidden_tokens(self, expected: Expectation, *, show_special: bool) -> frozenset[int]:
         """The tokens that are left out of a reply's text before it is parsed."""
         if show_special:
             return frozenset()
-        return self.tokenizer.special.difference(self._markers_read(expected).values())
+        return self.tokenizer.special.difference(self.markers_read(expected).values())
 
-    def _markers_read(self, expected: Expectation) -> dict[str, int]:
+    def markers_read(self, expected: Expectation) -> dict[str, int]:
         tools, reasoning = self.formats
         markup = list(tools.markers if expected.tools or expected.place != "plain" else ())
         if reasoning and expected.reasoning != "none":
