@@ -2,10 +2,10 @@
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import accumulate
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
 
@@ -47,11 +47,21 @@ def invalid(param: str, problem: str, *, code: str = "invalid_request") -> ApiEr
     return ApiError(400, f"{param}: {problem}", code=code, param=param)
 
 
-def decode(raw: bytes, kind: type[B], ignored: list[str] | None = None) -> B:
-    """With `ignored`, the key is lenient, and what is dropped is named there."""
-    if excess := excess_of(raw):
+def decode(
+    raw: bytes,
+    kind: type[B],
+    ignored: list[str] | None = None,
+    hold: Callable[[int], None] = lambda _: None,
+) -> B:
+    """With `ignored`, the key is lenient, and what is dropped is named there.
+
+    Before the body is parsed, `hold` is told about how many bytes of memory the result will take.
+    """
+    shape = _shape_of(raw)
+    if excess := shape.excess():
         field = _field_with_excess(raw)
         raise invalid(field, excess) if field else ApiError(400, f"The body: {excess}")
+    hold(shape.decoded_bytes(raw))
     try:
         fields = parse_json(raw)
     except msgspec.ValidationError as error:
@@ -93,8 +103,39 @@ def parse_json(raw: bytes) -> Any:
         return msgspec.json.decode(mended)
 
 
+class _Shape(NamedTuple):
+    """What a JSON text holds, counted without decoding it."""
+
+    depth: int = 0
+    containers: int = 0
+    keys: int = 0
+    values: int = 0
+
+    def excess(self) -> str | None:
+        if self.depth > limits.MAX_DEPTH:
+            return f"JSON may nest at most {limits.MAX_DEPTH} levels deep"
+        if self.containers > limits.MAX_CONTAINERS:
+            return f"JSON may hold at most {limits.MAX_CONTAINERS} objects and arrays"
+        if self.keys > limits.MAX_KEYS:
+            return f"JSON may hold at most {limits.MAX_KEYS} keys"
+        if self.values > limits.MAX_VALUES:
+            return f"JSON may hold at most {limits.MAX_VALUES} values"
+        return None
+
+    def decoded_bytes(self, raw: bytes) -> int:
+        """One wide character makes Python store every character of its string in four bytes."""
+        width = 1 if raw.isascii() and b"\\u" not in raw else 4
+        return width * len(raw) + 200 * self.containers + 100 * self.keys + 40 * self.values
+
+
 def excess_of(raw: bytes) -> str | None:
-    """Which bound the JSON passes. Decoding costs far more memory than its bytes, so look first."""
+    """Says which bound the JSON passes. Decoding takes far more memory, so this comes first."""
+    return _shape_of(raw).excess()
+
+
+def _shape_of(raw: bytes) -> _Shape:
+    """The count stops once a bound is passed."""
+    shape = _Shape()
     depth = containers = keys = values = 0
     in_string = False
     carried = b""
@@ -110,17 +151,10 @@ def excess_of(raw: bytes) -> str | None:
         containers += brackets.count(b"{") + brackets.count(b"[")
         depths = list(accumulate(map(DEPTH_CHANGE.__getitem__, brackets), initial=depth))
         depth = depths[-1]
-        if max(depths) > limits.MAX_DEPTH:
-            return f"JSON may nest at most {limits.MAX_DEPTH} levels deep"
-        if containers > limits.MAX_CONTAINERS:
-            return f"JSON may hold at most {limits.MAX_CONTAINERS} objects and arrays"
-        if keys > limits.MAX_KEYS:
-            return f"JSON may hold at most {limits.MAX_KEYS} keys"
-        if values > limits.MAX_VALUES:
-            return f"JSON may hold at most {limits.MAX_VALUES} values"
-        if depth < 0:
-            break  # malformed: the decoder stops there too
-    return None
+        shape = _Shape(max(depths), containers, keys, values)
+        if shape.excess() or depth < 0:  # the decoder also stops at a bracket too many
+            break
+    return shape
 
 
 def _raw_fields(raw: bytes) -> dict[str, msgspec.Raw]:

@@ -16,6 +16,7 @@ class ToolCall(Struct, frozen=True):
     id: str
     name: str
     arguments: dict[str, Any]
+    arguments_text: str = ""  # the arguments as the client sent them, if it sent them as JSON text
 
 
 class ChatMessage(Struct, frozen=True):
@@ -32,6 +33,7 @@ class Tool(Struct, frozen=True):
     description: str | None
     parameters: Schema
     strict: bool = False
+    enforced: bool = False  # it is not strict, but a grammar holds it to its schema where it can
 
 
 def tool_description(tool: Tool) -> dict[str, Any]:
@@ -72,6 +74,7 @@ class Expectation(Struct, frozen=True):
     shape: OutputShape | None = None
     place: Place = "plain"
     bounded: bool = False  # a further message may not begin another thought
+    is_chat: bool = False  # the markers of a thought are markup, even if `reasoning` is "none"
 
 
 class Piece(Struct, frozen=True, gc=False):

@@ -10,35 +10,12 @@ from msgspec.structs import replace
 from appliance.errors import ConfigError
 from appliance.text.chat import EFFORTS, Chat, ChatMessage, Expectation, Tool, ToolCall
 from appliance.text.formats.base import ReasoningFormat, ToolFormat
-from appliance.text.formats.gemma4 import Gemma4
-from appliance.text.formats.json_calls import (
-    DeepSeek,
-    Granite,
-    Hermes,
-    Llama3,
-    Mistral,
-    MistralArgs,
-    Nemotron,
-    Phi4,
-)
-from appliance.text.formats.messages import START, Harmony, MessageFormat, Muse
-from appliance.text.formats.tagged import Glm, QwenXml
+from appliance.text.formats.json_calls import Hermes
+from appliance.text.formats.known import HERMES, MESSAGE_FORMATS, REASONING_FORMATS, TOOL_FORMATS
+from appliance.text.formats.messages import START, MessageFormat
 from appliance.text.markers import Aliases
 from appliance.text.parser import ReplyParser
 from appliance.text.template import RenderError, Template
-
-TOOL_FORMATS = (
-    *(QwenXml(), Glm("\n"), Glm(""), Hermes(), Gemma4()),
-    *(MistralArgs(), Mistral(), Phi4(), Granite(), Nemotron(), DeepSeek(), Llama3()),
-)
-MESSAGE_FORMATS = (Harmony(), Muse())
-REASONING_FORMATS = (
-    ReasoningFormat("<think>", "</think>", answer_tags=("<response>", "</response>")),
-    ReasoningFormat("<think>", "</think>"),
-    ReasoningFormat("<|channel>thought", "<channel|>"),
-    ReasoningFormat("[THINK]", "[/THINK]", in_content=True),
-    ReasoningFormat("Here is my thought process:", "Here is my response:"),
-)
 
 SYSTEM = ChatMessage("system", "Sample rules.")
 USER = ChatMessage("user", "Sample question.")
@@ -112,7 +89,7 @@ def find_dialect(template: Template, source: str, aliases: Aliases, tool_format:
         tools = framing or _native_format(template, source, aliases, tool_format)
         builtin_reason = None
     except _NoFormatError as error:
-        tools, builtin_reason = Hermes(), str(error)
+        tools, builtin_reason = HERMES, str(error)
     renders_calls = builtin_reason is None and ARGUMENT in samples[-1]
     asker = CALLING if renders_calls else ANSWER
     answered = render(USER, asker, RESULT, tools=True)

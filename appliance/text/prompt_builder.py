@@ -20,7 +20,8 @@ from appliance.text.token_cache import Scope
 from appliance.text.tokenizer import Check, no_check
 
 TAIL_CHARACTERS = 512
-MAX_RENDER_SECONDS = 10  # of processor time; some templates take time by the square of the messages
+# Processor time for a chat's prompt. Some templates take time by the square of the messages.
+MAX_RENDER_SECONDS = 3
 
 
 class ChatPrompt(Struct, frozen=True):

@@ -8,8 +8,8 @@ from structlog.testing import capture_logs
 from appliance.errors import ConfigError
 from appliance.text import prompt_builder
 from appliance.text.chat import EFFORTS, Chat, ChatMessage, Expectation, Tool, ToolCall
-from appliance.text.dialect import TOOL_FORMATS
 from appliance.text.errors import AbandonedError, InputError
+from appliance.text.formats.known import TOOL_FORMATS
 from appliance.text.parser import ReplyParser
 from tests.text.models import SHARED, fold, sample
 from tests.text.test_parser import ARGUMENTS, NOTE, calls_of

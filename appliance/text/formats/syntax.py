@@ -1,6 +1,7 @@
 """The markup of the formats that are not JSON, as both their parsers and their grammars need it."""
 
 import re
+from collections.abc import Set
 
 from msgspec import Struct
 
@@ -34,6 +35,6 @@ class Tags(Struct, frozen=True):
         )
 
 
-def first_characters(types: set[str]) -> str:
-    """Those with which a value of one of these types, and no plain string, may begin."""
+def first_characters(types: Set[str]) -> str:
+    """Returns the characters with which a number, an array or an object of `types` may begin."""
     return "".join(FIRST_CHARACTERS.get(kind, "") for kind in sorted(types))
