@@ -9,6 +9,8 @@ from pathlib import Path
 import psutil
 
 MIB = 1 << 20
+# Above `memory.high` the kernel kills nothing, but it slows the group almost to a stop.
+_MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
 
 def release_freed_ram() -> None:
@@ -21,13 +23,13 @@ def free_ram_bytes(root: Path = Path("/")) -> int:
     """What the machine has available, or less where a cgroup's limit is nearer."""
     free = int(psutil.virtual_memory().available)
     for group in _cgroups("memory", root):
-        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
-        if limit and limit[0].isdigit():
+        settings = [word for name in _MEMORY_LIMITS for word in _words(group / name)]
+        if limits := [int(word) for word in settings if word.isdigit()]:
             words = _words(group / "memory.stat")
             stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
             # The page cache is charged too, but gives way.
             used = sum(stat.get(key, 0) for key in ("anon", "shmem", "total_rss", "total_shmem"))
-            free = min(free, int(limit[0]) - used)
+            free = min(free, min(limits) - used)
     return max(free, 0)
 
 

@@ -41,7 +41,17 @@ def test_cores_follow_the_affinity_mask_and_count_siblings_once(tmp_path, monkey
     assert usable_cores(tmp_path) == 2
 
 
-def test_free_memory_follows_the_cgroup_and_ignores_its_page_cache(tmp_path):
+@pytest.mark.parametrize(
+    ("limits", "free_mib"),
+    [
+        ({"memory.max": 64 * MIB}, 53),
+        ({"memory.max": 64 * MIB, "memory.high": "max"}, 53),
+        ({"memory.max": 64 * MIB, "memory.high": 32 * MIB}, 21),
+        ({"memory.max": "max", "memory.high": 32 * MIB}, 21),
+    ],
+)
+def test_free_memory_follows_the_cgroup_and_ignores_its_page_cache(tmp_path, limits, free_mib):
     stat = f"anon {10 * MIB}\nfile {40 * MIB}\nshmem {MIB}"
-    files = {"a/memory.max": 64 * MIB, "a/memory.stat": stat, "a/b/memory.max": "max"}
-    assert free_ram_bytes(machine(tmp_path, "0::/a/b", **files)) == 53 * MIB
+    files = {f"a/{name}": value for name, value in limits.items()}
+    files |= {"a/memory.stat": stat, "a/b/memory.max": "max"}
+    assert free_ram_bytes(machine(tmp_path, "0::/a/b", **files)) == free_mib * MIB
