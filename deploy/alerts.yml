@@ -22,11 +22,17 @@ groups:
         annotations:
           summary: "The engine of {{ $labels.instance }} died or hung; the log's engine_failed line says why."
 
+      - alert: ApplianceSafeMode
+        expr: appliance_safe_mode == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} serves without its fastest kernels; the log's safe_mode line says why."
+
       - alert: ApplianceReloadFailed
         expr: appliance_reload_failed == 1
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} could not reload, so a revoked key may still work."
+          summary: "{{ $labels.instance }} could not reload, so a change to its keys, policy or certificate is not in force."
 
       - alert: ApplianceErrors
         expr: |

@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route, Router
 from starlette.types import Receive, Scope, Send
 
-from appliance.api.backend import HttpCall
+from appliance.api.backend import HttpCall, call_of
 from appliance.api.errors import ApiError
 from appliance.api.middleware import unavailable
 from appliance.api.redaction import loggable_param
@@ -85,8 +85,12 @@ class App:
         self._check_health()
         return JSONResponse({"status": "ok"})
 
-    async def _scrape(self, _: Request) -> Response:
-        return Response(self._metrics.render(), headers={"content-type": CONTENT_TYPE})
+    async def _scrape(self, request: Request) -> Response:
+        call = call_of(request.scope)
+        # A scrape has no key only under `auth.public_metrics`.
+        sees_all_keys = not call.key_name or "metrics" in (call.policy.scopes or ())
+        page = self._metrics.render(None if sees_all_keys else call.key_name)
+        return Response(page, headers={"content-type": CONTENT_TYPE})
 
     async def _tell_version(self, _: Request) -> Response:
         return JSONResponse({"version": self._version})

@@ -68,6 +68,7 @@ class Metrics(Collector):
         self.stats = Stats()
         self.engine_pid: int | None = None
         self.reload_failed = False
+        self.safe_mode = False
         self.is_healthy: Callable[[], bool] = lambda: False
         self.count_connections: Callable[[], int] = lambda: 0
         self._retired: Tally[tuple[str, str]] = Tally()  # the totals of the engines before
@@ -100,8 +101,11 @@ class Metrics(Collector):
         """Shows another part's own metrics too."""
         self._registry.register(collector)
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def render(self, only_key: str | None = None) -> bytes:
+        """Returns the page. With `only_key`, it leaves out the series of every other key."""
+        if only_key is None:
+            return generate_latest(self._registry)
+        return generate_latest(_OneKeyView(self._registry, only_key))
 
     def count_request(self, route: str, call: HttpCall, seconds: float) -> None:
         self._requests.labels(route, call.status).inc()
@@ -155,6 +159,8 @@ class Metrics(Collector):
         yield GaugeMetricFamily("appliance_connections", "Open ones.", self.count_connections())
         text = "1 if the last reload met a broken file."
         yield GaugeMetricFamily("appliance_reload_failed", text, self.reload_failed)
+        text = "1 if the engine has restarted without candidate kernels or dependent launch."
+        yield GaugeMetricFamily("appliance_safe_mode", text, self.safe_mode)
         memory = GaugeMetricFamily("appliance_memory_bytes", "Resident.", labels=["process"])
         cpu = CounterMetricFamily("appliance_cpu_seconds", "User and system.", labels=["process"])
         for name, pid in (("front", os.getpid()), ("engine", self.engine_pid)):
@@ -197,6 +203,20 @@ class Metrics(Collector):
             gauge = GaugeMetricFamily(f"vllm:{name}", "For gateways.", labels=["model_name"])
             gauge.add_metric([self._model_name], value)
             yield gauge
+
+
+class _OneKeyView(Collector):
+    """The series that have no `key` label, and those of one key."""
+
+    def __init__(self, registry: CollectorRegistry, key_name: str) -> None:
+        self._registry = registry
+        self._key_name = key_name
+
+    def collect(self) -> Iterator[Metric]:
+        own = self._key_name
+        for family in self._registry.collect():
+            family.samples = [s for s in family.samples if s.labels.get("key", own) == own]
+            yield family
 
 
 def _by_tier(name: str, help_text: str, device: float, host: float) -> Metric:

@@ -143,7 +143,8 @@ class Service:
 
         folder = pinned.folder
         try:
-            text = load_text(folder, self._config.model, load_spec(folder).vocab_size)
+            vocab_size = load_spec(folder, self._config.model.config_overrides).vocab_size
+            text = load_text(folder, self._config.model, vocab_size)
         finally:
             pinned.check_unchanged()
         text.log_formats()
