@@ -41,6 +41,11 @@ class ApiError(Exception):
         return Response(content, self.status, self.headers, media_type="application/json")
 
 
+def engine_error(message: str) -> ApiError:
+    """The engine failed on a request. OpenAI's SDKs retry a 500 unless this header says not to."""
+    return ApiError(500, message, code="engine_error", headers={"x-should-retry": "false"})
+
+
 def _printable(text: str) -> str:
     if len(text) > MAX_MESSAGE_CHARACTERS:
         text = text[:MAX_MESSAGE_CHARACTERS] + "..."

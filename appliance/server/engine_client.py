@@ -1,6 +1,7 @@
 """The front's client of the engine: submits requests, and routes each one's outputs to it."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -8,8 +9,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from appliance.api.backend import HttpCall
-from appliance.api.errors import ApiError
-from appliance.api.middleware import unavailable
+from appliance.api.errors import ApiError, engine_error
 from appliance.config import Config
 from appliance.server.admission import QueueLimits
 from appliance.server.metrics import Metrics
@@ -20,6 +20,7 @@ MAX_UNREAD_OUTPUTS = 1 << 16
 # are served in rounds: this far apart for each stream, but too often for a reader to notice.
 ROUND_SECONDS_A_STREAM = 80e-6
 MAX_ROUND_SECONDS = 0.02
+MAX_RETRY_SECONDS = 60  # OpenAI's SDK ignores a longer Retry-After
 
 
 class EngineClient:
@@ -31,6 +32,8 @@ class EngineClient:
         self._metrics = metrics
         self._engine: tuple[Ready, Callable[[ToEngine], None]] | None = None
         self._outage = ("The model is still loading.", "starting")
+        self._outage_began = time.monotonic()
+        self._load_seconds = 0.0  # how long the last engine took to become ready
         self._next_id = 0
         self._sequences: dict[int, _Sequence] = {}
         self.finished_sequences = 0
@@ -40,7 +43,7 @@ class EngineClient:
 
     def ready(self) -> Ready:
         if self._engine is None:
-            raise unavailable(*self._outage)
+            raise self._outage_error()
         return self._engine[0]
 
     def check_room(self, call: HttpCall) -> None:
@@ -69,13 +72,33 @@ class EngineClient:
 
     def attach(self, ready: Ready, send: Callable[[ToEngine], None]) -> None:
         self._engine = (ready, send)
+        self._load_seconds = time.monotonic() - self._outage_began
 
     def detach(self, message: str, code: str) -> None:
-        """Fails every open request, and refuses new ones with the same error. None is replayed."""
+        """Fails every open request with a 503, and refuses new ones with the same error."""
+        if self._engine is not None:
+            self._outage_began = time.monotonic()
         self._engine = None
         self._outage = (message, code)
         for generation in {sequence.generation for sequence in self._sequences.values()}:
-            generation.fail(unavailable(message, code))
+            generation.fail(self._outage_error())
+
+    def lose_engine(self, first_unread_id: int) -> None:
+        """Fails every open request, because the engine has died or hung. None is replayed.
+
+        Any request that the engine had read may be what ended it, and would then end the next
+        engine or another replica too. Its error therefore tells clients not to send it again.
+        """
+        read = {
+            sequence.generation
+            for sequence_id, sequence in self._sequences.items()
+            if sequence_id - sequence.index < first_unread_id
+        }
+        for generation in read:
+            generation.fail(
+                engine_error("The engine failed while it had this request, and is being restarted.")
+            )
+        self.detach("The engine failed and is being restarted.", "restarting")
 
     def route(self, outputs: list[Output]) -> None:
         """Runs for every token that the server makes. A first or last one never waits."""
@@ -110,6 +133,15 @@ class EngineClient:
             self._forget(sequence_id)
         self._send(Abort(ids))
 
+    def _outage_error(self) -> ApiError:
+        """Its Retry-After is the time that is left if this load takes as long as the last one."""
+        seconds = 1.0
+        if self._outage[1] == "restarting":
+            remaining = self._outage_began + self._load_seconds - time.monotonic()
+            seconds = min(max(seconds, remaining), MAX_RETRY_SECONDS)
+        message, code = self._outage
+        return ApiError(503, message, code=code, headers={"Retry-After": str(math.ceil(seconds))})
+
     def _plan_round(self, now: float) -> None:
         seconds = min(len(self._unwoken) * ROUND_SECONDS_A_STREAM, MAX_ROUND_SECONDS)
         if now >= self._round_began + seconds:
@@ -128,7 +160,9 @@ class EngineClient:
 
     def _note_start(self, sequence: "_Sequence", start: Start, now: float) -> None:
         call = sequence.generation.call
-        sequence.generation.refund_cached(min(start.cached_tokens, sequence.waiting_tokens))
+        if (charge := sequence.generation.charge) is not None:
+            prompt_tokens = sequence.waiting_tokens  # only a prompt's first choice has any
+            charge.add_prompt(prompt_tokens, min(start.cached_tokens, prompt_tokens))
         self._queue.waiting_tokens.release(call, sequence.waiting_tokens)
         sequence.waiting_tokens = 0
         if call.first_token_seconds is None:
@@ -170,11 +204,7 @@ class _Generation:
         seconds: float,
     ) -> None:
         self.call = call
-        # The key's token rate pays at once for the most that can come, and gets back what was
-        # cached or never made. Whether the client stays to read it is of no account.
-        self._charged_tokens = sum(len(request.prompt) for request in requests)
-        most_output = sum(request.choices * request.max_tokens for request in requests)
-        self._reserved = call.rate_limiter.tokens.reserve(self._charged_tokens + most_output)
+        self.charge = call.rate_limiter.charge(requests)
         self.open_ids: dict[int, int] = {}  # the engine's id of each unfinished sequence, by index
         self._engine_client = engine_client
         self._unread: list[Output] = []
@@ -206,20 +236,15 @@ class _Generation:
 
     def close(self) -> None:
         self._deadline.cancel()
-        if self._reserved:
-            is_our_fault = self._failure is not None and self._failure.status >= 500
-            used = 0 if is_our_fault else self._charged_tokens
-            self.call.rate_limiter.tokens.settle(self._reserved, used)
-            self._reserved = 0
+        charge, self.charge = self.charge, None
+        if charge is not None:
+            if self._failure is not None and self._failure.status >= 500:
+                charge.cancel()
+            else:
+                charge.settle()
         if self.open_ids:
             self._engine_client.abort(list(self.open_ids.values()))
             self.wake()
-
-    def refund_cached(self, tokens: int) -> None:
-        if tokens > 0 and self._reserved:
-            self.call.rate_limiter.tokens.settle(tokens, 0)
-            self._reserved -= tokens
-            self._charged_tokens -= tokens
 
     def put(self, index: int, output: Output) -> None:
         """A reader that waits gets it after `wake`. Bare tokens join those before them."""
@@ -229,7 +254,8 @@ class _Generation:
             unread[-1].tokens.extend(output.tokens)
         else:
             unread.append(replace(output, sequence=index, tokens=output.tokens.copy()))
-        self._charged_tokens += len(output.tokens)
+        if self.charge is not None:
+            self.charge.add_output(len(output.tokens))
         self._unread_count += 1
         if self._unread_count > MAX_UNREAD_OUTPUTS and self._reader is None:
             self.fail(ApiError(408, "The client reads its reply too slowly.", code="slow_reader"))

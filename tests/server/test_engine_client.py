@@ -229,7 +229,7 @@ async def test_concurrent_or_abandoned_requests_pass_a_token_rate_by_one(limited
 async def test_a_request_that_the_engine_lost_costs_no_tokens(limited):
     engine_client, _ = attached()
     submit(engine_client, tokens=50, call=limited)
-    engine_client.detach("Gone.", "restarting")
+    engine_client.lose_engine(first_unread_id=1)
     assert tokens_left(limited) == 100
 
 
@@ -238,15 +238,44 @@ async def test_a_lost_engine_fails_open_requests_after_their_tokens_and_replays_
     engine_client, _ = attached()
     unfinished, finished = submit(engine_client), submit(engine_client)
     engine_client.route([Output(0, [1]), Output(1, [2], finish="stop")])
-    engine_client.detach("Gone.", "restarting")
+    engine_client.lose_engine(first_unread_id=2)
     with pytest.raises(ApiError, match="restarting"):
         submit(engine_client)
     sent = []
     engine_client.attach(Ready("cpu", "reference", 64, 64, 0), sent.append)
     assert len(await unfinished.read()) == len(await finished.read()) == 1
-    with pytest.raises(ApiError, match="restarting"):
+    with pytest.raises(ApiError, match="engine_error"):
         await unfinished.read()
     assert await finished.read() == sent == []
+
+
+@in_a_loop
+async def test_only_a_request_that_the_lost_engine_never_read_may_be_sent_again():
+    engine_client, _ = attached()
+    read, partly_read, unread = [submit(engine_client, *choices) for choices in ([2], [1, 1], [1])]
+    engine_client.route([Output(2, [1], finish="stop")])
+    await partly_read.read()
+    engine_client.lose_engine(first_unread_id=3)
+    outcomes = []
+    for generation in (read, partly_read, unread):
+        with pytest.raises(ApiError) as failure:
+            await generation.read()
+        outcomes.append((failure.value.status, failure.value.code, failure.value.headers))
+    lost = (500, "engine_error", {"x-should-retry": "false"})
+    assert outcomes == [lost, lost, (503, "restarting", {"Retry-After": "1"})]
+
+
+@pytest.mark.parametrize(("load_seconds", "expected"), [(0, 1), (45, 35), (600, 60)])
+def test_a_restart_is_expected_to_take_as_long_as_the_last_load(
+    monkeypatch, load_seconds, expected
+):
+    clock = types.SimpleNamespace(monotonic=mock.Mock(side_effect=[0, load_seconds, 1000, 1010]))
+    monkeypatch.setattr("appliance.server.engine_client.time", clock)
+    engine_client, _ = attached()
+    engine_client.lose_engine(first_unread_id=0)
+    with pytest.raises(ApiError) as refusal:
+        engine_client.ready()
+    assert refusal.value.headers == {"Retry-After": str(expected)}
 
 
 @in_a_loop
