@@ -8,7 +8,7 @@ NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 QUESTION := {"model": "SmolLM2-135M-Instruct", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
 
-.PHONY: run test frameworks agents function-calling lint format build wheel bench gpu-check simulate soak container clean
+.PHONY: run test frameworks agents function-calling lint format build wheel bench gpu-check simulate soak systemd container clean
 
 run: .venv/built-here var/keys
 	@$(BIN)/python -m compileall -q appliance
@@ -67,6 +67,10 @@ simulate: build
 soak: build
 	$(BIN)/python -m tests.soak $(ARGS)
 	$(BIN)/python -m tests.soak_store
+
+# As root, with systemd-container and debootstrap: see docs/deploy.md.
+systemd: build
+	$(BIN)/python -m pytest tests/systemd/check_unit.py $(ARGS)
 
 # As root, with buildah and debootstrap: see docs/deploy.md.
 container: build

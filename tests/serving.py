@@ -98,13 +98,13 @@ class Client:
             return self.get("/health", key=None, timeout=10).status
         return None
 
-    def samples(self):
-        families = text_string_to_metric_families(self.get("/metrics").text)
+    def samples(self, secret=KEY):
+        families = text_string_to_metric_families(self.get("/metrics", key=secret).text)
         return [sample for family in families for sample in family.samples]
 
-    def metric(self, name, **labels):
+    def metric(self, name, *, secret=KEY, **labels):
         """The sum of the samples with that name and those labels."""
-        named = [sample for sample in self.samples() if sample.name == name]
+        named = [sample for sample in self.samples(secret) if sample.name == name]
         assert named, f"no metric {name}"
         return sum(sample.value for sample in named if labels.items() <= sample.labels.items())
 
