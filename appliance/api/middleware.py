@@ -304,7 +304,8 @@ class Middleware:
 
 def _check_scope(call: HttpCall, path: str, is_api: bool) -> None:
     needed = "metrics" if path == "/metrics" else "generate" if is_api else None
-    if needed and needed not in call.policy.scopes:
+    scopes = call.policy.scopes
+    if needed and scopes is not None and needed not in scopes:
         message = f'This key lacks the scope "{needed}". The operator grants it in policy.scopes.'
         raise ApiError(403, message, code="insufficient_scope")
 

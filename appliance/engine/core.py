@@ -63,6 +63,11 @@ class EngineCore:
             self._tenants.tick(now)
             self._outputs.open(message, now)
 
+    def offload_cache(self) -> None:
+        """Starts moving every cached block that no request holds to the host tier."""
+        self._cache.offload_all()
+        self._offload.send()
+
     def step(self) -> Report:
         """Runs one step. It blocks only to wait for the device to finish one."""
         scheduler, processor = self._scheduler, self._outputs

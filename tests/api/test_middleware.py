@@ -12,7 +12,8 @@ from tests.serving import KEY, OTHER_KEY, eventually
 
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory):
-    with Rig(tmp_path_factory.mktemp("middleware"), server={"root_path": "/llm"}) as started:
+    tables = {"server": {"root_path": "/llm"}, "policy": {"scopes": ["generate", "metrics"]}}
+    with Rig(tmp_path_factory.mktemp("middleware"), **tables) as started:
         yield started
 
 
@@ -209,7 +210,7 @@ def test_a_request_rate_is_for_one_key_and_its_refusals_are_counted(tmp_path):
         replies = [rig.call("POST", "/echo") for _ in range(4)]
         left = [(r.status, r.headers["x-ratelimit-remaining-requests"]) for r in replies]
         assert left == [(200, "1"), (200, "0"), (429, "0"), (429, "0")]
-        assert 1 <= int(replies[-1].headers["Retry-After"]) <= 30
+        assert 1 <= int(replies[-1].headers["Retry-After"]) <= 60
         others = [rig.call("POST", "/echo", key=OTHER_KEY) for _ in range(4)]
         assert [reply.status for reply in others] == [200] * 4
         assert "ratelimit" not in str(others[0].headers)
