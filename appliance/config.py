@@ -129,7 +129,8 @@ class Policy(Table, frozen=True):
     requests_per_minute: PerMinute | None = None
     tokens_per_minute: PerMinute | None = None  # prompt tokens that were not cached, and output
     share: Share = 1
-    scopes: tuple[KeyScope, ...] = ("generate", "metrics")
+    # None opens the API, and /metrics without the series of other keys.
+    scopes: tuple[KeyScope, ...] | None = None
 
 
 class KeyPolicy(Table, frozen=True):
