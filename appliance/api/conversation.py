@@ -149,6 +149,7 @@ def expectation(
         one_call=mode == "named" or parallel is False,
         narrowed=0 < len(allowed) < len(tools),
         shape=None if must_call else shape,
+        is_chat=True,
     )
 
 

@@ -13,6 +13,7 @@ from appliance.text.formats.base import ReasoningFormat, ToolFormat
 from appliance.text.formats.json_calls import Hermes
 from appliance.text.formats.known import HERMES, MESSAGE_FORMATS, REASONING_FORMATS, TOOL_FORMATS
 from appliance.text.formats.messages import START, MessageFormat
+from appliance.text.formats.tagged import TaggedFormat
 from appliance.text.markers import Aliases
 from appliance.text.parser import ReplyParser
 from appliance.text.template import RenderError, Template
@@ -221,6 +222,8 @@ def _native_format(template: Template, source: str, aliases: Aliases, wanted: st
 
 
 def _reads_back(form: ToolFormat, text: str) -> bool:
+    if isinstance(form, TaggedFormat) and form.tags.before_key not in text:
+        return False  # its parser also takes JSON, as a slip
     parser = ReplyParser(Expectation(tools=(TOOL,)), form, None)
     pieces = parser.push(text) + parser.finish()
     call = [piece.text for piece in pieces if piece.kind in ("call", "arguments")]

@@ -13,7 +13,7 @@ from appliance.text.formats.messages import (
     THOUGHT,
     MessageFormat,
 )
-from appliance.text.reply_reader import ReplyReader
+from appliance.text.reply_reader import ParserInputs, ReplyReader
 from appliance.text.scanner import EndOfTextError, Reading, Sink
 from appliance.text.stops import Needles, StopFilter
 
@@ -25,9 +25,13 @@ class MessageParser(ReplyReader):
     """Stop strings count only in text. Messages of one kind are joined by a newline."""
 
     def __init__(
-        self, expected: Expectation, form: MessageFormat, stops: StopFilter | None = None
+        self,
+        expected: Expectation,
+        form: MessageFormat,
+        stops: StopFilter | None = None,
+        inputs: ParserInputs | None = None,
     ) -> None:
-        super().__init__(expected, stops)
+        super().__init__(expected, stops, inputs)
         self._format = form
         self._ends = (form.reasoning.closer, *form.end_markers)
         self._route = THOUGHT if expected.reasoning == "open" else ANSWER
@@ -88,9 +92,11 @@ class MessageParser(ReplyReader):
             length = known.end() if (known := HEADER.match(header)) else 0
             scanner.unread(header[length:] + found)
             header = header[:length]
-        route = self._format.route(header, self.tools)
+        route = self._format.route(header)
         is_stray = route == ANSWER and found == self._format.reasoning.closer
-        self._route = THOUGHT if is_stray or (route.kind == "call" and not self.tools) else route
+        # With no tools there can be no call, but a turn that ends on one is no finished answer.
+        self.in_call = route.kind == "call" and not self.tools
+        self._route = THOUGHT if is_stray or self.in_call else route
 
     def _read_calls(self) -> Reading[None]:
         """Any text after them is the user's. A message with no call in it is only a thought."""

@@ -1,6 +1,6 @@
 """Turns one sequence's tokens into the pieces of a reply: detokenize, stop, then parse."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from appliance.text.chat import Expectation, Piece
@@ -10,7 +10,7 @@ from appliance.text.formats.messages import MessageFormat
 from appliance.text.message_parser import MessageParser
 from appliance.text.model import TextModel
 from appliance.text.parser import ReplyParser
-from appliance.text.reply_reader import ReplyReader
+from appliance.text.reply_reader import ParserInputs, ReplyReader
 from appliance.text.stops import Needles, StopFilter
 
 Reason = Literal["stop", "length", "tool_calls"]
@@ -26,6 +26,11 @@ class OutputOptions:
     keep_stop: bool = False
     min_tokens: int = 0  # stop strings count only after this many
     show_reasoning: bool = True
+    inputs: ParserInputs = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        """This reads the tools' schemas, so the options must not be made on the event loop."""
+        object.__setattr__(self, "inputs", ParserInputs.of(self.expected))
 
 
 def reply_parser(
@@ -33,13 +38,15 @@ def reply_parser(
     tools: ToolFormat,
     reasoning: ReasoningFormat | None,
     stops: StopFilter | None = None,
+    inputs: ParserInputs | None = None,
 ) -> ReplyReader | None:
-    """None where all of the reply is text."""
+    """Returns None where all of the reply is text."""
     if isinstance(tools, MessageFormat) and expected.place != "plain":
-        return MessageParser(expected, tools, stops)
-    if expected.reasoning == "none" and not expected.tools:
+        return MessageParser(expected, tools, stops, inputs)
+    may_think = reasoning and expected.is_chat and not expected.shape
+    if expected.reasoning == "none" and not (may_think or expected.tools):
         return None
-    return ReplyParser(expected, tools, reasoning, stops)
+    return ReplyParser(expected, tools, reasoning, stops, inputs)
 
 
 class OutputStream:
@@ -49,7 +56,7 @@ class OutputStream:
         self._text = Detokenizer(model.tokenizer, decoding.hidden, starts_text=decoding.starts_text)
         stops = decoding.stops
         self._stops = StopFilter(stops, keep_stop=decoding.keep_stop) if stops else None
-        self._parser = reply_parser(decoding.expected, *model.formats, self._stops)
+        self._parser = reply_parser(decoding.expected, *model.formats, self._stops, decoding.inputs)
         self._said = 0  # characters, where there is no parser
         self.tokens = 0
         self.reasoning_tokens = 0
@@ -87,13 +94,19 @@ class OutputStream:
         pieces = parser.push(text, may_stop=may_stop)
         if counted and (was_reasoning or parser.in_reasoning or _begins_with_reasoning(pieces)):
             self.reasoning_tokens += 1
+        elif len(pieces) > 1 and any(piece.kind == "late_thought" for piece in pieces):
+            self.reasoning_tokens = self.tokens - 1
         self.stopped = parser.done
         return self._shown(pieces)
 
     def _shown(self, pieces: list[Piece]) -> list[Piece]:
         if self._decoding.show_reasoning:
             return pieces
-        return [piece for piece in pieces if piece.kind != "reasoning"]
+        return [
+            Piece(piece.kind, "") if piece.kind == "late_thought" else piece
+            for piece in pieces
+            if piece.kind != "reasoning"
+        ]
 
     def _plain(self, text: str) -> list[Piece]:
         self._said += len(text)

@@ -1,23 +1,27 @@
 """Splits a reply into reasoning, text and tool calls while it arrives."""
 
 from contextlib import suppress
+from typing import Literal
 
-from appliance.text.chat import Expectation, Piece, Tool
+from appliance.text.chat import Expectation, Piece
 from appliance.text.formats.base import (
     BrokenCallError,
     NotACallError,
     ReasoningFormat,
     ToolFormat,
+    skip,
 )
-from appliance.text.reply_reader import ReplyReader
-from appliance.text.scanner import EndOfTextError, Reading, Scanner
+from appliance.text.prose import Prose
+from appliance.text.rehearsal import Rehearsal
+from appliance.text.reply_reader import ParserInputs, ReplyReader
+from appliance.text.scanner import SPACE, EndOfTextError, Reading
 from appliance.text.stops import StopFilter, on_a_new_line
 from appliance.text.thought import ThoughtSplitter
 
 
 class ReplyParser(ReplyReader):
-    """The text passes three stages: the reasoning is split off, stop strings end what is left, and
-    that is read as text and calls."""
+    """The text passes three stages. The leading thought is split off, stop strings end what is
+    left, and that is read as text, calls, and any thoughts that the model strays into."""
 
     def __init__(
         self,
@@ -25,30 +29,45 @@ class ReplyParser(ReplyReader):
         tools: ToolFormat,
         reasoning: ReasoningFormat | None,
         stops: StopFilter | None = None,
+        inputs: ParserInputs | None = None,
     ) -> None:
-        super().__init__(expected, stops)
+        super().__init__(expected, stops, inputs)
         self._format = tools
         self._is_finished = False
         self._offset = 0  # the characters before the answer
-        self._answer_tags = None
         self._openers = (*tools.openers, *tools.other_openers) if expected.tools else ()
-        self._splitter = None
+        self._rehearsal = Rehearsal(tools, self.tools)
+        self._prose = Prose()  # the text since the last call
+        self._mention_end = -1  # where the last opener ended that was only mentioned
+        self._mentions_thought = False  # an opener was mentioned, so the next closer is too
+        self._is_closer_missing = False  # the rest of the reply is known to close no thought
+        self._has_thought = self._in_stray_thought = False
+        self._splitter: ThoughtSplitter | None = None
+        self._answer_tags: tuple[str, str] | None = None
+        self._strays: ReasoningFormat | None = None  # the markers to look for in the answer
         if reasoning and expected.reasoning != "none":
             # No grammar has checked what a thought holds, so under one that is never a call.
             openers = () if self.enforced else self._openers
-            is_open = expected.reasoning == "open"
-            self._splitter = ThoughtSplitter(reasoning, openers, self._sees_call, is_open=is_open)
+            self._splitter = ThoughtSplitter(
+                reasoning,
+                openers,
+                self._rehearsal.begins_call,
+                is_open=expected.reasoning == "open",
+            )
             self._stops_at_closer = stops is not None and stops.has(reasoning.closer)
-            self._answer_tags = None if expected.shape else reasoning.answer_tags
+        if reasoning and (self._splitter or expected.is_chat) and not expected.shape:
+            self._answer_tags = reasoning.answer_tags
+            self._strays = reasoning if reasoning.is_markup else None
 
     @property
     def in_reasoning(self) -> bool:
-        return self._splitter is not None and self._splitter.in_thought
+        return self._in_stray_thought if self._splitter is None else self._splitter.in_thought
 
     def push(self, text: str, *, may_stop: bool = True) -> list[Piece]:
         if (splitter := self._splitter) is not None:
             thought, text = splitter.push(text)
             if thought:
+                self._has_thought = True
                 self._pieces.append(Piece("reasoning", thought))
             if splitter.is_closed and self._stops_at_closer:
                 text, self.done = "", True
@@ -72,7 +91,15 @@ class ReplyParser(ReplyReader):
     def _say(self, text: str) -> None:
         """`text` is the last that the scanner has consumed."""
         if text and not self._expected.must_call:  # there, it can only begin an opener
+            self._prose.add(text)
             self._pieces.append(Piece("text", text, self._offset + self._scanner.consumed))
+
+    def _think(self, kind: Literal["reasoning", "late_thought"], thought: str) -> None:
+        """Adds a further thought to the reasoning."""
+        thought = thought.strip("\n")
+        if thought:
+            self._pieces.append(Piece(kind, "\n" + thought if self._has_thought else thought))
+            self._has_thought = True
 
     def _read(self) -> Reading[None]:
         try:
@@ -92,30 +119,34 @@ class ReplyParser(ReplyReader):
         return shape is not None and shape.schema is not None and held.lstrip().startswith("<")
 
     def _read_answer(self) -> Reading[None]:
-        form, closers = self._format, []
-        if self._answer_tags and (yield from self._scanner.take_after_space(self._answer_tags[0])):
-            closers = [self._answer_tags[1]]
-            yield from self._scanner.take("\n")
+        scanner, strays = self._scanner, self._strays
+        closers = yield from self._read_start()
+        # Inside a constrained answer an opener is just the contents of a string.
+        openers = () if self._expected.shape and not self.calls else self._openers
+        thought_markers = (strays.opener, strays.closer) if strays else ()
+        while True:
+            markers = on_a_new_line(*openers, *closers, *thought_markers)
+            found = yield from scanner.until(markers, self._say)
+            if found.endswith(closers):
+                yield from self._say_unless_last(found)
+            elif strays and found.endswith(thought_markers):
+                if (yield from self._read_stray_marker(found, strays)):
+                    closers = (yield from self._read_start()) or closers
+            else:
+                yield from self._read_at_opener(found)
+
+    def _read_start(self) -> Reading[tuple[str, ...]]:
+        """Reads what only the start of an answer may hold. Returns the tag that will close it."""
+        scanner, form, closers = self._scanner, self._format, tuple[str, ...]()
+        if self._answer_tags and (yield from scanner.take_after_space(self._answer_tags[0])):
+            closers = self._answer_tags[1:]
+            yield from scanner.take("\n")
         if self._openers:
-            if (yield from self._scanner.take_after_space(form.opener)):
+            if (yield from scanner.take_after_space(form.opener)):
                 yield from self._read_calls(form.opener)
             elif form.bare or (form.bare_by_slip and not self.enforced):
                 yield from self._read_calls("")
-        # Inside a constrained answer an opener is just the contents of a string.
-        openers = () if self._expected.shape and not self.calls else self._openers
-        markers = on_a_new_line(*openers, *closers)
-        while True:
-            found = yield from self._scanner.until(markers, self._say)
-            if found.lstrip() in closers:
-                yield from self._say_unless_last(found)
-                continue
-            if found.endswith(form.openers):
-                yield from self._read_calls(found)
-                continue
-            self._scanner.unread(found)
-            if not (yield from self._read_calls("")):
-                yield from self._scanner.take(found)
-                self._say(found)
+        return closers
 
     def _say_unless_last(self, closer: str) -> Reading[None]:
         self._scanner.anchor()
@@ -126,62 +157,109 @@ class ReplyParser(ReplyReader):
             self._scanner.rewind()
             self._say(closer)
 
+    def _read_stray_marker(self, found: str, markers: ReasoningFormat) -> Reading[bool]:
+        """Reads on from a thought's marker. Returns whether the answer starts anew after it."""
+        scanner, is_opener = self._scanner, found.endswith(markers.opener)
+        if self._prose.may_mention(found) or (self._mentions_thought and not is_opener):
+            self._mentions_thought = is_opener
+            self._say(found)
+            return False
+        if is_opener and not (yield from self._read_stray_thought(found, markers)):
+            return False
+        space: list[str] = []
+        with suppress(EndOfTextError):
+            yield from scanner.run(SPACE, space.append)
+        if self._prose.is_blank():
+            return True
+        if (yield from scanner.at_end()):
+            return False
+        self._say("".join(space) or "\n" * found.count("\n"))
+        if is_opener or self.calls:
+            return False
+        self._think("late_thought", self._prose.text)  # this closes a thought that had no opener
+        self._prose = Prose()
+        return True
+
+    def _read_stray_thought(self, opener: str, markers: ReasoningFormat) -> Reading[bool]:
+        """Holds text back until a closer shows that it is a thought. Returns whether one did."""
+        scanner, held = self._scanner, list[str]()
+        if self._is_closer_missing:
+            self._say(opener)
+            return False
+        self._in_stray_thought = True
+        try:
+            yield from scanner.until(on_a_new_line(markers.closer), held.append)
+        except EndOfTextError:
+            held.append(scanner.rest())
+            if not scanner.is_cut:
+                text, self._is_closer_missing = "".join(held), True
+                scanner.unread(text)
+                if not text.startswith("\n"):
+                    self._say(opener)
+                elif self._prose.is_blank():
+                    yield from scanner.take("\n")
+                return False
+        finally:
+            self._in_stray_thought = False
+        self._think("reasoning", "".join(held).replace(markers.opener, ""))
+        return True
+
+    def _read_at_opener(self, found: str) -> Reading[None]:
+        """Reads the calls that the opener `found` begins, or else passes it on as text."""
+        scanner, opened = self._scanner, found.endswith(self._format.openers)
+        scanner.unread(found)
+        if (yield from self._is_mention(found, opened=opened)):
+            yield from scanner.take(found)
+            self._say(found)
+            self._mention_end = scanner.consumed
+        elif opened:
+            yield from scanner.take(found)
+            yield from self._read_calls(found)
+        elif not (yield from self._read_calls("")):
+            yield from scanner.take(found)
+            self._say(found)
+
+    def _is_mention(self, found: str, *, opened: bool) -> Reading[bool]:
+        """An opener where calls usually stand is trusted, so that the arguments can stream."""
+        if self.enforced:
+            return False
+        prose = self._prose
+        quoted = prose.may_mention(found) or self._scanner.consumed == self._mention_end
+        if not quoted and (opened or prose.is_blank()):
+            return False
+        in_code = prose.is_code(found)
+        return (
+            yield from self._rehearsal.is_mention(self._scanner, quoted=quoted, in_code=in_code)
+        )
+
     def _read_calls(self, opener: str) -> Reading[bool]:
         """Reads what follows an opener, or "" for none. If that is no call, the opener was text."""
-        before, no_calls = self.calls, self._format.no_calls
+        scanner, form, before = self._scanner, self._format, self.calls
         self.in_call = bool(opener) or self._expected.must_call
-        if opener and no_calls and (yield from self._scanner.take_after_space(no_calls)):
+        if opener and form.no_calls and (yield from scanner.take_after_space(form.no_calls)):
             self.in_call = False
             return True
-        self._scanner.anchor()
+        scanner.anchor()
         try:
+            if opener:
+                # Models close their last call with an opener, and they write an opener twice.
+                if before and (yield from scanner.at_end_of_turn()):
+                    self.in_call = False
+                    scanner.release()
+                    return True
+                yield from skip(scanner, form.openers)
             with suppress(NotACallError):
-                yield from self._format.read(self._scanner, self, opened=bool(opener))
+                yield from form.read(scanner, self, opened=bool(opener))
+            self.in_call = False
+            scanner.rewind()
+            if self.calls > before:
+                yield from scanner.skip_all(*form.closers)
         except EndOfTextError:
             if self.calls > before:  # what is left is markup
-                self._scanner.rest()
+                scanner.rest()
             raise
-        self.in_call = False
-        self._scanner.rewind()
         if self.calls == before:
             self._say(opener)
             return False
-        yield from self._scanner.skip_space()
+        self._prose = Prose()
         return True
-
-    def _sees_call(self, scanner: Scanner, opener: str) -> Reading[bool]:
-        """Whether a call begins at the opener that comes next. It consumes nothing."""
-        opened = opener.endswith(self._format.openers)
-        scanner.anchor()
-        yield from scanner.take(opener if opened else "")
-        found = False
-        try:
-            yield from self._format.read(scanner, _Lookout(self.tools), opened=opened)
-        except _CallBeginsError:
-            found = True
-        except (NotACallError, BrokenCallError):
-            pass
-        scanner.rewind()
-        return found
-
-
-class _CallBeginsError(Exception):
-    pass
-
-
-class _Lookout:
-    """The `Calls` that wants to know only whether one begins."""
-
-    in_call = enforced = False
-
-    def __init__(self, tools: dict[str, Tool]) -> None:
-        self.tools = tools
-
-    def begin_call(self, name: str) -> None:
-        raise _CallBeginsError
-
-    def add_arguments(self, text: str) -> None:
-        raise _CallBeginsError
-
-    def end_call(self) -> None:
-        raise _CallBeginsError

@@ -1,24 +1,38 @@
 """What both parsers of a reply share: the scanner, the pieces read so far, and the calls."""
 
 import json
+from typing import NamedTuple
 
 from appliance.text.chat import Expectation, Piece
 from appliance.text.formats.base import BrokenCallError
 from appliance.text.grammar import needs_grammar
 from appliance.text.scanner import EndOfTextError, Reading, Scanner
+from appliance.text.signatures import Signatures
 from appliance.text.stops import StopFilter
 
 
+class ParserInputs(NamedTuple):
+    """All that takes longer with more or larger tools. A request's choices share one of these."""
+
+    tools: Signatures
+    enforced: bool
+
+    @classmethod
+    def of(cls, expected: Expectation) -> "ParserInputs":
+        return cls(Signatures(expected.tools), needs_grammar(expected))
+
+
 class ReplyReader:
-    def __init__(self, expected: Expectation, stops: StopFilter | None) -> None:
+    def __init__(
+        self, expected: Expectation, stops: StopFilter | None, inputs: ParserInputs | None
+    ) -> None:
         self._expected = expected
         self._stops = stops
         self._scanner = Scanner()
         self._pieces: list[Piece] = []
         self._arguments: list[str] = []  # of the open call
         self._reading = self._read()
-        self.tools = {tool.name: tool for tool in expected.tools}
-        self.enforced = needs_grammar(expected)
+        self.tools, self.enforced = inputs or ParserInputs.of(expected)
         self.calls = 0
         self.in_call = False  # after `finish`: a call was cut short or is broken
         self.done = False  # no more text is wanted
@@ -45,7 +59,7 @@ class ReplyReader:
         self.in_call = True
         self.calls += 1
         self._arguments = []
-        self._pieces.append(Piece("call", name))
+        self._pieces.append(Piece("call", self.tools.full_name(name)))
 
     def add_arguments(self, text: str) -> None:
         self._arguments.append(text)

@@ -69,6 +69,25 @@ class Scanner:
             self._dropped = self.consumed - len(text)
             self._text, self._at = text + self._text[self._at :], 0
 
+    def look_ahead(self, read: Callable[["Scanner"], Reading[T]]) -> Reading[T]:
+        """Returns what `read` makes of the text that comes next, and consumes none of that."""
+        other, seen = Scanner(), list[str]()
+        reading = read(other)
+        try:
+            while True:
+                seen.append(self.rest())
+                other.feed(seen[-1])
+                if self._ended:
+                    other.end(cut=self.is_cut)
+                try:
+                    next(reading)
+                except StopIteration as stop:
+                    result: T = stop.value
+                    return result
+                yield
+        finally:
+            self.unread("".join(seen))
+
     def rest(self) -> str:
         """Consumes what has come so far."""
         text, self._at = self._text[self._at :], len(self._text)
@@ -78,6 +97,11 @@ class Scanner:
         while self._at == len(self._text) and not self._ended:
             yield
         return self._at == len(self._text)
+
+    def at_end_of_turn(self) -> Reading[bool]:
+        """Consumes space, and tells whether the model has chosen to end its reply after that."""
+        yield from self.skip_space_if_any()
+        return (yield from self.at_end()) and not self.is_cut
 
     def peek(self) -> Reading[str]:
         while self._at == len(self._text):
@@ -103,6 +127,12 @@ class Scanner:
             if (yield from self.take(literal)):
                 return True
         return False
+
+    def skip_all(self, *literals: str) -> Reading[None]:
+        """Consumes any run of these literals and of space."""
+        yield from self.skip_space()
+        while (yield from self.take_any(literals)):
+            yield from self.skip_space()
 
     def sees(self, *literals: str) -> Reading[bool]:
         """Whether one of `literals` comes next."""

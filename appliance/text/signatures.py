@@ -62,6 +62,14 @@ class Signatures:
         """An unknown tool has no declared parameters, and takes values of any type."""
         return self._by_name.get(self.full_name(called)) or Signature()
 
+    def text_parameter(self, called: str) -> str:
+        """Returns the key that arguments in plain text belong under, or "" if that is not clear."""
+        if called not in self:
+            return "input"
+        declared = self.get(called).declared
+        is_clear = len(declared) == 1 and {"string"} in declared.values()
+        return next(iter(declared)) if is_clear else ""
+
 
 def signature_of(parameters: Schema) -> Signature:
     """The result errs towards more types, and it gives all of them where the schema is no help."""

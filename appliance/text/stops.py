@@ -1,7 +1,10 @@
 """Finds strings in text that arrives in pieces."""
 
+import functools
 import re
 from collections.abc import Iterable
+
+FIRST_WINDOW_CHARACTERS = 256
 
 
 class Needles:
@@ -24,13 +27,18 @@ class Needles:
         first = self._first.search(text, start)
         if first is None:
             return len(text), None
-        best, end = None, len(text) + 1
-        for needle in self._texts:
-            at = text.find(needle, max(first.start(), ends_after - len(needle) + 1), end - 1)
-            if at >= 0:
-                best, end = needle, at + len(needle)
-        if best is not None:
-            return end - len(best), best
+        window = FIRST_WINDOW_CHARACTERS
+        while True:  # the window grows, so that a near needle costs no search of a long text
+            best, end = None, first.start() + window
+            for needle in self._texts:
+                at = text.find(needle, max(first.start(), ends_after - len(needle) + 1), end - 1)
+                if at >= 0:
+                    best, end = needle, at + len(needle)
+            if best is not None:
+                return end - len(best), best
+            if end > len(text):
+                break
+            window *= 4
         return self.tail(text, first.start()), None
 
     def tail(self, text: str, start: int = 0) -> int:
@@ -43,6 +51,7 @@ class Needles:
         return len(text)
 
 
+@functools.cache
 def on_a_new_line(*markers: str) -> Needles:
     """Templates set markers off with newlines, which are no part of the text before them."""
     return Needles(lines + marker for marker in markers for lines in ("", "\n", "\n\n"))

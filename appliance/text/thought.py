@@ -18,7 +18,7 @@ class ThoughtSplitter:
         self,
         markers: ReasoningFormat,
         openers: tuple[str, ...],
-        begins_call: Callable[[Scanner, str], Reading[bool]],
+        begins_call: Callable[[Scanner], Reading[bool]],
         *,
         is_open: bool,
     ) -> None:
@@ -61,13 +61,15 @@ class ThoughtSplitter:
 
     def _read_thought(self) -> Reading[None]:
         scanner, closer = self._scanner, self._markers.closer
+        while (yield from scanner.take_after_space(self._markers.opener)):
+            pass  # a model may open the thought that its prompt has opened already
         yield from scanner.take("\n")
         ends = on_a_new_line(closer, *self._openers)
         while not (found := (yield from scanner.until(ends, self._thought.append))).endswith(
             closer
         ):
             scanner.unread(found)
-            if (yield from self._begins_call(scanner, found)):
+            if (yield from self._begins_call(scanner)):
                 yield from scanner.until(on_a_new_line(closer), self._held.append)
                 if (yield from self._is_all_there_is()):
                     return
@@ -85,8 +87,7 @@ class ThoughtSplitter:
         if held.rstrip()[-1] not in ">}]":
             return False
         scanner.anchor()
-        yield from scanner.skip_space_if_any()
-        if (yield from scanner.at_end()) and not scanner.is_cut:
+        if (yield from scanner.at_end_of_turn()):
             scanner.release()
             scanner.unread(held)
             return True

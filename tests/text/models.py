@@ -177,6 +177,8 @@ def fold(pieces):
             reply["calls"].append([piece.text, ""])
         elif piece.kind == "arguments":
             reply["calls"][-1][1] += piece.text
+        elif piece.kind == "late_thought":
+            reply |= {"reasoning": reply["reasoning"] + piece.text, "text": ""}
         elif piece.kind != "call_end":
             reply[piece.kind] += piece.text
     return reply

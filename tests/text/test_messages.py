@@ -18,6 +18,7 @@ PREAMBLE = "<|channel|>commentary<|message|>"
 TO_SAVE = "<|channel|>commentary to=functions.save <|constrain|>json<|message|>"
 SELF, USER = " to=self<|message|>", " to=user<|message|>"
 N3, SAVED = '{"n": 3}', [("save", {"n": 3})]
+RUN = ("python", {"input": "print(1)"})
 
 
 def invoke(name="save", **values):
@@ -72,7 +73,16 @@ def heard(template, text, **options):
             ("", "", [("save", {"text": "<|end|><|start|>"})]),
         ),
         (f"<|channel|>final <|constrain|>json<|message|>{N3}", ("", N3, [])),
-        ("<|channel|>analysis to=python code<|message|>print(1)", ("print(1)", "", [])),
+        ("<|channel|>analysis to=python code<|message|>print(1)", ("", "", [RUN])),
+        ("<|channel|>analysis to=python<|message|>print(1)<|call|>", ("", "", [RUN])),
+        (
+            f"<|channel|>commentary to=repo.tree json<|message|>{N3}",
+            ("", "", [("repo.tree", {"n": 3})]),
+        ),
+        (
+            f"<|channel|>analysis to=browser.open<|message|>{N3}",
+            ("", "", [("browser.open", {"n": 3})]),
+        ),
         (f"<|channel|>commentary?{NEXT}{FINAL}Yes.", ("?", "Yes.", [])),
         (f"{ANALYSIS}Hm.{FINAL}Yes.", ("Hm.", "Yes.", [])),
         (f"{ANALYSIS}Hm.<|end|>assistant{FINAL}Yes.<|end|>", ("Hm.", "Yes.", [])),
@@ -111,8 +121,16 @@ def test_muse(text, expected):
     assert heard("muse", text) == expected
 
 
-def test_with_no_tools_nothing_is_a_call():
-    assert heard("harmony", TO_SAVE + N3, tools=()) == (N3, "", [])
+def test_with_no_tools_a_call_is_reasoning_and_a_turn_that_ends_on_it_is_not_finished():
+    pieces, is_whole = read("harmony", [TO_SAVE + N3], tools=())
+    assert (fold(pieces), is_whole) == ({"reasoning": N3, "text": "", "calls": []}, False)
+    assert heard("harmony", f"{TO_SAVE}{N3}{NEXT}{FINAL}Yes.", tools=()) == (N3, "Yes.", [])
+
+
+def test_a_plain_body_is_the_value_of_a_tools_only_string_parameter():
+    tools = (Tool("save", None, {"properties": {"patch": {"type": "string"}}}),)
+    assert heard("harmony", TO_SAVE + '+ "a"\n', tools=tools)[2] == [("save", {"patch": '+ "a"\n'})]
+    assert heard("harmony", TO_SAVE + "+ a", tools=tools, cut=True) is None
 
 
 def test_a_stop_string_counts_only_in_the_answer():

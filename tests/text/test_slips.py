@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from appliance.text.chat import Expectation, Tool
 from appliance.text.parser import ReplyParser
@@ -14,11 +15,12 @@ FIELDS = {"path": TEXT, "text": TEXT, "n": {"type": "integer"}, "opt": {"type": 
 TOOLS = (Tool("save", None, {"properties": FIELDS | {"tags": {"type": "array"}}}),)
 
 
-def heard(template, text, reasoning="none", *, cut=False):
+def heard(template, text, reasoning="none", *, cut=False, tools=TOOLS):
     """The reply, which has to be the same whole and a character at a time, and if it is whole."""
     results = []
     for cuts in ([text], text):
-        parser = ReplyParser(Expectation(reasoning, TOOLS), *sample(template).text.formats)
+        expected = Expectation(reasoning, tools, is_chat=True)
+        parser = ReplyParser(expected, *sample(template).text.formats)
         pieces = [piece for part in cuts for piece in parser.push(part)] + parser.finish(cut=cut)
         results.append((fold(pieces), not parser.in_call))
     assert results[0] == results[1]
@@ -45,6 +47,15 @@ def gemma(arguments):
     return f"<|tool_call>call:save{arguments}<tool_call|>"
 
 
+def glm(body):
+    """Square brackets stand for the tags around a key, and round ones for those around a value."""
+    tags = {"[": "<arg_key>", "]": "</arg_key>", "(": "<arg_value>", ")": "</arg_value>"}
+    return f"<tool_call>{body.translate(str.maketrans(tags))}</tool_call>"
+
+
+GLM_SLIPS = """save[path]](a)[n](1) save[[path](a)[n](1) save[path]((a)[n](1) save[path](a))[n](1))
+save[path]a)[n]1) save[path(a)[n(1) save[path)(a)[n](1) save[path](a][n](1] save[path](a)n](1)
+savepath](a)[n](1) save<tool_call>path](a)[n](1) save)[path](a)[n](1) save[path](a[n](1"""
 FILES = [
     "<job>\n  <parameter>7</parameter>\n</job>",
     "<function>\n<parameter>7</parameter>\n</function>",
@@ -94,7 +105,7 @@ READ = [
     (
         "hermes",
         hermes('{"text": "a\nb\t\\d \\\' \\u00e9 \\users"}'),
-        [{"text": "a\nb\t\\d ' é \\users"}],
+        [{"text": "a\nb\t\\d \\' é \\users"}],
     ),
     (
         "hermes",
@@ -120,6 +131,49 @@ READ = [
     ),
     ("gemma4", gemma('{text:<|"|>"a", \\n<|"|>}'), [{"text": '"a", \\n'}]),
     ("gemma4", gemma("{n:1}").removeprefix("<|tool_call>"), [{"n": 1}]),
+    *(("gemma4", gemma("{n:1}").replace("call:", slip), [{"n": 1}]) for slip in (":", "", "- ")),
+    ("gemma4", gemma('(path:<|"|>a (b)<|"|>,n:1)'), [{"path": "a (b)", "n": 1}]),
+    ("gemma4", gemma('(path="a", opt={b:[1]}, n=1)'), [{"path": "a", "opt": {"b": [1]}, "n": 1}]),
+    ("gemma4", gemma("({n:1})") + gemma("()") + gemma(""), [{"n": 1}, {}, {}]),
+    ("gemma4", "call:save(n=1)", [{"n": 1}]),
+    ("gemma4", gemma("{n:1}}}<tool_call|>"), [{"n": 1}]),
+    ("gemma4", f"<|tool_call>{REVERSED}<tool_call|>", [{"n": 1}]),
+    (
+        "hermes",
+        hermes(r"""{"text": "s/\'/x/", 'path': 'it\'s'}"""),
+        [{"text": "s/\\'/x/", "path": "it's"}],
+    ),
+    *(("glm", glm(slip), [{"path": "a", "n": 1}]) for slip in GLM_SLIPS.split()),
+    *(("glm", glm(slip), [{}]) for slip in ("save)", "save]", "save\n)\n")),
+    ("glm", glm("save\npath]\n(a)\nn]\n(1)\n"), [{"path": "a", "n": 1}]),
+    (
+        "glm",
+        glm("save[path]()[text](a ] b ) c)"),
+        [{"path": "", "text": "a </arg_key> b </arg_value> c"}],
+    ),
+    ("glm", glm("save[n](1)").removesuffix("</tool_call>"), [{"n": 1}]),
+    ("glm", glm('save{"n": 1}'), [{"n": 1}]),
+    *((template, hermes('{"n": 1}'), [{"n": 1}]) for template in ("glm", "qwen_xml")),
+    ("qwen_xml", xml('{"n": 1}\n'), [{"n": 1}]),
+    (
+        "qwen_xml",
+        xml(closed("path", "a"), "</parameter>\n", closed("n", 1)),
+        [{"path": "a", "n": 1}],
+    ),
+    ("qwen_xml", xml(closed("n", 1), "</function>\n"), [{"n": 1}]),
+    ("qwen_xml", xml(closed("n", 1)).replace("=save>", '="save">'), [{"n": 1}]),
+    ("qwen_xml", xml(closed("n", 1)).replace("=save>", "=save"), [{"n": 1}]),
+    *(
+        (template, before + call + after, [{"n": 1}])
+        for template, call in [
+            ("hermes", hermes('{"n": 1}')),
+            ("qwen_xml", xml(closed("n", 1))),
+            ("glm", glm("save[n](1)")),
+        ]
+        for before, after in [("<tool_call>\n", ""), ("", "\n</tool_call>"), ("", "\n<tool_call>")]
+    ),
+    ("mistral", f"[TOOL_CALLS]{LISTED}]", [{"n": 1}]),
+    ("mistral_args", '[TOOL_CALLS]save[ARGS]{"n": 1}}', [{"n": 1}]),
 ]
 BROKEN = [
     ("qwen_xml", xml(closed("n", 1), closed("n", 2))),
@@ -186,6 +240,122 @@ def test_a_value_that_the_token_limit_cuts_at_a_tag_is_not_whole():
 )
 def test_text_that_only_looks_like_a_call_with_no_opener_stays_text(template, text):
     assert heard(template, text) == ({"reasoning": "", "text": text, "calls": []}, True)
+
+
+CALLS = {
+    "hermes": hermes('{"n": 1}'),
+    "qwen_xml": xml(closed("n", 1)),
+    "glm": glm("save[n](1)"),
+    "gemma4": gemma("{n:1}"),
+    "mistral_args": '[TOOL_CALLS]save[ARGS]{"n": 1}',
+    "granite": f"<|tool_call|>{LISTED}",
+}
+QUOTINGS = [
+    "Like this:\n```xml\n{}\n```",
+    "~~~\n{}\n~~~\nThat is the form.",
+    "````md\n```\n{0}\n{0}\n```\n````",
+    "Write `{}` there.",
+    "The log has {} in it.",
+    'It says "{}".',
+]
+
+
+@pytest.mark.parametrize("quoting", QUOTINGS)
+@pytest.mark.parametrize("template", CALLS)
+def test_a_quoted_call_is_text_and_a_real_one_may_follow(template, quoting):
+    text = quoting.format(CALLS[template])
+    assert heard(template, text) == ({"reasoning": "", "text": text, "calls": []}, True)
+    reply, is_whole = heard(template, f"{text}\n{CALLS[template]}")
+    assert (reply["text"], reply["calls"], is_whole) == (text, [["save", '{"n": 1}']], True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Your log shows `<function=save>` as text.",
+        "<function=save> is the tag.",
+        "It ends in <function=save>",
+        "Begin with <tool_call><function=save> and go on.",
+        "Write <function=save><parameter=path> first.",
+        "Use `<tool_call>`, `<function=save>` and `</function>`.",
+        f"The form is:\n{CALLS['qwen_xml'].removeprefix('<tool_call>')}\nTry it.",
+        "It ends in <tool_call>",
+    ],
+)
+def test_a_mention_of_a_tag_is_text(text):
+    assert heard("qwen_xml", text) == ({"reasoning": "", "text": text, "calls": []}, True)
+
+
+@pytest.mark.parametrize("before", ["I will call ", "See:\n```\nnever closed", "A ` tick "])
+@pytest.mark.parametrize("template", CALLS)
+def test_calls_that_end_the_turn_are_real_wherever_they_stand(template, before):
+    reply, is_whole = heard(template, before + CALLS[template] * 2)
+    assert (reply["text"], reply["calls"], is_whole) == (before, [["save", '{"n": 1}']] * 2, True)
+
+
+def test_an_example_that_the_token_limit_cuts_is_no_call():
+    text = "```\n" + CALLS["qwen_xml"]
+    assert heard("qwen_xml", text, cut=True)[0] == {"reasoning": "", "text": text, "calls": []}
+
+
+def test_a_call_with_no_opener_may_follow_text():
+    reply, _ = heard("qwen_xml", "Saving." + CALLS["qwen_xml"].removeprefix("<tool_call>"))
+    assert (reply["text"], reply["calls"]) == ("Saving.", [["save", '{"n": 1}']])
+
+
+@pytest.mark.parametrize("called", ["notes.save", "save", "functions.save", "functions.notes.save"])
+def test_a_tool_is_found_without_its_namespace_and_keeps_its_types(called):
+    text, notes = xml(closed("path", 2031)), replace(TOOLS[0], name="notes.save")
+    reply, _ = heard("qwen_xml", text.replace("save", called), tools=(notes,))
+    assert reply["calls"] == [["notes.save", '{"path": "2031"}']]
+    reply, _ = heard("qwen_xml", text, tools=(notes, replace(notes, name="files.save")))
+    assert reply["calls"][0][0] == "save"
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "text", "thought", "said"),
+    [
+        ("open", "Easy.\n</think>\n\n</think>\n\nBlue.", "Easy.", "Blue."),
+        ("open", "<think>\nEasy.\n</think>\n\nBlue.", "Easy.", "Blue."),
+        ("optional", "<think><think>Easy.</think></think>Blue.", "Easy.", "Blue."),
+        ("open", "A.\n</think>\n\n<think>\nB.\n</think>\n\nBlue.", "A.\nB.", "Blue."),
+        ("open", "A.</think>Red.\n<think>\nB.\n</think>\n\nBlue.", "A.\nB.", "Red.\n\nBlue."),
+        ("open", "A.\n</think>\n\nB.\n</think>\n\nBlue.", "A.\nB.", "Blue."),
+        ("open", "Easy.\n</think>\n\nBlue.\n</think>\n", "Easy.", "Blue."),
+        ("optional", "Easy.\n</think>\n\nBlue.", "Easy.", "Blue."),
+        ("none", "<think>\nEasy.\n</think>\n\nBlue.", "Easy.", "Blue."),
+        ("none", "<think>\n\n</think>\n\nBlue.", "", "Blue."),
+        ("none", "</think>Blue.", "", "Blue."),
+        ("none", "<think>\nBlue.", "", "Blue."),
+    ],
+)
+@pytest.mark.parametrize("tools", [TOOLS, ()])
+def test_a_thoughts_markers_stay_out_of_the_content(reasoning, text, thought, said, tools):
+    reply, _ = heard("hermes", text, reasoning, tools=tools)
+    assert (reply["reasoning"], reply["text"]) == (thought, said)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "It ends with `</think>` always.",
+        "Put it in <think>tags</think> like that.",
+        "Thus:\n```\n<think>\nA.\n</think>\nB.\n```",
+        "text.split('</think>')[-1]",
+        '{"raw": "A.</think>B."}',
+        "<think> is a tag.",
+    ],
+)
+def test_a_mention_of_a_thoughts_marker_is_text(text):
+    assert heard("hermes", text)[0] == {"reasoning": "", "text": text, "calls": []}
+
+
+def test_a_stray_thought_leaves_calls_and_their_arguments_alone():
+    call = hermes('{"text": "a.\\n</think>b"}')
+    for before, thought in [("<think>\nHm.\n</think>\n\n", "Hm."), ("Hm.</think>", "Hm.")]:
+        reply, _ = heard("hermes", before + call)
+        assert tuple(reply.values()) == (thought, "", [["save", '{"text": "a.\\n</think>b"}']])
+    assert heard("hermes", "<think>\nHm, so", cut=True)[0]["reasoning"] == "Hm, so"
 
 
 ONE, TWO = hermes('{"n": 1}'), hermes('{"n": 2}')

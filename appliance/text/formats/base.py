@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -10,6 +10,7 @@ from msgspec import Struct
 from appliance.text.chat import Tool, ToolCall
 from appliance.text.lark import Lark
 from appliance.text.scanner import Reading, Scanner
+from appliance.text.signatures import Signatures
 
 NAME_CHARACTERS = re.compile(r"[A-Za-z0-9_.:/-]*")
 
@@ -21,6 +22,11 @@ class ReasoningFormat(Struct, frozen=True):
     closer: str
     answer_tags: tuple[str, str] | None = None  # around the answer that follows
     in_content: bool = False  # whether past thoughts belong in the text of their messages
+
+    @property
+    def is_markup(self) -> bool:
+        """Whether the markers are tags. Granite 3.2's are sentences, which any answer may hold."""
+        return self.opener[0] in "<["
 
 
 class NotACallError(Exception):
@@ -37,7 +43,7 @@ class Calls(Protocol):
     in_call: bool  # whether text that ends here is a call cut short
 
     @property
-    def tools(self) -> Mapping[str, Tool]: ...
+    def tools(self) -> Signatures: ...
 
     @property
     def enforced(self) -> bool:
@@ -59,6 +65,7 @@ class ToolFormat:
     cues: tuple[str, ...]  # a tool prompt that has all of these asks for this format
     synonyms: tuple[str, ...] = ()  # what models write in place of the opener
     other_openers: tuple[str, ...] = ()  # what begins a call whose opener the model left out
+    closers: tuple[str, ...] = ()  # what ends a call, the innermost first; models repeat these
     bare = False  # whether a reply may begin with a call that has no opener
     bare_by_slip = False  # whether models do that though the format does not
     separator = ""  # between the end of a call and the next opener
@@ -112,11 +119,6 @@ def checked_name(name: object) -> str:
     return name
 
 
-def declared_parameters(tool: Tool | None) -> Mapping[str, object]:
-    declared = tool.parameters.get("properties") if tool else None
-    return declared if isinstance(declared, dict) else {}
-
-
 def expect(scanner: Scanner, literal: str) -> Reading[None]:
     yield from scanner.skip_space()
     if not (yield from scanner.take(literal)):
@@ -124,7 +126,7 @@ def expect(scanner: Scanner, literal: str) -> Reading[None]:
 
 
 def skip(scanner: Scanner, literals: Sequence[str]) -> Reading[None]:
-    """Consumes closing markup, of which a model may leave out any."""
+    """Consumes these literals in this order. A model may leave out any of them."""
     for literal in literals:
         yield from scanner.skip_space()
         yield from scanner.take(literal)

@@ -7,7 +7,6 @@ from appliance.text.formats.base import (
     Calls,
     NotACallError,
     checked_name,
-    declared_parameters,
     expect,
     prompt_json,
 )
@@ -93,7 +92,7 @@ class _Envelope:
 
     def _add_strays(self, name: str) -> None:
         """A parameter may stand beside the arguments: after a brace too many, or with no object."""
-        declared = declared_parameters(self._calls.tools.get(name))
+        declared = self._calls.tools.get(name).declared
         if not self._arguments:
             self._add("{")
         inside = "".join(self._arguments)

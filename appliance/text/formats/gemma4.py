@@ -11,13 +11,12 @@ from appliance.text.formats.base import (
     ToolFormat,
     checked_name,
     end_call_unless_cut,
-    expect,
     prompt_json,
-    skip,
 )
+from appliance.text.formats.call_objects import read_call
 from appliance.text.formats.rules import gemma_arguments
 from appliance.text.formats.syntax import GEMMA_QUOTE
-from appliance.text.formats.values import GemmaReader
+from appliance.text.formats.values import GemmaKeywordReader, GemmaReader
 from appliance.text.lark import Lark, quoted
 from appliance.text.scanner import Reading, Scanner
 
@@ -30,19 +29,33 @@ class Gemma4(ToolFormat):
     closer = "<tool_call|>"
     markers = (opener, closer, GEMMA_QUOTE)
     cues = ("<|tool>",)
+    closers = ("}", ")", closer)
     bare_by_slip = True
     end_markers = ("<|tool_response>",)
 
     def read(self, scanner: Scanner, calls: Calls, *, opened: bool) -> Reading[None]:
-        yield from expect(scanner, "call:")
+        yield from scanner.skip_space()
+        if opened and (yield from scanner.peek()) == "{":
+            yield from read_call(scanner, calls)
+            return
+        if not ((yield from scanner.take("call:")) or opened):
+            raise NotACallError
+        yield from scanner.skip_all(":", "-")  # models write these in place of "call:"
         name = checked_name((yield from scanner.word(NAME_CHARACTERS)))
         yield from scanner.skip_space()
-        if (yield from scanner.peek()) != "{" or not (opened or name in calls.tools):
+        if not (yield from scanner.sees("{", "(", self.closer)):
+            raise NotACallError
+        if not (opened or name in calls.tools):
             raise NotACallError
         calls.begin_call(name)
-        yield from GemmaReader(scanner, calls.add_arguments).contents()
+        if (yield from scanner.sees(self.closer)):
+            calls.add_arguments("{")
+        elif (yield from scanner.sees("({", "{")):
+            yield from scanner.take("(")
+            yield from GemmaReader(scanner, calls.add_arguments).contents()
+        else:
+            yield from GemmaKeywordReader(scanner, calls.add_arguments).contents()
         yield from end_call_unless_cut(scanner, calls)
-        yield from skip(scanner, ["}", self.closer])
 
     def write_call(self, call: ToolCall, disguise: Disguise) -> str:
         quote = disguise(GEMMA_QUOTE)

@@ -36,6 +36,7 @@ class Hermes(ToolFormat):
     closer = "</tool_call>"
     markers = (opener, closer)
     cues = (opener, '"name"')
+    closers = ("</function>", closer)
     bare_by_slip = True
     separator = "\n"
 
@@ -44,14 +45,12 @@ class Hermes(ToolFormat):
         yield from skip(scanner, ["["] if opened else [])
         yield from read_call(scanner, calls, may_be_text=not opened)
         while True:
-            yield from skip(scanner, ["}", ",", "]"])
-            yield from scanner.skip_space()
+            yield from scanner.skip_all("}", ",", "]")
             if (yield from scanner.peek()) != "{":
                 break
             scanner.anchor()
             calls.in_call = True
             yield from read_call(scanner, calls)
-        yield from scanner.take(self.closer)
 
     def write_call(self, call: ToolCall, disguise: Disguise) -> str:
         return f"{disguise(self.opener)}\n{prompt_json(_named(call))}\n{disguise(self.closer)}"
@@ -78,8 +77,7 @@ class Llama3(ToolFormat):
     def read(self, scanner: Scanner, calls: Calls, *, opened: bool) -> Reading[None]:
         while True:
             yield from read_call(scanner, calls, may_be_text=not opened)
-            yield from skip(scanner, [";"])
-            yield from scanner.skip_space()
+            yield from scanner.skip_all("}", ";")
             scanner.anchor()
 
     def write(self, calls: Sequence[ToolCall], disguise: Disguise) -> str:
@@ -99,18 +97,17 @@ class CallList(ToolFormat):
 
     def __init__(self) -> None:
         self.no_calls = "[]" + self.closer
+        self.closers = tuple(filter(None, ["]", self.closer]))
 
     def read(self, scanner: Scanner, calls: Calls, *, opened: bool) -> Reading[None]:
         yield from skip(scanner, ["["])
         while True:
             yield from read_call(scanner, calls, may_be_text=not opened)
-            yield from skip(scanner, ["}", ","])
-            yield from scanner.skip_space()
+            yield from scanner.skip_all("}", ",")
             if (yield from scanner.peek()) != "{":
                 break
             scanner.anchor()
             calls.in_call = True
-        yield from skip(scanner, ["]", self.closer])
 
     def write(self, calls: Sequence[ToolCall], disguise: Disguise) -> str:
         listed = prompt_json([_named(call) for call in calls])
@@ -174,6 +171,7 @@ class MistralArgs(ToolFormat):
     opener = "[TOOL_CALLS]"
     markers = (opener, "[CALL_ID]", "[ARGS]")
     cues = ("[ARGS]",)
+    closers = ("}",)
     short_ids = True
 
     def read(self, scanner: Scanner, calls: Calls, *, opened: bool) -> Reading[None]:
@@ -205,6 +203,7 @@ class DeepSeek(ToolFormat):
         for word in ("calls▁begin", "calls▁end", "call▁begin", "sep", "call▁end")
     )
     markers = (opener, closer, begin, sep, end)
+    closers = (end, closer)
     cues = source_cues = (opener, "```json")
 
     def read(self, scanner: Scanner, calls: Calls, *, opened: bool) -> Reading[None]:

@@ -5,7 +5,7 @@ the format's closer, START, and the same again.
 """
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from appliance.text.chat import Effort, Tool, ToolCall
@@ -19,14 +19,17 @@ from appliance.text.formats.base import (
     checked_name,
     end_call_unless_cut,
     expect,
+    prompt_json,
     skip,
 )
 from appliance.text.formats.call_objects import read_arguments
 from appliance.text.formats.parameters import ParameterReader
 from appliance.text.formats.rules import json_arguments, tagged_parameters
 from appliance.text.formats.syntax import Tags
+from appliance.text.formats.values import escaped
 from appliance.text.lark import Lark, quoted
-from appliance.text.scanner import Reading, Scanner
+from appliance.text.scanner import EndOfTextError, Reading, Scanner, Sink
+from appliance.text.stops import Needles
 
 START, BODY = "<|start|>assistant", "<|message|>"
 HEADER_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>")
@@ -61,7 +64,7 @@ class MessageFormat(ToolFormat):
     def boundary(self) -> str:
         return self.reasoning.closer + START
 
-    def route(self, header: str, tools: Container[str]) -> Route:
+    def route(self, header: str) -> Route:
         raise NotImplementedError
 
     def read_message(self, scanner: Scanner, calls: Calls, tool: str) -> Reading[None]:
@@ -86,27 +89,35 @@ class Harmony(MessageFormat):
     markers = (*HEADER_MARKERS, BODY, reasoning.closer)
     end_markers = ("<|return|>", "<|call|>")
 
-    def route(self, header: str, tools: Container[str]) -> Route:
-        """A recipient decides, on any channel and on either side of it."""
-        recipients = [to for to in RECIPIENT.findall(header) if to not in ("assistant", "user")]
-        for recipient in recipients:
-            name = recipient.removeprefix("functions.")
-            if name and (name != recipient or name in tools):
-                return Route("call", name)
+    def route(self, header: str) -> Route:
+        """A recipient makes a call, on any channel and on either side of it.
+
+        That holds also for one that the request does not offer, such as `python`. The model ends
+        its turn there and waits for a result, and only the client can tell it that there is none.
+        """
+        for recipient in RECIPIENT.findall(header):
+            if recipient not in ("", "functions.", "assistant", "user"):
+                return Route("call", recipient.removeprefix("functions."))
         channels = CHANNEL.findall(header)
         is_public = channels[-1] != "analysis" if channels else "<|channel|>" not in header
-        return ANSWER if is_public and not recipients else THOUGHT  # `python` is part of thinking
+        return ANSWER if is_public else THOUGHT
 
     def read_message(self, scanner: Scanner, calls: Calls, tool: str) -> Reading[None]:
         calls.begin_call(tool)
-        yield from scanner.skip_space_if_any()
-        is_over = not scanner.is_cut if (yield from scanner.at_end()) else False
-        if is_over or (yield from scanner.sees(self.reasoning.closer, *self.end_markers)):
+        ends = (self.reasoning.closer, *self.end_markers)
+        key = calls.tools.text_parameter(tool)
+        if (yield from scanner.at_end_of_turn()) or (yield from scanner.sees(*ends)):
             calls.add_arguments("{")
+        elif key and not (yield from scanner.sees("{", '"{')):
+            calls.add_arguments(f'{{{prompt_json(key)}: "')
+            yield from _read_plain_body(
+                scanner, ends, lambda text: calls.add_arguments(escaped(text))
+            )
+            calls.add_arguments('"')
         else:
             yield from read_arguments(scanner, calls.add_arguments)
         yield from end_call_unless_cut(scanner, calls)
-        yield from skip(scanner, ["}"])
+        yield from scanner.skip_all("}")
 
     def call_rule(self, lark: Lark, tool: Tool) -> str:
         channel = lark.markup("<|channel|>commentary")
@@ -117,6 +128,16 @@ class Harmony(MessageFormat):
 
     def calls_rule(self, lark: Lark, call: str, *, several: bool) -> str:
         return call  # `<|call|>` ends the turn
+
+
+def _read_plain_body(scanner: Scanner, ends: Sequence[str], sink: Sink) -> Reading[None]:
+    """Passes on a body that is not JSON, such as Python code, up to the end of its message."""
+    try:
+        scanner.unread((yield from scanner.until(Needles(ends), sink)))
+    except EndOfTextError:
+        if scanner.is_cut:
+            raise
+        sink(scanner.rest())
 
 
 class Muse(MessageFormat):
@@ -134,7 +155,7 @@ class Muse(MessageFormat):
     markers = ("<|start|>", BODY, reasoning.closer, block, *closers, tags.after_value)
     end_markers = ("<|eot|>",)
 
-    def route(self, header: str, tools: Container[str]) -> Route:
+    def route(self, header: str) -> Route:
         recipient = ["user", *filter(None, RECIPIENT.findall(header))][-1]
         return {"self": THOUGHT, "user": ANSWER}.get(recipient, Route("call", recipient))
 
@@ -151,8 +172,7 @@ class Muse(MessageFormat):
             name = head if head == tail and name not in calls.tools else name
             reader = ParameterReader(scanner, calls, self.tags, followers, self.closers)
             yield from reader.read_call(name)
-            yield from skip(scanner, [*self.closers, self.block])
-            yield from scanner.skip_space()
+            yield from scanner.skip_all(*self.closers, self.block)
             if not (yield from scanner.take(self.invoke)):
                 return
             calls.in_call = True

@@ -6,14 +6,23 @@ the tool has. If that leaves a doubt, the call is broken: it is never cut or mer
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from appliance.text.formats.base import BrokenCallError, Calls, declared_parameters
+from appliance.text.formats.base import (
+    NAME_CHARACTERS,
+    BrokenCallError,
+    Calls,
+    end_call_unless_cut,
+    skip,
+)
 from appliance.text.formats.syntax import TAG_KEY, WORDS, Tags, first_characters
 from appliance.text.formats.values import JsonReader, escaped
-from appliance.text.json_schema.schema import Walker, to_json, type_of
+from appliance.text.json_schema.schema import to_json, type_of
 from appliance.text.scanner import Reading, Scanner, Sink
+from appliance.text.signatures import Types
 from appliance.text.stops import Needles
+
+MAX_REPEATS = 3  # of a value's closing tag; more of them belong to the value
 
 
 class ParameterReader:
@@ -32,54 +41,98 @@ class ParameterReader:
         self._tags = tags
         self._openers = openers
         self._closers = closers
-        self._declared: set[str] = set()
+        self._declared: Mapping[str, Types] = {}
+        # Models repeat these tags, or write one where it closes nothing.
+        self._strays = (
+            (tags.after_value, tags.after_key) if tags.before_value else (tags.after_value,)
+        )
         self._seen: set[str] = set()
         self._has_guessed = False  # that a value had ended without its closing tag
 
     def read_call(self, name: str) -> Reading[None]:
-        """Reads up to the call's closers."""
-        scanner, calls, tags = self._scanner, self._calls, self._tags
-        tool = calls.tools.get(name)
-        walker = Walker(tool.parameters if tool else {})
-        self._declared = set(declared_parameters(tool))
+        """Reads from the end of the tool's name up to the call's closers."""
+        scanner, calls = self._scanner, self._calls
+        signature = calls.tools.get(name)
+        self._declared = signature.declared
         calls.begin_call(name)
+        yield from scanner.skip_space()
+        if (yield from scanner.peek()) == "{":  # the model has written the arguments as JSON
+            yield from JsonReader(scanner, calls.add_arguments).contents()
+            yield from end_call_unless_cut(scanner, calls)
+            yield from scanner.skip_all("}", *self._strays)
+            return
         calls.add_arguments("{")
-        while True:
-            yield from scanner.skip_space()
-            if not (yield from scanner.take(tags.before_key)):
-                break
+        while (yield from self._begins_parameter()):
             if (key := (yield from self._read_key())) is None:
                 raise BrokenCallError
-            if tags.before_value:
-                yield from scanner.skip_space()
-                yield from scanner.take(tags.before_value)
             calls.add_arguments(f"{', ' if self._seen else ''}{to_json(key)}: ")
             self._seen.add(key)
-            value = _TypedValue(calls.add_arguments, walker.types_of_property(key))
-            padded = bool(tags.padding) and (yield from scanner.take(tags.padding))
-            if calls.enforced:
-                yield from scanner.until(Needles([tags.padding + tags.after_value]), value.add)
-            else:
-                yield from self._read_text(key, value.add, padded=padded)
-            value.end()
-        if not (yield from scanner.sees(*self._closers, self._openers[0])):
-            raise BrokenCallError
+            yield from self._read_value(key, signature.types_of(key))
         calls.end_call()
 
+    def sees_bare_key(self) -> Reading[bool]:
+        """Whether a key comes next that lacks its opening tag, but has the two tags after it."""
+        if not self._tags.before_value:
+            return False
+        return (yield from self._scanner.look_ahead(self._is_bare_key))
+
+    def _is_bare_key(self, scanner: Scanner) -> Reading[bool]:
+        yield from scanner.take(self._openers[0])  # models write this for the key's opening tag
+        key = yield from scanner.word(NAME_CHARACTERS)
+        return bool(key) and (yield from scanner.sees(self._tags.after_key))
+
+    def _begins_parameter(self) -> Reading[bool]:
+        """Reads up to the next key. Returns False where the call ends instead."""
+        scanner, tags = self._scanner, self._tags
+        if self._seen and (yield from scanner.at_end_of_turn()):
+            return False
+        yield from scanner.skip_all(*self._strays)
+        if (yield from scanner.take(tags.before_key)):
+            while (yield from scanner.take(tags.before_key)):
+                pass
+            return True
+        if (yield from self.sees_bare_key()):
+            yield from scanner.take(self._openers[0])
+            return True
+        if (yield from scanner.sees(*self._closers, self._openers[0])):
+            return False
+        raise BrokenCallError
+
     def _read_key(self) -> Reading[str | None]:
-        key = yield from self._scanner.word(TAG_KEY)
-        if not (yield from self._scanner.take(self._tags.after_key)):
+        """Reads a key and the tag that ends it. Returns None if no such tag follows."""
+        scanner, tags = self._scanner, self._tags
+        key = yield from scanner.word(TAG_KEY)
+        if tags.before_value:  # any of the format's tags shows where the key ends
+            if not (yield from scanner.take_any(self._strays)):
+                yield from scanner.skip_space()
+                if not (yield from scanner.sees(tags.before_value)):
+                    return None
+        elif not (yield from scanner.take(tags.after_key)):
             return None
-        key = key.removeprefix(self._tags.quote).removesuffix(self._tags.quote)
+        key = key.removeprefix(tags.quote).removesuffix(tags.quote)
         plain = key.strip(" \"'")
         return plain if plain in self._declared and key not in self._declared else key
+
+    def _read_value(self, key: str, types: Types) -> Reading[None]:
+        scanner, calls, tags = self._scanner, self._calls, self._tags
+        if tags.before_value:
+            yield from scanner.skip_all(tags.after_key)
+            while (yield from scanner.take(tags.before_value)) and not calls.enforced:
+                pass
+        value = _TypedValue(calls.add_arguments, types)
+        padded = bool(tags.padding) and (yield from scanner.take(tags.padding))
+        if calls.enforced:
+            yield from scanner.until(Needles([tags.padding + tags.after_value]), value.add)
+        else:
+            yield from self._read_text(key, value.add, padded=padded)
+        value.end()
 
     def _read_text(self, key: str, sink: Sink, *, padded: bool) -> Reading[None]:
         """Reads one value and its closing tag. `padded`: its real tags each have a line."""
         scanner, tags = self._scanner, self._tags
         nested = tags.after_value.replace("/", "").removesuffix(">")  # how the text's own tags open
         misnamed = f"</{key}>"  # models also close a value by its key
-        own = [nested, f"<{key}", tags.after_value, misnamed, tags.before_key]
+        own = [nested, f"<{key}", *self._strays, misnamed, tags.before_key]
         marks = [*own, self._openers[-1], *self._closers]
         needles = Needles(line + mark for mark in marks for line in ("", tags.padding))
         depth = 0  # the text's own tags that are open
@@ -96,8 +149,9 @@ class ParameterReader:
                 has_closer = True  # unless this value is closed, that call may be a real one
             elif mark == self._openers[-1]:
                 quoted_calls += placed
-            elif mark == tags.after_value or (mark == misnamed and not names_key):
-                if (yield from self._closes_value(mark, in_doubt=depth > 0)):
+            elif mark in self._strays or (mark == misnamed and not names_key):
+                in_doubt = depth > 0 or (mark == tags.after_key and lookalikes > 0)
+                if (yield from self._closes_value(mark, placed=placed, in_doubt=in_doubt)):
                     if lookalikes:
                         raise BrokenCallError
                     yield from scanner.take(mark)
@@ -118,16 +172,29 @@ class ParameterReader:
             yield from scanner.take(mark)
             sink(found)
 
-    def _closes_value(self, mark: str, *, in_doubt: bool) -> Reading[bool]:
-        """Whether more of the call follows this tag. `in_doubt`: it may close one of the text's."""
+    def _closes_value(self, mark: str, *, placed: bool, in_doubt: bool) -> Reading[bool]:
+        """Whether more of the call follows this tag, or the end of the turn.
+
+        `placed`: it stands where a real tag would. `in_doubt`: it may close one of the text's own.
+        """
         scanner = self._scanner
         scanner.anchor()
         yield from scanner.take(mark)
+        if (
+            not in_doubt
+            and mark == self._tags.after_value
+            and (yield from scanner.at_end_of_turn())
+        ):
+            scanner.rewind()
+            return True
+        if placed and not in_doubt:
+            yield from skip(scanner, self._strays * MAX_REPEATS)
         yield from scanner.skip_space()
         if in_doubt:
             closes = yield from self._goes_on()
         else:
             closes = yield from scanner.sees(self._tags.before_key, *self._closers)
+            closes = closes or (yield from self.sees_bare_key())
         scanner.rewind()
         return closes
 
@@ -157,7 +224,7 @@ class ParameterReader:
 class _TypedValue:
     """Turns one value's text into JSON. A string streams; anything else has to be seen whole."""
 
-    def __init__(self, sink: Sink, types: set[str]) -> None:
+    def __init__(self, sink: Sink, types: Types) -> None:
         self._sink = sink
         self._types = types
         self._words = {word: it for kind in types for word, it in WORDS.get(kind, {}).items()}
@@ -189,5 +256,4 @@ class _TypedValue:
         if value is None or ("string" in types and value != text.strip()):
             return to_json(text)
         kind = type_of(json.loads(value, parse_int=lambda _: 0))  # JSON sets numbers no length
-        fits = kind in types or (kind == "integer" and "number" in types)
-        return value if fits or "string" not in types else to_json(text)
+        return value if kind in types or "string" not in types else to_json(text)

@@ -12,14 +12,32 @@ from appliance.text.formats.base import (
     prompt_json,
     skip,
 )
+from appliance.text.formats.call_objects import read_call
 from appliance.text.formats.parameters import ParameterReader
 from appliance.text.formats.rules import tagged_parameters
 from appliance.text.formats.syntax import Tags
 from appliance.text.lark import Lark, quoted
 from appliance.text.scanner import Reading, Scanner
 
+MAX_SPLIT_CHARACTERS = 256  # this is more than a tool's name may have
 
-class QwenXml(ToolFormat):
+
+class TaggedFormat(ToolFormat):
+    tags: Tags
+
+    def read(self, scanner: Scanner, calls: Calls, *, opened: bool) -> Reading[None]:
+        yield from scanner.skip_space()
+        if opened and (yield from scanner.peek()) == "{":
+            yield from read_call(scanner, calls)  # these models' predecessors wrote JSON here
+            yield from scanner.skip_all("}")
+        else:
+            yield from self._read_tagged(scanner, calls, opened=opened)
+
+    def _read_tagged(self, scanner: Scanner, calls: Calls, *, opened: bool) -> Reading[None]:
+        raise NotImplementedError
+
+
+class QwenXml(TaggedFormat):
     """`<tool_call><function=f><parameter=key>value</parameter></function></tool_call>`"""
 
     name = "qwen_xml"
@@ -28,18 +46,23 @@ class QwenXml(ToolFormat):
     markers = (opener, closer)
     cues = ("<function=", "<parameter=")
     other_openers = ("<function=",)
+    closers = ("</function>", closer)
     separator = "\n"
     tags = Tags("<parameter=", ">", "", "</parameter>", padding="\n", gap="\n")
 
-    def read(self, scanner: Scanner, calls: Calls, *, opened: bool) -> Reading[None]:
+    def _read_tagged(self, scanner: Scanner, calls: Calls, *, opened: bool) -> Reading[None]:
         yield from expect(scanner, "<function=")
+        yield from scanner.take('"')
         name = checked_name((yield from scanner.word(NAME_CHARACTERS)))
-        yield from expect(scanner, ">")
-        if not (opened or name in calls.tools):
-            raise NotACallError
-        openers, closers = (self.opener, *self.other_openers), ("</function>", self.closer)
-        yield from ParameterReader(scanner, calls, self.tags, openers, closers).read_call(name)
-        yield from skip(scanner, closers)
+        yield from skip(scanner, ['"'])
+        is_closed = yield from scanner.take(">")
+        if not (opened and is_closed):  # only what follows can tell that this is a call
+            yield from scanner.skip_space()
+            goes_on = yield from scanner.sees(self.tags.before_key, "{", *self.closers)
+            if not (goes_on and (opened or name in calls.tools)):
+                raise NotACallError
+        openers = (self.opener, *self.other_openers)
+        yield from ParameterReader(scanner, calls, self.tags, openers, self.closers).read_call(name)
 
     def write_call(self, call: ToolCall, disguise: Disguise) -> str:
         body = f"\n<function={call.name}>\n{_written(call, self.tags, disguise)}</function>\n"
@@ -51,13 +74,14 @@ class QwenXml(ToolFormat):
         return f"{opening} {tagged_parameters(lark, tool, self.tags)} {closing}"
 
 
-class Glm(ToolFormat):
+class Glm(TaggedFormat):
     """`<tool_call>f<arg_key>key</arg_key><arg_value>value</arg_value></tool_call>`"""
 
     name = "glm"
     opener = "<tool_call>"
     closer = "</tool_call>"
     markers = (opener, closer, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+    closers = (closer,)
     end_markers = ("<|observation|>",)
 
     def __init__(self, gap: str) -> None:
@@ -66,15 +90,18 @@ class Glm(ToolFormat):
         self.separator = gap
         self.cues = (f"</arg_key>{gap}<arg_value>",)
 
-    def read(self, scanner: Scanner, calls: Calls, *, opened: bool) -> Reading[None]:
-        yield from scanner.skip_space()
+    def _read_tagged(self, scanner: Scanner, calls: Calls, *, opened: bool) -> Reading[None]:
         name = checked_name((yield from scanner.word(NAME_CHARACTERS)))
+        reader = ParameterReader(scanner, calls, self.tags, (self.opener,), self.closers)
+        if name not in calls.tools and (yield from scanner.sees(self.tags.after_key)):
+            name, key = _split_name(name, calls)
+            scanner.unread(key)
         yield from scanner.skip_space()
-        if not (yield from scanner.sees(self.tags.before_key, self.closer)):
-            raise NotACallError
-        reader = ParameterReader(scanner, calls, self.tags, (self.opener,), (self.closer,))
+        if not (yield from scanner.sees(*self.markers[1:])):
+            is_json = (yield from scanner.peek()) == "{"
+            if not (name in calls.tools and (is_json or (yield from reader.sees_bare_key()))):
+                raise NotACallError
         yield from reader.read_call(name)
-        yield from skip(scanner, [self.closer])
 
     def write_call(self, call: ToolCall, disguise: Disguise) -> str:
         body = call.name + self.tags.gap + _written(call, self.tags, disguise)
@@ -83,6 +110,13 @@ class Glm(ToolFormat):
     def call_rule(self, lark: Lark, tool: Tool) -> str:
         parameters = tagged_parameters(lark, tool, self.tags)
         return f"{quoted(tool.name + self.tags.gap)} {parameters} {lark.literal(self.closer)}"
+
+
+def _split_name(word: str, calls: Calls) -> tuple[str, str]:
+    """Parts a tool's name from its first key, where the tag between them is missing."""
+    ways = [(word[:at], word[at:]) for at in range(1, min(len(word), MAX_SPLIT_CHARACTERS))]
+    found = [(name, key) for name, key in ways if key in calls.tools.get(name).declared]
+    return found[0] if len(found) == 1 else (word, "")
 
 
 def _written(call: ToolCall, tags: Tags, disguise: Disguise) -> str:

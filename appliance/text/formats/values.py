@@ -14,6 +14,7 @@ from appliance.text.scanner import SPACE, EndOfTextError, Reading, Scanner, Sink
 from appliance.text.stops import Needles
 
 MAX_DEPTH = 128
+BRACKETS = {"{": "}", "[": "]", "(": ")"}
 SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 IN_STRING = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
@@ -30,6 +31,7 @@ class JsonReader:
 
     bare_key = re.compile(r"[\w-]*")
     bare_value = re.compile(r"[\w.+-]*")
+    colons: tuple[str, ...] = (":",)  # what may stand between a key and its value
 
     def __init__(self, scanner: Scanner, sink: Sink) -> None:
         self._scanner = scanner
@@ -56,17 +58,20 @@ class JsonReader:
             self._sink(self._word((yield from self._scanner.word(self.bare_value)).strip()))
 
     def contents(self, depth: int = 0) -> Reading[str]:
-        """Reads an object or an array. Its closing bracket is returned, not passed on."""
+        """Reads an object or an array. Its closing bracket is returned, not passed on.
+
+        Arguments in round brackets become an object.
+        """
         scanner, sink = self._scanner, self._sink
         if depth >= MAX_DEPTH:
             raise BrokenCallError
         opening = yield from scanner.character()
-        closing = "}" if opening == "{" else "]"
-        sink(opening)
+        closing, is_object = BRACKETS[opening], opening != "["
+        sink("{" if is_object else "[")
         gap = yield from self._space()  # held back, since a comma in it may be a trailing one
         while not (yield from scanner.take(closing)):
             sink(gap)
-            if opening == "{":
+            if is_object:
                 sink((yield from self.key()))
             yield from self.value(depth + 1)
             gap = yield from self._space()
@@ -75,7 +80,7 @@ class JsonReader:
             elif (yield from scanner.peek()) != closing:
                 raise BrokenCallError
         sink("" if "," in gap else gap)
-        return closing
+        return "}" if is_object else "]"
 
     def key(self) -> Reading[str]:
         """Reads up to a member's value, and returns the key with its colon."""
@@ -85,7 +90,7 @@ class JsonReader:
                 raise BrokenCallError
             pieces.append(to_json(word))
         pieces.append((yield from self._space()))
-        if not (yield from self._scanner.take(":")):
+        if not (yield from self._scanner.take_any(self.colons)):
             raise BrokenCallError
         return "".join(pieces) + ":" + (yield from self._space(after_mark=True))
 
@@ -109,12 +114,12 @@ class JsonReader:
             if (yield from scanner.character()) == quote:
                 sink('"')
                 return True
-            sink((yield from self._escape()))
+            sink((yield from self._escape(quote)))
 
-    def _escape(self) -> Reading[str]:
-        """Reads on from a backslash. One that escapes nothing, as in `\\d`, is itself."""
+    def _escape(self, quote: str) -> Reading[str]:
+        """Reads on from a backslash. One that escapes nothing is itself, as in `\\d` or `"\\'"`."""
         scanner = self._scanner
-        if (yield from scanner.take("'")):
+        if quote == "'" and (yield from scanner.take(quote)):
             return "'"
         if (yield from scanner.peek()) in '"\\/bfnrt':
             return "\\" + (yield from scanner.character())
@@ -148,3 +153,11 @@ class GemmaReader(JsonReader):
         yield from self._scanner.until(self._string_end, lambda text: sink(escaped(text)))
         sink('"')
         return True
+
+
+class GemmaKeywordReader(GemmaReader):
+    """In long conversations Gemma 4 also writes its arguments as Python does: `(key=value)`."""
+
+    bare_key = re.compile(r"""[^:=,(){}\[\]<"']*""")
+    bare_value = re.compile(r"[^,(){}\[\]<]*")
+    colons = (":", "=")
