@@ -10,7 +10,9 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import msgspec
 
 from appliance.api import leniency, limits
+from appliance.api.constraints import adopt_constraints
 from appliance.api.errors import ApiError
+from appliance.api.foreign import mend_history
 
 CHUNK_BYTES = 1 << 17  # no call on this much holds the GIL for long
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'"{}[],:'))
@@ -85,6 +87,9 @@ def decode(
         ignored += leniency.drop_hosted_tools(fields)
         with suppress(msgspec.ValidationError):
             return msgspec.convert(fields, kind)
+        if "stop" in kind.__struct_fields__:  # the route generates
+            adopt_constraints(fields, kind.__struct_fields__)
+        ignored += dict.fromkeys(mend_history(fields))
         ignored += leniency.drop_unknown_fields(fields, kind)
     try:
         return msgspec.convert(fields, kind)
@@ -201,7 +206,8 @@ def _explain(message: str, kind: type[RequestBody], fields: dict[str, Any]) -> A
         value = problem.partition(" value ")[2][:MAX_QUOTED_CHARACTERS]
         problem = f"{value} is not supported; this server has text and function tools only"
         code = "unsupported_value"
-        if leniency.drop_hosted_tools(fields) and path.startswith("tools["):
+        is_hosted = path.startswith("tools[") and leniency.drop_hosted_tools(fields)
+        if is_hosted or path.startswith(("messages[", "input[")):
             problem += f" ({leniency.ADVICE})"
     elif len(problem) > MAX_QUOTED_CHARACTERS:
         problem = problem[:MAX_QUOTED_CHARACTERS] + "..."

@@ -24,9 +24,10 @@ def prepare_chat(raw: bytes, preprocessor: Preprocessor) -> PreparedCall:
     )
     mode, names = _tool_choice(body)
     newer_limit = body.max_completion_tokens is not None
+    limit = body.max_completion_tokens if newer_limit else body.max_tokens
     params = GenerationParams(
         prompt_param="messages",
-        max_tokens=body.max_completion_tokens if newer_limit else body.max_tokens,
+        max_tokens=0 if body.only_prewarms else limit,
         max_tokens_param="max_completion_tokens" if newer_limit else "max_tokens",
         choices=body.n or 1,
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,

@@ -1,17 +1,19 @@
 """Turns the messages, tools and formats of chat and responses into the same types."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
-from msgspec.structs import replace
 
 from appliance.api import limits
 from appliance.api.body import excess_of, invalid, parse_json
 from appliance.api.schemas import chat, common, responses
 from appliance.api.toolbox import CUSTOM_INPUT, qualified
 from appliance.text.chat import ChatMessage, Expectation, OutputShape, Schema, Tool, ToolCall
+from appliance.text.json_schema.schema import subschemas
 
 Mode = Literal["none", "auto", "required", "named"]
 
@@ -23,7 +25,7 @@ def from_messages(messages: Iterable[chat.AnyMessage]) -> tuple[ChatMessage, ...
         text, name = _text(message.content), message.name or ""
         if isinstance(message, chat.AssistantMessage):
             calls = tuple(
-                ToolCall(call.id, call.function.name, arguments.decode(call.function.arguments))
+                arguments.call(call.id, call.function.name, call.function.arguments)
                 for call in message.tool_calls or ()
             )
             thought = message.reasoning or message.reasoning_content or ""
@@ -39,42 +41,76 @@ def from_messages(messages: Iterable[chat.AnyMessage]) -> tuple[ChatMessage, ...
 
 def from_items(items: Iterable[responses.Item]) -> tuple[ChatMessage, ...]:
     """The reasoning, text and calls of one turn are separate items, and become one message."""
-    arguments = _ArgumentDecoder("input")
-    result: list[ChatMessage] = []
+    arguments, unanswered = _ArgumentDecoder("input"), _UnansweredCalls()
+    result: list[ChatMessage | _Turn] = []
 
-    def turn(*, after_text: bool) -> ChatMessage:
-        if result and result[-1].role == "assistant" and (after_text or not result[-1].content):
-            return result.pop()
-        return ChatMessage("assistant")
+    def turn(*, for_text: bool) -> _Turn:
+        # A second text is a message of its own, unless that would part calls from their results.
+        last = result[-1] if result else None
+        if not isinstance(last, _Turn) or (for_text and last.texts and not last.calls):
+            result.append(last := _Turn())
+        return last
 
     for item in items:
         if isinstance(item, responses.ReasoningItem):
             if thought := _thought(item):
-                result.append(ChatMessage("assistant", reasoning=thought))
+                result.append(_Turn(thought))
         elif isinstance(item, responses.CallItem | responses.CustomCallItem):
+            name = qualified(item.name, item.namespace)
             if isinstance(item, responses.CallItem):
-                values = arguments.decode(item.arguments)
+                call = arguments.call(item.call_id, name, item.arguments)
             else:
-                values = {CUSTOM_INPUT: item.input}
-            call = ToolCall(item.call_id, qualified(item.name, item.namespace), values)
-            message = turn(after_text=True)
-            result.append(replace(message, calls=(*message.calls, call)))
+                call = ToolCall(item.call_id, name, {CUSTOM_INPUT: item.input})
+            turn(for_text=False).calls.append(call)
+            unanswered.add(call)
         elif isinstance(item, responses.ResultItem):
-            result.append(ChatMessage("tool", _text(item.output), call_id=item.call_id))
+            name = qualified(item.name, item.namespace) if item.name else ""
+            call_id = unanswered.answer(item.call_id, name)
+            result.append(ChatMessage("tool", _text(item.output), call_id=call_id, name=name))
         elif item.role == "assistant":
-            # Text between calls and their results must not part them.
-            message = turn(after_text=bool(result and result[-1].calls))
-            text = "\n".join(filter(None, [message.content, _text(item.content)]))
-            result.append(replace(message, content=text))
+            turn(for_text=True).texts += filter(None, [_text(item.content)])
         else:
-            result.append(
-                ChatMessage("user" if item.role == "user" else "system", _text(item.content))
-            )
-    return tuple(result)
+            role: Literal["user", "system"] = "user" if item.role == "user" else "system"
+            result.append(ChatMessage(role, _text(item.content)))
+            unanswered = _UnansweredCalls()
+    return tuple(each.message() if isinstance(each, _Turn) else each for each in result)
+
+
+@dataclass(slots=True)
+class _Turn:
+    """The items of one assistant message, which are joined once they are all known."""
+
+    reasoning: str = ""
+    texts: list[str] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
+
+    def message(self) -> ChatMessage:
+        return ChatMessage("assistant", "\n".join(self.texts), self.reasoning, tuple(self.calls))
+
+
+class _UnansweredCalls:
+    """Finds the call of a result that has no `call_id`: the oldest that it can be an answer to."""
+
+    def __init__(self) -> None:
+        self._ids: defaultdict[str, deque[str]] = defaultdict(deque)  # by tool, and all under ""
+        self._open: set[str] = set()
+
+    def add(self, call: ToolCall) -> None:
+        self._open.add(call.id)
+        for name in ("", call.name):
+            self._ids[name].append(call.id)
+
+    def answer(self, call_id: str | None, name: str) -> str:
+        waiting = self._ids.get(name) or self._ids[""]
+        while call_id is None and waiting:
+            if (oldest := waiting.popleft()) in self._open:
+                call_id = oldest
+        self._open.discard(call_id or "")
+        return call_id or ""
 
 
 def essence_of(item: responses.Item) -> responses.Item:
-    """An item with only what `from_items` reads."""
+    """Returns an item with only what `from_items` reads."""
     if isinstance(item, responses.ReasoningItem):
         return responses.ReasoningItem(content=[responses.ReasoningText(_thought(item))])
     if isinstance(item, responses.CallItem):
@@ -82,7 +118,9 @@ def essence_of(item: responses.Item) -> responses.Item:
     if isinstance(item, responses.CustomCallItem):
         return responses.CustomCallItem(item.call_id, item.name, item.input, item.namespace)
     if isinstance(item, responses.ResultItem):
-        return responses.ResultItem(item.call_id, _text(item.output))
+        return responses.ResultItem(
+            _text(item.output), item.call_id, name=item.name, namespace=item.namespace
+        )
     return responses.MessageItem(item.role, _text(item.content))
 
 
@@ -105,7 +143,10 @@ class _ArgumentDecoder:
         self._param = param
         self._marks = 0
 
-    def decode(self, text: str) -> dict[str, Any]:
+    def call(self, call_id: str, name: str, text: str) -> ToolCall:
+        return ToolCall(call_id, name, self._decode(text), text)
+
+    def _decode(self, text: str) -> dict[str, Any]:
         raw = text.encode()
         self._marks += raw.count(b"{") + raw.count(b"[") + raw.count(b",")
         if self._marks > limits.MAX_KEYS:
@@ -137,9 +178,10 @@ def expectation(
     """`names` are the only tools that may be called, if the request narrows them."""
     allowed = () if mode == "none" else tools
     if names is not None:
-        if unknown := set(names) - {tool.name for tool in tools}:
+        chosen = set(names)
+        if unknown := chosen - {tool.name for tool in tools}:
             raise invalid("tool_choice", f"no tool in tools is named {min(unknown)}")
-        allowed = tuple(tool for tool in allowed if tool.name in names)
+        allowed = tuple(tool for tool in allowed if tool.name in chosen)
     must_call = mode in ("required", "named")
     if must_call and not allowed:
         raise invalid("tool_choice", "a call is required, but there is no tool to call")
@@ -160,24 +202,30 @@ def shape_of(
     *,
     lenient: bool,
 ) -> tuple[OutputShape | None, str]:
-    """What the text has to match, and the field that says so."""
+    """Returns what the text has to match, and the field that says so."""
     schema = _schema_of(form, param)
     lenient = lenient and not is_strict(form)
-    if structured is None or structured == common.StructuredOutputs():
-        return (None if schema is None else OutputShape(schema, lenient=lenient)), param
-    if schema is not None:
+    structured = structured or common.StructuredOutputs()
+    stated = [structured.json, structured.regex, structured.choice, structured.grammar]
+    count = sum(part is not None for part in stated) + bool(structured.json_object)
+    if count > 1:
+        problem = "give only one of json, json_object, regex, choice and grammar"
+        raise invalid("structured_outputs", problem)
+    if count and schema is not None:
         raise invalid("structured_outputs", f"give either this or {param}")
-    if sum(part is not None for part in msgspec.structs.astuple(structured)) > 1:
-        raise invalid("structured_outputs", "give only one of json, regex, choice and grammar")
-    if structured.json is not None:
-        shape = OutputShape(
-            _decoded_schema(structured.json, "structured_outputs.json"), lenient=lenient
-        )
-    elif structured.choice is not None:
-        shape = OutputShape(choices=tuple(structured.choice))
-    else:
-        shape = OutputShape(regex=structured.regex, grammar=structured.grammar)
-    return shape, "structured_outputs"
+    param = "structured_outputs" if count else param
+    if structured.json_object:
+        schema = {"type": "object"}
+    elif structured.json is not None:
+        schema = _decoded_schema(structured.json, "structured_outputs.json")
+    if schema is not None:
+        if structured.disable_additional_properties:
+            for part in [part for part in subschemas(schema) if "properties" in part]:
+                part.setdefault("additionalProperties", False)
+        return OutputShape(schema, lenient=lenient), param
+    if structured.choice is not None:
+        return OutputShape(choices=tuple(structured.choice)), param
+    return OutputShape(regex=structured.regex, grammar=structured.grammar) if count else None, param
 
 
 def is_strict(form: common.ResponseFormat | responses.SchemaFormat | None) -> bool:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from appliance.api.backend import Generation, HttpCall
 from appliance.api.body import invalid
-from appliance.api.errors import ApiError
+from appliance.api.errors import ApiError, engine_error
 from appliance.api.jobs import Job
 from appliance.text.chat import Piece
 from appliance.text.model import TextModel
@@ -73,7 +73,7 @@ class TokenEvents:
         while self._running and not events:
             outputs, self._unread = self._unread or await self._generation.read(), []
             if not outputs:
-                raise ApiError(500, "The generation ended without a reason.", code="engine_error")
+                raise engine_error("The generation ended without a reason.")
             for output in outputs:
                 if output.sequence < self._begun:
                     self._decode(output, events)
@@ -119,7 +119,7 @@ class TokenEvents:
 
     def _failure(self, output: Output) -> ApiError:
         if output.finish == "error":
-            return ApiError(500, f"The generation failed: {output.error}", code="engine_error")
+            return engine_error(f"The generation failed: {output.error}")
         match self._job.grammar_params:
             case [param, *others]:
                 also = f"(or {others[0]}) " if others else ""

@@ -13,7 +13,7 @@ from appliance.api.schemas.responses import (
 )
 from appliance.api.stored import StoredResponses
 from appliance.api.toolbox import Toolbox
-from appliance.text.chat import Chat, ChatMessage
+from appliance.text.chat import Chat, ChatMessage, Thoughts
 
 
 class Responses:
@@ -36,6 +36,7 @@ class Responses:
             messages,
             toolbox.tools,
             preprocessor.variables(body.chat_template_kwargs, effort),
+            thoughts=_thoughts(body, preprocessor),
         )
         form = body.text.format if body.text else None
         shape, shape_param = conversation.shape_of(
@@ -45,7 +46,7 @@ class Responses:
         scored = LOGPROBS_INCLUDE in (body.include or ()) or bool(body.top_logprobs)
         params = GenerationParams(
             prompt_param="input",
-            max_tokens=body.max_output_tokens,
+            max_tokens=0 if body.only_prewarms else body.max_output_tokens,
             max_tokens_param="max_output_tokens",
             logprobs=(body.top_logprobs or 0) if scored else None,
             expected=conversation.expectation(
@@ -56,8 +57,18 @@ class Responses:
         )
         job = preprocessor.chat_job(body, chat, params)
         keep = self._stored.keeper(body, preprocessor.owner, items)
-        reply = ResponseReply(body, job, toolbox, preprocessor.text.tokenizer, keep)
+        reply = ResponseReply(body, job, toolbox, preprocessor.text.tokenizer, keep, chat.thoughts)
         return PreparedCall(job, reply, bool(body.stream), self._stored.conclude if keep else None)
+
+
+def _thoughts(body: ResponseBody, preprocessor: Preprocessor) -> Thoughts:
+    """Returns the `reasoning.context` that holds. Some templates always drop earlier thoughts."""
+    wanted = (body.reasoning and body.reasoning.context) or "auto"
+    builder = preprocessor.text.prompt_builder
+    if wanted == "all_turns" and builder and not builder.can_keep_thoughts:
+        preprocessor.ignored.append("reasoning.context")
+        return "current_turn"
+    return wanted
 
 
 def _tool_choice(

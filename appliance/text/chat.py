@@ -9,6 +9,8 @@ TemplateValue = str | bool | int | float
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # Where a prompt ends, if replies are a series of messages: before a header, or inside a body.
 Place = Literal["plain", "header", "body"]
+# Which past thoughts a prompt shows: as the model likes, those since the last user message, or all.
+Thoughts = Literal["auto", "current_turn", "all_turns"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
 
@@ -50,6 +52,7 @@ class Chat(Struct, frozen=True):
     variables: dict[str, TemplateValue] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    thoughts: Thoughts = "auto"
 
 
 class OutputShape(Struct, frozen=True):

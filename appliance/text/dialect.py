@@ -8,10 +8,24 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 
 from appliance.errors import ConfigError
-from appliance.text.chat import EFFORTS, Chat, ChatMessage, Expectation, Tool, ToolCall
+from appliance.text.chat import (
+    EFFORTS,
+    Chat,
+    ChatMessage,
+    Expectation,
+    TemplateValue,
+    Tool,
+    ToolCall,
+)
 from appliance.text.formats.base import ReasoningFormat, ToolFormat
 from appliance.text.formats.json_calls import Hermes
-from appliance.text.formats.known import HERMES, MESSAGE_FORMATS, REASONING_FORMATS, TOOL_FORMATS
+from appliance.text.formats.known import (
+    HERMES,
+    MESSAGE_FORMATS,
+    REASONING_FORMATS,
+    THINK,
+    TOOL_FORMATS,
+)
 from appliance.text.formats.messages import START, MessageFormat
 from appliance.text.formats.tagged import TaggedFormat
 from appliance.text.markers import Aliases
@@ -35,9 +49,21 @@ REFERRING = replace(
         "$defs": {"word": {"type": "string", "description": ARGUMENT}},
     },
 )
+KEYWORD_NAMED = replace(
+    TOOL, parameters={"properties": {"type": {"type": "string", "description": ARGUMENT}}}
+)
 CALL = ToolCall("sample123", TOOL.name, {"word": ARGUMENT})
 CALLING = ChatMessage("assistant", calls=(CALL,))
 RESULT = ChatMessage("tool", "Sample result.", call_id=CALL.id, name=TOOL.name)
+# The variables with which templates are told to keep the thoughts of earlier turns.
+KEEP_THOUGHTS: dict[str, TemplateValue] = {
+    "preserve_thinking": True,
+    "clear_thinking": False,
+    "truncate_history_thinking": False,
+}
+# Phi-4-mini-reasoning thinks between <think> tags. Its template names none, but it has these words.
+SILENT_THINKER = "an AI math expert developed by Microsoft"
+GEMMA_THINKING_CUE = "<|think|>"
 
 
 class Dialect(Struct, frozen=True):
@@ -53,6 +79,8 @@ class Dialect(Struct, frozen=True):
     whole_schemas: bool  # whether a tool's references and alternatives are rendered
     reasoning: ReasoningFormat | None
     thinking_switch: bool  # whether `enable_thinking` changes the prompt
+    thinking_cue: str  # if not empty, the model is told to think only by a prompt that has this
+    keeps_thoughts: bool  # whether `KEEP_THOUGHTS` makes it show the thoughts of earlier turns
     opens_thought: bool  # whether a prompt may end inside the reasoning
     efforts: dict[str, str]  # the nearest word that it takes, for each that it refuses
     first_system: bool  # whether a leading system message is rendered
@@ -85,6 +113,9 @@ def find_dialect(template: Template, source: str, aliases: Aliases, tool_format:
     samples += [render(USER, CALLING, RESULT, tools=True)]
     template.trust(aliases.bare_markers("\n".join(samples)))
 
+    if drops(ARGUMENT, _try(template, Chat((USER,), (KEYWORD_NAMED,)))):
+        template.hide_keyword_names()
+
     framing = _message_format(aliases.reveal(samples[1]), tool_format)
     try:
         tools = framing or _native_format(template, source, aliases, tool_format)
@@ -106,6 +137,8 @@ def find_dialect(template: Template, source: str, aliases: Aliases, tool_format:
         aliases.reveal(_try(template, Chat((USER,), variables={"enable_thinking": switch})))
         for switch in (True, False)
     )
+    cues = (reasoning.opener, GEMMA_THINKING_CUE) if reasoning else ()
+    earlier = Chat((USER, replace(ANSWER, reasoning=THOUGHT), USER), variables=KEEP_THOUGHTS)
     return Dialect(
         tools=tools,
         builtin_reason=builtin_reason,
@@ -119,6 +152,8 @@ def find_dialect(template: Template, source: str, aliases: Aliases, tool_format:
         whole_schemas=not drops(ARGUMENT, _try(template, Chat((USER,), (REFERRING,)))),
         reasoning=reasoning,
         thinking_switch=thinking != not_thinking,
+        thinking_cue=next((cue for cue in cues if cue in thinking and cue not in not_thinking), ""),
+        keeps_thoughts=THOUGHT in _try(template, earlier),
         opens_thought=reasoning is not None and thinking.rstrip().endswith(reasoning.opener),
         efforts=_nearest_efforts(template, framing.efforts if framing else EFFORTS),
         first_system=SYSTEM.content in render(SYSTEM, USER),
@@ -149,7 +184,7 @@ def _reasoning_format(source: str) -> ReasoningFormat | None:
     for form in REASONING_FORMATS:
         if all(marker in source for marker in (form.closer, *(form.answer_tags or ()))):
             return form
-    return None
+    return THINK if SILENT_THINKER in source else None
 
 
 def _refuse_cut_aliases(template: Template) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import deque
 from collections.abc import Sequence
 from itertools import groupby
 
@@ -84,11 +85,30 @@ def with_thoughts_as_text(
     ]
 
 
+def without_past_thoughts(messages: Messages) -> list[ChatMessage]:
+    """Drops the reasoning from before the last user message."""
+    turn = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
+    return [*(replace(message, reasoning="") for message in messages[:turn]), *messages[turn:]]
+
+
+def unfinished_thought(message: ChatMessage, markers: ReasoningFormat) -> str | None:
+    """Returns the text after the opener, if an assistant's message stops inside its reasoning."""
+    if message.role != "assistant" or message.calls:
+        return None
+    if message.reasoning and not message.content:
+        return ("\n" if markers.opener.endswith(("think>", "thought")) else "") + message.reasoning
+    space, opener, thought = message.content.partition(markers.opener)
+    return thought if opener and not space.strip() and markers.closer not in thought else None
+
+
 def with_preambles_after_thoughts(
     messages: Messages, form: MessageFormat, disguise: Disguise, *, always: bool
 ) -> list[ChatMessage]:
-    """A template that has no place for text between a thought and a call gets it with the thought,
-    as a message of its own. `always`: it has none without a thought either."""
+    """Appends the text before a call to its thought, as a message of its own.
+
+    That is for a template which has no place for text between a thought and a call. With `always`,
+    it has no place for such text even where there is no thought.
+    """
     header = disguise(form.boundary + form.preamble_header)
     return [
         replace(m, content="", reasoning=m.reasoning + header + m.content)
@@ -160,23 +180,23 @@ def with_short_ids(messages: Messages) -> list[ChatMessage]:
 def with_single_calls(messages: Messages) -> list[ChatMessage]:
     """Turns parallel calls into a sequence of calls, each before its result."""
     result: list[ChatMessage] = []
-    waiting: list[ChatMessage] = []
+    waiting: deque[ChatMessage] = deque()
     for message in _with_results_in_order(messages):
         if message.role == "tool":
-            result += waiting[:1]
-            waiting = waiting[1:]
+            if waiting:
+                result.append(waiting.popleft())
         else:
             result += waiting
-            waiting = [ChatMessage("assistant", calls=(call,)) for call in message.calls]
+            waiting = deque(ChatMessage("assistant", calls=(call,)) for call in message.calls)
             if waiting:
                 waiting[0] = replace(message, calls=message.calls[:1])
                 continue
         result.append(message)
-    return result + waiting
+    return [*result, *waiting]
 
 
 def _with_results_in_order(messages: Messages) -> list[ChatMessage]:
-    """Clients send them as they finish."""
+    """Sorts results as their calls were, since clients send them as they finish."""
     result: list[ChatMessage] = []
     for is_result, run in groupby(messages, lambda message: message.role == "tool"):
         calls = result[-1].calls if is_result and result else ()
@@ -193,16 +213,16 @@ def with_no_empty_answer(messages: Messages) -> list[ChatMessage]:
 
 
 def with_alternating_turns(messages: Messages) -> list[ChatMessage]:
-    """User and assistant take turns, the user first. Calls and their results are no turn."""
-    result: list[ChatMessage] = []
+    """Makes user and assistant take turns, the user first. Calls and results are no turn."""
+    runs: list[list[ChatMessage]] = []  # the messages of a run are joined into one
     speaker = None
     for message in with_user_first(messages):
         is_turn = message.role in ("user", "assistant") and not message.calls
         if is_turn and message.role == speaker:
-            if result[-1].role == speaker and not result[-1].calls:
-                message = replace(message, content=joined(result.pop().content, message.content))
-            else:
-                result.append(ChatMessage("assistant" if speaker == "user" else "user"))
-        result.append(message)
+            if runs[-1][-1].role == speaker and not runs[-1][-1].calls:
+                runs[-1].append(message)
+                continue
+            runs.append([ChatMessage("assistant" if speaker == "user" else "user")])
+        runs.append([message])
         speaker = message.role if is_turn else speaker
-    return result
+    return [replace(run[-1], content=joined(*(m.content for m in run))) for run in runs]

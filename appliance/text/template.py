@@ -21,6 +21,8 @@ MAX_CAUSE_CHARACTERS = 200
 LOOKUPS_A_CHECK = 512
 # What some templates call the variables that a request's reasoning effort sets.
 SYNONYMS = {"enable_thinking": "thinking", "reasoning_effort": "reasoning_strength"}
+# Gemma 4's first templates take a property with one of these names for a keyword, and drop it.
+KEYWORD_NAMES = ("description", "type", "properties", "required", "nullable")
 
 
 class RenderError(Exception):
@@ -45,11 +47,16 @@ class Template:
         named = {name: aliases.disguise(text) for name, text in named_tokens.items()}
         self._variables = {**named, **defaults}
         self._composed: re.Pattern[str] | None = None
-        self._break = random_digits()
+        self._break = random_digits()  # it is put into some inputs, and removed from the output
+        self._hides_keyword_names = False
 
     def trust(self, composed: Iterable[str]) -> None:
         """Names the markers that the template puts together itself, as in `'<|' + role + '|>'`."""
         self._composed = any_of(composed) if composed else None
+
+    def hide_keyword_names(self) -> None:
+        """From now on, the template cannot tell that a tool's property is named like a keyword."""
+        self._hides_keyword_names = True
 
     def learn_synonyms(self) -> None:
         """From now on, a variable also reaches the template under the name that it reads."""
@@ -95,6 +102,8 @@ class Template:
         """Raises RenderError, or the InputError or AbandonedError that `check` raises."""
         inputs = self._with_synonyms(_inputs(chat))
         inputs = self._broken(inputs) if self._composed else inputs
+        if self._hides_keyword_names:
+            inputs["tools"] = self._with_names_hidden(inputs["tools"])
         try:
             text = _render(chat, self._sources, self._variables, inputs, check)
         except RenderError as error:
@@ -102,10 +111,25 @@ class Template:
             cause = re.sub(r"[0-9]{8,}", "", self._aliases.reveal(str(error)))
             raise RenderError(cause[:MAX_CAUSE_CHARACTERS].partition("\n")[0]) from None
         if self._composed:
-            text = self._aliases.disguise(text, self._composed).replace(self._break, "")
+            text = self._aliases.disguise(text, self._composed)
+        if self._composed or self._hides_keyword_names:
+            text = text.replace(self._break, "")
         if self._aliases.leaks(text):
             raise RenderError("it takes one of the model's markers apart")
         return text
+
+    def _with_names_hidden(self, value: Any, *, has_names: bool = False) -> Any:
+        """`has_names`: the keys of `value` are the names of properties, and not keywords."""
+        if isinstance(value, list):
+            return [self._with_names_hidden(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        return {
+            key + self._break * (has_names and key in KEYWORD_NAMES): self._with_names_hidden(
+                item, has_names=key == "properties" and not has_names
+            )
+            for key, item in value.items()
+        }
 
     def _broken(self, value: Any) -> Any:
         """Breaks up composed markers in the request: any left in the output are trusted."""

@@ -63,16 +63,69 @@ def test_prompt_logprobs_have_their_own_count_of_alternatives():
     assert refusal(api.chat(prompt_logprobs=1, stream=True))["param"] == "prompt_logprobs"
 
 
-def test_reasoning_is_a_summary_too_and_comes_back_as_one():
+@pytest.mark.parametrize(
+    ("summary", "kind"), [(None, "reasoning_text"), ("auto", "reasoning_summary_text")]
+)
+def test_reasoning_is_streamed_once_and_comes_back_as_a_summary(summary, kind):
     api = Api().says(THOUGHTFUL)
-    events = api.respond(stream=True).events
-    deltas = [e["delta"] for e in events if e["type"] == "response.reasoning_summary_text.delta"]
+    events = api.respond(stream=True, reasoning={"summary": summary}).events
+    told = [e for e in events if e["type"].startswith("response.reasoning") and "delta" in e]
+    assert {e["type"] for e in told} == {f"response.{kind}.delta"}
+    deltas = [e["delta"] for e in told]
     thought, answer = events[-1]["response"]["output"]
     assert (
         "".join(deltas) == thought["summary"][0]["text"] == thought["content"][0]["text"] == "Hm."
     )
     api.respond(input=[*user("Hi"), thought | {"content": None}, answer, *user("And?")])
     assert "<think>\nHm.\n</think>" in api.prompt
+
+
+def test_a_thought_with_no_opener_is_reasoning_in_a_whole_reply_and_no_stream_has_its_marker():
+    api = Api().says("Hm.\n</think>\n\nBlue.")
+    whole = api.chat().json
+    message = whole["choices"][0]["message"]
+    assert (message["reasoning"], message["content"]) == ("Hm.", "Blue.")
+    assert whole["usage"]["completion_tokens_details"]["reasoning_tokens"] > 0
+    assert [item["content"][0]["text"] for item in api.respond().json["output"]] == ["Hm.", "Blue."]
+    hidden = api.chat(include_reasoning=False).json["choices"][0]["message"]
+    assert (hidden.get("reasoning"), hidden["content"]) == (None, "Blue.")
+    deltas = [chunk["choices"][0]["delta"] for chunk in api.chat(stream=True).events]
+    assert "".join(delta.get("content", "") for delta in deltas) == "Hm.\n\nBlue."
+    (item,) = api.respond(stream=True).events[-1]["response"]["output"]
+    assert item["content"][0]["text"] == "Hm.\n\nBlue."
+
+
+@pytest.mark.parametrize(
+    ("template", "context", "effective", "is_shown"),
+    [
+        ("hermes", "auto", "auto", True),
+        ("hermes", "current_turn", "current_turn", False),
+        ("harmony", "auto", "auto", False),
+        ("harmony", "all_turns", "all_turns", True),
+        ("gemma4", "all_turns", "current_turn", False),  # this template renders no thoughts
+    ],
+)
+def test_reasoning_context_chooses_the_past_thoughts(template, context, effective, is_shown):
+    api, thought = Api(template), {"type": "reasoning_text", "text": "Earlier."}
+    past = [{"type": "reasoning", "content": [thought]}, {"role": "assistant", "content": "Yes."}]
+    reply = api.respond(input=[*user("Hi"), *past, *user("And?")], reasoning={"context": context})
+    assert (reply.json["reasoning"]["context"], "Earlier." in api.prompt) == (effective, is_shown)
+    assert api.call.ignored == ["reasoning.context"] * (context != effective)
+
+
+def test_prewarming_reads_the_same_prompt_and_generates_nothing():
+    api, fields = Api(), {"tools": [{"type": "function", "name": "look"}]}
+    api.respond(**fields)
+    prompt = api.request.prompt
+    whole = api.respond(**fields, prompt_cache_options={"prewarm": True}).json
+    assert (api.request.prompt, api.request.max_tokens) == (prompt, 0)
+    assert (whole["status"], whole["output"], whole["usage"]["output_tokens"]) == (
+        "completed",
+        [],
+        0,
+    )
+    (choice,) = api.chat(prompt_cache_options={"prewarm": True}).json["choices"]
+    assert (choice["message"]["content"], api.request.max_tokens) == ("", 0)
 
 
 def test_a_response_has_the_fields_that_open_responses_requires():

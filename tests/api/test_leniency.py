@@ -56,7 +56,7 @@ def test_it_is_dropped_and_named_and_a_strict_key_is_told_so(route, fields, name
     [
         ("chat", {"temperature": -1}),
         ("chat", {"audio": {"voice": "a"}}),
-        ("chat", {"messages": user([{"type": "image_url", "image_url": {"url": "a"}}])}),
+        ("chat", {"messages": [{"role": "usr", "content": "Hi"}]}),
         ("chat", {"messages": user("word " * CONTEXT)}),
         ("chat", shaped(strict=True)),
         ("respond", {"tools": [{"type": "fuction", "name": "look"}]}),
@@ -66,6 +66,63 @@ def test_it_is_dropped_and_named_and_a_strict_key_is_told_so(route, fields, name
 def test_a_wrong_value_is_refused_for_every_key(route, fields):
     assert refusal(getattr(lenient(), route)(**fields, **NEW))["param"] != "new"
     assert "lenient" not in refusal(getattr(Api(), route)(**fields))["message"]
+
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
+FLAT = {"type": "json_schema", "name": "a", "schema": SCHEMA}
+NESTED = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
+AS_JSON = {"structured_outputs": {"json": SCHEMA}}
+UPDATE = {"type": "configuration_update", "text": {"format": FLAT}}
+
+
+@pytest.mark.parametrize(
+    ("route", "theirs", "ours"),
+    [
+        (
+            "chat",
+            {"structured_outputs": {"json_object": True}},
+            {"response_format": {"type": "json_object"}},
+        ),
+        (
+            "chat",
+            {"structured_outputs": {"json": SCHEMA, "disable_additional_properties": True}},
+            {"structured_outputs": {"json": SCHEMA | {"additionalProperties": False}}},
+        ),
+        ("chat", {"json_schema": SCHEMA}, AS_JSON),
+        ("chat", {"response_format": FLAT}, AS_JSON),
+        ("chat", {"response_format": {"type": "json_object", "schema": SCHEMA}}, AS_JSON),
+        ("chat", {"text": {"format": FLAT}}, AS_JSON),
+        ("respond", {"response_format": NESTED}, AS_JSON),
+        ("respond", {"text": {"format": NESTED}}, AS_JSON),
+        ("respond", {"input": [UPDATE, *user("Hi")]}, AS_JSON),
+        ("complete", {"regex": "a+"}, {"structured_outputs": {"regex": "a+"}}),
+        (
+            "complete",
+            {"grammar": 'root ::= "a"'},
+            {"structured_outputs": {"grammar": 'root ::= "a"'}},
+        ),
+        ("complete", {"n_predict": 3}, {"max_tokens": 3}),
+        ("chat", {"max_output_tokens": 3, "max_completion_tokens": 9}, {"max_tokens": 3}),
+        ("respond", {"max_completion_tokens": 3}, {"max_output_tokens": 3}),
+        (
+            "chat",
+            {"tools": [{"type": "function", "function": {"name": "look"}, "strict": True}]},
+            {"tools": [{"type": "function", "function": {"name": "look", "strict": True}}]},
+        ),
+    ],
+)
+def test_a_constraint_under_another_name_is_enforced(route, theirs, ours):
+    api, requests = lenient().says('{"a": 1}'), []
+    for fields in (theirs, ours, {}):
+        assert getattr(api, route)(seed=1, **fields).status == 200
+        requests.append(api.request)
+    assert requests[0] == requests[1] != requests[2]
+
+
+def test_stop_sequences_stop_and_two_shapes_are_refused():
+    (choice,) = lenient().chat(stop_sequences=[" there"]).json["choices"]
+    assert choice["message"]["content"] == "Hello"
+    assert refusal(lenient().chat(json_schema={}, **AS_JSON))["param"] == "json_schema"
 
 
 def test_known_hints_change_nothing_for_any_key():

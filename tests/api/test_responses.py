@@ -38,14 +38,7 @@ def test_events_come_in_order_and_build_the_response():
     def part(kind):
         return item("content_part.added", f"{kind}.delta", f"{kind}.done", "content_part.done")
 
-    thought = item(
-        *("content_part.added", "reasoning_summary_part.added"),
-        *("reasoning_text.delta", "reasoning_text.done", "content_part.done"),
-        *("reasoning_summary_text.done", "reasoning_summary_part.done"),
-    )
-    summary = [e["delta"] for e in events if e["type"].endswith("summary_text.delta")]
-    assert "".join(summary) == "Hm."
-    kinds = [kind for kind in kinds if kind != "reasoning_summary_text.delta"]
+    thought = part("reasoning_text")
     call = item("function_call_arguments.delta", "function_call_arguments.done")
     assert [kind for i, kind in enumerate(kinds) if i == 0 or kind != kinds[i - 1]] == [
         *["created", "in_progress", *thought, *part("output_text")],
@@ -54,7 +47,7 @@ def test_events_come_in_order_and_build_the_response():
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     output = events[-1]["response"]["output"]
     assert [e["item"] for e in events if e["type"] == "response.output_item.done"] == output
-    deltas = [e for e in events if "delta" in e and "summary_index" not in e]
+    deltas = [e for e in events if "delta" in e]
     texts = ["".join(e["delta"] for e in deltas if e["item_id"] == item["id"]) for item in output]
     assert texts == ["Hm.", "I <look>.", '{"at": "sky"}', '{"at": "sky"}']
     assert texts == [item.get("arguments") or item["content"][0]["text"] for item in output]

@@ -25,6 +25,9 @@ class Reply(Protocol):
 
     def render(self, events: list[TokenEvent]) -> bytes: ...
 
+    def keep_alive(self) -> bytes:
+        """Returns an event that may come at any point of the stream, and that adds nothing."""
+
     def closing(self, usage: Usage) -> bytes: ...
 
     def failure(self, error: ApiError) -> bytes: ...

@@ -21,12 +21,12 @@ KEYS = {"text": "content", "reasoning": "reasoning"}
 @dataclass(slots=True)
 class _Choice:
     calls: int = 0
+    finish: str | None = None
     stencils: dict[str, Stencil] = field(default_factory=dict)  # by the kind of piece
     # Only a whole reply keeps these.
     pieces: list[Piece] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Raw] = field(default_factory=list)
-    finish: str | None = None
 
     def delta(self, pieces: Iterable[Piece]) -> dict[str, Any]:
         """The members of a message that these pieces add to. A call has one entry at most."""
@@ -92,11 +92,17 @@ class ChatReply:
             if delta or self._with_logprobs or self._with_ids:
                 chunks.append(self._chunk(event.choice, delta, event))
             if event.finish is not None:
+                choice.finish = event.finish
                 # As in a whole reply, the content stays null only beside calls.
                 uncalled = self._may_call and not choice.calls
                 last = {"content": ""} if uncalled else {}
                 chunks.append(self._chunk(event.choice, last, finish=event.finish))
         return b"".join(chunks)
+
+    def keep_alive(self) -> bytes:
+        """The chunk has a choice, since many clients read `choices[0]` without looking."""
+        running = (i for i, choice in enumerate(self._choices) if choice.finish is None)
+        return self._chunk(next(running, 0), {})
 
     def closing(self, usage: Usage) -> bytes:
         return self._envelope.closing(usage)
@@ -121,7 +127,7 @@ class ChatReply:
     def whole(self, usage: Usage) -> bytes:
         choices: list[object] = []
         for index, choice in enumerate(self._choices):
-            delta = choice.delta(choice.pieces)
+            delta = choice.delta(_with_late_thoughts(choice.pieces))
             for call in delta.get("tool_calls", ()):
                 del call["index"]
             empty = {"content": None if choice.calls else "", "refusal": None}
@@ -156,3 +162,10 @@ class ChatReply:
         if self._with_ids and event is not None and event.first and index == 0:
             return self._envelope.chunk(choice, b',"prompt_token_ids":' + json.encode(self._prompt))
         return self._envelope.chunk(choice)
+
+
+def _with_late_thoughts(pieces: list[Piece]) -> list[Piece]:
+    """Replaces the text that has turned out to be reasoning."""
+    last = max((i for i, piece in enumerate(pieces) if piece.kind == "late_thought"), default=-1)
+    before = (piece for piece in pieces[: last + 1] if piece.kind != "text" and piece.text)
+    return [*(Piece("reasoning", piece.text) for piece in before), *pieces[last + 1 :]]

@@ -75,6 +75,12 @@ class CompletionReply:
                 chunks.append(self._envelope.chunk(self._take(event.choice)))
         return b"".join(chunks)
 
+    def keep_alive(self) -> bytes:
+        finished = {index for index, choice in self._choices.items() if choice.finish}
+        running = set(range(len(self._prompts) * self._job.requests[0].choices)) - finished
+        empty = {"text": "", "logprobs": None, "finish_reason": None}
+        return self._envelope.chunk({"index": min(running, default=0), **empty})
+
     def closing(self, usage: Usage) -> bytes:
         return self._envelope.closing(usage)
 

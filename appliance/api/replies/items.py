@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Raw
 from msgspec.json import encode
@@ -18,12 +18,12 @@ class EventWriter:
     """Numbers and encodes a response's events. It drops them if the response is not streamed."""
 
     def __init__(self, *, streams: bool) -> None:
-        self._streams = streams
+        self.streams = streams
         self._number = 0
         self._written: list[bytes] = []
 
     def emit(self, kind: str, members: Json) -> None:
-        if self._streams:
+        if self.streams:
             data = encode({"type": kind, "sequence_number": self._number, **members})
             self._written.append(b"event: %b\ndata: %b\n\n" % (kind.encode(), data))
             self._number += 1
@@ -34,7 +34,7 @@ class EventWriter:
         middle = b',%b,"delta":' % encode(members)[1:-1]
 
         def write(text: str) -> None:
-            if self._streams:
+            if self.streams:
                 self._written.append(b"%b%d%b%b}\n\n" % (head, self._number, middle, encode(text)))
                 self._number += 1
 
@@ -62,6 +62,10 @@ class OutputItem:
 
     def json(self, status: str) -> Json:
         raise NotImplementedError
+
+    def so_far(self) -> Json:
+        """Returns the item as a client has built it from the events so far."""
+        return self.json("incomplete") | {"status": "in_progress"}
 
     def begin(self) -> None:
         """Tells of its parts, after `output_item.added`."""
@@ -115,15 +119,34 @@ class MessageOutput(OutputItem):
         return {**part, "annotations": [], "logprobs": self._logprobs}
 
 
+class _ThoughtForm(NamedTuple):
+    """The names in one of the two ways to stream reasoning."""
+
+    part: str
+    part_event: str
+    text_event: str
+    index_key: str
+
+
+CONTENT = _ThoughtForm("reasoning_text", "content_part", "reasoning_text", "content_index")
+SUMMARY = _ThoughtForm(
+    "summary_text", "reasoning_summary_part", "reasoning_summary_text", "summary_index"
+)
+
+
 class ReasoningOutput(OutputItem):
-    """The text is both the content and the summary, since some clients read only one of them."""
+    """The finished item has the text as its content and its summary, for clients that read one.
+
+    It is streamed only once, since other clients show both: as the summary if `as_summary`.
+    """
 
     id_prefix = "rs_"
 
-    def __init__(self, stem: str, index: int, events: EventWriter) -> None:
+    def __init__(self, stem: str, index: int, events: EventWriter, *, as_summary: bool) -> None:
         super().__init__(stem, index, events)
-        self._tell_content = self._deltas("reasoning_text.delta", content_index=0)
-        self._tell_summary = self._deltas("reasoning_summary_text.delta", summary_index=0)
+        self._form = SUMMARY if as_summary else CONTENT
+        self._place = {self._form.index_key: 0}
+        self._tell_text = self._deltas(f"{self._form.text_event}.delta", **self._place)
 
     def json(self, status: str) -> Json:
         done = status != "in_progress"
@@ -136,19 +159,17 @@ class ReasoningOutput(OutputItem):
         }
 
     def begin(self) -> None:
-        self._tell("content_part.added", content_index=0, part=self._part("reasoning_text"))
-        self._tell("reasoning_summary_part.added", summary_index=0, part=self._part("summary_text"))
+        form = self._form
+        self._tell(f"{form.part_event}.added", **self._place, part=self._part(form.part))
 
     def add(self, text: str) -> None:
         self._texts.append(text)
-        self._tell_content(text)
-        self._tell_summary(text)
+        self._tell_text(text)
 
     def end(self) -> None:
-        self._tell("reasoning_text.done", content_index=0, text=self.text)
-        self._tell("content_part.done", content_index=0, part=self._part("reasoning_text"))
-        self._tell("reasoning_summary_text.done", summary_index=0, text=self.text)
-        self._tell("reasoning_summary_part.done", summary_index=0, part=self._part("summary_text"))
+        form = self._form
+        self._tell(f"{form.text_event}.done", **self._place, text=self.text)
+        self._tell(f"{form.part_event}.done", **self._place, part=self._part(form.part))
 
     def _part(self, kind: str) -> Json:
         return {"type": kind, "text": self.text}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from msgspec import Raw, json, structs, to_builtins
+from msgspec import Raw, json, structs
 
 from appliance.api.errors import ApiError
 from appliance.api.events import TokenEvent, Usage
@@ -29,8 +29,8 @@ from appliance.api.schemas.responses import (
     ResponseBody,
     SchemaFormat,
 )
-from appliance.api.toolbox import Toolbox
-from appliance.text.chat import Piece
+from appliance.api.toolbox import Toolbox, qualified
+from appliance.text.chat import Piece, Thoughts
 from appliance.text.detokenizer import Detokenizer
 from appliance.text.output_stream import OutputOptions
 from appliance.text.tokenizer import Tokenizer
@@ -77,8 +77,14 @@ class ResponseReply:
         toolbox: Toolbox,
         tokenizer: Tokenizer,
         keep: Keep | None,
+        thoughts: Thoughts = "auto",
     ) -> None:
-        self._response = _new_response(body, job, stored=keep is not None)
+        """`thoughts` says which past thoughts the prompt really shows."""
+        self._response = _new_response(body, job, thoughts, stored=keep is not None)
+        options = body.reasoning or ReasoningOptions()
+        as_summary = bool(options.summary or options.generate_summary)
+        self._new_thought = partial(ReasoningOutput, as_summary=as_summary)
+        self._only_prewarms = body.only_prewarms
         self._events = EventWriter(streams=bool(body.stream))
         self._keep = keep
         self._toolbox = toolbox
@@ -93,6 +99,12 @@ class ResponseReply:
 
     def render(self, events: list[TokenEvent]) -> bytes:
         self.fold(events)
+        return self._events.drain()
+
+    def keep_alive(self) -> bytes:
+        """Some SDKs raise on an unknown event, and some replace their state with this one's."""
+        output = [*self._response["output"], *([self._item.so_far()] if self._item else [])]
+        self._events.emit("response.in_progress", {"response": self._response | {"output": output}})
         return self._events.drain()
 
     def closing(self, usage: Usage) -> bytes:
@@ -118,7 +130,7 @@ class ResponseReply:
                 self._logprobs.add(event.token, event.score)
             for piece in event.pieces:
                 self._add(piece)
-            if event.finish is not None:
+            if event.finish is not None and not self._only_prewarms:
                 self._cut = event.finish == "length"
                 if self._item is None and not self._response["output"]:
                     self._open(MessageOutput)
@@ -151,8 +163,11 @@ class ResponseReply:
             message = item if isinstance(item, MessageOutput) else self._open(MessageOutput)
             message.add(piece.text, self._logprobs.claim(piece) if self._logprobs else None)
         elif piece.kind == "reasoning":
-            thought = item if isinstance(item, ReasoningOutput) else self._open(ReasoningOutput)
+            thought = item if isinstance(item, ReasoningOutput) else self._open(self._new_thought)
             thought.add(piece.text)
+        elif piece.kind == "late_thought":
+            if not self._events.streams:
+                self._take_back_text(piece.text)
         elif piece.kind == "call":
             tool = self._toolbox.origin(piece.text)
             self._open(partial(CustomCallOutput if tool.is_custom else CallOutput, tool=tool))
@@ -160,6 +175,15 @@ class ResponseReply:
             self._close("completed")
         elif item is not None:
             item.add(piece.text)
+
+    def _take_back_text(self, thought: str) -> None:
+        """Replaces the text so far, which has turned out to be `thought`."""
+        self._close("completed")
+        output = self._response["output"]
+        while output and output[-1]["type"] == "message":
+            output.pop()
+        if thought:
+            self._open(self._new_thought).add(thought.lstrip("\n"))
 
     def _open(self, make: Callable[[str, int, EventWriter], AnItem]) -> AnItem:
         self._close("completed")
@@ -182,12 +206,14 @@ class ResponseReply:
             self._response["output"].append(finished)
 
 
-def _new_response(body: ResponseBody, job: Job, *, stored: bool) -> Json:
+def _new_response(body: ResponseBody, job: Job, thoughts: Thoughts, *, stored: bool) -> Json:
     form = body.text.format if body.text else None
     if isinstance(form, SchemaFormat):
         form = structs.replace(form, name=form.name or "response", strict=bool(form.strict))
     sampling = job.requests[0].sampling
     reasoning = body.reasoning or ReasoningOptions()
+    context = {} if reasoning.context is None else {"context": thoughts}
+    enforced = {tool.name for tool in job.decoding.expected.tools if tool.enforced}
     return {
         "id": new_id("resp_"),
         "object": "response",
@@ -209,14 +235,14 @@ def _new_response(body: ResponseBody, job: Job, *, stored: bool) -> Json:
         "presence_penalty": sampling.presence_penalty,
         "previous_response_id": body.previous_response_id,
         "prompt_cache_key": body.prompt_cache_key,
-        "reasoning": {"effort": reasoning.effort, "summary": reasoning.summary},
+        "reasoning": {"effort": reasoning.effort, "summary": reasoning.summary, **context},
         "safety_identifier": body.safety_identifier,
         "service_tier": "default",
         "store": stored,
         "temperature": sampling.temperature,
         "text": Raw(json.encode({"format": form or {"type": "text"}})),
-        "tool_choice": to_builtins(body.tool_choice or "auto"),
-        "tools": Raw(json.encode([_echoed(tool) for tool in body.tools or ()])),
+        "tool_choice": Raw(json.encode(body.tool_choice or "auto")),
+        "tools": Raw(json.encode([_echoed(tool, enforced) for tool in body.tools or ()])),
         "top_logprobs": body.top_logprobs or 0,
         "top_p": sampling.top_p,
         "truncation": "disabled",
@@ -224,10 +250,12 @@ def _new_response(body: ResponseBody, job: Job, *, stored: bool) -> Json:
     }
 
 
-def _echoed(tool: AnyTool) -> object:
+def _echoed(tool: AnyTool, enforced: set[str], namespace: str | None = None) -> object:
+    """`enforced` has the full names of the tools that are strict by default."""
     if isinstance(tool, Namespace):
         described = {"name": tool.name, "description": tool.description or ""}
-        return {"type": "namespace", **described, "tools": [_echoed(inner) for inner in tool.tools]}
+        members = [_echoed(member, enforced, tool.name) for member in tool.tools]
+        return {"type": "namespace", **described, "tools": members}
     if not isinstance(tool, FlatFunctionTool):
         return tool
     return {
@@ -235,5 +263,5 @@ def _echoed(tool: AnyTool) -> object:
         "name": tool.name,
         "description": tool.description,
         "parameters": tool.parameters,
-        "strict": bool(tool.strict),
+        "strict": tool.strict or qualified(tool.name, namespace) in enforced,
     }

@@ -66,6 +66,8 @@ class StructuredOutputs(Strict):
         Annotated[list[Label], Meta(min_length=1, max_length=limits.MAX_OUTPUT_CHOICES)] | None
     ) = None
     grammar: Annotated[str, Meta(max_length=limits.MAX_SCHEMA_BYTES)] | None = None
+    json_object: bool | None = None
+    disable_additional_properties: bool | None = None  # where an object does not say otherwise
 
 
 class TextFormat(Strict, tag="text", tag_field="type"):
@@ -172,6 +174,11 @@ class Conversing(Generating, kw_only=True):
     chat_template_kwargs: Variables | None = None
     thinking_token_budget: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None  # -1: none
     include_reasoning: bool | None = None
+
+    @property
+    def only_prewarms(self) -> bool:
+        """Whether the prompt is only to be read into the cache, with nothing generated."""
+        return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
 
 
 def bounded_schema(schema: dict[str, Any], param: str) -> Schema:

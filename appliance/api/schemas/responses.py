@@ -24,7 +24,7 @@ from appliance.api.schemas.common import (
     ToolName,
     Verbosity,
 )
-from appliance.text.chat import Effort, Schema
+from appliance.text.chat import Effort, Schema, Thoughts
 
 LOGPROBS_INCLUDE = "message.output_text.logprobs"
 
@@ -104,8 +104,8 @@ class CustomCallItem(Echoed, tag="custom_tool_call"):
 
 
 class ResultItem(Echoed, tag="function_call_output"):
-    call_id: Label
     output: Content
+    call_id: Label | None = None
     caller: DirectCaller | None = None
     name: Label | None = None
     namespace: Label | None = None
@@ -214,7 +214,7 @@ class ReasoningOptions(Strict):
     effort: Effort | None = None
     summary: Summary | None = None
     generate_summary: Summary | None = None
-    context: Literal["auto"] | None = None
+    context: Thoughts | None = None
     mode: Literal["standard"] | None = None
 
 

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from appliance.text.chat import Schema, Tool
 from appliance.text.errors import InputError, SchemaError
-from appliance.text.json_schema.schema import MAX_WALK_DEPTH, Walker, to_json, type_of
+from appliance.text.json_schema.schema import pointed_at, to_json, type_of
 
+MAX_DEPTH = 32
 MAX_COPIED_CHARACTERS = 1 << 20  # references to references multiply
 NULL = {"type": "null"}
 
@@ -26,13 +27,13 @@ class _Unfolder:
         self._copied = 0
 
     def root(self, schema: Schema) -> Schema:
-        self._walker = Walker(schema)
+        self._root = schema
         plain: Schema = self._unfold(schema, ())
         return plain
 
     def _unfold(self, schema: Any, within: tuple[object, ...]) -> Any:
         """`within` has the enclosing schemas' references, or None for one that is no reference."""
-        if not isinstance(schema, dict) or len(within) > MAX_WALK_DEPTH:
+        if not isinstance(schema, dict) or len(within) > MAX_DEPTH:
             return schema
         if replacement := self._one_level_less(schema, within):
             return self._unfold(replacement, (*within, schema.get("$ref")))
@@ -67,7 +68,7 @@ class _Unfolder:
 
     def _inlined(self, schema: Schema, *, recurs: bool) -> Schema | None:
         try:
-            target = self._walker.target(schema["$ref"])
+            target = pointed_at(self._root, schema["$ref"])
         except SchemaError:
             return None  # only a grammar needs it to hold, and says so if it does not
         if not isinstance(target, dict):
