@@ -26,7 +26,8 @@ def check_rules(spec: ModelSpec, launch: Launch, device: DeviceProperties) -> No
     for problem in _setting_problems(spec, launch):
         raise ConfigError(problem)
     spec.precision(spec.embedding, launch.model.quantization)  # refuses to quantize twice
-    check_kernels(spec, served_dtype(spec, launch.model), device)
+    for problem in _kernel_problems(spec, served_dtype(spec, launch.model), device):
+        raise ConfigError(problem)
 
 
 def check_draft(models: Models, launch: Launch, device: DeviceProperties) -> None:
@@ -41,11 +42,6 @@ def launched_models(launch: Launch) -> Models:
     speculation, cache = launch.engine.speculation, launch.cache.dtype
     overrides = launch.model.config_overrides
     return load_models(Path(launch.folder), draft_folder, speculation, cache, overrides)
-
-
-def check_kernels(spec: ModelSpec, dtype: Half, device: DeviceProperties) -> None:
-    for problem in _kernel_problems(spec, dtype, device):
-        raise ConfigError(problem)
 
 
 def _setting_problems(spec: ModelSpec, launch: Launch) -> Iterator[str]:

@@ -10,14 +10,14 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Self, get_args
+from typing import Self
 
-import msgspec
 from msgspec.structs import replace
 
 from appliance.api.storefile import store_files
 from appliance.config import CandidateKernel, Config
 from appliance.server.pinning import PinnedModel
+from appliance.server.startup import StartupSocket
 from appliance.system.process import is_utf8
 from appliance.wire import Launch, Spawn
 
@@ -65,12 +65,11 @@ class Child:
         environment.setdefault("CUDA_CACHE_PATH", f"{spawn.runtime_folder}/cuda")
         self.output, output_end = os.pipe()
         os.set_blocking(self.output, False)
-        with os.fdopen(os.memfd_create("spawn"), "w+b") as orders:
-            orders.write(msgspec.msgpack.encode(spawn))
-            orders.seek(0)
+        self.startup = StartupSocket()
+        with self.startup.engine_end as standard_input:
             self.process = subprocess.Popen(
                 _COMMAND,
-                stdin=orders,
+                stdin=standard_input.fileno(),
                 stdout=output_end,
                 stderr=output_end,
                 env=environment,
@@ -78,6 +77,7 @@ class Child:
                 process_group=0,  # a terminal's Ctrl-C is for the front, which drains first
             )
         os.close(output_end)
+        self.startup.send(spawn)
 
     def kill(self) -> None:
         """Ends the process and its descendants, which share its process group."""
@@ -96,6 +96,7 @@ class Launcher:
         self._config = config
         self._count = 0
         self.child: Child | None = None
+        self.safe_mode = False  # once it is set, every later child starts in safe mode
         base = os.environ.get("RUNTIME_DIRECTORY", "").partition(":")[0]
         base = base or os.environ.get("XDG_RUNTIME_DIR", "")
         try:
@@ -116,6 +117,7 @@ class Launcher:
             self.child.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver
                 self.child.process.wait(10)
+            self.child.startup.close()
         shutil.rmtree(self.folder, ignore_errors=True)
         os.close(self.folder_descriptor)
 
@@ -129,9 +131,10 @@ class Launcher:
         secret_files = [self._config.auth.keys_file, self._config.server.tls_key]
         if store_path := self._config.responses.store_path:
             secret_files += map(str, store_files(Path(store_path)))
+        launch = launch_of(self._config, model.folder, model.draft_folder)
         self.child = Child(
             Spawn(
-                launch_of(self._config, model.folder, model.draft_folder),
+                replace(launch, safe_mode=self.safe_mode),
                 parent_pid=os.getpid(),
                 runtime_folder=str(self.folder),
                 inbox=f"requests-{self._count}",
@@ -141,10 +144,10 @@ class Launcher:
         )
         return self.child
 
-    def disable_kernel(self, name: object) -> bool:
-        """Keeps all later children from it. False if it is no candidate, or is disabled already."""
+    def disable_kernel(self, name: CandidateKernel | None) -> bool:
+        """Keeps all later children from using a kernel. Returns False if that changes nothing."""
         engine = self._config.engine
-        if name not in get_args(CandidateKernel) or name in engine.disabled_kernels:
+        if name is None or name in engine.disabled_kernels:
             return False
         engine = replace(engine, disabled_kernels=(*engine.disabled_kernels, name))
         self._config = replace(self._config, engine=engine)

@@ -29,9 +29,6 @@ class EngineLink:
     ) -> None:
         self.child = child
         self.exited = asyncio.Event()
-        # The kernel that the engine is trying. Its log tells, since a message that it sent just
-        # before a crash might never leave.
-        self.kernel_on_trial: object = None
         self._deliver = deliver
         self._loop = asyncio.get_running_loop()
         self._encode = msgspec.msgpack.Encoder().encode
@@ -104,6 +101,8 @@ class EngineLink:
                 self._loop.remove_reader(descriptor)
             self._context.destroy(linger=0)
             os.close(self.child.output)
+            self.child.startup.read_phase()
+            self.child.startup.close()
             if self._pidfd is not None:
                 self._loop.remove_reader(self._pidfd)
                 os.close(self._pidfd)
@@ -131,11 +130,7 @@ class EngineLink:
             lines.append(self._partial_line)
             self._partial_line = b""
         for line in lines:
-            record = relay_engine_line(line) or {}
-            if record.get("event") == "kernel_trial_began":
-                self.kernel_on_trial = record.get("kernel")
-            elif record.get("event") == "kernel_trial_ended":
-                self.kernel_on_trial = None
+            relay_engine_line(line)
         if not data:
             self._loop.remove_reader(self.child.output)
             if self._pidfd is None:

@@ -1,9 +1,9 @@
-"""Keeps one engine alive: notices its death or its silence, and starts the next."""
+"""Keeps one engine alive: notices when it dies or hangs, and starts the next in a safer way."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import psutil
@@ -16,13 +16,15 @@ from appliance.server.launcher import Child, Launcher
 from appliance.server.link import EngineLink
 from appliance.server.metrics import Metrics
 from appliance.server.pinning import PinnedModel
-from appliance.wire import Failed, Ready, Report, ToFront
+from appliance.wire import Failed, Passage, Phase, Ready, Report, ToFront
 
 FIRST_BACKOFF_SECONDS = 0.25
 MAX_BACKOFF_SECONDS = 8
 STABLE_SECONDS = 30
 MAX_FRUITLESS_LIVES = 5  # in a row, that neither lasted `STABLE_SECONDS` nor finished a request
 MIN_START_STALL_SECONDS = 10
+# A phase of a start may take this many times `engine.stall_seconds`, and at least this long.
+PHASE_STALLS, MIN_PHASE_SECONDS = 5, 120
 _LAST_WORDS_SECONDS = 0.05
 
 _log = structlog.get_logger()
@@ -48,12 +50,19 @@ class Supervisor:
         self._engine_client = engine_client
         self._metrics = metrics
         self._on_change = on_change
-        # Of the current engine.
+        self._passages: Sequence[Passage] | None = None
+        # The following describe the current engine.
         self._link: EngineLink | None = None
         self._started_at = 0.0
         self._ready_at: float | None = None
         self._failure: Failed | None = None
         self._progressed = False
+
+    def check_with(self, passages: Sequence[Passage]) -> None:
+        """Gives every engine the texts for its sanity check. An engine waits until it has them."""
+        self._passages = passages
+        if self._link is not None:
+            self._link.child.startup.send(passages)
 
     async def run(self, model: PinnedModel) -> None:
         """Never returns. Raises ConfigError, EngineError or another OSError when it gives up."""
@@ -61,7 +70,10 @@ class Supervisor:
         if self._ready_at is None:
             if failure.bad_config:
                 raise ConfigError(failure.message)
-            raise EngineError(f"the engine failed to start: {failure.message}{self._hint()}")
+            raise EngineError(
+                f"the engine failed to start, while {self._phase.name}: {failure.message}"
+                f"{self._hint()}"
+            )
         backoff_seconds, fruitless_lives, finished = FIRST_BACKOFF_SECONDS, 0, 0
         while True:
             stable = self._ready_at and time.monotonic() - self._ready_at > STABLE_SECONDS
@@ -84,22 +96,42 @@ class Supervisor:
     async def _live(self, child: Child, model: PinnedModel) -> Failed:
         """Serves with one engine for as long as it works, and returns what ended it.
 
-        One that a kernel's trial has ended does not count: it starts again without that kernel.
+        An engine that fails during its start does not count, if the next can start in a safer way.
         """
         while True:
             failure = await self._serve_with(child, model)
-            kernel = self._link and self._link.kernel_on_trial
-            if self._ready_at or failure.bad_config or not self._launcher.disable_kernel(kernel):
+            if not self._make_safer(failure) or self._ready_at:
                 return failure
-            hint = "the engine starts again without it; engine.disabled_kernels skips its trial"
-            _log.warning("kernel_disabled", kernel=kernel, error=failure.message, hint=hint)
             child = self._launcher.start(model)
+
+    def _make_safer(self, failure: Failed) -> bool:
+        """Keeps later engines from what may have caused a failure. Returns whether it could."""
+        phase = self._phase
+        if failure.bad_config and not phase.checks_answers:
+            return False
+        if self._launcher.disable_kernel(phase.kernel):
+            hint = "the engine starts again without it; engine.disabled_kernels skips its trial"
+            _log.warning("kernel_disabled", kernel=phase.kernel, error=failure.message, hint=hint)
+            return True
+        if phase.has_safe_mode and not self._launcher.safe_mode:
+            self._launcher.safe_mode = self._metrics.safe_mode = True
+            hint = "until the server is restarted, it uses no candidate kernel or dependent launch"
+            _log.warning("safe_mode", error=failure.message, hint=hint)
+            return True
+        return False
+
+    @property
+    def _phase(self) -> Phase:
+        assert self._link is not None
+        return self._link.child.startup.phase
 
     async def _serve_with(self, child: Child, model: PinnedModel) -> Failed:
         self._started_at, self._ready_at, self._failure = time.monotonic(), None, None
         receive = partial(self._receive, model)
         self._link = link = EngineLink(child, self._launcher.folder_descriptor, receive)
         self._metrics.engine_pid = child.process.pid
+        if self._passages is not None:
+            child.startup.send(self._passages)
         try:
             await self._watch(link)
             self._withdraw()
@@ -113,10 +145,11 @@ class Supervisor:
         return self._failure or Failed(ending, bad_config=False)
 
     async def _watch(self, link: EngineLink) -> None:
-        """Returns once the engine has exited, failed or stalled."""
+        """Returns once the engine has exited, failed, stalled or overrun a phase of its start."""
         stall_seconds = self._config.stall_seconds
         tick_seconds = min(1, stall_seconds / 8)
-        silent_seconds, activity, trial = 0.0, None, None
+        # Counting ticks, not the clock, forgives a pause of the front or the whole machine.
+        silent_seconds, phase_seconds, activity = 0.0, 0.0, None
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(link.exited.wait(), tick_seconds)
@@ -124,19 +157,27 @@ class Supervisor:
                 return
             limit = stall_seconds
             if self._ready_at is None:
-                # A load sends no reports, and may be slow; but it is never entirely still.
+                # A start sends no reports. It is never entirely still, unless it waits for us.
                 before, activity = activity, _activity(link.child.process.pid)
-                # The wait for a kernel that hangs is busy, though, so a trial must end in time.
-                earlier, trial = trial, link.kernel_on_trial
-                self._progressed = activity != before and (trial is None or trial != earlier)
+                is_waiting = self._phase.checks_answers and self._passages is None
+                self._progressed = activity != before or is_waiting
                 limit = max(stall_seconds, MIN_START_STALL_SECONDS)
-            # Counting ticks, not the clock, forgives a pause of the front or the whole machine.
+                # The wait for a kernel that hangs is busy, so each phase must also end in time.
+                has_moved_on = link.child.startup.read_phase()
+                phase_seconds = 0 if has_moved_on else phase_seconds + tick_seconds
+                deadline = max(PHASE_STALLS * stall_seconds, MIN_PHASE_SECONDS)
+                if phase_seconds >= (limit if self._phase.kernel else deadline):
+                    self._note_stall(phase_seconds)
+                    return
             silent_seconds = 0 if self._progressed else silent_seconds + tick_seconds
             self._progressed = False
             if silent_seconds >= limit:
-                message = f"it made no progress for {limit:g} seconds (engine.stall_seconds)"
-                self._failure = Failed(message, bad_config=False)
+                self._note_stall(limit)
                 return
+
+    def _note_stall(self, seconds: float) -> None:
+        message = f"it made no progress for {seconds:g} seconds (engine.stall_seconds)"
+        self._failure = Failed(message, bad_config=False)
 
     def _receive(self, model: PinnedModel, message: ToFront) -> None:
         if isinstance(message, Report):
@@ -180,7 +221,7 @@ class Supervisor:
             self._on_change()
 
     def _hint(self) -> str:
-        if not self._config.sandbox:
+        if not self._config.sandbox or self._launcher.safe_mode:  # then it did reach its GPU
             return ""
         return "; it ran confined, and engine.sandbox = false would show whether that is the cause"
 

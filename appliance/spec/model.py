@@ -121,6 +121,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
             return _AT_LOAD.get(precision)
         return self.formats.of(matrix.sources[0].module)
 
+    def source_formats(self, matrix: MatrixSpec, quantization: Quantization) -> list[Format | None]:
+        """Returns `format_of` for each of a matrix's sources."""
+        alone = (replace(matrix, sources=(source,)) for source in matrix.sources)
+        return [self.format_of(one, quantization) for one in alone]
+
     def rounds_inputs(self, matrix: MatrixSpec, quantization: Quantization) -> bool:
         """Whether a matrix is one for FP8 arithmetic, on a GPU that has it."""
         form = self.format_of(matrix, quantization)

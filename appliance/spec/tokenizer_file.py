@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from appliance.errors import ConfigError
-from appliance.spec.json_files import decode, read_bytes
+from appliance.spec.json_files import decode, read_bytes, read_optional
 
 
 class _AddedToken(msgspec.Struct):
@@ -69,6 +69,18 @@ def read_tokenizer(folder: Path) -> bytes:
     fields: dict[str, Any] = decode(file, source, dict[str, msgspec.Raw])
     fields["added_tokens"] = sorted(added.values(), key=lambda token: token.id)
     return msgspec.json.encode(fields)
+
+
+def named_tokens(folder: Path) -> dict[str, str]:
+    """Returns the text of each token that has a role, by names such as `bos_token`."""
+    settings = read_optional(folder / "special_tokens_map.json")
+    settings |= read_optional(folder / "tokenizer_config.json")
+    return {
+        name: text
+        for name, value in settings.items()
+        if name.endswith("_token")
+        and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
+    }
 
 
 def _listed_tokens(folder: Path, known: Container[str]) -> list[_AddedToken]:

@@ -7,7 +7,7 @@ import tokenizers
 
 from appliance.errors import ConfigError
 from appliance.spec.added_tokens import is_marker
-from appliance.spec.tokenizer_file import read_tokenizer
+from appliance.spec.tokenizer_file import named_tokens, read_tokenizer
 from appliance.text.errors import TooLongError
 from appliance.text.vocabulary import read_vocabulary
 
@@ -44,6 +44,7 @@ class Tokenizer:
         own = [i for i, sequence in enumerate(sample.sequence_ids) if sequence is not None]
         self.opening: list[int] = sample.ids[: own[0]] if own else sample.ids
         self.closing: list[int] = sample.ids[own[-1] + 1 :] if own else []
+        self.bos = self.markers.get(named_tokens(folder).get("bos_token", ""))
 
     def encode(self, text: str, limit: int, check: Check = no_check) -> list[int]:
         """Marker text becomes marker tokens. Raises TooLongError far past `limit` tokens."""

@@ -13,13 +13,12 @@ import sys
 import traceback
 from pathlib import Path
 
-import msgspec
-
 from appliance.errors import ConfigError
 from appliance.system.process import forbid_core_dumps, set_title
 from appliance.system.sandbox import confine
 from appliance.wire import Failed, Spawn
 from appliance.worker.channel import Channel
+from appliance.worker.startup import StartupSocket
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _MAX_MESSAGE_CHARACTERS = 1000
@@ -47,7 +46,8 @@ class _JsonFormatter(logging.Formatter):
 
 
 def main() -> int:
-    spawn = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Spawn)
+    front = StartupSocket()
+    spawn = front.spawn
     # SIGKILL, because a hung or stopped engine would run no handler.
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_long(signal.SIGKILL))
     if os.getppid() != spawn.parent_pid:
@@ -64,7 +64,7 @@ def main() -> int:
         channel = Channel(spawn)
         from appliance.worker.boot import boot  # torch may start threads, so not before here
 
-        engine, ready = boot(launch)
+        engine, ready = boot(launch, front.announce, None)
         gc.freeze()  # a full collection would otherwise stall a step on all of torch's objects
         channel.send(ready)
         heartbeat_seconds = min(1, launch.engine.stall_seconds / 4)

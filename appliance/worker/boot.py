@@ -1,11 +1,13 @@
-"""From a model folder to an engine that has generated once."""
+"""Takes a model folder to an engine whose answers have been checked."""
 
 import logging
 import time
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from appliance.capacity.memory import (
     check_weights_fit,
@@ -24,25 +26,38 @@ from appliance.ops.cpu import CpuOps
 from appliance.runner.devices.cpu import CpuDevice
 from appliance.runner.devices.discovery import cuda_available, open_cuda
 from appliance.runner.devices.interface import Device
-from appliance.runner.kernel_checks.compare import quick
+from appliance.runner.kernel_checks.compare import check_used_kernels
+from appliance.runner.kernel_checks.usage import usage_of
 from appliance.runner.model_runner import ModelRunner
 from appliance.spec import ModelSpec
 from appliance.spec.drafts.models import Models, check_checkpoints
 from appliance.spec.kv_cache import FullAttention
 from appliance.spec.suppressed_tokens import read_suppressed
 from appliance.system.resources import MIB, usable_cores
-from appliance.wire import Launch, Ready, Request, Sampling
+from appliance.wire import Launch, Passage, Phase, Ready
 from appliance.worker.profiling import measure_capacity, warm_up
+from appliance.worker.sanity import check_answers, generate_once
 
 MAX_MASK_THREADS = 8  # more would only wait for the GIL
 PROGRESS_SECONDS = 5
 
+Announce = Callable[[Phase], None]
+
 log = logging.getLogger(__name__)
 
 
-def boot(launch: Launch) -> tuple[EngineCore, Ready]:
+def boot(
+    launch: Launch,
+    announce: Announce = lambda _: None,
+    passages: Callable[[], Sequence[Passage]] | None = None,
+) -> tuple[EngineCore, Ready]:
+    """Starts an engine, and calls `announce` before each phase of that work.
+
+    `passages` gives the texts for the sanity check. Without it, the model only has to generate.
+    """
     folder = Path(launch.folder)
     draft_folder = Path(launch.draft_folder) if launch.draft_folder else None
+    announce(Phase("opening the model and the device"))
     models = launched_models(launch)
     check_checkpoints(folder, draft_folder, models)
     spec = models.target
@@ -50,14 +65,15 @@ def boot(launch: Launch) -> tuple[EngineCore, Ready]:
     device = open_device(launch.engine, dtype)
     check_rules(spec, launch, device.properties)
     check_draft(models, launch, device.properties)
-    if device.properties.checked_at_start:
-        quick(device, spec)
-    if device.choices is not None:
-        from appliance.runner.kernel_trials.contest import choose_kernels  # needs the CUDA module
+    has_safe_mode = device.choices is not None and not launch.safe_mode
 
-        choose_kernels(device, spec, launch)
+    def enter(phase: Phase) -> None:
+        announce(replace(phase, has_safe_mode=has_safe_mode))
+
+    _prepare_kernels(device, models, launch, enter)
     try:
-        weights, draft = _load(launch, models, device, dtype)
+        weights, draft = _load(launch, models, device, dtype, enter)
+        enter(Phase("measuring memory and warming up"))
         runner = build_runner(device, spec, weights, launch, draft)
     except torch.OutOfMemoryError:
         raise ConfigError(
@@ -74,7 +90,6 @@ def boot(launch: Launch) -> tuple[EngineCore, Ready]:
         speculate=launch.engine.speculation != "off",
         mask_threads=min(launch.engine.threads or usable_cores(), MAX_MASK_THREADS),
     )
-    _generate_once(new_engine())
     ready = Ready(
         device.name,
         device.ops.name,
@@ -83,7 +98,28 @@ def boot(launch: Launch) -> tuple[EngineCore, Ready]:
         runner.capacity.host_tokens,
         all(isinstance(kind, FullAttention) for kind in runner.capacity.kinds),
     )
+    enter_check = partial(enter, Phase("checking its answers", checks_answers=True))
+    enter_check()
+    if passages is None:
+        generate_once(new_engine())
+    else:
+        check_answers(new_engine(), ready, passages(), enter_check)
     return new_engine(), ready
+
+
+def _prepare_kernels(device: Device, models: Models, launch: Launch, enter: Announce) -> None:
+    """Checks the kernels that the model will use, and on a GPU chooses among them."""
+    if device.choices is not None and launch.safe_mode:
+        from appliance.ops import _cuda  # a build for the CPU alone does not have it
+
+        _cuda.forbid_dependent_launch()
+    if device.properties.checked_at_start:
+        enter(Phase("comparing its kernels with the reference"))
+        check_used_kernels(device, usage_of(models, launch.model.quantization))
+    if device.choices is not None and not launch.safe_mode:
+        from appliance.runner.kernel_trials.contest import choose_kernels  # needs the CUDA module
+
+        choose_kernels(device, models.target, launch, enter)
 
 
 def model_dtype(spec: ModelSpec, launch: Launch) -> torch.dtype:
@@ -116,7 +152,7 @@ def build_runner(
 
 
 def _load(
-    launch: Launch, models: Models, device: Device, dtype: torch.dtype
+    launch: Launch, models: Models, device: Device, dtype: torch.dtype, enter: Announce
 ) -> tuple[Weights, Draft | None]:
     quantization = launch.model.quantization
     needed = planned_weight_bytes(models.target, launch.model, device.properties)
@@ -126,10 +162,12 @@ def _load(
 
     def progress() -> None:
         nonlocal logged
+        enter(Phase("loading the weights"))
         if time.monotonic() - logged > PROGRESS_SECONDS:
             logged = time.monotonic()
             log.info("weights_loading", extra={"seconds": round(logged - began)})
 
+    progress()
     folder, draft = Path(launch.folder), None
     weights = load_weights(folder, models.target, device.ops, dtype, quantization, progress)
     if models.draft is not None:
@@ -138,14 +176,3 @@ def _load(
     seconds = round(time.monotonic() - began, 2)
     log.info("weights_loaded", extra={"weights_mib": needed // MIB, "seconds": seconds})
     return weights, draft
-
-
-def _generate_once(engine: EngineCore) -> None:
-    engine.receive(Request(id=0, prompt=[0, 1], max_tokens=2, sampling=Sampling(temperature=0)))
-    while engine.busy:
-        for output in engine.step().outputs:
-            if output.error is not None:
-                raise ConfigError(
-                    f"the model fails its first generation ({output.error}): its weights may be "
-                    "damaged, or overflow model.dtype"
-                )

@@ -1,22 +1,19 @@
-"""`appliance selftest`: every kernel check, and then one generation."""
+"""`appliance selftest`: checks every kernel, and then starts an engine as `start` would."""
 
-from pathlib import Path
+from collections.abc import Sequence
 from typing import get_args
 
-from appliance.capacity.rules import check_rules
+from appliance.capacity.rules import check_rules, launched_models
 from appliance.config import CandidateKernel
 from appliance.runner.kernel_checks.checks import all_checks
-from appliance.runner.kernel_checks.compare import TOLERANCE, SelftestError, compare, quick
-from appliance.spec import load_spec
-from appliance.wire import Launch
+from appliance.runner.kernel_checks.compare import SelftestError, compare
+from appliance.wire import Launch, Passage
 from appliance.worker.boot import boot, model_dtype, open_device
 
-__all__ = ["TOLERANCE", "SelftestError", "compare", "main", "quick"]
 
-
-def main(launch: Launch) -> int:
+def main(launch: Launch, passages: Sequence[Passage] = ()) -> int:
     """Prints a line for each check, and returns the exit status."""
-    spec = load_spec(Path(launch.folder)).with_cache(launch.cache.dtype)
+    spec = launched_models(launch).target
     half = model_dtype(spec, launch)
     device = open_device(launch.engine, half)
     check_rules(spec, launch, device.properties)
@@ -34,6 +31,9 @@ def main(launch: Launch) -> int:
         print(f"{failures} checks failed.")
         return 1
     del device
-    _, ready = boot(launch)
+    checks_answers = launch.model.sanity_check and passages
+    _, ready = boot(launch, passages=(lambda: passages) if checks_answers else None)
     print(f"ok      loading the model and generating, with a context of {ready.max_context}")
+    if checks_answers:
+        print("ok      the sanity check of its answers")
     return 0

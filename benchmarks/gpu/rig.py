@@ -12,8 +12,10 @@ from appliance.config import CacheConfig, ModelConfig
 from appliance.engine.core import EngineCore
 from appliance.model.loader.weights import random_weights
 from appliance.runner.devices.discovery import open_cuda
-from appliance.runner.kernel_checks.compare import quick
+from appliance.runner.kernel_checks.compare import check_used_kernels
+from appliance.runner.kernel_checks.usage import usage_of
 from appliance.spec import load_spec
+from appliance.spec.drafts.models import Models
 from appliance.wire import Abort, Launch, Request, Sampling
 from appliance.worker.boot import build_runner
 from benchmarks.gpu.plans import H200_BYTES_PER_SECOND, folder_with
@@ -81,12 +83,12 @@ class Rig:
         context = plan.cached_tokens + 2 * plan.long_prompt
         model = ModelConfig("random", max_context=context, quantization=quantization)
         launch = Launch("", model, replace(plan.engine, **engine), cache)
-        return device, spec, launch, choose_kernels(device, spec, launch)
+        return device, spec, launch, choose_kernels(device, spec, launch).timings
 
     def start(self, config, quantization="none", **options):
         began = time.perf_counter()
         device, spec, launch, _ = self.contest(config, quantization, **options)
-        quick(device, spec)
+        check_used_kernels(device, usage_of(Models(spec), quantization))
         seconds = time.perf_counter() - began
         weights = random_weights(spec, device.ops, DTYPE, quantization)
         spare = device.device_buffer(self.plan.copy_mib << 18)

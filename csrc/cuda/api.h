@@ -161,6 +161,8 @@ inline void require(bool condition, const char* message) {
 
 // gpu/runtime.cu
 void use_device(int index);
+// From this call on, no kernel of this process starts before the one before it has ended.
+void forbid_dependent_launch();
 uintptr_t pin(Pointer<void> host, size_t size_bytes);  // returns its address for kernels
 void unpin(Pointer<void> host);
 void copy(uintptr_t stream, Pointer<void> target, Pointer<const void> source, size_t size_bytes);

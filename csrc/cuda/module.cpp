@@ -95,6 +95,7 @@ NB_MODULE(_cuda, m) {
            "mask_rows"_a, "masks"_a, "results"_a, "scratch"_a);
 
   m.def("use_device", use_device, "index"_a);
+  m.def("forbid_dependent_launch", forbid_dependent_launch);
   m.def("pin", pin, "host"_a, "size_bytes"_a, nb::call_guard<nb::gil_scoped_release>());
   m.def("unpin", unpin, "host"_a);
   m.def("copy", copy, "stream"_a, "target"_a, "source"_a, "size_bytes"_a);

@@ -37,7 +37,7 @@ SHORT_TRIALS = {
     "workloads.PRODUCT_TOKENS": (8, 24),
     "workloads.CHUNK_TOKENS": (64,),
     "workloads.CACHED_TOKENS": 16,
-    "workloads.MOST_OUTPUTS": 256,
+    "workloads.MOST_HEAD_OUTPUTS": 256,
 }
 
 
@@ -117,8 +117,14 @@ class Graph:
 
     def capture_end(self):
         self._work, self._gpu.current.captured = self._gpu.current.captured, None
+        self._destroyed_before = self._gpu.destroyed_graphs
+
+    def __del__(self):
+        self._gpu.destroyed_graphs += self._work is not None
 
     def replay(self):
+        # Destroying any graph makes torch free the cuBLAS workspace that the others point at.
+        self._gpu.counts["stale replays"] += self._gpu.destroyed_graphs > self._destroyed_before
         self._gpu.counts["replays"] += 1
         for work in self._work:
             self._gpu.enqueue(self._gpu.current, work)
@@ -136,6 +142,7 @@ class EmulatedGpu(contextlib.ExitStack):
         skipped_wait=None,
         capability=(9, 0),
         milliseconds=MILLISECONDS,
+        is_integrated=False,
     ):
         """`paces` go with ROLES, and may also be "random". `seed` orders the kernels' threads."""
         super().__init__()
@@ -148,10 +155,17 @@ class EmulatedGpu(contextlib.ExitStack):
         self.capability = major, minor = capability
         self.waits = set()  # (file, line, who waits)
         self.pinned = {}
+        self.dependent_launch = True
+        self.destroyed_graphs = 0
         self.memory = DeviceMemory(self, memory_bytes)
         self.controls = emulated_kernels().controls()
         properties = types.SimpleNamespace(
-            name="Emulated GPU", major=major, minor=minor, multi_processor_count=multiprocessors
+            name="Emulated GPU",
+            major=major,
+            minor=minor,
+            multi_processor_count=multiprocessors,
+            total_memory=memory_bytes,
+            is_integrated=is_integrated,
         )
         self.cuda = (
             types.SimpleNamespace(  # all of torch.cuda that appliance and its benchmarks use
@@ -295,6 +309,7 @@ def _native_module():
     for key, value in vars(kernels).items():
         setattr(module, key, enqueuing(value) if type(value) is type(kernels.copy) else value)
     module.use_device, module.pin = kernels.use_device, pin
+    module.forbid_dependent_launch = lambda: setattr(module.gpu, "dependent_launch", False)
     module.unpin = lambda start: module.gpu and module.gpu.pinned.pop(start, None)
     module.gpu, module.__spec__ = None, importlib.machinery.ModuleSpec(name, None)
     sys.modules[name] = appliance.ops._cuda = module

@@ -1,14 +1,18 @@
 """At start a candidate kernel gets only the work that it does right, and clearly faster."""
 
+import gc
 import logging
 from dataclasses import replace
 from functools import partial
+from typing import get_args
 from unittest import mock
 
 import pytest
 import torch
+from msgspec import structs
 
-from appliance.config import CacheConfig, EngineConfig, ModelConfig
+from appliance.config import CacheConfig, CandidateKernel, EngineConfig, ModelConfig
+from appliance.errors import ConfigError
 from appliance.model.decoder import Decoder
 from appliance.ops.choices import AttentionWork, KernelChoices, MatrixWork
 from appliance.runner.devices.discovery import open_cuda
@@ -31,19 +35,19 @@ def launch_of(folder, quantization="none", **engine):
     return Launch(str(folder), model, engine, CacheConfig(device_mib=4, host_mib=0))
 
 
-def contest(folder, quantization="none", **engine):
+def contest(folder, quantization="none", announce=lambda _: None, **engine):
     from appliance.runner.kernel_trials.contest import choose_kernels  # once there is a GPU
 
     device = open_cuda("cuda", torch.bfloat16)
-    duels = choose_kernels(device, load_spec(folder), launch_of(folder, quantization, **engine))
-    return device.choices, duels
+    launch = launch_of(folder, quantization, **engine)
+    return device.choices, choose_kernels(device, load_spec(folder), launch, announce).timings
 
 
-def held(choices, duels, challenger):
+def held(choices, timings, challenger):
     """The kernels that now do the work that this one was timed on."""
-    own = [duel for duel in duels if duel.challenger == challenger]
+    own = [timing for timing in timings if timing.challenger == challenger]
     assert own
-    return {choices.kernel(duel.work, duel.tokens) for duel in own}
+    return {choices.kernel(timing.work, timing.tokens) for timing in own}
 
 
 def endings(caplog):
@@ -65,9 +69,9 @@ def test_a_choice_holds_up_to_its_size_and_only_where_the_kernel_can_work():
 )
 def test_a_candidate_takes_over_only_by_a_clear_margin(emulator, tiny_model, milliseconds, winner):
     with emulator(milliseconds=MILLISECONDS | {"pipelined": milliseconds, "add_splits": 0}):
-        choices, duels = contest(tiny_model, "int8", disabled_kernels=("streamed_matvec",))
-    assert held(choices, duels, "pipelined_matmul") == {winner}
-    assert "streamed_matvec" not in {duel.challenger for duel in duels}
+        choices, timings = contest(tiny_model, "int8", disabled_kernels=("streamed_matvec",))
+    assert held(choices, timings, "pipelined_matmul") == {winner}
+    assert "streamed_matvec" not in {timing.challenger for timing in timings}
 
 
 @pytest.mark.parametrize(("milliseconds", "longest"), [(-5, 512), (50, 63)])
@@ -75,20 +79,20 @@ def test_graphs_take_only_chunks_that_flash_attention_does_not(
     emulator, tiny_model, milliseconds, longest
 ):
     with emulator(milliseconds=MILLISECONDS | {"attend_chunks": milliseconds}):
-        choices, duels = contest(tiny_model)
-    assert any(isinstance(duel.work, AttentionWork) for duel in duels)
+        choices, timings = contest(tiny_model)
+    assert any(isinstance(timing.work, AttentionWork) for timing in timings)
     assert choices.longest_replayed_chunk == longest
 
 
-def spoil_pipelined(spoil):
-    """Calls `spoil(product, out, x)` in place of each product by the pipelined kernel."""
+def spoil_products(spoil, by="pipelined_matmul"):
+    """Calls `spoil(product, out, x)` in place of each product by one of our kernels."""
     from appliance.ops.cuda.products import Products
 
     launch = Products._launch
 
     def spoiled(self, out, x, weight, activation, kernel):
         product = partial(launch, self, out, x, weight, activation, kernel)
-        return spoil(product, out, x) if kernel == "pipelined_matmul" else product()
+        return spoil(product, out, x) if kernel == by else product()
 
     return mock.patch.object(Products, "_launch", spoiled)
 
@@ -125,32 +129,87 @@ def _refuses(product, out, x):
 def test_a_fast_kernel_that_is_wrong_is_left_out_with_a_warning(
     emulator, tiny_model, caplog, spoil, cause
 ):
-    with emulator(), spoil_pipelined(spoil), caplog.at_level(logging.INFO):
-        choices, duels = contest(tiny_model, "int8")
+    with emulator(), spoil_products(spoil), caplog.at_level(logging.INFO):
+        choices, timings = contest(tiny_model, "int8")
     ended = endings(caplog)
     assert ended["pipelined_matmul"].levelname == "WARNING"
     assert cause in ended["pipelined_matmul"].error
-    matrices = [duel.work for duel in duels if isinstance(duel.work, MatrixWork)]
+    matrices = [timing.work for timing in timings if isinstance(timing.work, MatrixWork)]
     assert {choices.kernel(work, 24) for work in matrices} == {"tiled"}
     assert ended["chunked_attention"].used_for, "the later trials go on"
 
 
-def test_a_fault_ends_the_engine_inside_the_trial(emulator, tiny_model, caplog):
-    """So the front, which reads these events, knows which kernel to leave out."""
+def test_a_default_kernel_that_is_wrong_at_the_models_size_stops_the_start(emulator, tiny_model):
+    """The candidate disagrees with it, and the reference shows that the candidate is right."""
+    with (
+        emulator(),
+        spoil_products(_wrong_only_at_the_models_size, by="tiled"),
+        pytest.raises(ConfigError, match=r"the kernel tiled, .* at 24 tokens it is off"),
+    ):
+        contest(tiny_model, "int8")
+
+
+def test_widening_that_is_wrong_gets_no_smaller_steps(emulator, tiny_model, caplog):
+    with emulator(milliseconds={"tiled": 50}), caplog.at_level(logging.INFO):
+        from appliance.ops.cuda.products import Products
+
+        with (
+            mock.patch("appliance.runner.kernel_trials.workloads.PRODUCT_TOKENS", (80,)),
+            mock.patch.object(Products, "_multiply_widened", lambda self, out, *_: out.zero_()),
+        ):
+            choices, _ = contest(tiny_model, "int8", disabled_kernels=get_args(CandidateKernel))
+    assert "at 80 tokens it is off" in endings(caplog)["widened"].error
+    assert not choices._chosen
+
+
+@pytest.mark.parametrize("milliseconds", [0, 1000])
+def test_no_timing_decides_whether_activations_are_rounded(emulator, tiny_model, milliseconds):
+    with emulator(milliseconds=MILLISECONDS | {"_scaled_mm": milliseconds}):
+        choices, timings = contest(tiny_model, "fp8")
+    own = [timing for timing in timings if timing.challenger == "fp8_matmul" and timing.tokens > 8]
+    assert {timing.gain > 1 for timing in own} == {milliseconds == 0}
+    assert all(choices.lies_by_rows(timing.work._replace(form="fp8 by rows")) for timing in own)
+
+
+def test_only_the_output_head_is_cut_for_its_trial(emulator, tiny_model):
+    with emulator(), mock.patch("appliance.runner.kernel_trials.workloads.MOST_HEAD_OUTPUTS", 32):
+        from appliance.ops.cuda import CudaOps
+
+        with mock.patch.object(CudaOps, "pack", autospec=True, side_effect=CudaOps.pack) as pack:
+            contest(tiny_model)
+    heights, spec = {len(call.args[1]) for call in pack.call_args_list}, load_spec(tiny_model)
+    assert spec.blocks[1].body.gate_up.outputs in heights
+    assert spec.vocab_size not in heights
+
+
+def test_a_fault_ends_the_engine_inside_the_trial(emulator, tiny_model):
+    """The front knows the last phase, and so which kernel to leave out."""
 
     def fault(product, out, x):
         gpu.cuda.synchronize = mock.Mock(side_effect=RuntimeError("an illegal memory access"))
         gpu.cuda.synchronize()
 
+    phases = []
     with (
         emulator() as gpu,
-        spoil_pipelined(fault),
-        caplog.at_level(logging.INFO),
+        spoil_products(fault),
         pytest.raises(RuntimeError, match="illegal memory access"),
     ):
-        contest(tiny_model, "int8")
-    last = caplog.records[-1]
-    assert (last.msg, last.kernel) == ("kernel_trial_began", "pipelined_matmul")
+        contest(tiny_model, "int8", phases.append)
+    assert phases[-1].kernel == "pipelined_matmul"
+
+
+def test_safe_mode_has_no_trial_and_no_dependent_launch(emulator, tiny_model, caplog):
+    with emulator() as gpu, caplog.at_level(logging.INFO):
+        phases = []
+        engine, _ = boot(
+            structs.replace(launch_of(tiny_model, "fp8"), safe_mode=True), phases.append
+        )
+        Client(engine).generate([random_tokens(90)], 3)
+    assert not gpu.dependent_launch
+    assert not {"pipelined", "attend_chunks", "_scaled_mm"} & gpu.ran.keys()
+    assert not endings(caplog)
+    assert not any(phase.has_safe_mode for phase in phases)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +230,9 @@ def test_serves_with_the_winners_from_graphs(
         reference = Driver(tmp_path, quantization=quantization).logprobs
     client = Client(boot(launch_of(tmp_path, quantization))[0])
     if gpu:
+        gc.collect()  # a graph that was dropped at start must not be destroyed only now
         gpu.ran.clear()
+        gpu.counts.clear()
     run_blocks = Decoder.run_blocks
     with mock.patch.object(Decoder, "run_blocks", autospec=True, side_effect=run_blocks) as eager:
         client.generate([random_tokens(90), random_tokens(20, seed=1)], 3)
@@ -179,6 +240,9 @@ def test_serves_with_the_winners_from_graphs(
     if gpu:
         assert launches <= gpu.ran.keys()
         assert not eager.called
+        assert gpu.dependent_launch
+        assert gpu.counts["replays"]
+        assert not gpu.counts["stale replays"]
 
 
 def test_the_trial_of_attention_sees_keys_that_are_left_out(emulator, tiny_model, caplog):

@@ -20,16 +20,17 @@ from appliance.server.engine_client import EngineClient
 from appliance.server.metrics import Metrics
 from appliance.server.pinning import PinnedModel
 from appliance.server.supervisor import EngineError, Supervisor
-from appliance.wire import Request
+from appliance.wire import Passage, Request
 
 pytestmark = pytest.mark.slow
 
 # The real entry point, sandbox and loop around a `boot` whose engine does what the prompt says.
 WORKER = """
 import logging, os, signal, sys, time, types, warnings
+from msgspec.structs import replace
 from appliance.capacity.devices import CUDA
 from appliance.errors import ConfigError
-from appliance.wire import Output, Ready, Report, Request, Stats
+from appliance.wire import Output, Passage, Phase, Ready, Report, Request, Stats
 
 class Engine:
     request = None
@@ -62,23 +63,28 @@ class Engine:
                 return Report([Output(request.id, [1], finish="length")], Stats())
         return Report([Output(request.id, [1], finish="stop")], Stats())
 
-def try_kernels(end, disabled):
-    log = logging.getLogger("appliance.trials")
-    for kernel in ("streamed_matvec", "pipelined_matmul", "fp8_matmul"):
-        if kernel in disabled and end != "stubborn":
-            continue
-        log.info("kernel_trial_began", extra={"kernel": "other" if end == "unknown" else kernel})
-        if kernel != "pipelined_matmul" and end != "later":
-            if end == "segfault":
-                os.kill(os.getpid(), signal.SIGSEGV)
-            while end == "spin":
-                pass
-            raise RuntimeError("an illegal memory access")
-        log.info("kernel_trial_ended", extra={"kernel": kernel})
-    if end == "later":
-        os._exit(3)
+def end_by(way):
+    if way == "segfault":
+        os.kill(os.getpid(), signal.SIGSEGV)
+    while way == "spin":
+        pass
+    if way == "config":
+        raise ConfigError("it cannot be served")
+    raise RuntimeError("an illegal memory access")
 
-def boot(launch):
+def start_on_a_gpu(launch, announce, where, way, *how_often):
+    # It fails in one phase. In safe mode it does so only if that is to happen "always".
+    phases = {name: Phase(name) for name in ("warming", "loading")}
+    for kernel in () if launch.safe_mode else ("streamed_matvec", "pipelined_matmul", "fp8_matmul"):
+        if kernel not in launch.engine.disabled_kernels or how_often:
+            phases[kernel] = Phase("trial" if kernel != "pipelined_matmul" else "other", kernel)
+    phases["checking"] = Phase("checking", checks_answers=True)
+    for phase in phases.values():
+        announce(replace(phase, has_safe_mode=not launch.safe_mode))
+        if phase.name == where and (how_often or not launch.safe_mode):
+            end_by(way)
+
+def boot(launch, announce, passages):
     logging.getLogger("appliance.boot").info("booting", extra={"step": 1})
     warnings.warn("careful")
     os.write(2, b"native noise \\xff\\n")
@@ -90,8 +96,15 @@ def boot(launch):
         time.sleep(600)
     if launch.model.source == "slow":
         time.sleep(1)
-    if launch.model.source.startswith("trial"):
-        try_kernels(launch.model.source.split()[1], launch.engine.disabled_kernels)
+    if launch.model.source == "steady":
+        for _ in range(3):
+            announce(Phase("loading"))
+            time.sleep(1.1)
+    if launch.model.source == "checked":
+        announce(Phase("checking", checks_answers=True))
+        assert passages() == [Passage([1], [2, 3])]
+    if launch.model.source.startswith("gpu"):
+        start_on_a_gpu(launch, announce, *launch.model.source.split()[1:])
     Engine.folder = launch.folder
     return Engine(), Ready("cpu", "reference", 64, 64, 0)
 
@@ -110,7 +123,7 @@ def supervise(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("RUNTIME_DIRECTORY", str(tmp_path))
 
     async def together(scenario, config, owner):
-        metrics = Metrics("0", "toy")
+        run.metrics = metrics = Metrics("0", "toy")
         engine_client = EngineClient(config, metrics)
 
         async def ask(order, **fields):
@@ -126,7 +139,7 @@ def supervise(tmp_path, tmp_path_factory, monkeypatch):
             except ApiError as error:
                 return error.code
 
-        keeper = Supervisor(config.engine, owner, engine_client, metrics, lambda: None)
+        run.keeper = keeper = Supervisor(config.engine, owner, engine_client, metrics, lambda: None)
         tasks = [
             asyncio.create_task(work) for work in (keeper.run(PinnedModel(run.link)), scenario(ask))
         ]
@@ -324,14 +337,95 @@ def test_a_kernel_that_fails_its_trial_is_left_out_of_every_later_engine(
     async def scenario(ask):
         return [await ask(b"hello"), await ask(b"crash"), await ask(b"hello")]
 
-    assert supervise(scenario, f"trial {end}", stall_seconds=2) == ["stop", "restarting", "stop"]
+    assert supervise(scenario, f"gpu trial {end}", stall_seconds=2) == [
+        "stop",
+        "restarting",
+        "stop",
+    ]
     warnings = [line for line in supervise.log if line["event"] == "kernel_disabled"]
     assert [line["kernel"] for line in warnings] == ["streamed_matvec", "fp8_matmul"]
     assert all(line["log_level"] == "warning" and cause in line["error"] for line in warnings)
 
 
-@pytest.mark.parametrize(("end", "disabled"), [("later", 0), ("unknown", 0), ("stubborn", 1)])
-def test_no_other_failure_at_start_is_put_down_to_a_kernel(supervise, end, disabled):
-    with pytest.raises(EngineError, match="failed to start"):
-        supervise(source=f"trial {end}")
-    assert [line["event"] for line in supervise.log].count("kernel_disabled") == disabled
+def events(log, *names):
+    return [line["event"] for line in log if line["event"] in names]
+
+
+@pytest.mark.parametrize(
+    ("failure", "cause"),
+    [
+        ("warming error", "illegal memory access"),
+        ("loading segfault", "signal 11"),
+        ("warming spin", "no progress"),
+        ("checking config", "cannot be served"),
+    ],
+)
+def test_a_gpu_that_fails_outside_a_trial_starts_in_safe_mode(
+    supervise, monkeypatch, failure, cause
+):
+    if "spin" in failure:  # it is busy, so only the phase's deadline can end it
+        monkeypatch.setattr(supervisor, "MIN_PHASE_SECONDS", 4)
+        monkeypatch.setattr(supervisor, "PHASE_STALLS", 0)
+    assert supervise(lambda ask: ask(b"hello"), f"gpu {failure}") == "stop"
+    (warning,) = (line for line in supervise.log if line["event"] == "safe_mode")
+    assert cause in warning["error"]
+    assert supervise.metrics.safe_mode
+    assert not events(supervise.log, "kernel_disabled", "engine_failed")
+
+
+@pytest.mark.parametrize(("source", "is_safe"), [("gpu nowhere error", True), ("good", False)])
+def test_a_death_in_service_puts_a_gpu_into_safe_mode(supervise, source, is_safe):
+    async def scenario(ask):
+        await ask(b"fine")
+        assert not supervise.metrics.safe_mode
+        for order in (b"crash", b"fine", b"crash", b"fine"):
+            await ask(order)
+
+    supervise(scenario, source)
+    assert supervise.metrics.safe_mode == is_safe
+    assert events(supervise.log, "safe_mode") == ["safe_mode"] * is_safe
+
+
+@pytest.mark.parametrize(
+    ("failure", "kind", "message", "expected"),
+    [
+        ("checking config always", ConfigError, "cannot be served", ["safe_mode"]),
+        ("warming error always", EngineError, "while warming: .*access$", ["safe_mode"]),
+        ("loading config", ConfigError, "cannot be served", []),
+    ],
+)
+def test_what_safe_mode_cannot_mend_stops_the_start(supervise, failure, kind, message, expected):
+    with pytest.raises(kind, match=message):
+        supervise(source=f"gpu {failure}")
+    assert events(supervise.log, "safe_mode", "kernel_disabled") == expected
+
+
+def test_an_engine_that_keeps_trying_a_disabled_kernel_is_not_started_for_ever(supervise):
+    assert supervise(lambda ask: ask(b"hello"), "gpu trial error always") == "stop"
+    assert events(supervise.log, "safe_mode", "kernel_disabled") == ["kernel_disabled", "safe_mode"]
+
+
+def test_progress_within_a_phase_renews_its_deadline(supervise, monkeypatch):
+    async def scenario(ask):
+        while not events(supervise.log, "booting"):
+            await asyncio.sleep(0.01)
+        monkeypatch.setattr(supervisor, "MIN_PHASE_SECONDS", 3)
+        return await ask(b"hello")
+
+    monkeypatch.setattr(supervisor, "PHASE_STALLS", 0)
+    assert supervise(scenario, "steady") == "stop"
+
+
+def test_every_engine_gets_the_passages_however_late_they_come(supervise, monkeypatch):
+    async def scenario(ask):
+        while not events(supervise.log, "booting"):
+            await asyncio.sleep(0.01)
+        monkeypatch.setattr(supervisor, "MIN_START_STALL_SECONDS", 0)
+        await asyncio.sleep(2.5)
+        monkeypatch.setattr(supervisor, "MIN_START_STALL_SECONDS", 10)
+        supervise.keeper.check_with([Passage([1], [2, 3])])
+        await ask(b"crash")
+        return await ask(b"hello")
+
+    assert supervise(scenario, "checked", stall_seconds=1.5) == "stop"
+    assert len(failures(supervise.log)) == 1

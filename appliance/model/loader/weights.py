@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
-from msgspec import structs
 from torch import Tensor
 
 from appliance.config import Quantization
@@ -121,8 +120,7 @@ class _Random:
         self._weight = weight
 
     def formats(self, wanted: MatrixSpec) -> Sequence[Format | None]:
-        alone = (structs.replace(wanted, sources=(source,)) for source in wanted.sources)
-        return [self._spec.format_of(matrix, self._quantization) for matrix in alone]
+        return self._spec.source_formats(wanted, self._quantization)
 
     def experts(self, wanted: ExpertsSpec) -> Sequence[MlpSpec]:
         return [next(wanted.experts())] * wanted.count

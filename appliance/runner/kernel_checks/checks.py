@@ -9,108 +9,73 @@ import torch
 from torch import Tensor
 
 from appliance.config import CandidateKernel
+from appliance.ops.interface import Gate
 from appliance.ops.sampling import Draws, Result, Setting
 from appliance.runner.kernel_checks import layers, products
 from appliance.runner.kernel_checks.inputs import Inputs, WeightKind
 from appliance.runner.kernel_checks.layers import CONTEXT, AttentionShape
-from appliance.runner.kernel_checks.products import Mixture
+from appliance.runner.kernel_checks.usage import Usage, full_usage
 from appliance.spec import ModelSpec
-from appliance.spec.blocks import AttentionSpec, DeltaNetSpec, ExpertsSpec, MambaSpec, parts
 
 Check = Callable[[Inputs], list[Tensor]]
 
-WINDOW = 40
-MOST_EXPERTS = 40  # more than a warp has lanes
-USUAL_FORMS: tuple[WeightKind, ...] = ("16-bit", "int8", "int4", "fp8")  # any model may get these
+# The names of the checks that reach each candidate kernel begin with one of these.
+_REACHING: dict[CandidateKernel, tuple[str, ...]] = {
+    "streamed_matvec": ("linear", "mix_experts"),
+    "pipelined_matmul": ("linear (int", "linear (fp8", "linear (nv", "linear (mx", "mix_experts"),
+    "fp8_matmul": ("fp8",),
+    "chunked_attention": ("rope_store",),
+    "chunked_delta_net": ("delta_net",),
+}
 
 
-def checks_for(spec: ModelSpec, *, everything: bool) -> dict[str, Check]:
-    """By name. Unless `everything`, only of the kinds of layer that the model has."""
-    bodies = [*(block.body for block in spec.blocks), *spec.draft_attention]
-    forms = {*USUAL_FORMS, *(form.kind for form in (spec.formats.declared if spec.formats else ()))}
-    attentions = {_attention_shape(body) for body in bodies if isinstance(body, AttentionSpec)}
-    delta_nets = {(b.key_size, b.value_size) for b in bodies if isinstance(b, DeltaNetSpec)}
-    mambas = {(b.head_size, b.state_size) for b in bodies if isinstance(b, MambaSpec)}
-    mixtures = {
-        (_mixture(part), form)
-        for part in parts(spec)
-        if isinstance(part, ExpertsSpec)
-        for form in forms
-    }
-    if everything:
-        forms.update(get_args(WeightKind))
-        attentions |= {
-            AttentionShape(6, 2, size, *way, sinks=size == 64)
-            for size in (64, 128, 256, 512)
-            for way in ((0, False), (WINDOW, False), (0, True))
-        }
-        attentions.add(AttentionShape(6, 2, 96))
-        delta_nets.add((128, 128))
-        mambas.add((64, 128))
-        mixtures |= {(Mixture(8, "gelu_tanh"), form) for form in USUAL_FORMS}
-        mixtures.add((Mixture(8, "clamped_swiglu", bias=True), "mxfp4"))
-        mixtures.add((Mixture(12, "relu2", choice_bias=True), "nvfp4"))
-
-    checks: dict[str, Check] = {"add_norm": partial(_add_norm, width=spec.hidden_size)}
-    checks |= {check.__name__[1:]: check for check in (_gate, _soft_cap, _take, _put)}
-    for form in sorted(forms):
+def checks_for(usage: Usage) -> dict[str, Check]:
+    """Returns the checks of the default kernels for this work, by name."""
+    checks: dict[str, Check] = {"add_norm": partial(_add_norm, width=usage.hidden_size)}
+    checks |= {"take": _take, "put": _put}
+    for gate in sorted(usage.gates):
+        checks[f"gate ({gate})"] = partial(_gate, activation=gate)
+    if usage.caps_logits:
+        checks["soft_cap"] = _soft_cap
+    for form in sorted(usage.matrices):
         checks[f"linear ({form})"] = partial(products.linear, form=form)
-    for mixture, form in sorted(mixtures):
+    for mixture, form in sorted(usage.mixtures):
         check = partial(products.experts, mixture=mixture, form=form)
         checks[f"mix_experts ({mixture}, {form})"] = check
-    checks["embed"] = _embed
-    for shape in sorted(attentions):
+    for form in sorted(usage.embeddings):
+        checks[f"embed ({form})"] = partial(_embed, form=form)
+    for shape in sorted(usage.attentions):
         checks[f"rope_store and attend ({shape})"] = partial(layers.attend, shape=shape)
-    for sizes in sorted(delta_nets):
+    for sizes in sorted(usage.delta_nets):
         checks["delta_net ({} by {})".format(*sizes)] = partial(layers.delta_net, sizes=sizes)
-    for sizes in sorted(mambas):
+    for sizes in sorted(usage.mambas):
         checks["mamba ({} by {})".format(*sizes)] = partial(layers.mamba, sizes=sizes)
-    checks["sample"] = partial(_sample, vocabulary=spec.vocab_size)
-    return checks | {"graph replay": _replay, "offload and step copies": _copies}
-
-
-def _attention_shape(body: AttentionSpec) -> AttentionShape:
-    sizes = body.heads, body.kv_heads, body.head_size
-    sinks = bool(body.sinks or body.query_growth)
-    return AttentionShape(*sizes, min(body.window, WINDOW), body.fp8_cache, sinks)
-
-
-def _mixture(part: ExpertsSpec) -> Mixture:
-    count = min(part.count, MOST_EXPERTS)
-    return Mixture(count, part.activation, part.bias, part.choice_bias is not None)
+    checks["sample"] = partial(_sample, vocabulary=usage.vocab_size)
+    if usage.attentions:
+        shape = min(usage.attentions)._replace(heads=2, kv_heads=1)
+        checks["graph replay"] = partial(_replay, shape=shape, form=min(usage.matrices))
+    return checks | {"offload and step copies": _copies}
 
 
 def all_checks(spec: ModelSpec, disabled: Collection[CandidateKernel] = ()) -> dict[str, Check]:
-    """Of every kind of layer, with the default kernels and then with each candidate."""
-    checks = checks_for(spec, everything=True)
+    """Returns the checks of every default kernel, and then those of each candidate."""
+    usage = full_usage(spec)
+    checks = checks_for(usage)
     for kernel in get_args(CandidateKernel):
         if kernel not in disabled:
-            checks |= checks_of(kernel, spec, everything=True)
+            checks |= checks_of(kernel, usage)
     return checks
 
 
-def checks_of(kernel: CandidateKernel, spec: ModelSpec, *, everything: bool) -> dict[str, Check]:
-    """The checks that reach a candidate kernel, made to use it wherever they can."""
-    checks = checks_for(spec, everything=everything)
+def checks_of(kernel: CandidateKernel, usage: Usage) -> dict[str, Check]:
+    """Returns the checks that reach a candidate kernel, made to use it wherever they can."""
+    checks = checks_for(usage)
     checks |= {"fp8 (a scale a row)": partial(products.fp8, groups=1)}
     checks |= {"fp8 (a scale a group)": partial(products.fp8, groups=2)}
-    reaching = {
-        "streamed_matvec": ("linear", "mix_experts"),
-        "pipelined_matmul": (
-            "linear (int",
-            "linear (fp8",
-            "linear (nv",
-            "linear (mx",
-            "mix_experts",
-        ),
-        "fp8_matmul": ("fp8",),
-        "chunked_attention": ("rope_store",),
-        "chunked_delta_net": ("delta_net",),
-    }[kernel]
     return {
         f"{kernel} in {name}": partial(_forced, kernel=kernel, check=check)
         for name, check in checks.items()
-        if name.startswith(reaching)
+        if name.startswith(_REACHING[kernel])
     }
 
 
@@ -131,11 +96,12 @@ def _add_norm(given: Inputs, width: int) -> list[Tensor]:
     return [out, residual]
 
 
-def _gate(given: Inputs) -> list[Tensor]:
-    out, squared = given.blank(3, 96), given.activations(3, 96)
-    given.ops.gate(out, given.floats(3, 96), given.activations(3, 96), "sigmoid")
-    given.ops.gate(squared, squared, squared, "relu")
-    return [out, squared]
+def _gate(given: Inputs, activation: Gate) -> list[Tensor]:
+    """Gates float32 values into another tensor, and then activations by themselves, in place."""
+    out, in_place = given.blank(3, 96), given.activations(3, 96)
+    given.ops.gate(out, given.floats(3, 96), given.activations(3, 96), activation)
+    given.ops.gate(in_place, in_place, in_place, activation)
+    return [out, in_place]
 
 
 def _soft_cap(given: Inputs) -> list[Tensor]:
@@ -162,12 +128,11 @@ def _put(given: Inputs) -> list[Tensor]:
     return [target]
 
 
-def _embed(given: Inputs) -> list[Tensor]:
+def _embed(given: Inputs, form: WeightKind) -> list[Tensor]:
     history, batch = given.integers(given.below(60, 1, 9)), given.batch([(2, 6)], padding=1)
-    results = [given.blank(7, 64, torch.float32) for _ in range(2)]
-    for out, form in zip(results, get_args(WeightKind), strict=False):
-        given.ops.embed(out, given.ops.pack(given.matrix(50, 64, form)), history, batch, 2.0)
-    return results
+    out = given.blank(7, 64, torch.float32)
+    given.ops.embed(out, given.ops.pack(given.matrix(50, 64, form)), history, batch, 2.0)
+    return [out]
 
 
 def _sample(given: Inputs, vocabulary: int) -> list[Tensor]:
@@ -205,11 +170,13 @@ def _sample(given: Inputs, vocabulary: int) -> list[Tensor]:
     ]
 
 
-def _replay(given: Inputs) -> list[Tensor]:
+def _replay(given: Inputs, shape: AttentionShape, form: WeightKind) -> list[Tensor]:
     """Captures a padded decode step, and replays it on other tokens at other positions."""
-    ops, (layer, cache, width) = given.ops, layers.filled_cache(given, AttentionShape(2, 1, 64))
-    projection, head = (ops.pack(given.matrix(n, 128, "16-bit")) for n in (width, 40))
-    x, qkv, out = given.activations(3, 128), given.blank(3, width), given.blank(3, 128)
+    ops, (layer, cache, width) = given.ops, layers.filled_cache(given, shape)
+    attended = shape.heads * shape.head_size
+    projection = ops.pack(given.matrix(width, 128, form))
+    head = ops.pack(given.matrix(40, attended, form))
+    x, qkv, out = given.activations(3, 128), given.blank(3, width), given.blank(3, attended)
     logits, batch = given.blank(3, 40, torch.float32), given.batch([(5, 1)], padding=2)
 
     def step() -> None:

@@ -10,7 +10,7 @@ from appliance.ops.reference import ReferenceOps
 from appliance.runner.devices.interface import Device
 from appliance.runner.kernel_checks.checks import Check, checks_for
 from appliance.runner.kernel_checks.inputs import Inputs
-from appliance.spec import ModelSpec
+from appliance.runner.kernel_checks.usage import Usage
 
 # Of an error, over the result's root mean square plus the value's own size. Rounding to 16 or 8
 # bits stays well below it, and a wrong kernel is off by about 1.
@@ -23,9 +23,9 @@ class SelftestError(RuntimeError):
     """The device does not compute what it should. The message names the kernel."""
 
 
-def quick(device: Device, spec: ModelSpec) -> None:
-    """Runs the kernels at this model's shapes, one graph replay and a copy each way."""
-    began, checks = time.monotonic(), checks_for(spec, everything=False)
+def check_used_kernels(device: Device, usage: Usage) -> None:
+    """Checks the default kernels that a model uses, one graph replay and a copy each way."""
+    began, checks = time.monotonic(), checks_for(usage)
     for name, check in checks.items():
         compare(device, name, check, device.ops.dtype)
     seconds = round(time.monotonic() - began, 2)

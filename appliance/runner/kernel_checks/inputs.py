@@ -21,6 +21,9 @@ class Inputs:
         self.ops, self.device, self._half = ops, device, half
         self._generator = torch.Generator().manual_seed(seed)
 
+    def reseed(self, seed: int) -> None:
+        self._generator.manual_seed(seed)
+
     def normal(self, *shape: int) -> Tensor:
         """On the host, like `below`."""
         return torch.randn(shape, generator=self._generator)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from msgspec import structs
 from torch import Tensor
 
 from appliance.capacity.pools import Capacity
@@ -36,7 +35,7 @@ from appliance.spec.kv_cache import blocks_for, kv_block_bytes
 PRODUCT_TOKENS = (1, 8, 16, 32, 64, 128, 192, 256, 512, 1024, 4096)
 CHUNK_TOKENS = (32, 128, 512, 4096)
 CACHED_TOKENS = 8192  # before a chunk of up to 512; a longer one begins its prompt
-MOST_OUTPUTS = 32_768  # of a head, whose time only grows with the rest
+MOST_HEAD_OUTPUTS = 32_768  # an output head is cut to this, as its time only grows with the rest
 # A run goes through copies of a matrix, so that it finds none of them in the GPU's cache.
 COLD_BYTES = 160 << 20
 MOST_COPIES = 64
@@ -62,6 +61,16 @@ class Workload:
     allocate: Callable[[Inputs], Runs]
     in_fp8: MatrixWork | None = None  # the same work, if it may use FP8 arithmetic
 
+    def runs(self, given: Inputs) -> Runs:
+        """Allocates the weights. A run's values depend only on the seed and on its size."""
+        make_run = self.allocate(given)
+
+        def run(tokens: int) -> Run:
+            given.reseed(tokens)
+            return make_run(tokens)
+
+        return run
+
 
 def workloads_of(
     spec: ModelSpec, quantization: Quantization, limits: Capacity, choices: KernelChoices
@@ -78,8 +87,7 @@ def workloads_of(
         return form.kind, matrix.inputs // form.loaded_group(matrix.inputs)
 
     def pieces_of(matrix: MatrixSpec) -> tuple[MatrixSpec, ...]:
-        alone = (structs.replace(matrix, sources=(source,)) for source in matrix.sources)
-        return split_by_format(matrix, [spec.format_of(one, quantization) for one in alone])
+        return split_by_format(matrix, spec.source_formats(matrix, quantization))
 
     def product(part: MatrixSpec) -> Workload:
         form, groups = form_of(part)
@@ -88,7 +96,9 @@ def workloads_of(
         # Logits are float32, which FP8 arithmetic does not give.
         rounds = fits and spec.rounds_inputs(part, quantization) and part.role != "vocabulary"
         in_fp8 = matrix._replace(form="fp8 by rows") if rounds else None
-        return Workload(matrix, products, partial(_matrix, matrix, groups, rounds), in_fp8)
+        is_head = part.role == "vocabulary"
+        timed = matrix._replace(outputs=min(part.outputs, MOST_HEAD_OUTPUTS)) if is_head else matrix
+        return Workload(matrix, products, partial(_matrix, timed, groups, rounds), in_fp8)
 
     def each() -> Iterator[Workload]:
         context = min(max_context, max(CACHED_TOKENS + 512, *CHUNK_TOKENS))
@@ -142,11 +152,11 @@ def _weights(
 
 
 def _matrix(work: MatrixWork, groups: int, rounds_inputs: bool, given: Inputs) -> Runs:
-    ops, outputs = given.ops, min(work.outputs, MOST_OUTPUTS)
+    ops, outputs = given.ops, work.outputs
     copy = _weights(given, work.form, outputs, work.inputs, groups)
     size_bytes = outputs * work.inputs * {"dense": 2, "int8": 1, "fp8": 1}.get(work.form, 0.5)
     copies = []
-    for _ in range(min(int(COLD_BYTES / size_bytes) + 1, MOST_COPIES)):
+    for _ in range(min(int(COLD_BYTES / size_bytes) + 1, MOST_COPIES) if given.device else 1):
         weight = copy()
         if isinstance(weight, Quantized):
             weight = replace(weight, rounds_inputs=rounds_inputs)

@@ -17,6 +17,10 @@ void check(cudaError_t status, const char* what) {
 
 __global__ void probe() {}
 
+static bool dependent_launch_allowed = true;
+
+void forbid_dependent_launch() { dependent_launch_allowed = false; }
+
 // The GPU's own capability does not tell: it may be running code that was meant for an older one.
 bool kernels_follow() {
   static const bool follow = [] {
@@ -24,7 +28,7 @@ bool kernels_follow() {
     check(cudaFuncGetAttributes(&attributes, probe), "cudaFuncGetAttributes");
     return attributes.ptxVersion >= 90;
   }();
-  return follow;
+  return follow && dependent_launch_allowed;
 }
 
 void use_device(int index) { check(cudaSetDevice(index), "cudaSetDevice"); }

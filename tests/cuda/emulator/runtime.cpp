@@ -11,8 +11,9 @@
 
 namespace appliance {
 
-// tests/cuda/double.py keeps track of devices and pinned memory.
+// tests/cuda/double.py keeps track of devices, dependent launch and pinned memory.
 void use_device(int) {}
+void forbid_dependent_launch() {}
 uintptr_t pin(Pointer<void> host, size_t) { return reinterpret_cast<uintptr_t>(host.raw); }
 void unpin(Pointer<void>) {}
 
