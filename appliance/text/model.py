@@ -13,7 +13,7 @@ from appliance.spec.json_files import read_optional
 from appliance.text.chat import Expectation
 from appliance.text.dialect import find_dialect
 from appliance.text.formats.base import ReasoningFormat, ToolFormat
-from appliance.text.formats.json_calls import Hermes
+from appliance.text.formats.known import HERMES
 from appliance.text.generation import read_generation
 from appliance.text.grammar import reply_grammar
 from appliance.text.markers import Aliases
@@ -48,7 +48,7 @@ class TextModel:
     @property
     def formats(self) -> tuple[ToolFormat, ReasoningFormat | None]:
         if self.prompt_builder is None:
-            return Hermes(), None
+            return HERMES, None
         return self.prompt_builder.dialect.tools, self.prompt_builder.dialect.reasoning
 
     @property
@@ -106,7 +106,9 @@ class TextModel:
     def markers_read(self, expected: Expectation) -> dict[str, int]:
         tools, reasoning = self.formats
         markup = list(tools.markers if expected.tools or expected.place != "plain" else ())
-        if reasoning and expected.reasoning != "none":
+        if reasoning and (
+            expected.reasoning != "none" or (expected.is_chat and not expected.shape)
+        ):
             markup += [reasoning.opener, reasoning.closer]
         # A marker token starts its markup: "<|channel>" in "<|channel>thought".
         names = [found[0] for text in markup if (found := re.match(r".+?[>\]]", text))]
@@ -140,7 +142,7 @@ def load_text(folder: Path, config: ModelConfig, vocab_size: int) -> TextModel:
         variables |= {name for name in options if not name.endswith("_token")}
         ends += dialect.tools.end_markers
 
-    generation = read_generation(folder, vocab_size)
+    generation = read_generation(folder, vocab_size, config.sampling_defaults)
     named_ends = [tokenizer.markers[text] for text in ends if text in tokenizer.markers]
     end_tokens = dict.fromkeys([*generation.end_tokens, *named_ends])
     return TextModel(
