@@ -1,8 +1,10 @@
 """The messages between the front process and the engine process."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from appliance.config import CacheConfig, CandidateKernel, EngineConfig, ModelConfig
 
@@ -13,6 +15,7 @@ MAX_STOP_TOKENS = 1024
 
 Natural = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 SequenceId = Annotated[int, Meta(ge=0, le=2**62)]
+Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 class Message(Struct, frozen=True, array_like=True, gc=False):
@@ -22,9 +25,7 @@ class Message(Struct, frozen=True, array_like=True, gc=False):
 class Sampling(Message, frozen=True):
     """How the next token is chosen. `appliance.ops.sampling` has the exact order of steps."""
 
-    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = (
-        0  # the front draws one if none is given
-    )
+    seed: Seed = 0  # the front draws one if none is given
     temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
     top_k: Natural = 0  # 0 is off
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
@@ -52,6 +53,9 @@ class Grammar(Message, frozen=True):
     # The tokens that may end the output wherever the grammar is satisfied.
     end_tokens: Annotated[tuple[Natural, ...], Meta(max_length=MAX_STOP_TOKENS)] = ()
     thought: ThoughtBudget | None = None
+    # What its compilation took when a helper tried it.
+    trial_seconds: Annotated[float, Meta(ge=0, le=60)] = 0
+    trial_bytes: Natural = 0
 
 
 class Request(Message, frozen=True, tag=True):
@@ -75,6 +79,37 @@ class Request(Message, frozen=True, tag=True):
     share: Annotated[float, Meta(gt=0, le=1e6)] = 1.0  # the owner's weight when owners compete
     shared_length: Natural | None = None  # the prompt's tokens before the first user's text
     suppressed_first: tuple[Natural, ...] = ()  # barred as the output's first token
+
+
+class Prompt(Message, frozen=True):
+    """The fields in which a further prompt of a bundle differs from its first request."""
+
+    id: SequenceId
+    tokens: Annotated[list[Natural], Meta(min_length=1)]
+    max_tokens: Natural
+    seed: Seed
+
+
+class Bundle(Message, frozen=True, tag=True):
+    """The prompts of one API request. They share one copy of the grammar, and of all the rest."""
+
+    first: Request
+    others: list[Prompt]
+
+    def requests(self) -> list[Request]:
+        first, requests = self.first, [self.first]
+        for other in self.others:
+            sampling = replace(first.sampling, seed=other.seed)
+            changes = {"id": other.id, "prompt": other.tokens, "max_tokens": other.max_tokens}
+            requests.append(replace(first, sampling=sampling, **changes))
+        return requests
+
+
+def bundle(requests: Sequence[Request]) -> Request | Bundle:
+    """Makes one message of requests that differ only in the fields of `Prompt`."""
+    first, *rest = requests
+    others = [Prompt(r.id, r.prompt, r.max_tokens, r.sampling.seed) for r in rest]
+    return Bundle(first, others) if others else first
 
 
 class Abort(Message, frozen=True, tag=True):
@@ -106,8 +141,8 @@ class Start(Message, frozen=True):
 class Output(Message, frozen=True):
     """What one step gave one sequence.
 
-    A request with a grammar first gets, for its first sequence, an output with nothing in it once
-    the grammar has compiled. If it does not compile, every sequence finishes as "rejected".
+    A request or bundle with a grammar first gets an empty output for its first sequence, once the
+    grammar has compiled. If it does not compile, every sequence finishes as "rejected".
     """
 
     sequence: SequenceId
@@ -167,6 +202,7 @@ class Spawn(Message, frozen=True):
     inbox: str  # the socket in that folder that the engine binds
     outbox: str  # the one that the front binds
     secret_files: tuple[str, ...]  # what the sandbox must hide
+    intake_descriptor: int | None = None  # an inherited file that says how far the engine has read
 
 
 class Phase(Message, frozen=True):
@@ -207,5 +243,5 @@ class Failed(Message, frozen=True, tag=True):
     bad_config: bool
 
 
-ToEngine = Request | Abort
+ToEngine = Request | Bundle | Abort
 ToFront = Ready | Report | Failed

@@ -29,6 +29,7 @@ CONTEXT = 8192
 
 class Metronome:
     device = CUDA
+    awaits_compiler = False
 
     def __init__(self, step_seconds):
         self._step_seconds = step_seconds
@@ -57,7 +58,7 @@ class Metronome:
 
 
 def run_engine(step_seconds):
-    def boot(_):
+    def boot(*_):
         return Metronome(float(step_seconds)), Ready("metronome", "reference", CONTEXT, CONTEXT, 0)
 
     sys.modules["appliance.worker.boot"] = types.SimpleNamespace(boot=boot)

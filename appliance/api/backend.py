@@ -12,7 +12,11 @@ from appliance.config import Policy
 from appliance.wire import Output, Ready, Request
 
 
-@dataclass(slots=True)
+def hold_nothing(size_bytes: int) -> None:
+    """The `hold` of a call that counts against no limit."""
+
+
+@dataclass(slots=True, eq=False)
 class HttpCall:
     """One HTTP request, from the middleware to its log line. It never holds content."""
 
@@ -20,6 +24,9 @@ class HttpCall:
     key_name: str = ""
     policy: Policy = field(default_factory=Policy)
     rate_limiter: RateLimiter = field(default_factory=RateLimiter)
+    # Counts memory that the request makes the front hold, until it ends or a negative size gives
+    # that back. Any thread may call it. It raises a 429 ApiError if the key has no room.
+    hold: Callable[[int], None] = hold_nothing
     # What leniency has dropped, by its path in the body. Clients choose these names: they go into
     # the reply's X-Ignored header, and never into a log or a label.
     ignored: list[str] = field(default_factory=list)
@@ -30,6 +37,7 @@ class HttpCall:
     error_code: str | None = None  # of an error sent inside a stream, after the 200
     error_param: str | None = None  # may be a client's text: see `loggable_param`
     bodies_ahead: int = 0  # that were planned while this one waited for a thread
+    planning_seconds: float = 0  # of processor time, before the engine gets the request
     # The middleware and the backend fill these in.
     began: float = field(default_factory=time.monotonic)
     body_bytes: int = 0

@@ -1,33 +1,27 @@
 """Runs a request: plans it off the event loop, submits it, and sends its reply."""
 
-import threading
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from appliance.api.backend import Backend, HttpCall, call_of
+from appliance.api import limits
+from appliance.api.backend import HttpCall, call_of
 from appliance.api.errors import ApiError
+from appliance.api.event_stream import EventStream
 from appliance.api.events import TokenEvent, TokenEvents
-from appliance.api.executor import FairExecutor
 from appliance.api.jobs import Job, Preprocessor
+from appliance.api.planning import Executors
 from appliance.api.replies.base import Reply
-from appliance.text.model import TextModel
+from appliance.wire import Grammar
 
-T = TypeVar("T")
-
-LARGE_BODY_BYTES = 1 << 18
-LARGE_BODY_OBJECTS = 1000  # some templates take time by the square of the messages
 HEAVY_ENTRIES = 2000  # tokens and logprobs that take some milliseconds to render
-STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-)
+HEAVY_PROMPT_TOKENS = 100_000  # that take as long to repeat
+UNCOUNTED_BYTES = 64 << 10  # of a reply; the limit on connections bounds so little
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,60 +31,21 @@ class PreparedCall:
     stream: bool
     # Runs the making of the reply's last bytes, where that stores it and so must leave the loop.
     conclude: Callable[[Callable[[], bytes]], Awaitable[bytes]] | None = None
-
-
-class Executors:
-    """Does the work that grows with a body on threads, so that the event loop keeps turning."""
-
-    def __init__(self, text: TextModel, backend: Backend, names: Sequence[str]) -> None:
-        self.text = text
-        self.backend = backend
-        self._names = names
-        # Few threads, since each competes with the loop for the GIL. Large bodies queue apart.
-        self._usual = FairExecutor(2, "plan")
-        self._large = FairExecutor(1, "plan-large")
-        self._rendering = FairExecutor(1, "render")
-
-    async def prepare(
-        self, request: Request, work: Callable[[bytes, Preprocessor], T], *, generates: bool = False
-    ) -> T:
-        raw = await request.body()
-        call, abandoned = call_of(request.scope), threading.Event()
-        call.on_end.append(abandoned.set)
-        ready = self.backend.ready()
-        preprocessor = Preprocessor(
-            self.text,
-            self._names,
-            ready.max_context,
-            call.key_name,
-            call.policy,
-            call.ignored,
-            abandoned,
-            ready.resumes_anywhere,
-        )
-        large = len(raw) > LARGE_BODY_BYTES or raw.count(b"{") > LARGE_BODY_OBJECTS
-        executor = self._large if large else self._usual
-        finished_before = executor.finished
-
-        def at_turn() -> None:
-            call.bodies_ahead = executor.finished - finished_before
-            if generates:  # the queue may have filled meanwhile
-                self.backend.check_room(call)
-
-        if generates:
-            self.backend.check_room(call)
-        return await executor.run(call, partial(work, raw, preprocessor), at_turn)
-
-    async def aside(self, call: HttpCall, work: Callable[[], T]) -> T:
-        return await self._rendering.run(call, work)
+    # Plans the request again if its grammar is refused, where the client did not ask for one.
+    fallback: "Callable[[], PreparedCall] | None" = None
 
 
 class GeneratingEndpoint:
     """A plain ASGI app, so that one `finally` covers all from the admission to the last byte."""
 
     def __init__(
-        self, executors: Executors, prepare: Callable[[bytes, Preprocessor], PreparedCall]
+        self,
+        executors: Executors,
+        prepare: Callable[[bytes, Preprocessor], PreparedCall],
+        *,
+        keeps_streamed_output: bool = False,
     ) -> None:
+        self._keeps_streamed_output = keeps_streamed_output
         self._executors = executors
         self._prepare = prepare
 
@@ -99,65 +54,130 @@ class GeneratingEndpoint:
         prepared = await self._executors.prepare(
             Request(scope, receive), self._prepare, generates=True
         )
+        prepared = await self._with_grammar(prepared, call)
         generation = self._executors.backend.submit(prepared.job.requests, call)
         try:
             events = TokenEvents(self._executors.text, prepared.job, generation, call)
-            await events.admit()
             if prepared.stream:
-                await send(
-                    {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
-                )
-                last = await self._stream(prepared, events, call, send)
-            else:
-                last = await self._fold(prepared, events, call)
+                with EventStream(send, prepared.reply) as stream:
+                    last = await self._stream(prepared, events, call, stream)
+                    generation.close()
+                    await stream.write(last, last=True)
+                return
+            await events.admit()
+            whole = await self._fold(prepared, events, call)
         finally:
             generation.close()
-        if prepared.stream:
-            await send({"type": "http.response.body", "body": last})
-        else:
-            await Response(last, media_type="application/json")(scope, receive, send)
+        await Response(whole, media_type="application/json")(scope, receive, send)
+
+    async def _with_grammar(self, prepared: PreparedCall, call: HttpCall) -> PreparedCall:
+        executors, job = self._executors, prepared.job
+        if (order := job.grammar_order) is None:
+            return prepared
+        try:
+            built = await executors.grammars.build(call, order)
+        except ApiError as error:
+            if prepared.fallback is None or error.code != "invalid_schema":
+                raise
+            prepared = await executors.prepare_again(call, prepared.fallback)
+            return await self._with_grammar(prepared, call)
+        grammar = built.grammar
+        call.ignored += [f"{order.shape_param}.{name}" for name in grammar.unenforced_in_shape]
+        call.ignored += [f"tools[].parameters.{name}" for name in grammar.unenforced_in_tools]
+        ends = executors.text.end_tokens
+        job = job.with_grammar(
+            Grammar(grammar.source, ends, job.thought, built.trial_seconds, built.trial_bytes)
+        )
+        return replace(prepared, job=job)
 
     async def _stream(
-        self, prepared: PreparedCall, events: TokenEvents, call: HttpCall, send: Send
+        self, prepared: PreparedCall, events: TokenEvents, call: HttpCall, stream: EventStream
     ) -> bytes:
         """Sends all but the last bytes, and returns those."""
-        reply, data = prepared.reply, prepared.reply.opening()
+        reply = prepared.reply
         scored = prepared.job.requests[0].logprobs is not None
+        kept = _KeptOutput(call) if self._keeps_streamed_output else None
         try:
-            while True:
-                if data:
-                    await send({"type": "http.response.body", "body": data, "more_body": True})
-                batch = await events.read()
-                if not batch:
-                    closing = partial(reply.closing, events.usage)
-                    return await prepared.conclude(closing) if prepared.conclude else closing()
-                if (scored or len(batch) > HEAVY_ENTRIES) and _is_heavy(batch):
-                    data = await self._executors.aside(call, partial(reply.render, batch))
+            await events.admit()
+            await stream.write(b"")
+            while batch := await events.read():
+                entries = _entries_of(batch) if scored else len(batch)
+                if kept:
+                    kept.add(entries)
+                if entries > HEAVY_ENTRIES:
+                    with _holding(call, entries * limits.ENTRY_BYTES):
+                        rendering = self._executors.aside(call, partial(reply.render, batch))
+                        data = await stream.lend(rendering)
+                        batch.clear()
                 else:
                     data = reply.render(batch)
+                if len(data) > UNCOUNTED_BYTES:
+                    with _holding(call, len(data)):
+                        await stream.write(data)
+                else:
+                    await stream.write(data)
+                del data
+            closing = partial(reply.closing, events.usage)
+            return await stream.lend(prepared.conclude(closing)) if prepared.conclude else closing()
         except ApiError as error:
+            if not stream.has_begun:
+                raise
             call.error_code, call.error_param = error.code, error.param
             return reply.failure(error)
 
     async def _fold(self, prepared: PreparedCall, events: TokenEvents, call: HttpCall) -> bytes:
+        kept = _KeptOutput(call)
         while batch := await events.read():
-            if _is_heavy(batch):
+            entries = _entries_of(batch)
+            kept.add(entries)
+            if entries > HEAVY_ENTRIES:
                 await self._executors.aside(call, partial(prepared.reply.fold, batch))
             else:
                 prepared.reply.fold(batch)
         usage = events.usage
-        echoed = usage.prompt_tokens if prepared.job.requests[0].score_prompt else 0
-        if prepared.conclude:
+        if prepared.conclude:  # a response that has been stored must not be refused
             return await prepared.conclude(partial(prepared.reply.whole, usage))
-        if usage.completion_tokens + echoed > HEAVY_ENTRIES:
-            return await self._executors.aside(call, partial(prepared.reply.whole, usage))
-        return prepared.reply.whole(usage)
+        # Each choice may repeat its prompt, as text or as ids.
+        repeated = usage.prompt_tokens * prepared.job.requests[0].choices
+        if kept.entries > HEAVY_ENTRIES or repeated > HEAVY_PROMPT_TOKENS:
+            whole = await self._executors.aside(call, partial(prepared.reply.whole, usage))
+        else:
+            whole = prepared.reply.whole(usage)
+        if len(whole) > UNCOUNTED_BYTES:
+            call.hold(len(whole))
+        return whole
 
 
-def _is_heavy(batch: list[TokenEvent]) -> bool:
+class _KeptOutput:
+    """Counts the output that a reply keeps until it ends."""
+
+    def __init__(self, call: HttpCall) -> None:
+        self._call = call
+        self._counted = 0
+        self.entries = 0
+
+    def add(self, entries: int) -> None:
+        self.entries += entries
+        uncounted_bytes = (self.entries - self._counted) * limits.ENTRY_BYTES
+        if uncounted_bytes > UNCOUNTED_BYTES:
+            self._call.hold(uncounted_bytes)
+            self._counted = self.entries
+
+
+@contextmanager
+def _holding(call: HttpCall, size_bytes: int) -> Iterator[None]:
+    call.hold(size_bytes)
+    try:
+        yield
+    finally:
+        call.hold(-size_bytes)
+
+
+def _entries_of(batch: list[TokenEvent]) -> int:
+    """Counts its tokens and log-probabilities."""
     entries = len(batch)
     for event in batch:
         scores = event.prompt_scores or (event.score and [event.score])
         if scores:
             entries += len(scores) * (1 + len(scores[0].top))
-    return entries > HEAVY_ENTRIES
+    return entries

@@ -2,7 +2,7 @@
 
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from dataclasses import replace as replace_field
 
@@ -11,16 +11,12 @@ from msgspec.structs import replace
 from appliance.api import leniency, limits
 from appliance.api.body import B, decode, invalid
 from appliance.api.errors import ApiError
+from appliance.api.grammars import GrammarOrder, order_grammar
 from appliance.api.schemas.common import Conversing, Generating, Variables, given
+from appliance.api.schemas.completions import CompletionBody
 from appliance.config import Policy
 from appliance.text.chat import Chat, Effort, Expectation, TemplateValue
-from appliance.text.errors import (
-    AbandonedError,
-    InputError,
-    SchemaError,
-    TooLongError,
-    UnenforceableError,
-)
+from appliance.text.errors import AbandonedError, InputError, TooLongError
 from appliance.text.grammar import needs_grammar
 from appliance.text.model import TextModel
 from appliance.text.output_stream import OutputOptions
@@ -80,10 +76,17 @@ class _Framing:
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    requests: list[Request]  # one a prompt; they differ in nothing else but their length limit
+    requests: list[Request]  # one a prompt; they differ in nothing else but length limit and seed
     decoding: OutputOptions
     grammar_params: list[str]  # the fields that the grammar comes from
     logprobs: int | None  # the alternatives that each token of the output shows
+    # If the reply needs a grammar, the requests have none yet: a helper builds it after planning.
+    grammar_order: GrammarOrder | None = None
+    thought: ThoughtBudget | None = None
+
+    def with_grammar(self, grammar: Grammar) -> "Job":
+        requests = [replace(request, grammar=grammar) for request in self.requests]
+        return replace_field(self, requests=requests)
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,10 +100,11 @@ class Preprocessor:
     policy: Policy
     ignored: list[str]  # see `HttpCall.ignored`
     abandoned: threading.Event  # set once nobody waits for the result
+    hold: Callable[[int], None]  # see `HttpCall.hold`
     resumes_anywhere: bool = True  # see `Ready`
 
     def decode(self, raw: bytes, kind: type[B]) -> B:
-        return decode(raw, kind, self.ignored if self.policy.lenient else None)
+        return decode(raw, kind, self.ignored if self.policy.lenient else None, self.hold)
 
     def check_wanted(self) -> None:
         if self.abandoned.is_set():
@@ -191,7 +195,7 @@ class Preprocessor:
         return self._job(body, [prompt.tokens], replace_field(params, expected=expected), framing)
 
     def raw_job(
-        self, body: Generating, prompts: Sequence[str | list[int]], params: GenerationParams
+        self, body: CompletionBody, prompts: Sequence[str | list[int]], params: GenerationParams
     ) -> Job:
         encoded = []
         total = 0
@@ -209,7 +213,12 @@ class Preprocessor:
             total += len(tokens)
             self._check_total(total, params)
             encoded.append(tokens)
-        return self._job(body, encoded, params, _Framing())
+        job = self._job(body, encoded, params, _Framing())
+        if body.echo:  # each choice keeps its own copy of its prompt's text
+            spelling = self.text.tokenizer.token_bytes
+            size_bytes = sum(len(spelling[token]) for tokens in encoded for token in tokens)
+            self.hold(size_bytes * params.choices)
+        return job
 
     def too_long(self, tokens: int, param: str, *, estimated: bool = False) -> ApiError:
         # LangChain and litellm recognise an overflow by these words.
@@ -251,14 +260,17 @@ class Preprocessor:
                 raise invalid(params.prompt_param, "a prompt needs at least one token")
             self.check_tokens(prompt, params.prompt_param)
         lengths = self._output_lengths(prompts, params)
-        self._check_total(sum(map(len, prompts)), params)
+        prompt_tokens = sum(map(len, prompts))
+        self._check_total(prompt_tokens, params)
+        sequences = len(prompts) * params.choices
+        self.hold(prompt_tokens * limits.PROMPT_TOKEN_BYTES + sequences * limits.SEQUENCE_BYTES)
         min_tokens = body.min_tokens or 0
         if min_tokens > min(lengths):
             raise invalid("min_tokens", f"at most {min(lengths)} tokens can be generated")
         self.check_tokens(body.stop_token_ids or (), "stop_token_ids")
         end_tokens = () if body.ignore_eos else self.text.end_tokens
         stop_tokens = tuple(dict.fromkeys([*end_tokens, *(body.stop_token_ids or ())]))
-        grammar = self._grammar(params, framing.thought)
+        thought = framing.thought
         first = Request(
             id=0,
             prompt=prompts[0],
@@ -269,7 +281,7 @@ class Preprocessor:
             min_tokens=min_tokens,
             logprobs=params.alternatives,
             score_prompt=params.scores_prompt,
-            grammar=grammar,
+            grammar=Grammar("", self.text.end_tokens, thought) if thought else None,
             owner=self.owner,
             cache_salt=body.cache_salt or "",
             priority=body.priority or 0,
@@ -299,7 +311,8 @@ class Preprocessor:
             show_reasoning=framing.show_reasoning,
         )
         blamed = [params.shape_param] * bool(expected.shape) + ["tools"] * bool(expected.tools)
-        return Job(requests, decoding, blamed, params.logprobs)
+        order = self._grammar_order(params, first.cache_salt)
+        return Job(requests, decoding, blamed, params.logprobs, order, thought)
 
     def _output_lengths(self, prompts: list[list[int]], params: GenerationParams) -> list[int]:
         longest = max(map(len, prompts))
@@ -356,21 +369,14 @@ class Preprocessor:
         self.check_tokens(list(biases), "logit_bias")
         return replace(self.text.sampling, seed=_seed(body), logit_bias=biases, **stated)
 
-    def _grammar(self, params: GenerationParams, thought: ThoughtBudget | None) -> Grammar | None:
+    def _grammar_order(self, params: GenerationParams, salt: str) -> GrammarOrder | None:
         if not needs_grammar(params.expected):
-            return Grammar("", self.text.end_tokens, thought) if thought else None
-        dropped: list[str] = []
-        try:
-            source = self.text.grammar(params.expected, dropped)
-        except InputError as error:
-            raise invalid(error.field, str(error), code="invalid_schema") from None
-        except SchemaError as error:
-            problem = f"cannot be enforced: {error}"
-            if isinstance(error, UnenforceableError) and not params.strict_shape:
-                problem += f" ({leniency.ADVICE})"
-            raise invalid(params.shape_param, problem, code="invalid_schema") from None
-        self.ignored.extend(f"{params.shape_param}.{keyword}" for keyword in dropped)
-        return Grammar(source, self.text.end_tokens, thought)
+            return None
+        order = order_grammar(
+            self.text, params.expected, salt, params.shape_param, strict_shape=params.strict_shape
+        )
+        self.hold(len(order.task.expected))
+        return order
 
 
 def _seed(body: Generating) -> int:

@@ -19,6 +19,11 @@ MAX_REGEX_CHARACTERS = 1 << 14
 MAX_OUTPUT_CHOICES = 4096
 MAX_LABEL_CHARACTERS = 1024  # names, ids and hints
 
+# About what the front holds for each of these, which counts against the key's share of memory.
+PROMPT_TOKEN_BYTES = 40
+ENTRY_BYTES = 128  # a token of the output, or a log-probability
+SEQUENCE_BYTES = 4096
+
 MAX_SEQUENCES = 1024  # prompts x n
 # Of all prompts together, and of all outputs together. A longer context raises it to its own size.
 MAX_TOKENS = 1 << 20

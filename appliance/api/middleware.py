@@ -20,15 +20,17 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from appliance.api.backend import HttpCall
 from appliance.api.errors import ApiError
-from appliance.api.fairness import FairLimit
 from appliance.api.ignored import ignored_header
 from appliance.api.keys import KeyRing
+from appliance.api.memory import MemoryLimit
 from appliance.api.policy import Policies
 from appliance.config import Config
 
 CLIENT_LEFT = 499  # the status that is logged, as in nginx, when there was nobody to send one to
-BODIES_HELD = 64  # all open requests together may hold this many bodies of the largest size
-BODIES_RESERVED = 16  # and this many more, for keys below their share
+# All open requests together may hold the memory of this many bodies of the largest size.
+BODIES_HELD = 64
+BODIES_RESERVED = 16  # and of this many more, for keys below their share
+SLICE_BYTES = 64 << 10  # a reply leaves in slices, so that no layer below copies all of it
 _SANE_ID = re.compile(rb"[\w.:;|=+/@-]{1,128}")
 _TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 _SINGLE_HEADERS = (b"authorization", b"content-length", b"transfer-encoding")
@@ -83,9 +85,19 @@ class _Reply:
             if self.closes:
                 headers.append((b"connection", b"close"))
             message = {**message, "headers": headers}
-        elif message["type"] == "http.response.body" and not message.get("more_body"):
-            self.finished = True
+        elif message["type"] == "http.response.body":
+            if len(message.get("body", b"")) > SLICE_BYTES:
+                message = await self._send_all_but_the_last_slice(message)
+            self.finished = not message.get("more_body")
         await self._send(message)
+
+    async def _send_all_but_the_last_slice(self, message: Message) -> Message:
+        body = message["body"]
+        *starts, last_start = range(0, len(body), SLICE_BYTES)
+        for start in starts:
+            piece = body[start : start + SLICE_BYTES]
+            await self._send({"type": "http.response.body", "body": piece, "more_body": True})
+        return {**message, "body": body[last_start:]}
 
 
 class Middleware:
@@ -111,7 +123,7 @@ class Middleware:
         self._record = record
         self._posts_by_key: Counter[str] = Counter()
         max_bytes = config.limits.max_body_mib << 20
-        self._body_bytes = FairLimit(BODIES_HELD * max_bytes, BODIES_RESERVED * max_bytes)
+        self._memory = MemoryLimit(BODIES_HELD * max_bytes, BODIES_RESERVED * max_bytes)
         self.draining = False
         self.open_requests = 0
 
@@ -149,7 +161,7 @@ class Middleware:
         try:
             with ExitStack() as held:
                 self._admit(scope, headers, call, held)
-                body = await self._read_body(headers, receive, reply, call, held)
+                body = await self._read_body(headers, receive, reply, call)
                 reply.closes = self.draining or connection.crowded
                 await self._run(scope, body, receive, reply, call)
             return
@@ -203,7 +215,7 @@ class Middleware:
         if method == "POST":
             if cap and self._posts_by_key[call.key_name] >= cap:
                 raise overloaded(f"This key already has {cap} open requests.", "key_limit")
-            call.rate_limiter.requests.check()
+            call.rate_limiter.check_requests()
         if connection.crowded:  # last, so that a refused request costs no other its connection
             connection.claim(call.key_name, call.policy.share, may_evict=True)
         if connection.crowded:
@@ -211,7 +223,7 @@ class Middleware:
         self.open_requests += 1
         held.callback(self._leave)
         if method == "POST":
-            call.rate_limiter.requests.spend(1)
+            call.rate_limiter.count_request()
             self._posts_by_key[call.key_name] += 1
             held.callback(self._posts_by_key.subtract, [call.key_name])
 
@@ -232,12 +244,7 @@ class Middleware:
         return name
 
     async def _read_body(
-        self,
-        headers: dict[bytes, bytes],
-        receive: Receive,
-        reply: _Reply,
-        call: HttpCall,
-        held: ExitStack,
+        self, headers: dict[bytes, bytes], receive: Receive, reply: _Reply, call: HttpCall
     ) -> bytes:
         limits = self._limits
         max_bytes = limits.max_body_mib << 20 if call.key_name else 0
@@ -247,6 +254,7 @@ class Middleware:
             raise ApiError(415, "Send the body uncompressed.", code="unsupported_encoding")
         if b"expect" in headers:  # only now, so that a refused body is never uploaded
             await reply({"type": "http.response.continue"})
+        self._memory.open(call)
         body = bytearray()
         try:
             async with asyncio.timeout(limits.body_seconds):
@@ -259,11 +267,7 @@ class Middleware:
                     if piece := message["body"]:
                         if len(body) + len(piece) > max_bytes:
                             raise _too_large(max_bytes)
-                        if not self._body_bytes.admits(call, len(piece)):
-                            raise overloaded(
-                                "The server holds too many large bodies.", "too_many_bodies"
-                            )
-                        self._body_bytes.take(call, len(piece))
+                        call.hold(len(piece))
                         body += piece
                     if not message["more_body"]:
                         return bytes(body)
@@ -272,7 +276,6 @@ class Middleware:
             raise ApiError(408, text, code="body_timeout") from None
         finally:
             call.body_bytes = len(body)
-            held.callback(self._body_bytes.release, call, len(body))
 
     async def _run(
         self, scope: Scope, body: bytes, receive: Receive, reply: _Reply, call: HttpCall

@@ -4,26 +4,42 @@ from collections.abc import Awaitable, Callable
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Match, Route
+from starlette.types import Scope
 
-from appliance.api.backend import Backend
+from appliance.api.backend import Backend, call_of
 from appliance.api.chat import prepare_chat
 from appliance.api.completions import prepare_completion
-from appliance.api.endpoint import Executors, GeneratingEndpoint
+from appliance.api.endpoint import GeneratingEndpoint
 from appliance.api.jobs import Preprocessor
 from appliance.api.models import Models
+from appliance.api.planning import Executors
 from appliance.api.responses import Responses
 from appliance.api.store import ResponseStore
 from appliance.api.stored import StoredResponses
 from appliance.api.tokens import detokenize, tokenize
 from appliance.config import Config
+from appliance.helpers.pool import Helpers
 from appliance.text.model import TextModel
+
+# These are routes of OpenAI's that this server lacks, though they look like a response's id.
+_ABSENT_PATHS = ("/v1/responses/compact", "/v1/responses/input_tokens")
+
+
+class _StoredResponseRoute(Route):
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        return (Match.NONE, {}) if scope["path"] in _ABSENT_PATHS else super().matches(scope)
 
 
 def build_routes(
-    text: TextModel, backend: Backend, config: Config, store: ResponseStore | None = None
+    text: TextModel,
+    backend: Backend,
+    config: Config,
+    store: ResponseStore | None = None,
+    helpers: Helpers | None = None,
 ) -> list[Route]:
-    executors = Executors(text, backend, config.model.names)
+    helpers = helpers or Helpers(config.engine.sandbox)
+    executors = Executors(text, backend, config.model.names, helpers)
     stored = StoredResponses(store or ResponseStore(config.responses))
     responses = Responses(stored)
     models = Models(config.model.names, backend)
@@ -32,7 +48,9 @@ def build_routes(
         work: Callable[[bytes, Preprocessor], bytes],
     ) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
-            return Response(await executors.prepare(request, work), media_type="application/json")
+            reply = await executors.prepare(request, work)
+            call_of(request.scope).hold(len(reply))
+            return Response(reply, media_type="application/json")
 
         return endpoint
 
@@ -43,8 +61,12 @@ def build_routes(
         Route(
             "/v1/completions", GeneratingEndpoint(executors, prepare_completion), methods=["POST"]
         ),
-        Route("/v1/responses", GeneratingEndpoint(executors, responses.prepare), methods=["POST"]),
-        Route("/v1/responses/{id}", stored.route, methods=["GET", "DELETE"]),
+        Route(
+            "/v1/responses",
+            GeneratingEndpoint(executors, responses.prepare, keeps_streamed_output=True),
+            methods=["POST"],
+        ),
+        _StoredResponseRoute("/v1/responses/{id}", stored.route, methods=["GET", "DELETE"]),
         Route("/v1/models", models.every, methods=["GET"]),
         Route("/v1/models/{name:path}", models.one, methods=["GET"]),
         Route("/tokenize", answering(tokenize), methods=["POST"]),

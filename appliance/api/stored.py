@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from appliance.api import conversation, limits
-from appliance.api.backend import call_of
+from appliance.api.backend import HttpCall, call_of, hold_nothing
 from appliance.api.body import invalid
 from appliance.api.errors import ApiError
 from appliance.api.replies.responses import Json, Keep
@@ -20,6 +20,8 @@ from appliance.api.schemas.responses import Item, ItemReference, MessageItem, Re
 from appliance.api.store import KEEP_SECONDS, ResponseStore, StoredTurn, StoreError
 
 THREADS = 8  # keys that can wait for the store at once
+# A response repeats its request's instructions, tools and format, and a stream does so three times.
+ECHO_COPIES = 4
 IDLE_QUERY = {
     ("stream", "false"),
     ("include_obfuscation", "true"),
@@ -37,7 +39,8 @@ class StoredResponses:
         self._key_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def route(self, request: Request) -> Response:
-        owner, response_id = call_of(request.scope).key_name, request.path_params["id"]
+        call, response_id = call_of(request.scope), request.path_params["id"]
+        owner = call.key_name
         for name, value in request.query_params.multi_items():
             if name.removesuffix("[]") != "include" and (name, value) not in IDLE_QUERY:
                 problem = "not supported; a stored response is returned whole"
@@ -47,13 +50,23 @@ class StoredResponses:
             if await self._in_turn(owner, delete):
                 deleted = {"id": response_id, "object": "response", "deleted": True}
                 return Response(json.encode(deleted), media_type="application/json")
-        elif response := await self._in_turn(
-            owner, partial(_reading, self._store.get, owner, response_id)
-        ):
+        elif response := await self._in_turn(owner, partial(self._get, call, response_id)):
             return Response(response, media_type="application/json")
         raise ApiError(404, self._missing("response", response_id), code="response_not_found")
 
-    def items(self, body: ResponseBody, owner: str) -> list[Item]:
+    def items(
+        self,
+        body: ResponseBody,
+        owner: str,
+        hold: Callable[[int], None] = hold_nothing,
+        ignored: list[str] | None = None,
+    ) -> list[Item]:
+        """The whole conversation. `hold` is told of the memory that it and the response take.
+
+        With `ignored`, the key is lenient: a reference to an unknown item is named there, and is
+        removed from `body`.
+        """
+        hold(ECHO_COPIES * len(json.encode([body.instructions, body.tools, body.text])))
         items: list[Item] = []
         if body.previous_response_id is not None:
             history = _reading(self._store.history, owner, body.previous_response_id)
@@ -62,10 +75,11 @@ class StoredResponses:
                 raise invalid("previous_response_id", problem, code="previous_response_not_found")
             if len(history) > limits.MAX_REFERENCED_BYTES:
                 raise invalid("previous_response_id", "its conversation is too long to continue")
+            hold(_decoded_bytes(history))
             items = json.decode(history, type=list[Item])
         if isinstance(body.input, str):
             items.append(MessageItem(role="user", content=body.input))
-        referenced_bytes = 0
+        referenced_bytes, unknown = 0, set()
         for i, item in enumerate(body.input if isinstance(body.input, list) else ()):
             if not isinstance(item, ItemReference):
                 items.append(item)
@@ -73,10 +87,16 @@ class StoredResponses:
                 referenced_bytes += len(encoded)
                 if referenced_bytes > limits.MAX_REFERENCED_BYTES:
                     raise invalid("input", "the items that it refers to are too long together")
+                hold(_decoded_bytes(encoded))
                 items.append(self._item_decoder.decode(encoded))
+            elif ignored is not None:
+                ignored.append("input[].item_reference")
+                unknown.add(i)
             else:
                 problem = self._missing("item", item.id)
                 raise invalid(f"input[{i}].id", problem, code="item_not_found")
+        if unknown and isinstance(body.input, list):
+            body.input = [item for i, item in enumerate(body.input) if i not in unknown]
         if len(items) > limits.MAX_MESSAGES:
             raise invalid("input", f"a conversation may have at most {limits.MAX_MESSAGES} items")
         return items
@@ -100,6 +120,11 @@ class StoredResponses:
     async def conclude(self, finish: Callable[[], bytes], owner: str = "") -> bytes:
         """See `PreparedCall.conclude`."""
         return await self._in_turn(owner, finish)
+
+    def _get(self, call: HttpCall, response_id: str) -> bytes | None:
+        response = _reading(self._store.get, call.key_name, response_id)
+        call.hold(len(response or b""))  # until the client has read it
+        return response
 
     async def _in_turn(self, owner: str, work: Callable[[], T]) -> T:
         """Runs on a thread, one at a time for each key, so that keys take turns at the store."""
@@ -138,6 +163,11 @@ def _changing(change: Callable[[str, T], bool], owner: str, subject: T) -> bool:
             "Nothing has changed. Requests with store = false still work."
         )
         raise ApiError(507, message, code="store_failed") from None
+
+
+def _decoded_bytes(items: bytes) -> int:
+    """One wide character makes Python store every character of its string in four bytes."""
+    return len(items) * (1 if items.isascii() else 4) + 400 * items.count(b"{")
 
 
 def _encode(items: list[Item]) -> list[bytes]:

@@ -12,7 +12,7 @@ from appliance.engine.step import Constraint, Runner
 from appliance.engine.structured_output.compile_queue import CompileQueue
 from appliance.engine.structured_output.masks import MaskBuilder
 from appliance.engine.tenants import Tenants
-from appliance.wire import Abort, Grammar, Report, Request, Stats
+from appliance.wire import Abort, Bundle, Grammar, Report, Request, Stats
 
 
 class EngineCore:
@@ -54,14 +54,20 @@ class EngineCore:
             self._outputs.sequences or self._in_flight or self._unreported or self._offload.busy
         )
 
-    def receive(self, message: Request | Abort) -> None:
+    @property
+    def awaits_compiler(self) -> bool:
+        return self._outputs.awaits_compiler
+
+    def receive(self, message: Request | Bundle | Abort) -> None:
         self._unreported = True
         if isinstance(message, Abort):
             self._outputs.abort(message.sequences)
         else:
             now = self._clock()
             self._tenants.tick(now)
-            self._outputs.open(message, now)
+            self._outputs.open(
+                message.requests() if isinstance(message, Bundle) else [message], now
+            )
 
     def offload_cache(self) -> None:
         """Starts moving every cached block that no request holds to the host tier."""
@@ -106,7 +112,7 @@ class EngineCore:
     def _report(self, progressed: bool) -> Report:
         processor = self._outputs
         if not processor.sequences:
-            self._offload.send()  # so that the next request finds a runway
+            self._offload.send()  # offload now, so that the next request finds free blocks
         outputs, processor.outputs = processor.outputs, []
         self._unreported = False
         running = self._scheduler.admission.running
@@ -119,4 +125,6 @@ class EngineCore:
             *self._cache.stats(),
             self._offload.host_tokens,
         )
-        return Report(outputs, stats, progressed or bool(outputs) or not self.busy)
+        # Compilations have a time limit of their own, so waiting for one is no stall.
+        progressed = progressed or bool(outputs) or not self.busy or self.awaits_compiler
+        return Report(outputs, stats, progressed)

@@ -1,7 +1,6 @@
 """The output processor: opens requests, commits each step's tokens, and ends sequences."""
 
 from collections.abc import Callable
-from concurrent.futures import CancelledError
 from itertools import accumulate
 
 from appliance.capacity.pools import Capacity
@@ -45,7 +44,23 @@ class OutputProcessor:
         self.drafted_tokens = 0
         self.accepted_tokens = 0
 
-    def open(self, request: Request, now: float) -> None:
+    @property
+    def awaits_compiler(self) -> bool:
+        """Whether every sequence waits for its grammar, so that there is nothing to run."""
+        phases = (sequence.phase for sequence in self.sequences.values())
+        return bool(self.sequences) and all(phase is Phase.COMPILING for phase in phases)
+
+    def open(self, requests: list[Request], now: float) -> None:
+        """The requests are the prompts of one API request, and have the same grammar."""
+        groups = [group for request in requests if (group := self._open(request, now))]
+        groups = [group for group in groups if group.live]  # a later id may have collided
+        if (source := requests[0].grammar) is None:
+            for sequence in self._choices_of(groups):
+                self._scheduler.admission.enqueue(sequence)
+        elif groups:
+            self._grammars.add(self._masks.open(source, groups))
+
+    def _open(self, request: Request, now: float) -> SequenceGroup | None:
         ids = range(request.id, request.id + request.choices)
         limit = len(request.prompt) + max(request.max_tokens - 1, 0)
         fault = fault_in(request, self._capacity)
@@ -56,7 +71,7 @@ class OutputProcessor:
             fault = "its sequence ids are in use"
         if fault is not None:
             self.outputs += [Output(id_, finish="rejected", error=fault) for id_ in ids]
-            return
+            return None
 
         tenant, stops = self._tenants.enter(request), frozenset(request.stop_tokens)
         group = SequenceGroup(request, tenant, now, self._steps, stops, live=request.choices)
@@ -68,11 +83,16 @@ class OutputProcessor:
         self.sequences.update(zip(ids, choices, strict=True))
         self._unstarted.update(choices)
         self._cache.add(choices)
-        if request.grammar is None:
-            for sequence in choices:
-                self._scheduler.admission.enqueue(sequence)
-        else:
-            self._grammars.add(group, request.grammar)
+        return group
+
+    def _choices_of(self, groups: list[SequenceGroup]) -> list[Sequence]:
+        """The sequences of these groups that have not ended."""
+        return [
+            sequence
+            for group in groups
+            for id_ in range(group.request.id, group.request.id + group.request.choices)
+            if (sequence := self.sequences.get(id_)) and sequence.group is group
+        ]
 
     def abort(self, ids: list[int]) -> None:
         ended = {id_ for id_ in ids if id_ in self.sequences}
@@ -84,24 +104,18 @@ class OutputProcessor:
 
     def take_grammars(self) -> None:
         """Queues the requests whose grammars have compiled, and ends those whose have not."""
-        while self._grammars.compiled:
-            group, future = self._grammars.compiled.popleft()
-            if not group.live:
-                continue
-            request = group.request
-            found = map(self.sequences.get, range(request.id, request.id + request.choices))
-            choices = [choice for choice in found if choice and choice.group is group]
-            error = CancelledError() if future.cancelled() else future.exception()
-            if error is None:
-                self._masks.set_grammar(group, future.result())
+        for grammar, result in self._grammars.take_verdicts():
+            choices = self._choices_of(grammar.groups)
+            if choices and not isinstance(result, BaseException):
+                grammar.compiled = result
                 self.outputs.append(Output(choices[0].id))
             for sequence in choices:
-                if error is None:
-                    self._scheduler.admission.enqueue(sequence)
-                elif isinstance(error, ConstraintError):
-                    self._fail(sequence, "rejected", str(error))
+                if isinstance(result, ConstraintError):
+                    self._fail(sequence, "rejected", str(result))
+                elif isinstance(result, BaseException):
+                    self._fail(sequence, "error", f"the grammar compiler failed: {result!r}")
                 else:
-                    self._fail(sequence, "error", f"the grammar compiler failed: {error!r}")
+                    self._scheduler.admission.enqueue(sequence)
 
     def masks(
         self, batch: ScheduledStep, read_drafts: Callable[[], dict[int, list[int]]]
@@ -250,8 +264,7 @@ class OutputProcessor:
         self._plain.discard(sequence)
         self._scheduler.finish(sequence)
         self._cache.forget(sequence)
-        self._masks.forget(sequence)
+        if unused := self._masks.forget(sequence):
+            self._grammars.release(unused)
         if not group.live:
             self._tenants.leave(group.tenant)
-            if group.request.grammar is not None:
-                self._grammars.cancel(group)

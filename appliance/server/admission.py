@@ -26,14 +26,17 @@ class QueueLimits:
     """Keys below their share may pass each limit, together by as much again."""
 
     def __init__(self, config: Config) -> None:
-        sequences = config.engine.max_running + config.limits.max_waiting
+        sequences = config.engine.most_running + config.limits.max_waiting
         tokens = config.limits.max_waiting_tokens
         self.sequences = FairLimit(sequences, reserve=sequences)
         self.waiting_tokens = FairLimit(tokens, reserve=tokens)
         self._refused: dict[str, _RefusedBody] = {}  # each key's last costly one
 
     def check_room(self, call: HttpCall) -> None:
-        """Judges a body that is not tokenized yet: by a like one just refused, else as tiny."""
+        """Raises a 429 ApiError before a body is tokenized, if it would surely be refused.
+
+        Its tokens are estimated from this key's last refused body, if that was no larger.
+        """
         last = self._refused.get(call.key_name)
         if last and time.monotonic() < last.expires and call.body_bytes >= 0.9 * last.body_bytes:
             self._check(call, last.prompts, last.tokens)
@@ -53,7 +56,7 @@ class QueueLimits:
         self.waiting_tokens.take(call, tokens)
 
     def _check(self, call: HttpCall, sequences: int, tokens: int) -> None:
-        call.rate_limiter.tokens.check()
+        call.rate_limiter.check_tokens()
         if shortage := self._shortage(call, sequences, tokens):
             raise overloaded(shortage, "queue_full")
 

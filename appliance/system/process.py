@@ -8,6 +8,9 @@ import signal
 import sys
 from pathlib import Path
 
+from appliance.system.libc import call
+
+_SET_PARENT_DEATH_SIGNAL = 1
 _ARGUMENTS_FIELD = 45  # `arg_start` in /proc/PID/stat, counted from the field after the name
 
 
@@ -38,6 +41,13 @@ def forbid_core_dumps() -> None:
     # The kernel ignores the limit when it pipes dumps to a collector: leave the memory out too.
     with contextlib.suppress(OSError):
         Path("/proc/self/coredump_filter").write_text("0")
+
+
+def die_with_parent(parent_pid: int) -> None:
+    """Has the kernel kill this process when its parent ends, and exits if that has happened."""
+    call("prctl", _SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)  # a stopped process runs no handler
+    if os.getppid() != parent_pid:
+        sys.exit(1)
 
 
 def is_utf8(path: str) -> bool:

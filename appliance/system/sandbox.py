@@ -5,10 +5,8 @@ Both bind only the calling thread and its later descendants, so this runs before
 
 import contextlib
 import ctypes
-import errno
 import logging
 import os
-import platform
 import socket
 import stat
 import struct
@@ -18,6 +16,8 @@ from pathlib import Path
 
 import appliance
 from appliance.errors import ConfigError
+from appliance.system import seccomp
+from appliance.system.libc import call
 
 _log = logging.getLogger(__name__)
 
@@ -41,15 +41,11 @@ _SYSTEM_READS = (
 _DEVICES = ("null", "zero", "nvidia*", "dxg")  # dxg is the GPU under WSL
 _DRIVER_SOCKETS = ("/run/nvidia-persistenced", "/tmp/nvidia-mps")
 
-# From linux/seccomp.h, linux/filter.h and linux/audit.h.
-_LOAD, _JUMP_EQUAL, _JUMP_AT_LEAST, _JUMP_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
-_ALLOW, _FAIL, _KILL = 0x7FFF0000, 0x00050000, 0x80000000
-_NUMBER_AT, _ARCHITECTURE_AT, _FIRST_ARGUMENT_AT = 0, 4, 16
-_ARCHITECTURES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}  # column, audit number
-_X32_CALLS, _CLONE_THREAD, _CLONE3 = 0x40000000, 0x10000, 435
-_SOCKET, _CLONE = (41, 198), (56, 220)
+# The numbers of system calls are those of x86-64 and of AArch64.
+_SOCKET, _CLONE, _CLONE3 = (41, 198), (56, 220), (435, 435)
+_CLONE_THREAD = 0x10000
 # A list of what is denied, not of what is allowed: a GPU driver's calls change with its version.
-DENIED_CALLS: dict[str, tuple[int, int | None]] = {
+DENIED_CALLS: dict[str, seccomp.Numbers] = {
     "execve": (59, 221),
     "execveat": (322, 281),
     "fork": (57, None),
@@ -96,7 +92,6 @@ DENIED_CALLS: dict[str, tuple[int, int | None]] = {
     "kexec_file_load": (320, 294),
     "reboot": (169, 142),
 }
-_SET_NO_NEW_PRIVILEGES, _SET_SECCOMP, _FILTER_MODE = 38, 22, 2
 
 # From linux/capability.h. Root keeps only what lets it read a model that another user owns, pin
 # memory and set priorities; with more, it could read other processes' environments.
@@ -148,10 +143,10 @@ def confine(
 def _drop_capabilities() -> None:
     header = struct.pack("Ii", _CAPABILITY_VERSION, 0)
     sets = ctypes.create_string_buffer(24)  # effective, permitted, inheritable; low words first
-    _call("capget", header, ctypes.addressof(sets))
+    call("capget", header, ctypes.addressof(sets))
     if any(sets.raw):  # the systemd unit gives none, and forbids the call
         kept = struct.unpack_from("I", sets)[0] & _KEPT_CAPABILITIES
-        _call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
+        call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
 
 
 def _rules(model_folders: list[Path], runtime_folder: Path) -> Iterator[tuple[Path, int]]:
@@ -185,16 +180,16 @@ def _around(path: Path, rights: int, secrets: list[Path]) -> Iterator[tuple[Path
 
 
 def _restrict_files(rules: list[tuple[Path, int]], secrets: list[Path]) -> None:
-    abi = _call("syscall", _CREATE_RULESET, None, 0, 1)
+    abi = call("syscall", _CREATE_RULESET, None, 0, 1)
     handled = sum(rights for since, rights in _RIGHTS_SINCE_ABI.items() if abi >= since)
     attributes = struct.pack("QQQ", handled, _TCP * (abi >= 4), _SCOPES * (abi >= 6))
-    ruleset = _call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
+    ruleset = call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
     try:
         for root, root_rights in rules:
             for path, rights in _around(Path(os.path.realpath(root)), root_rights, secrets):
                 _allow(ruleset, path, rights & handled)
-        _call("prctl", _SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
-        _call("syscall", _RESTRICT_SELF, ruleset, 0)
+        seccomp.forbid_new_privileges()
+        call("syscall", _RESTRICT_SELF, ruleset, 0)
     finally:
         os.close(ruleset)
 
@@ -208,7 +203,7 @@ def _allow(ruleset: int, path: Path, rights: int) -> None:
         if not stat.S_ISDIR(os.fstat(descriptor).st_mode):
             rights &= _FILE_RIGHTS
         if rights:
-            _call("syscall", _ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, descriptor), 0)
+            call("syscall", _ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, descriptor), 0)
     finally:
         os.close(descriptor)
 
@@ -227,39 +222,12 @@ def _prove_hidden(secrets: list[Path]) -> None:
 
 
 def _restrict_calls() -> None:
-    if platform.machine() not in _ARCHITECTURES:
-        raise OSError(errno.ENOSYS, f"no filter for {platform.machine()}")
-    column, architecture = _ARCHITECTURES[platform.machine()]
-    deny, allow = (_RETURN, 0, 0, _FAIL | errno.EPERM), (_RETURN, 0, 0, _ALLOW)
-    load_argument = (_LOAD, 0, 0, _FIRST_ARGUMENT_AT)
-    # An instruction is (operation, skip if true, skip if false, operand).
-    program = [
-        (_LOAD, 0, 0, _ARCHITECTURE_AT),
-        (_JUMP_EQUAL, 1, 0, architecture),
-        (_RETURN, 0, 0, _KILL),
-        (_LOAD, 0, 0, _NUMBER_AT),
-        *[(_JUMP_AT_LEAST, 0, 1, _X32_CALLS), deny],
+    rules = [
         # clone3 hides its flags behind a pointer. Told that it is missing, libc uses clone.
-        *[(_JUMP_EQUAL, 0, 1, _CLONE3), (_RETURN, 0, 0, _FAIL | errno.ENOSYS)],
-        (_JUMP_EQUAL, 0, 4, _CLONE[column]),
-        *[load_argument, (_JUMP_ANY_BIT, 0, 1, _CLONE_THREAD), allow, deny],
-        (_JUMP_EQUAL, 0, 4, _SOCKET[column]),
-        *[load_argument, (_JUMP_EQUAL, 0, 1, socket.AF_UNIX), allow, deny],
+        *seccomp.on_call(_CLONE3, seccomp.ABSENT),
+        *seccomp.allow_if_flag(_CLONE, _CLONE_THREAD),
+        *seccomp.allow_if_first_argument(_SOCKET, socket.AF_UNIX),
     ]
     for numbers in DENIED_CALLS.values():
-        if (number := numbers[column]) is not None:
-            program += [(_JUMP_EQUAL, 0, 1, number), deny]
-    program.append(allow)
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
-    header = struct.pack("HP", len(program), ctypes.addressof(code))
-    _call("prctl", _SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
-    _call("prctl", _SET_SECCOMP, _FILTER_MODE, header, 0, 0)
-
-
-def _call(function: str, *arguments: int | bytes | None) -> int:
-    """Calls a variadic function of libc, with integers at their full width."""
-    widened = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
-    result: int = getattr(ctypes.CDLL(None, use_errno=True), function)(*widened)
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
+        rules += seccomp.on_call(numbers, seccomp.DENY)
+    seccomp.install([*rules, seccomp.ALLOW])

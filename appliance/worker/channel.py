@@ -8,7 +8,7 @@ import msgspec
 import zmq
 
 from appliance.system.process import ipc_address
-from appliance.wire import Output, Report, Spawn, Stats, ToEngine, ToFront
+from appliance.wire import Abort, Bundle, Output, Report, Spawn, Stats, ToEngine, ToFront
 
 if TYPE_CHECKING:
     from appliance.engine.core import EngineCore
@@ -31,6 +31,7 @@ class Channel:
         self._requests.bind(ipc_address(folder, spawn.inbox))
         self._reports = self._context.socket(zmq.PUSH)
         self._reports.connect(ipc_address(folder, spawn.outbox))
+        self._intake = spawn.intake_descriptor
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(ToEngine).decode
 
@@ -60,7 +61,9 @@ class Channel:
                 if gathered:  # the next step may read a prompt, and be long
                     self.send(Report(gathered, report.stats))
                     gathered = []
-                engine.receive(self._decode(requests.recv()))
+                message = self._decode(requests.recv())
+                self._note_intake(message)
+                engine.receive(message)
             report = engine.step()
             now = time.monotonic()
             if now < due and report.outputs and engine.busy and all(map(_can_wait, report.outputs)):
@@ -70,8 +73,14 @@ class Channel:
             gathered, due = [], now + gather_seconds
             if not engine.busy:
                 requests.poll(idle_milliseconds)
-            elif not report.progressed:
+            elif not report.progressed or (not report.outputs and engine.awaits_compiler):
                 requests.poll(1)  # it waits for a transfer or a grammar
+
+    def _note_intake(self, message: ToEngine) -> None:
+        """The front reads this once the engine is dead, so it cannot be a message."""
+        if self._intake is not None and not isinstance(message, Abort):
+            first = message.first if isinstance(message, Bundle) else message
+            os.pwrite(self._intake, (first.id + 1).to_bytes(8), 0)
 
 
 def _can_wait(output: Output) -> bool:

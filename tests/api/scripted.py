@@ -12,12 +12,14 @@ from appliance.api.backend import HttpCall
 from appliance.api.errors import ApiError
 from appliance.api.routes import build_routes
 from appliance.config import AuthConfig, Config, ModelConfig, Policy, ResponsesConfig
+from appliance.helpers.pool import Helpers
 from appliance.wire import Output, Ready, Request, Score, Start
 from tests.serving import NAME, Reply
 from tests.text.models import sample
 
 CONTEXT = 4096
 CACHED = 2
+HELPERS = Helpers()  # its fork server starts with the first task, and serves every test
 
 
 def user(text):
@@ -108,7 +110,7 @@ class Api:
         self.backend = Backend(self.model)
         names = ModelConfig("sample", names=(NAME, "team/alias"))
         config = Config(names, AuthConfig("keys"), responses=ResponsesConfig(store_mib))
-        self.router = Router(build_routes(self.model.text, self.backend, config))
+        self.router = Router(build_routes(self.model.text, self.backend, config, None, HELPERS))
         self.client = TestClient(self.app)
         self.call = None
 

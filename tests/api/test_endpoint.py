@@ -65,7 +65,7 @@ def test_a_failed_response_ends_with_both_events_and_is_not_stored():
 def test_a_grammars_rejection_comes_before_the_200(path):
     api = Api()
     api.backend.edit = lambda _: [[Output(0, finish="rejected", error="unclosed group")]]
-    error = refusal(api.post(path, **BODIES[path], stream=True, structured_outputs={"regex": "("}))
+    error = refusal(api.post(path, **BODIES[path], stream=True, structured_outputs={"regex": "a"}))
     assert error["param"] == "structured_outputs"
     assert "unclosed group" in error["message"]
     assert api.backend.generation.closed

@@ -97,7 +97,8 @@ def test_a_compiling_grammar_stalls_nobody_and_is_announced():
     slow = rig.ask([1], 5, grammar=Grammar("30 -1"), choices=2)
     other = rig.ask([2], 5)
     rig.run(until=lambda: other in rig.ended)
-    assert not rig.step().progressed
+    assert rig.step().progressed  # or the front would kill the engine as hung
+    assert rig.engine.awaits_compiler
     assert rig.report.stats.waiting == 2
     rig.finish()
     assert rig.announced == {slow}

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from appliance.system import sandbox
+from appliance.helpers import confinement
+from appliance.system import libc, sandbox
 
 PROBE = """
 import json, os, socket, subprocess, sys, threading
@@ -118,7 +119,7 @@ def test_a_kernel_without_landlock_is_refused_unless_that_is_allowed(base):
 
 
 def test_it_cannot_signal_its_parent_or_reach_a_unix_socket_elsewhere(base):
-    if sandbox._call("syscall", sandbox._CREATE_RULESET, None, 0, 1) < 9:
+    if libc.call("syscall", sandbox._CREATE_RULESET, None, 0, 1) < 9:
         pytest.skip("Landlock scopes both only from its ninth version")
     attempts = """attempts = {
         "signal": lambda: os.kill(os.getppid(), 0),
@@ -138,6 +139,7 @@ def test_the_call_numbers_are_the_kernels(column, header):
         pytest.skip(f"no {path}")
     known = dict(re.findall(r"#define __NR(?:3264)?_(\w+)\s+(\d+)", path.read_text()))
     ours = {**sandbox.DENIED_CALLS, "socket": sandbox._SOCKET, "clone": sandbox._CLONE}
+    ours |= confinement.HELPER_CALLS | confinement.FORK_SERVER_CALLS
     compared = {name: numbers[column] for name, numbers in ours.items() if name in known}
     assert len(compared) > 30
     assert compared == {name: int(known[name]) for name in compared}

@@ -25,6 +25,7 @@ STEPS = [
 
 class Scripted:
     busy = True
+    awaits_compiler = False
 
     def __init__(self):
         self._steps = iter(STEPS)

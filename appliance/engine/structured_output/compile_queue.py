@@ -3,51 +3,75 @@
 import threading
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from functools import partial
 
-from appliance.engine.sequence import SequenceGroup
-from appliance.engine.step import COMPILER_THREADS, Constraint
+from appliance.engine.step import COMPILER_THREADS, Constraint, ConstraintError
+from appliance.engine.structured_output import budgets
+from appliance.engine.structured_output.budgets import RequestGrammar
+from appliance.engine.structured_output.threads import MeteredFuture
 from appliance.engine.tenants import Tenant
 from appliance.wire import Grammar
+
+Verdict = tuple[RequestGrammar, Constraint | BaseException]
 
 
 class CompileQueue:
     """A compilation cannot be interrupted, so the last free thread is for a tenant that has none.
 
     Each free thread goes to the tenant with the fewest for its share. The thread that ends one
-    compilation starts the next, so that none waits for the end of a step.
+    compilation starts the next, so that none waits for the end of a step. A tenant whose compiled
+    grammars fill its memory waits until some of its requests have ended.
     """
 
     def __init__(self, compile_grammar: Callable[[Grammar], Future[Constraint]]) -> None:
-        self.compiled: deque[tuple[SequenceGroup, Future[Constraint]]] = deque()
-        self._compiling: dict[SequenceGroup, Future[Constraint]] = {}
         self._compile_grammar = compile_grammar
         self._lock = threading.RLock()
-        self._lines: dict[
-            Tenant, OrderedDict[SequenceGroup, Grammar]
-        ] = {}  # the longest unserved first
+        # The tenant that has gone unserved for longest comes first.
+        self._lines: dict[Tenant, OrderedDict[RequestGrammar, None]] = {}
+        self._compiling: dict[RequestGrammar, Future[Constraint]] = {}  # and still wanted
+        self._verdicts: deque[Verdict] = deque()
         self._threads: Counter[Tenant] = Counter()
+        self._grammar_bytes: dict[RequestGrammar, int] = {}  # from its compilation to its release
+        self._tenant_bytes: Counter[Tenant] = Counter()
         self._dispatching = False
 
-    def add(self, group: SequenceGroup, grammar: Grammar) -> None:
+    def add(self, grammar: RequestGrammar) -> None:
         with self._lock:
-            self._lines.setdefault(group.tenant, OrderedDict())[group] = grammar
+            self._lines.setdefault(grammar.tenant, OrderedDict())[grammar] = None
             self._dispatch()
 
-    def cancel(self, group: SequenceGroup) -> None:
+    def release(self, grammar: RequestGrammar) -> None:
+        """Forgets the grammar of a request that has ended, however far it has come."""
         with self._lock:
-            line = self._lines.get(group.tenant)
-            if line and group in line:
-                del line[group]
+            line = self._lines.get(grammar.tenant)
+            if line and grammar in line:
+                del line[grammar]
                 if not line:
-                    del self._lines[group.tenant]
-            elif group in self._compiling:
-                self._compiling[group].cancel()
+                    del self._lines[grammar.tenant]
+            self._tenant_bytes[grammar.tenant] -= self._grammar_bytes.pop(grammar, 0)
+            if future := self._compiling.pop(grammar, None):
+                future.cancel()
+            self._dispatch()
+
+    def take_verdicts(self) -> list[Verdict]:
+        """The compilations that have ended, and those that have passed their time."""
+        if not (self._compiling or self._verdicts):
+            return []
+        with self._lock:
+            verdicts = list(self._verdicts)
+            self._verdicts.clear()
+            for grammar, future in list(self._compiling.items()):
+                limit = budgets.compile_seconds(grammar.source)
+                if isinstance(future, MeteredFuture) and future.seconds > limit:
+                    del self._compiling[grammar]  # its thread stays taken until it ends
+                    verdicts.append((grammar, ConstraintError(budgets.TOO_SLOW)))
+        return verdicts
 
     def _next(self) -> Tenant | None:
         free = COMPILER_THREADS - self._threads.total()
-        tenant = min(self._lines, key=lambda t: self._threads[t] / t.share, default=None)
+        ready = (t for t in self._lines if self._tenant_bytes[t] < budgets.KEY_COMPILED_BYTES)
+        tenant = min(ready, key=lambda t: self._threads[t] / t.share, default=None)
         return tenant if tenant and free > min(self._threads[tenant], 1) else None
 
     def _dispatch(self) -> None:
@@ -56,17 +80,27 @@ class CompileQueue:
         self._dispatching = True
         while tenant := self._next():
             line = self._lines.pop(tenant)
-            group, grammar = line.popitem(last=False)
+            grammar, _ = line.popitem(last=False)
             if line:
                 self._lines[tenant] = line
             self._threads[tenant] += 1
-            future = self._compiling[group] = self._compile_grammar(grammar)
-            future.add_done_callback(partial(self._finish, group))
+            self._count_at_least(grammar, grammar.source.trial_bytes)
+            future = self._compiling[grammar] = self._compile_grammar(grammar.source)
+            future.add_done_callback(partial(self._finish, grammar))
         self._dispatching = False
 
-    def _finish(self, group: SequenceGroup, future: Future[Constraint]) -> None:
+    def _finish(self, grammar: RequestGrammar, future: Future[Constraint]) -> None:
         with self._lock:
-            self._threads[group.tenant] -= 1
-            del self._compiling[group]
-            self.compiled.append((group, future))
+            self._threads[grammar.tenant] -= 1
+            if grammar in self._compiling:
+                error = CancelledError() if future.cancelled() else future.exception()
+                self._verdicts.append((grammar, error or future.result()))
+                del self._compiling[grammar]
+                if isinstance(future, MeteredFuture):
+                    self._count_at_least(grammar, future.touched_bytes)
             self._dispatch()
+
+    def _count_at_least(self, grammar: RequestGrammar, size_bytes: int) -> None:
+        before = self._grammar_bytes.get(grammar, 0)
+        self._grammar_bytes[grammar] = max(before, size_bytes)
+        self._tenant_bytes[grammar.tenant] += self._grammar_bytes[grammar] - before

@@ -1,84 +1,152 @@
 """Token masks: what a sequence's grammar allows next, less its stops before `min_tokens`."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache, partial
 
 import numpy as np
 
 from appliance.engine.sequence import Sequence, SequenceGroup
 from appliance.engine.step import Constraint, ConstraintError, Mask
+from appliance.engine.structured_output import budgets
+from appliance.engine.structured_output.budgets import KeyBudget, RequestGrammar
+from appliance.engine.structured_output.mask_threads import MaskJob, MaskThreads, Outcome
+from appliance.engine.tenants import Tenant
+from appliance.system.allocator import resident_bytes, touched_bytes
+from appliance.system.resources import release_freed_ram
+from appliance.wire import Grammar
 
-HELPER_SECONDS = 0.0003  # masks that take less are done before another thread would wake
+# Memory that is freed and used again counts against nobody, so this much is given back at a time.
+TRIM_BYTES = 256 << 20
 
-Job = tuple[Sequence, list[int]]  # with its draft
-Outcome = list[Mask | None] | ConstraintError
+
+@dataclass(slots=True, eq=False)
+class _Fork:
+    """One sequence's place in its request's grammar."""
+
+    grammar: RequestGrammar
+    constraint: Constraint | None = None  # the first mask forks it
+    touched_bytes: int = 0
+    grown_bytes: float = 0
 
 
 class MaskBuilder:
-    """Makes a step's masks, on several threads when they are slow: a grammar drops the GIL."""
+    """Makes each step's masks, within the budgets of their requests and keys."""
 
     def __init__(self, vocab_size: int, threads: int) -> None:
         self._vocab_size = vocab_size
-        self._helpers = threads - 1
-        self._pool = ThreadPoolExecutor(threads, "masks")  # it starts none until one is needed
-        self._last_seconds = 0.0
-        self._grammars: dict[SequenceGroup, Constraint] = {}  # never advanced: each choice forks it
-        self._constraints: dict[Sequence, Constraint] = {}
-        self._no_stops: dict[SequenceGroup, Mask] = {}
+        self._threads = MaskThreads(threads)
+        self._token_seconds = budgets.SECONDS_A_TOKEN * (1 + vocab_size / budgets.VOCABULARY_UNIT)
+        self._keys: defaultdict[Tenant, KeyBudget] = defaultdict(KeyBudget)
+        self._grammars: dict[SequenceGroup, RequestGrammar] = {}
+        self._forks: dict[Sequence, _Fork] = {}
+        self._resident_bytes = 0
+        self._freed_bytes = 0.0
 
-    def set_grammar(self, group: SequenceGroup, compiled: Constraint) -> None:
-        self._grammars[group] = compiled
+    def open(self, source: Grammar, groups: list[SequenceGroup]) -> RequestGrammar:
+        """The caller sets the result's `compiled` before any of the groups runs."""
+        tenant = groups[0].tenant
+        key = self._keys[tenant]
+        if not key.grammars:
+            key.seconds = budgets.KEY_SECONDS
+        grammar = RequestGrammar(source, tenant, groups, len(groups), key)
+        key.grammars[grammar] = None
+        self._grammars.update(dict.fromkeys(groups, grammar))
+        return grammar
 
     def advance(self, sequence: Sequence, token: int) -> bool:
         """Whether the token completes its grammar. Raises ConstraintError."""
-        constraint = self._constraints.get(sequence)
-        if constraint is None:
+        fork = self._forks.get(sequence)
+        if fork is None or fork.constraint is None:
             return False
-        constraint.advance(token)
-        return constraint.is_complete()
+        grammar = fork.grammar
+        grammar.seconds = min(grammar.seconds + self._token_seconds, budgets.REQUEST_SECONDS)
+        grammar.check()
+        began = time.thread_time()  # this is a small part of the work of the mask before it
+        fork.constraint.advance(token)
+        is_complete = fork.constraint.is_complete()
+        grammar.spend(time.thread_time() - began)
+        return is_complete
 
-    def forget(self, sequence: Sequence) -> None:
-        self._constraints.pop(sequence, None)
-        if not sequence.group.live:
-            self._grammars.pop(sequence.group, None)
-            self._no_stops.pop(sequence.group, None)
+    def forget(self, sequence: Sequence) -> RequestGrammar | None:
+        """Returns the sequence's grammar if no other sequence needs it any more."""
+        if fork := self._forks.pop(sequence, None):
+            fork.grammar.grown_bytes -= fork.grown_bytes
+            self._freed_bytes += fork.grown_bytes
+            fork.constraint = None
+            if self._freed_bytes > TRIM_BYTES:
+                self._freed_bytes = 0
+                release_freed_ram()
+        if sequence.group.live or (grammar := self._grammars.pop(sequence.group, None)) is None:
+            return None
+        grammar.live_groups -= 1
+        if grammar.live_groups:
+            return None
+        del grammar.key.grammars[grammar]
+        return grammar
 
-    def make(self, jobs: list[Job]) -> list[Outcome]:
-        """For each sequence, what `_masks_for` returns or raises."""
-        outcomes: dict[int, Outcome] = {}
-        untaken = enumerate(jobs)
+    def make(self, drafted: list[tuple[Sequence, list[int]]]) -> list[Outcome]:
+        """For each sequence and its draft, what `_masks_for` returns or raises."""
+        jobs: dict[Sequence, MaskJob] = {}
+        for sequence, draft in drafted:
+            if grammar := self._grammars.get(sequence.group):
+                fork = self._forks.get(sequence) or self._forks.setdefault(sequence, _Fork(grammar))
+                jobs[sequence] = MaskJob(grammar, partial(self._masks_for, sequence, draft, fork))
+        if jobs:
+            # If a key's time runs out, its requests that have been the most costly go without.
+            self._threads.run(sorted(jobs.values(), key=lambda job: -job.grammar.seconds))
+            self._count_memory([self._forks[sequence] for sequence in jobs])
+            for key in {job.grammar.key for job in jobs.values()}:
+                key.seconds = min(key.seconds + budgets.KEY_SECONDS_A_STEP, budgets.KEY_SECONDS)
+        return [
+            job.outcome or [] if (job := jobs.get(sequence)) else self._masks_for(sequence, draft)
+            for sequence, draft in drafted
+        ]
 
-        def work() -> None:
-            for index, (sequence, draft) in untaken:
-                try:
-                    outcomes[index] = self._masks_for(sequence, draft)
-                except ConstraintError as error:
-                    outcomes[index] = error
+    def _count_memory(self, forks: list[_Fork]) -> None:
+        """Divides the process's growth among the masks, by the new pages that each touched.
 
-        began = time.perf_counter()
-        wanted = min(self._helpers, len(jobs) - 1, int(self._last_seconds / HELPER_SECONDS))
-        helpers = [self._pool.submit(work) for _ in range(wanted)]
-        work()
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
-        self._last_seconds = (time.perf_counter() - began) * (1 + len(helpers))
-        return [outcomes[index] for index in range(len(jobs))]
+        llguidance does not say what a matcher holds. Page faults alone would also count the
+        buffers that malloc returns to the kernel and takes again at every step.
+        """
+        touched = sum(fork.touched_bytes for fork in forks)
+        if not touched:
+            return
+        before, self._resident_bytes = self._resident_bytes, resident_bytes()
+        kept = min(max(self._resident_bytes - before, 0) / touched, 1)
+        for fork in forks:
+            fork.grown_bytes += kept * fork.touched_bytes
+            fork.grammar.grown_bytes += kept * fork.touched_bytes
+            fork.touched_bytes = fork.grammar.touched_bytes = 0
+        for key in {fork.grammar.key for fork in forks}:
+            if sum(grammar.grown_bytes for grammar in key.grammars) > budgets.KEY_BYTES:
+                largest = max(key.grammars, key=lambda grammar: grammar.grown_bytes)
+                largest.failure = largest.failure or budgets.KEY_TOO_LARGE
 
-    def _masks_for(self, sequence: Sequence, draft: list[int]) -> list[Mask | None]:
+    def _masks_for(
+        self, sequence: Sequence, draft: list[int], fork: _Fork | None = None
+    ) -> list[Mask | None]:
         """A mask for the next token, and one for after each token of the draft.
 
         The list ends early where the rest of the draft cannot be accepted. Raises ConstraintError.
         """
-        group, constraint = sequence.group, self._constraints.get(sequence)
-        if constraint is None and group in self._grammars:
-            constraint = self._constraints[sequence] = self._grammars[group].fork()
-        early = len(group.request.prompt) + group.request.min_tokens - len(sequence.tokens)
-        mask = self._mask(group, constraint, early > 0)
-        if group.request.suppressed_first and len(sequence.tokens) == len(group.request.prompt):
-            mask = _narrowed(mask, all_but(group.request.suppressed_first, self._vocab_size))
-        if not draft:
+        group, request = sequence.group, sequence.group.request
+        early = len(request.prompt) + request.min_tokens - len(sequence.tokens)
+        constraint = None
+        if fork is None:
+            mask = self._mask(group, None, early > 0)
+        else:
+            touched_before = touched_bytes()
+            assert fork.grammar.compiled is not None
+            constraint = fork.constraint = fork.constraint or fork.grammar.compiled.fork()
+            mask = self._mask(group, constraint, early > 0)
+            fork.touched_bytes = touched_bytes() - touched_before
+            fork.grammar.touched_bytes += fork.touched_bytes
+        if request.suppressed_first and len(sequence.tokens) == len(request.prompt):
+            mask = _narrowed(mask, all_but(request.suppressed_first, self._vocab_size))
+        if not draft or (fork and fork.grammar.seconds_left < budgets.DRAFT_RESERVE_SECONDS):
             return [mask]
 
         masks = [None if mask is None else mask.copy()]  # a constraint may reuse its buffer
@@ -103,11 +171,14 @@ class MaskBuilder:
         allowed = None if constraint is None else constraint.mask()
         if not early or (allowed is None and not group.stops):
             return allowed
-        if group not in self._no_stops:
-            grammar = group.request.grammar  # its end tokens end it even where they are no stops
-            stops = [*group.stops, *(grammar.end_tokens if grammar else ())]
-            self._no_stops[group] = all_but(stops, self._vocab_size)
-        return _narrowed(allowed, self._no_stops[group])
+        grammar = group.request.grammar  # its end tokens end it even where they are no stops
+        ends = grammar.end_tokens if grammar else ()
+        return _narrowed(allowed, _without_stops(group.stops, ends, self._vocab_size))
+
+
+@lru_cache(maxsize=64)
+def _without_stops(stops: frozenset[int], ends: tuple[int, ...], vocab_size: int) -> Mask:
+    return all_but([*stops, *ends], vocab_size)
 
 
 def all_but(tokens: Iterable[int], vocab_size: int) -> Mask:

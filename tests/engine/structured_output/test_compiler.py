@@ -1,7 +1,6 @@
 """The front's grammars, compiled as the engine does: random walks end in valid replies."""
 
 import functools
-import itertools
 import json
 import random
 
@@ -272,17 +271,6 @@ def test_a_long_forced_text_is_not_read_ahead():
     assert accepts(constraint, sample().encode('["a","a"'))
 
 
-def test_a_grammar_whose_masks_run_long_fails(monkeypatch):
-    constraint = compiled(sample(), Expectation(shape=OutputShape(regex="a+"))).fork()
-    clock = itertools.count(step=0.1)
-    monkeypatch.setattr(
-        "appliance.engine.structured_output.compiler.time.thread_time", lambda: next(clock)
-    )
-    constraint.mask()
-    with pytest.raises(ConstraintError, match="too long"):
-        [constraint.mask() for _ in range(20)]
-
-
 @pytest.mark.parametrize("name", ["unique", "not", "backreference", "overlap"])
 @pytest.mark.parametrize("template", ["hermes", "qwen_xml", "gemma4"])
 def test_a_tool_that_is_not_strict_is_held_to_what_can_be_enforced(template, name):
@@ -299,19 +287,6 @@ def test_an_added_token_that_is_ordinary_text_is_allowed():
     model = sample()
     (table,) = model.encode("<table>")
     assert table in allowed(compiled(model, Expectation(shape=OutputShape(regex="<table>.*"))))
-
-
-def test_drafts_spend_their_sequences_time_and_stop_before_it_runs_out(monkeypatch):
-    grammar = compiled(sample(), Expectation(shape=OutputShape(regex="a+")))
-    sequence = grammar.fork()
-    clock = itertools.count(step=0.1)
-    monkeypatch.setattr(
-        "appliance.engine.structured_output.compiler.time.thread_time", lambda: next(clock)
-    )
-    with pytest.raises(ConstraintError, match="draft"):
-        [sequence.fork().mask() for _ in range(4)]
-    sequence.mask()
-    grammar.fork().fork().mask()  # another choice has time of its own
 
 
 @pytest.mark.parametrize("kind", ["bytes", "spelt"])

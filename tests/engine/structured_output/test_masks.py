@@ -2,7 +2,7 @@
 
 import threading
 
-from appliance.engine.structured_output import masks
+from appliance.engine.structured_output import mask_threads
 from appliance.wire import Grammar
 from tests.engine.model import END, Rule
 from tests.engine.rig import Rig, words
@@ -26,7 +26,7 @@ def test_slow_masks_share_threads_and_a_failing_one_ends_only_its_request(monkey
         assert met.wait(60), "the masks are made one after the other"
         return mask(rule)
 
-    monkeypatch.setattr(masks, "HELPER_SECONDS", 1e-9)
+    monkeypatch.setattr(mask_threads, "WAKE_SECONDS", 1e-9)
     monkeypatch.setattr(Rule, "mask", mask_once_three_threads_have_come)
     rig.finish()  # checks every answer
     assert len(threads) >= 3

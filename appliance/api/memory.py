@@ -1,0 +1,45 @@
+"""Counts the memory that open requests make the front hold, against one limit that keys share."""
+
+import threading
+
+from appliance.api.backend import HttpCall, hold_nothing
+from appliance.api.errors import ApiError
+from appliance.api.fairness import FairLimit
+
+
+class MemoryLimit:
+    """Any thread may use it, since bodies are decoded and histories read off the event loop."""
+
+    def __init__(self, capacity_bytes: int, reserve_bytes: int) -> None:
+        self._limit = FairLimit(capacity_bytes, reserve_bytes)
+        self._held: dict[HttpCall, int] = {}
+        self._lock = threading.Lock()
+
+    def open(self, call: HttpCall) -> None:
+        """Makes `call.hold` count against the limit, until the call ends."""
+        self._held[call] = 0
+        call.hold = lambda size_bytes: self._hold(call, size_bytes)
+        call.on_end.append(lambda: self._close(call))
+
+    def _hold(self, call: HttpCall, size_bytes: int) -> None:
+        with self._lock:
+            if (held := self._held.get(call)) is None:
+                return  # a thread is finishing work that nobody waits for
+            # The request is judged as a whole, so one that is alone is admitted at any size.
+            self._limit.release(call, held)
+            is_admitted = size_bytes <= 0 or self._limit.admits(call, held + size_bytes)
+            self._held[call] = held = held + size_bytes if is_admitted else held
+            if held:
+                self._limit.take(call, held)
+        if not is_admitted:
+            raise ApiError(
+                429,
+                "The server holds too many large requests and replies. Retry shortly.",
+                code="too_many_bodies",
+                headers={"Retry-After": "1"},
+            )
+
+    def _close(self, call: HttpCall) -> None:
+        with self._lock:
+            self._limit.release(call, self._held.pop(call))
+        call.hold = hold_nothing

@@ -1,0 +1,129 @@
+"""Runs a step's masks on other threads, and stops waiting for any that passes its budget."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+
+from appliance.engine.step import ConstraintError, Mask
+from appliance.engine.structured_output.budgets import RequestGrammar
+from appliance.engine.structured_output.threads import LargeStackPool, thread_clock
+
+WAKE_SECONDS = 0.0003  # masks that take less are done before one more thread would wake
+POLL_SECONDS = 0.02  # how often the running masks' time is compared with their budgets
+_MAX_THREADS = 1024  # only overruns keep more than the configured number busy
+
+Outcome = list[Mask | None] | ConstraintError
+
+
+@dataclass(slots=True, eq=False)
+class MaskJob:
+    grammar: RequestGrammar
+    work: Callable[[], list[Mask | None]]
+    outcome: Outcome | None = None
+    clock: int = 0  # the processor clock of the thread that runs it
+    charged_until: float = 0  # by that clock
+
+    def charge(self) -> None:
+        now = time.clock_gettime(self.clock)
+        self.grammar.spend(now - self.charged_until)
+        self.charged_until = now
+
+
+class _Round:
+    """The jobs of one step."""
+
+    def __init__(self, jobs: list[MaskJob]) -> None:
+        self.waiting = deque(jobs)
+        self.running: set[MaskJob] = set()
+        self.ended: SimpleQueue[BaseException | None] = SimpleQueue()
+
+
+class MaskThreads:
+    """llguidance releases the GIL while it makes a mask, but nothing can interrupt it.
+
+    Budgets count processor time, so that a busy machine fails no request.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._pool = LargeStackPool(_MAX_THREADS, "masks")
+        self._lock = threading.Lock()  # of the rounds and the budgets
+        self._last_seconds = 0.0
+
+    def run(self, jobs: list[MaskJob]) -> None:
+        """Gives every job its outcome. The jobs begin in their order."""
+        began, current = time.perf_counter(), _Round(jobs)
+        threads = min(self._threads, len(jobs), 1 + int(self._last_seconds / WAKE_SECONDS))
+        for _ in range(threads):
+            self._pool.submit(self._work, current)
+        while True:
+            try:
+                if error := current.ended.get(timeout=POLL_SECONDS):
+                    raise error
+                break
+            except Empty:
+                for _ in range(self._abandon_overruns(current)):
+                    self._pool.submit(self._work, current)
+        self._last_seconds = (time.perf_counter() - began) * threads
+
+    def _work(self, current: _Round) -> None:
+        clock = thread_clock()
+        while job := self._take(current, clock):
+            outcome: Outcome
+            try:
+                outcome = job.work()
+            except ConstraintError as error:
+                outcome = error
+            except BaseException as error:
+                current.ended.put(error)
+                return
+            with self._lock:
+                if job not in current.running:
+                    _end_overrun(job.grammar)
+                    return  # another thread has taken this one's place
+                job.charge()
+                job.outcome = outcome
+                current.running.remove(job)
+
+    def _take(self, current: _Round, clock: int) -> MaskJob | None:
+        """The next job that has budget left. After the last one, the engine's thread is woken."""
+        with self._lock:
+            while current.waiting:
+                job = current.waiting.popleft()
+                try:
+                    job.grammar.check()
+                except ConstraintError as error:
+                    job.outcome = error
+                    continue
+                job.clock, job.charged_until = clock, time.clock_gettime(clock)
+                current.running.add(job)
+                return job
+            if not current.running:
+                current.ended.put(None)
+        return None
+
+    def _abandon_overruns(self, current: _Round) -> int:
+        """Fails the running jobs that have no budget left, and returns their number."""
+        with self._lock:
+            running = list(current.running)
+            for job in running:
+                job.charge()
+            for job in running:
+                grammar = job.grammar
+                try:
+                    grammar.check()
+                except ConstraintError as error:
+                    job.outcome = error
+                    current.running.remove(job)
+                    grammar.overrunning_masks += 1
+                    grammar.key.overruns.add(grammar)
+            return len(running) - len(current.running)
+
+
+def _end_overrun(grammar: RequestGrammar) -> None:
+    grammar.overrunning_masks -= 1
+    if not grammar.overrunning_masks:
+        grammar.key.overruns.remove(grammar)

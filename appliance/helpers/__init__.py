@@ -1,0 +1,1 @@
+"""Confined processes that do the work whose cost a client chooses."""

@@ -1,0 +1,28 @@
+"""The messages between the front, the fork server and the helpers, and a helper's limits."""
+
+from msgspec import Raw, Struct
+
+MEMORY_BYTES = 512 << 20  # of address space, beyond what the helper starts with
+STACK_BYTES = 32 << 20
+MAX_RESULT_BYTES = 64 << 20
+MAX_CONTROL_BYTES = 4096  # of a message to or from the fork server
+
+
+class Fork(Struct, frozen=True, tag=True):
+    """Asks for a helper. The socket for its task travels with this, and the answer is its pid."""
+
+    seconds: float  # of processor time
+
+
+class Reap(Struct, frozen=True, tag=True):
+    """Ends a helper if it still runs. The answer is its wait status."""
+
+    pid: int
+
+
+class Outcome(Struct, frozen=True):
+    """All that a helper writes: the result of its task, or the exception that ended it."""
+
+    result: Raw = Raw(b"\xc0")
+    error_type: str | None = None
+    stack: tuple[str, ...] = ()  # places in the code, since a message might quote the request
