@@ -1,7 +1,6 @@
 """Runs a request: plans it off the event loop, submits it, and sends its reply."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,13 +14,13 @@ from appliance.api.errors import ApiError
 from appliance.api.event_stream import EventStream
 from appliance.api.events import TokenEvent, TokenEvents
 from appliance.api.jobs import Job, Preprocessor
+from appliance.api.memory import UNCOUNTED_BYTES, Accumulation, holding
 from appliance.api.planning import Executors
 from appliance.api.replies.base import Reply
 from appliance.wire import Grammar
 
 HEAVY_ENTRIES = 2000  # tokens and logprobs that take some milliseconds to render
 HEAVY_PROMPT_TOKENS = 100_000  # that take as long to repeat
-UNCOUNTED_BYTES = 64 << 10  # of a reply; the limit on connections bounds so little
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +95,7 @@ class GeneratingEndpoint:
         """Sends all but the last bytes, and returns those."""
         reply = prepared.reply
         scored = prepared.job.requests[0].logprobs is not None
-        kept = _KeptOutput(call) if self._keeps_streamed_output else None
+        kept = Accumulation(call) if self._keeps_streamed_output else None
         try:
             await events.admit()
             await stream.write(b"")
@@ -105,14 +104,14 @@ class GeneratingEndpoint:
                 if kept:
                     kept.add(entries)
                 if entries > HEAVY_ENTRIES:
-                    with _holding(call, entries * limits.ENTRY_BYTES):
+                    with holding(call, entries * limits.ENTRY_BYTES):
                         rendering = self._executors.aside(call, partial(reply.render, batch))
                         data = await stream.lend(rendering)
                         batch.clear()
                 else:
                     data = reply.render(batch)
                 if len(data) > UNCOUNTED_BYTES:
-                    with _holding(call, len(data)):
+                    with holding(call, len(data)):
                         await stream.write(data)
                 else:
                     await stream.write(data)
@@ -126,7 +125,7 @@ class GeneratingEndpoint:
             return reply.failure(error)
 
     async def _fold(self, prepared: PreparedCall, events: TokenEvents, call: HttpCall) -> bytes:
-        kept = _KeptOutput(call)
+        kept = Accumulation(call)
         while batch := await events.read():
             entries = _entries_of(batch)
             kept.add(entries)
@@ -146,31 +145,6 @@ class GeneratingEndpoint:
         if len(whole) > UNCOUNTED_BYTES:
             call.hold(len(whole))
         return whole
-
-
-class _KeptOutput:
-    """Counts the output that a reply keeps until it ends."""
-
-    def __init__(self, call: HttpCall) -> None:
-        self._call = call
-        self._counted = 0
-        self.entries = 0
-
-    def add(self, entries: int) -> None:
-        self.entries += entries
-        uncounted_bytes = (self.entries - self._counted) * limits.ENTRY_BYTES
-        if uncounted_bytes > UNCOUNTED_BYTES:
-            self._call.hold(uncounted_bytes)
-            self._counted = self.entries
-
-
-@contextmanager
-def _holding(call: HttpCall, size_bytes: int) -> Iterator[None]:
-    call.hold(size_bytes)
-    try:
-        yield
-    finally:
-        call.hold(-size_bytes)
 
 
 def _entries_of(batch: list[TokenEvent]) -> int:

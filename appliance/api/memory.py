@@ -1,10 +1,15 @@
 """Counts the memory that open requests make the front hold, against one limit that keys share."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from appliance.api import limits
 from appliance.api.backend import HttpCall, hold_nothing
 from appliance.api.errors import ApiError
 from appliance.api.fairness import FairLimit
+
+UNCOUNTED_BYTES = 64 << 10  # of a reply; the limit on connections is bound enough for so little
 
 
 class MemoryLimit:
@@ -43,3 +48,34 @@ class MemoryLimit:
         with self._lock:
             self._limit.release(call, self._held.pop(call))
         call.hold = hold_nothing
+
+
+class Accumulation:
+    """Counts tokens and log-probabilities as they pile up, and holds their memory in portions."""
+
+    def __init__(self, call: HttpCall) -> None:
+        self._call = call
+        self._held_bytes = 0
+        self.entries = 0
+
+    def add(self, entries: int) -> None:
+        """Raises a 429 ApiError."""
+        self.entries += entries
+        uncounted_bytes = self.entries * limits.ENTRY_BYTES - self._held_bytes
+        if uncounted_bytes > UNCOUNTED_BYTES:
+            self._call.hold(uncounted_bytes)
+            self._held_bytes += uncounted_bytes
+
+    def clear(self) -> None:
+        if self._held_bytes:
+            self._call.hold(-self._held_bytes)
+        self._held_bytes = self.entries = 0
+
+
+@contextmanager
+def holding(call: HttpCall, size_bytes: int) -> Iterator[None]:
+    call.hold(size_bytes)
+    try:
+        yield
+    finally:
+        call.hold(-size_bytes)
