@@ -13,11 +13,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
 import structlog
 
+from appliance.api.store_reserve import DiskReserve
 from appliance.api.storefile import PAGE_BYTES, open_database
 from appliance.config import ResponsesConfig
 from appliance.errors import ConfigError
@@ -86,6 +88,13 @@ class ResponseStore:
         self._thread = ThreadPoolExecutor(1, "store")
         totals = "SELECT owner, sum(response_bytes + item_bytes) FROM turns GROUP BY owner"
         self.held_bytes: Counter[str] = Counter(dict(self._database.execute(totals)))
+        self._reserve: DiskReserve | None = None
+        if self.path:
+            largest = "SELECT coalesce(max(history_bytes + response_bytes), 0) FROM turns"
+            self._reserve = DiskReserve(self.path, self._database.execute(largest).fetchone()[0])
+            resources.callback(self._reserve.release)
+            with contextlib.suppress(OSError):  # each write tries again
+                self._reserve.hold()
         self._has_remnants = True  # the write-ahead log may hold text that has been removed
 
     def __enter__(self) -> Self:
@@ -100,7 +109,7 @@ class ResponseStore:
             return False
         # Only now, so that a write that fails has evicted nothing. `sweep` retries after a failure.
         with contextlib.suppress(StoreError):
-            while self._is_over_capacity() and self._run(self._remove_batch, turn.id):
+            while self._is_over_capacity() and self._remove_some(turn.id):
                 pass
         return True
 
@@ -119,19 +128,24 @@ class ResponseStore:
         return b"[%b]" % b",".join(text for *_, text in rows if text) if rows else None
 
     def delete(self, owner: str, response_id: str) -> bool:
-        found = self._run(self._delete, owner, response_id)
+        found = self._run_freeing(partial(self._delete, owner, response_id))
         if found:
             with contextlib.suppress(StoreError):
-                self._run(self._erase_remnants)
+                self._run_freeing(self._erase_remnants)
         return found
 
     def sweep(self) -> None:
         """Removes what has expired or is over the capacity, and erases all that was removed."""
         with contextlib.suppress(StoreError):
-            while self._run(self._remove_batch, None):
+            while self._remove_some(None):
                 pass
         with contextlib.suppress(StoreError):
-            self._run(self._erase_remnants)
+            self._run_freeing(self._erase_remnants)
+
+    def _remove_some(self, spared: str | None) -> bool:
+        """The reserve has room for one conversation, so a full disk makes a batch that small."""
+        batch, one = (partial(self._remove_batch, spared, count) for count in (BATCH_RESPONSES, 1))
+        return self._run_freeing(batch, one)
 
     def _is_over_capacity(self) -> bool:
         return self.held_bytes.copy().total() > self.capacity_bytes
@@ -145,7 +159,27 @@ class ResponseStore:
             _log.error("store_failed", error=str(error), path=self.path and str(self.path))
             raise StoreError(str(error)) from None
 
+    def _run_freeing(self, job: Callable[[], T], smaller_job: Callable[[], T] | None = None) -> T:
+        """Runs a job that frees space. If the disk is full, it is tried again in the reserve."""
+        return self._run(lambda: self._using_reserve(job, smaller_job or job))
+
     # The rest runs on the database's thread.
+
+    def _using_reserve(self, job: Callable[[], T], second_try: Callable[[], T]) -> T:
+        try:
+            return job()
+        except sqlite3.OperationalError:
+            if self._reserve is None:
+                raise
+        self._reserve.release()
+        try:
+            result = second_try()
+            with contextlib.suppress(sqlite3.OperationalError):  # the job itself has succeeded
+                self._erase_remnants()  # only this gives the space back to the file system
+            return result
+        finally:
+            with contextlib.suppress(OSError):
+                self._reserve.hold()
 
     def _text(self, owner: str, kind: str, text_id: str) -> bytes | None:
         row = self._database.execute(
@@ -171,6 +205,11 @@ class ResponseStore:
         history_bytes = earlier_bytes + sum(sizes)
         if not self._can_hold(owner, history_bytes + response_bytes):
             return False
+        if self._reserve is not None:
+            try:
+                self._reserve.hold(history_bytes + response_bytes)
+            except OSError as error:
+                raise sqlite3.OperationalError(error.strerror) from None
         expires = self._clock() + KEEP_SECONDS
         with database:
             database.execute(
@@ -215,13 +254,13 @@ class ResponseStore:
         self.held_bytes[owner] -= freed_bytes
         return True
 
-    def _remove_batch(self, spared: str | None) -> bool:
+    def _remove_batch(self, spared: str | None, count: int) -> bool:
         """Removes expired responses, and then evicts. Returns whether there may be more to do."""
         held, evicted = self.held_bytes.copy(), Counter[str]()
         floor_bytes = held.total() - BATCH_BYTES
         expired = "SELECT owner, id FROM turns WHERE expires <= ? LIMIT 1"
         with self._database:
-            for _ in range(BATCH_RESPONSES):
+            for _ in range(count):
                 victim = self._database.execute(expired, (self._clock(),)).fetchone()
                 if victim is None and (victim := self._next_to_evict(held, spared)):
                     evicted[victim[0]] += 1

@@ -47,6 +47,13 @@ CREATE INDEX texts_by_turn ON texts (turn, kind);
 CREATE INDEX texts_by_id ON texts (id) WHERE id IS NOT NULL;
 """
 _ADVICE = "it is left as it is: restore it from a backup, or move it away to start an empty store"
+_STALE_LOG_SUFFIX = "-wal.stale"
+_DAMAGE_CODES = (0, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)  # 0: found by our own checks
+_WAL_MODE = 2  # the value of the header's byte 18
+
+
+class _DamagedError(ConfigError):
+    pass
 
 
 @contextlib.contextmanager
@@ -68,12 +75,14 @@ def open_database(path: Path | None) -> Iterator[sqlite3.Connection]:
         except BlockingIOError:
             # No ConfigError: like a port that is taken, it may be free at the next start.
             raise OSError(f"{_named(path)} is in use by another server") from None
-        is_new = check_file(path) is None
+        count, has_stale_log = _inspect(path)
         with contextlib.ExitStack() as stack:
             try:
                 for own in filter(Path.exists, store_files(path)):
                     own.chmod(0o600)  # SQLite gives new side files the main one's mode
-                if is_new:
+                if has_stale_log:
+                    _set_log_aside(path)
+                if count is None:
                     _create(file.fileno(), path)
                 database = stack.enter_context(contextlib.closing(_connect(path.as_uri())))
                 if database.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
@@ -85,34 +94,71 @@ def open_database(path: Path | None) -> Iterator[sqlite3.Connection]:
 
 
 def store_files(path: Path) -> list[Path]:
-    """The file, and those that SQLite keeps beside it."""
+    """Returns the file, its write-ahead log, and the other files that may lie beside it."""
     real = os.path.realpath(path)
-    return [Path(real + suffix) for suffix in ("", "-wal", "-shm", "-journal")]
+    return [Path(real + suffix) for suffix in ("", "-wal", "-shm", "-journal", _STALE_LOG_SUFFIX)]
 
 
 def check_file(path: Path) -> int | None:
     """Reads the whole store without changing it, and counts its responses. None if it is new."""
+    return _inspect(path)[0]
+
+
+def check_header(path: Path) -> bytes | None:
+    """Makes the checks that take no time. Returns the file's header, or None if it is new."""
     path, log, *_ = store_files(path)
     _check_place(path)
-    if not path.exists() or not path.stat().st_size:
-        if log.exists() and log.stat().st_size:
+    if not _has_content(path):
+        if _has_content(log):
             raise ConfigError(f"{_named(path)} is empty or missing, but {log} is not; {_ADVICE}")
         return None
     with path.open("rb") as file:
         header = file.read(72)
     if not header.startswith(_MAGIC) or header[68:] != APPLICATION_ID:
         raise ConfigError(f"{_named(path)} is damaged, or is not a response store; {_ADVICE}")
-    # Without a log the file is whole by itself, and "immutable" then makes no side files.
-    address = f"{path.as_uri()}?{'mode=ro' if log.exists() else 'immutable=1'}"
+    return header
+
+
+def _inspect(path: Path) -> tuple[int | None, bool]:
+    """Returns what `check_file` does, and whether the log beside the file belongs to another.
+
+    A killed server leaves its log behind. If a backup then takes the file's place, SQLite applies
+    that log to it all the same, since a log does not say which file it was written for.
+    """
+    path, log, *_ = store_files(path)
+    if (header := check_header(path)) is None:
+        return None, False
+    # `VACUUM INTO` writes a copy that is not in WAL mode, and so cannot have a log of its own.
+    if log.exists() and header[18] == _WAL_MODE:
+        # Damage to a log only shortens it, as its frames have checksums. So a log that damages a
+        # sound file is another file's.
+        with contextlib.suppress(_DamagedError):
+            return _check_database(path, "mode=ro"), False
+    return _check_database(path, "immutable=1"), _has_content(log)  # this ignores the log
+
+
+def _check_database(path: Path, options: str) -> int:
     try:
-        with contextlib.closing(_connect(address)) as database:
+        with contextlib.closing(_connect(f"{path.as_uri()}?{options}")) as database:
             database.execute("PRAGMA busy_timeout = 5000")  # a server may be at work on it
             return _check_contents(database, path)
     except (sqlite3.Error, UnicodeDecodeError) as error:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
             raise OSError(f"cannot read {_named(path)}: {error}; is its disk full?") from None
-        raise ConfigError(f"{_named(path)} is damaged ({error}); {_ADVICE}") from None
+        kind = _DamagedError if code in _DAMAGE_CODES else ConfigError
+        raise kind(f"{_named(path)} is damaged ({error}); {_ADVICE}") from None
+
+
+def _set_log_aside(path: Path) -> None:
+    """The log is kept, since it holds the last responses of the file that was replaced."""
+    import structlog  # not at the top: the launcher imports this module before the engine starts
+
+    _, log, index, *_ = store_files(path)
+    index.unlink(missing_ok=True)
+    kept = log.replace(f"{path}{_STALE_LOG_SUFFIX}")
+    advice = "it belongs to the file that this store has replaced; delete it unless you need that"
+    structlog.get_logger().warning("store_log_set_aside", path=str(kept), advice=advice)
 
 
 def _check_contents(database: sqlite3.Connection, path: Path) -> int:
@@ -162,6 +208,10 @@ def _connect(address: str) -> sqlite3.Connection:
     database.execute("PRAGMA secure_delete = ON")
     database.execute("PRAGMA temp_store = MEMORY")
     return database
+
+
+def _has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
 
 
 def _named(path: Path) -> str:

@@ -7,6 +7,8 @@ import random
 import re
 import shutil
 import sqlite3
+import subprocess
+import sys
 import threading
 from itertools import pairwise
 from pathlib import Path
@@ -228,6 +230,83 @@ def test_a_newer_foreign_or_damaged_file_is_refused_and_left_alone(path, damage,
         with pytest.raises(ConfigError, match=cause):
             attempt(path)
     assert on_disk(path) == before
+
+
+def documented_backup(path, copy):
+    page = (Path(__file__).parents[2] / "docs/store.md").read_text()
+    (command,) = re.findall(r"^\(umask .*", page, re.MULTILINE)
+    command = command.replace("/var/lib/appliance/store/responses.db", str(path))
+    subprocess.run(["sh", "-c", command.replace("backup.db", str(copy))], check=True, umask=0o022)
+
+
+def copy_page_by_page(path, copy):
+    subprocess.run(["sqlite3", path, f".backup {copy}"], check=True)
+    copy.chmod(0o600)
+
+
+@pytest.mark.parametrize("back_up", [documented_backup, copy_page_by_page])
+def test_a_backup_can_be_put_in_place_after_a_kill(path, tmp_path, back_up):
+    if not shutil.which("sqlite3"):
+        pytest.skip("sqlite3 is not installed")
+    backup = tmp_path / "backup.db"
+    with opened(path, mib=8) as store:
+        for i in range(20):
+            store.put("key", turn(f"old{i}", 3000))
+        back_up(path, backup)
+        for i in range(200):
+            store.put("key", turn(f"new{i}", 9000))
+        left_by_a_kill = on_disk(path)
+    assert backup.stat().st_mode & 0o777 == 0o600
+
+    for name, data in left_by_a_kill.items():
+        (tmp_path / name).write_bytes(data)
+    assert check_file(path) == 220  # the log counts for as long as it is the file's own
+    shutil.copy(backup, path)
+    assert check_file(path) == 20
+    with opened(path, mib=8) as store:
+        assert (history(store, "old19"), store.get("key", "new0")) == (["old19"], None)
+        assert store.put("key", turn("later"))
+    assert check_file(path) == 21
+    assert on_disk(path)["responses.db-wal.stale"] == left_by_a_kill["responses.db-wal"]
+
+
+def use_a_full_disk(folder):
+    """Fills the disk with the store, and then again and again with another file."""
+
+    def fill():
+        with contextlib.suppress(OSError), (folder / "other").open("ab", buffering=0) as other:
+            while True:
+                other.write(b"x" * 4096)
+
+    clock, path, names = Clock(), folder / "responses.db", []
+    with opened(path, mib=64, clock=clock) as store:
+        for i in range(30):
+            store.put("key", turn(f"chain{i}", 20_000, f"chain{i - 1}" if i else None))
+        with contextlib.suppress(StoreError):
+            while store.put("key", turn(f"<{len(names)}>", 30_000)):
+                names.append(f"<{len(names)}>")
+        assert store.failures == 1
+        assert len(names) > 64
+        deleted = [*(f"chain{i}" for i in range(30)), *names[:3]]
+        for name in deleted:
+            fill()
+            assert store.delete("key", name)
+        assert not any(name.encode() in data for data in on_disk(path).values() for name in deleted)
+        assert store.put("key", turn("again"))
+        fill()
+        clock.now += KEEP_SECONDS
+        store.sweep()
+        assert (store.held_bytes["key"], store.failures) == (0, 1)
+    assert check_file(path) == 0
+
+
+@pytest.mark.slow
+def test_responses_are_deleted_and_expire_on_a_full_disk(tmp_path):
+    script = f"from {__name__} import *; use_a_full_disk(Path({str(tmp_path)!r}))"
+    mount = 'mount -t tmpfs -o size=8m none "$0" && exec "$@"'
+    command = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path]
+    root = Path(__file__).parents[2]
+    subprocess.run([*command, sys.executable, "-c", script], cwd=root, check=True)
 
 
 def test_a_bad_place_is_named(path):
