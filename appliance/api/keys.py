@@ -1,17 +1,19 @@
 """The API keys: their file, and who a presented secret belongs to."""
 
+import contextlib
 import hashlib
 import hmac
 import os
 import re
 import secrets
-from collections.abc import Iterable
+import stat
+from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
 
 from msgspec import Struct
 
 from appliance.errors import ConfigError
-from appliance.system.textfile import read_lines
+from appliance.system.textfile import MAX_BYTES, ODD_SPACES, read_lines
 
 MIN_SECRET_CHARACTERS = 16
 MAX_SECRET_CHARACTERS = 1024
@@ -28,28 +30,52 @@ class Key(Struct, frozen=True):
 
 
 class KeyRing:
-    """The keys of one file, which is read at once and again at each `reload`."""
+    """The keys of one file. A reload replaces `keys`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.keys: tuple[Key, ...] = ()
-        self.reload()
+        self.keys = load_keys(path)
 
-    def reload(self) -> None:
-        """Raises ConfigError, and keeps the old keys, if the file is broken or holds none."""
-        advice = f"add one with `appliance keygen NAME --keys-file {self.path}`"
-        if not os.path.lexists(self.path):
-            raise ConfigError(f"the key file {self.path} is missing or out of reach; {advice}")
-        keys = _read(self.path)
-        if not keys:
-            raise ConfigError(f"the key file {self.path} holds no key; {advice}")
-        self.keys = keys
+    def keep_only(self, digests: Set[bytes]) -> list[str]:
+        """Revokes every other secret, and returns the names that those had."""
+        revoked = sorted({key.name for key in self.keys if key.digest not in digests})
+        self.keys = tuple(key for key in self.keys if key.digest in digests)
+        return revoked
 
     def identify(self, secret: bytes) -> str | None:
         """The name of the secret's key, in a time that depends on neither."""
         digest = hashlib.sha256(secret).digest()
         names = [key.name for key in self.keys if hmac.compare_digest(key.digest, digest)]
         return names[0] if names else None
+
+
+def load_keys(path: Path) -> tuple[Key, ...]:
+    """Raises ConfigError if the file is missing or broken, holds no key, or is open to anyone."""
+    advice = f"add one with `appliance keygen NAME --keys-file {path}`"
+    if not os.path.lexists(path):
+        raise ConfigError(f"the key file {path} is missing or out of reach; {advice}")
+    keys = _read(path)
+    if not keys:
+        raise ConfigError(f"the key file {path} holds no key; {advice}")
+    return keys
+
+
+def listed_digests(path: Path) -> set[bytes]:
+    """Returns the digests on the sound lines of a file, whatever else is wrong with it.
+
+    A broken line lists nothing, since it may be an attempt to comment a key out. Raises OSError if
+    the file cannot be read.
+    """
+    try:
+        lines = read_lines(path, "the key file")
+    except ConfigError:  # one byte that is not UTF-8 must not keep a deleted key alive
+        with path.open(encoding="utf-8", errors="replace") as file:
+            lines = [line.strip(" \t" + ODD_SPACES) for line in file.read(MAX_BYTES).split("\n")]
+    digests = set()
+    for _, entry in _entries(lines):
+        with contextlib.suppress(ConfigError):
+            digests.add(_parse(entry).digest)
+    return digests
 
 
 def add_key(path: Path, name: str) -> str:
@@ -59,7 +85,7 @@ def add_key(path: Path, name: str) -> str:
     secret = f"sk-{secrets.token_urlsafe(32)}"
     line = f"{name}:sha256:{hashlib.sha256(secret.encode()).hexdigest()}\n".encode()
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(0o755, parents=True, exist_ok=True)
         # Appending in place keeps an existing file's owner and mode.
         with open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             _read(path)  # a key that joined a broken file would never be loaded
@@ -78,9 +104,7 @@ def add_key(path: Path, name: str) -> str:
 def parse_keys(lines: Iterable[str]) -> tuple[Key, ...]:
     """Raises ConfigError, which names a line and never quotes it."""
     keys: dict[bytes, Key] = {}
-    for number, line in enumerate(lines, 1):
-        if not (entry := _COMMENT.sub("", line).strip()):
-            continue
+    for number, entry in _entries(lines):
         try:
             key = _parse(entry)
             if keys.setdefault(key.digest, key).name != key.name:
@@ -90,8 +114,30 @@ def parse_keys(lines: Iterable[str]) -> tuple[Key, ...]:
     return tuple(keys.values())
 
 
+def _entries(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Yields each line that is more than a comment, with its number."""
+    for number, line in enumerate(lines, 1):
+        if entry := _COMMENT.sub("", line).strip():
+            yield number, entry
+
+
+def _refuse_if_anyone_can_write(path: Path) -> None:
+    """Whoever can write the file, or replace it in its folder, can give themselves a key."""
+    if not path.is_file():
+        return
+    if path.stat().st_mode & stat.S_IWOTH:
+        raise ConfigError(f"anyone can write to the key file {path}; run `chmod o-w` on it")
+    for folder in (path.absolute().parent, path.resolve().parent):
+        mode = folder.stat().st_mode
+        if mode & stat.S_IWOTH and not mode & stat.S_ISVTX:
+            raise ConfigError(
+                f"anyone can replace the key file {path}; run `chmod o-w` on its folder {folder}"
+            )
+
+
 def _read(path: Path) -> tuple[Key, ...]:
     lines = read_lines(path, "the key file")
+    _refuse_if_anyone_can_write(path)
     try:
         return parse_keys(lines)
     except ConfigError as error:

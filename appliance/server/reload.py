@@ -1,6 +1,7 @@
 """What SIGHUP does: reads the keys, the certificate and the policy again."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 import structlog
 from msgspec.structs import asdict
 
-from appliance.api.keys import KeyRing
+from appliance.api.keys import KeyRing, listed_digests, load_keys
 from appliance.api.policy import Policies
 from appliance.config import Config, PolicyConfig
 from appliance.errors import ConfigError
@@ -26,7 +27,10 @@ _log = structlog.get_logger()
 
 
 class Reloader:
-    """Each of the three is replaced whole, or not at all. Files are read off the event loop."""
+    """A broken file adds and changes nothing, but a broken key file still revokes.
+
+    Files are read off the event loop.
+    """
 
     def __init__(
         self,
@@ -43,21 +47,21 @@ class Reloader:
         self._policies = policies
         self._http = http
 
-    async def reload(self) -> bool:
-        """Returns whether every file was sound."""
-        is_sound = True
+    async def reload(self) -> list[str]:
+        """Returns what was wrong with each file that could not be applied."""
+        problems = []
         for step, kept in (
-            (self._reload_keys, "the old keys"),
+            (self._reload_keys, "the old keys, except those that the file no longer lists"),
             (self._reload_tls, "the old certificate"),
             (self._reload_policy, "the old policy"),
         ):
             try:
                 await step()
             except (ConfigError, OSError) as error:
-                is_sound = False
+                problems.append(str(error))
                 _log.error("reload_failed", error=str(error), kept=kept)
         self.warn_of_unknown_names()
-        return is_sound
+        return problems
 
     def warn_of_unknown_names(self) -> None:
         if names := unknown_names(self._policy, self._keys):
@@ -66,7 +70,14 @@ class Reloader:
 
     async def _reload_keys(self) -> None:
         path = self._keys.path
-        self._keys.keys = await _read(lambda: KeyRing(path).keys, [path])
+        try:
+            self._keys.keys = await _read(lambda: load_keys(path), [path])
+        except ConfigError:
+            with contextlib.suppress(ConfigError, OSError):  # an unreadable file revokes nothing
+                listed = await _read(lambda: listed_digests(path), [path])
+                if names := self._keys.keep_only(listed):
+                    _log.warning("keys_revoked", names=names, keys=len(self._keys.keys))
+            raise
         _log.info("keys_reloaded", keys=len(self._keys.keys))
 
     async def _reload_tls(self) -> None:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from appliance.api.keys import KeyRing, add_key, parse_keys
+from appliance.api.keys import KeyRing, add_key, listed_digests, parse_keys
 from appliance.errors import ConfigError
 
 PLAIN, HASHED, BARE = "plain-0123456789abcdef", "hashed-0123456789abcdef", "YmFyZS1zZWNyZXQ+/0=="
@@ -69,13 +69,56 @@ def test_a_digest_with_no_name_is_not_taken_for_a_secret(tmp_path):
 
 
 @pytest.mark.parametrize("broken", ["", "# none\n", "short\n", b"\xff\xff", b"\0" * 64])
-def test_a_broken_file_is_refused_and_a_reload_keeps_the_old_keys(tmp_path, broken):
-    ring = ring_of(tmp_path, TEXT)
+def test_a_file_with_no_sound_key_is_refused(tmp_path, broken):
     with pytest.raises(ConfigError):
         ring_of(tmp_path, broken)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        b"third:short",
+        b"# Ren\xe9e's",
+        b"\0\0",
+        f"other:{PLAIN}".encode(),
+        f"// batch:sha256:{DIGEST}".encode(),
+        f"revoked {BARE}".encode(),
+    ],
+)
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n", b"\r"])
+def test_a_broken_file_revokes_what_it_no_longer_lists_and_adds_nothing(tmp_path, fault, line_end):
+    ring, new = ring_of(tmp_path, TEXT), "new-0123456789abcdef"
+    lines = [f"\ufeffweb:{PLAIN}".encode(), fault, f"new:{new}".encode()]
+    ring.path.write_bytes(line_end.join(lines))
     with pytest.raises(ConfigError):
-        ring.reload()
-    assert ring.identify(PLAIN.encode()) == "web"
+        KeyRing(ring.path)
+    assert "batch" in ring.keep_only(listed_digests(ring.path))
+    names = [ring.identify(secret.encode()) for secret in (PLAIN, HASHED, BARE, new)]
+    assert names == ["web", None, None, None]
+
+
+@pytest.mark.parametrize(
+    ("file_mode", "folder_mode", "cause"),
+    [(0o602, 0o700, "can write"), (0o600, 0o777, "can replace"), (0o664, 0o1777, None)],
+)
+@pytest.mark.parametrize("is_linked", [False, True])
+def test_a_file_that_anyone_can_write_or_replace_is_refused(
+    tmp_path, file_mode, folder_mode, cause, is_linked
+):
+    folder = tmp_path / "folder"
+    folder.mkdir()
+    path = ring_of(folder, TEXT).path
+    path.chmod(file_mode)
+    folder.chmod(folder_mode)
+    if is_linked:
+        (tmp_path / "link").symlink_to(path)
+        path = tmp_path / "link"
+    for use in (KeyRing, lambda path: add_key(path, "web")):
+        if cause is None:
+            assert use(path)
+        else:
+            with pytest.raises(ConfigError, match=f"anyone {cause}.*chmod o-w"):
+                use(path)
 
 
 def test_keygen_makes_a_private_file_that_holds_only_a_digest(tmp_path):
@@ -90,7 +133,7 @@ def test_keygen_keeps_an_existing_file_and_a_name_may_have_two_secrets(tmp_path)
     ring.path.chmod(0o640)
     before = ring.path.stat()
     secret = add_key(ring.path, "web")
-    ring.reload()
+    ring = KeyRing(ring.path)
     assert [ring.identify(s.encode()) for s in (PLAIN, secret)] == ["web", "web"]
     assert ring.path.stat()[:2] == before[:2]  # mode and inode, and so the owner
 
