@@ -33,6 +33,8 @@ RUN useradd --uid 10001 --user-group --no-create-home --home-dir /nonexistent ap
     && install -d -m 770 -o appliance -g root /var/lib/appliance/store
 COPY --from=build /opt/appliance /opt/appliance
 COPY config/prod.toml /etc/appliance/prod.toml
+# Nothing outside a container reaches its loopback. The published port decides who can connect.
+RUN sed -i 's/^host = .*/host = "0.0.0.0"/' /etc/appliance/prod.toml
 ENV PATH=/opt/appliance/bin:$PATH RUNTIME_DIRECTORY=/run/appliance TMPDIR=/run/appliance \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # The only places that the server writes to.

@@ -11,6 +11,8 @@ data:
     verify = true
 
     [server]
+    # The Service and the probes connect to the pod's address. This is plain HTTP that any pod can
+    # reach: set tls_cert and tls_key, or end TLS in a mesh or an ingress.
     host = "0.0.0.0"
     port = 8000
     drain_seconds = 120
@@ -113,6 +115,8 @@ spec:
   selector: {app.kubernetes.io/name: appliance}
   # Keeps a client with its cached prefixes and stored responses; haproxy.cfg does so more finely.
   sessionAffinity: ClientIP
+  sessionAffinityConfig:
+    clientIP: {timeoutSeconds: 86400} # as long as a response is stored; the default is 3 hours
   ports:
     - {name: http, port: 8000, targetPort: http}
 ---

@@ -12,11 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+import openai
 import pytest
 import yaml
 
+from appliance.api.store import KEEP_SECONDS
 from appliance.server.configfile import load_config
-from tests.serving import Client, Server, eventually, free_port
+from tests.serving import KEY, NAME, Client, Server, eventually, free_port
 
 pytestmark = pytest.mark.slow
 
@@ -145,6 +147,8 @@ def test_the_manifest_agrees_with_its_own_config(tmp_path):
     (container,) = pod["containers"]
     wait = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
     assert pod["terminationGracePeriodSeconds"] > wait + config.server.drain_seconds
+    affinity = objects["Service"]["spec"]["sessionAffinityConfig"]["clientIP"]
+    assert affinity["timeoutSeconds"] >= KEEP_SECONDS
     assert container["ports"][0]["containerPort"] == config.server.port
     mounts = {mount["mountPath"]: mount.get("readOnly") for mount in container["volumeMounts"]}
     assert mounts[config.model.source]
@@ -164,6 +168,12 @@ def test_the_unit_and_the_image_give_the_shipped_store_a_home():
     home = Path(load_config(ROOT / "config/prod.toml").responses.store_path).parent
     assert f"StateDirectory={home.relative_to('/var/lib')}\n" in UNIT.read_text()
     assert re.search(rf"^VOLUME .*{home}$", (ROOT / "Containerfile").read_text(), re.MULTILINE)
+
+
+def test_the_shipped_config_and_socket_listen_on_loopback_only():
+    assert load_config(ROOT / "config/prod.toml").server.host == "127.0.0.1"
+    socket_unit = (ROOT / "systemd/appliance.socket").read_text()
+    assert re.findall("^Listen.*", socket_unit, re.MULTILINE) == ["ListenStream=127.0.0.1:8000"]
 
 
 class Proxy(Client):
@@ -229,6 +239,31 @@ def check_stored_responses(proxy):
         assert [reply.status for reply in followed] == [200] * 4
 
 
+def check_a_request_that_ends_an_engine_reaches_no_other(proxy, replicas):
+    """The SDK has its default retries here, and the proxy has its own."""
+
+    def busy():
+        return [r for r in replicas if r.metric("appliance_requests_running")]
+
+    assert eventually(lambda: not busy())
+    fields = {"prompt": "Go", "max_tokens": 4000, "n": 32, "extra_body": {"ignore_eos": True}}
+    with (
+        openai.OpenAI(base_url=f"{proxy.url}/v1", api_key=KEY) as sdk,
+        ThreadPoolExecutor() as pool,
+    ):
+        reply = pool.submit(sdk.completions.create, model=NAME, **fields)
+        assert eventually(busy)
+        (victim,) = busy()
+        victim.engine().kill()
+        assert eventually(lambda: reply.done() or set(busy()) - {victim})
+        assert not set(busy()) - {victim}
+        with pytest.raises(openai.InternalServerError, match="engine_error"):
+            reply.result()
+    assert sum(replica.log.count('"engine_error"') for replica in replicas) == 1
+    victim.wait_until_healthy()
+    assert eventually(proxy.has_both)
+
+
 def test_behind_haproxy_caches_hit_and_a_rolling_restart_loses_no_request(tiny_model, tmp_path):
     tool("haproxy")
     with ExitStack() as stack:
@@ -245,6 +280,8 @@ def test_behind_haproxy_caches_hit_and_a_rolling_restart_loses_no_request(tiny_m
         assert eventually(lambda: any(r.metric("appliance_requests_running") for r in replicas))
         leaver.close()
         assert eventually(lambda: any('"client_left"' in replica.log for replica in replicas))
+
+        check_a_request_that_ends_an_engine_reaches_no_other(proxy, replicas)
 
         done, numbers = threading.Event(), itertools.count()
 
