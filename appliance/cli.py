@@ -60,6 +60,7 @@ def start(config_file: Path) -> int:
 
 def _serve(config_file: Path, blocked_signals: set[int]) -> None:
     from appliance.api.keys import KeyRing
+    from appliance.api.storefile import check_header
     from appliance.server.configfile import load_config
     from appliance.server.launcher import Launcher
     from appliance.server.listener import load_tls, open_listener
@@ -70,6 +71,8 @@ def _serve(config_file: Path, blocked_signals: set[int]) -> None:
     config = load_config(config_file)
     keys = KeyRing(Path(config.auth.keys_file))
     tls = load_tls(config.server)
+    if config.responses.store_path:
+        check_header(Path(config.responses.store_path))
     pinned = pin_model(config, downloads=False)
     with ExitStack() as stack:
         listener = stack.enter_context(open_listener(config.server))
@@ -83,17 +86,22 @@ def _serve(config_file: Path, blocked_signals: set[int]) -> None:
 
         logs.configure()
 
-        from appliance.api.store import ResponseStore
         from appliance.server.service import Service
 
-        store = stack.enter_context(ResponseStore(config.responses))
-
         async def run() -> None:
-            service = Service(config_file, config, keys, listener, tls, launcher, store)
+            service = Service(config_file, config, keys, listener, tls, launcher)
             await service.run(pinned, blocked_signals)
 
         # Not `asyncio.run`, which ends by waiting for every thread of the default executor.
         asyncio.new_event_loop().run_until_complete(run())
+
+
+def reload(pid: int) -> int:
+    """Have a running server reload its keys, policy and certificate, and fail if that does."""
+    from appliance.server.reload_request import request_reload
+
+    request_reload(pid)
+    return 0
 
 
 def check(config_file: Path) -> int:
@@ -107,7 +115,7 @@ def check(config_file: Path) -> int:
 
 
 def selftest(config_file: Path) -> int:
-    """Compare this device's kernels, graphs and copies with the reference, and generate once."""
+    """Compare this device's kernels with the reference, and check the model's answers."""
     from appliance.server.configfile import load_config
     from appliance.server.launcher import ENGINE_SETTINGS, launch_of
     from appliance.server.source import download, find_draft, find_model
@@ -116,9 +124,14 @@ def selftest(config_file: Path) -> int:
     folder = find_model(config.model) or download(config.model)
     os.environ.update(ENGINE_SETTINGS)
 
+    from appliance.spec import load_spec
+    from appliance.text.model import load_text
+    from appliance.text.passages import sanity_passages
     from appliance.worker.selftest import main as run_selftest
 
-    return run_selftest(launch_of(config, folder, find_draft(config.model, downloads=True)))
+    launch = launch_of(config, folder, find_draft(config.model, downloads=True))
+    vocab_size = load_spec(folder, config.model.config_overrides).vocab_size
+    return run_selftest(launch, sanity_passages(load_text(folder, config.model, vocab_size)))
 
 
 def fetch(hub_id: str, folder: Path, revision: str | None) -> int:
@@ -154,6 +167,13 @@ class _ShowVersion(argparse.Action):
         parser.exit()
 
 
+def _process_id(text: str) -> int:
+    """To `kill`, zero and negative numbers mean whole groups of processes."""
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not the id of a process")
+    return int(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="appliance",
@@ -163,7 +183,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action=_ShowVersion, nargs=0, default=argparse.SUPPRESS)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     parsers = {}
-    for command in (start, check, selftest, fetch, keygen):
+    for command in (start, reload, check, selftest, fetch, keygen):
         name, text = command.__name__, command.__doc__
         parsers[name] = commands.add_parser(name, help=text, description=text)
         parsers[name].set_defaults(command=command)
@@ -171,6 +191,7 @@ def _parser() -> argparse.ArgumentParser:
         parsers[name].add_argument(
             "--config", dest="config_file", type=Path, required=True, metavar="FILE"
         )
+    parsers["reload"].add_argument("pid", type=_process_id, metavar="PID", help="the front's")
     parsers["fetch"].add_argument("hub_id", metavar="HUB_ID")
     parsers["fetch"].add_argument("folder", type=Path, metavar="FOLDER")
     parsers["fetch"].add_argument("--revision", metavar="R", help="a branch, tag or commit")

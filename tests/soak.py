@@ -42,8 +42,10 @@ TABLES = {
 def judge(status, text, tokens):
     """ "whole" or the code of an explicit error. Anything else raises."""
     if status != 200:
-        assert status in (400, 401, 408, 413, 429, 503), f"status {status}"
-        return f"{status} {json.loads(text)['error']['code']}"
+        assert status in (400, 401, 408, 413, 429, 500, 503), f"status {status}"
+        code = json.loads(text)["error"]["code"]
+        assert status != 500 or code == "engine_error", f"500 {code}"
+        return f"{status} {code}"
     lines = [line[6:] for line in text.split("\n") if line.startswith("data: ")]
     last = json.loads([line for line in lines if line != "[DONE]"][-1] if lines else text)
     last = last.get("response", last)

@@ -34,11 +34,6 @@ class TokenBucket:
         if self.per_minute is not None:
             self._used = max(0, self._refill() + amount)
 
-    def check(self) -> None:
-        if seconds := math.ceil(self.seconds_to_wait()):
-            headers = {"Retry-After": str(seconds)}
-            raise ApiError(429, "Rate limit.", code="rate_limit_exceeded", headers=headers)
-
     def seconds_to_refill(self, amount: float) -> float:
         return amount * MINUTE / self.per_minute if self.per_minute else 0
 

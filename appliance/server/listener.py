@@ -1,6 +1,7 @@
 """The one listening socket, bound here or handed over by systemd, and its TLS."""
 
 import errno
+import ipaddress
 import os
 import socket
 import ssl
@@ -51,6 +52,13 @@ def describe(listener: socket.socket, secure: bool) -> str:
         return f"unix:{os.fsdecode(address)}"
     host = f"[{address[0]}]" if listener.family == socket.AF_INET6 else address[0]
     return f"{'https' if secure else 'http'}://{host}:{address[1]}"
+
+
+def is_beyond_loopback(listener: socket.socket) -> bool:
+    """Returns whether other hosts may be able to connect to it."""
+    if listener.family == socket.AF_UNIX:
+        return False
+    return not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def load_tls(config: ServerConfig) -> ssl.SSLContext | None:

@@ -7,10 +7,12 @@ import resource
 import signal
 import socket
 import ssl
+import stat
 import sys
 import time
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import structlog
 from msgspec.structs import replace
@@ -27,16 +29,21 @@ from appliance.server.app import App
 from appliance.server.connection import SPARE_CONNECTIONS, HttpServer
 from appliance.server.engine_client import EngineClient
 from appliance.server.launcher import Launcher
-from appliance.server.listener import describe
+from appliance.server.listener import describe, is_beyond_loopback
 from appliance.server.memory import trim_when_idle, tune_allocator
 from appliance.server.metrics import Metrics
 from appliance.server.notify import Notifier
 from appliance.server.pinning import PinnedModel, pin_model
 from appliance.server.reload import Reloader
+from appliance.server.reload_request import waiting_commands
 from appliance.server.storekeeping import StoreCollector, sweep_regularly
 from appliance.server.supervisor import Supervisor
 from appliance.server.threads import in_thread
 from appliance.spec import load_spec
+from appliance.wire import Passage
+
+if TYPE_CHECKING:
+    from appliance.text.model import TextModel
 
 OPEN_FILES = 65_535
 FLUSH_SECONDS = 2
@@ -57,7 +64,6 @@ class Service:
         listener: socket.socket,
         tls: ssl.SSLContext | None,
         launcher: Launcher,
-        store: ResponseStore,
     ) -> None:
         tune_allocator()
         sys.setswitchinterval(SWITCH_SECONDS)
@@ -77,9 +83,8 @@ class Service:
         limits, descriptors = _raise_file_limit(config.limits)
         self._http = HttpServer(listener, tls, self._gate, limits, self._app.record, descriptors)
         self._reloader = Reloader(config_file, config, keys, self._policies, self._http)
-        self._store = store
-        store.share_of = lambda name: self._policies.of(name).share
-        metrics.add(StoreCollector(store))
+        self._is_in_the_clear = tls is None and is_beyond_loopback(listener)
+        self._resources = contextlib.ExitStack()  # closed once the last request has ended
         self._hangup = asyncio.Event()
         metrics.is_healthy = self._is_healthy
         metrics.count_connections = self._http.connections.__len__
@@ -97,7 +102,6 @@ class Service:
         self._warn_of_exposure()
         self._reloader.warn_of_unknown_names()
         reloading = asyncio.create_task(self._reload_when_asked())
-        sweeping = asyncio.create_task(sweep_regularly(self._store))
         watchdog = asyncio.create_task(self._notifier.feed_watchdog())
         trimming = asyncio.create_task(trim_when_idle(lambda: not self._gate.open_requests))
         serving = asyncio.create_task(self._serve(pinned))
@@ -105,15 +109,44 @@ class Service:
         await asyncio.wait([serving, draining], return_when=asyncio.FIRST_COMPLETED)
         self._gate.draining = True
         self._engine_client.detach("The server is shutting down.", "draining")
-        for task in (serving, draining, trimming, reloading, sweeping):
+        for task in (serving, draining, trimming, reloading):
             task.cancel()
         await self._http.close(FLUSH_SECONDS)
+        self._resources.close()
         watchdog.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await serving  # raises what made it give up
         _log.info("stopped")
 
     async def _serve(self, pinned: PinnedModel | None) -> None:
+        """Loads the store, the engine and the API side by side, and then keeps them running."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                opening = tasks.create_task(self._open_store())
+                pinned = await self._obtain_model(pinned)
+                self._notifier.send("STATUS=Loading the model")
+                tasks.create_task(self._supervisor.run(pinned))
+                text, passages = await in_thread(lambda: self._load_text(pinned))
+                self._supervisor.check_with(passages)
+                store = await opening
+                tasks.create_task(sweep_regularly(store))
+                self._app.add_api(await in_thread(lambda: self._build_routes(text, store)))
+                # The libraries' objects stay for good: full collections need not walk them.
+                gc.collect()
+                gc.freeze()
+                self._announce()
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _open_store(self) -> ResponseStore:
+        """Opening checks the whole file, which can take minutes. /health answers meanwhile."""
+        store = await in_thread(lambda: ResponseStore(self._config.responses))
+        self._resources.enter_context(store)
+        store.share_of = lambda name: self._policies.of(name).share
+        self._metrics.add(StoreCollector(store))
+        return store
+
+    async def _obtain_model(self, pinned: PinnedModel | None) -> PinnedModel:
         model = self._config.model
         if pinned is None:
             _log.info("downloading", model=model.source)
@@ -124,22 +157,13 @@ class Service:
             self._notifier.send("STATUS=Verifying the model's checksums")
             files = await in_thread(lambda: sum(map(source.verify, pinned.folders)))
             _log.info("model_verified", files=files)
-        self._notifier.send("STATUS=Loading the model")
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._supervisor.run(pinned))
-                self._app.add_api(await in_thread(lambda: self._load_api(pinned)))
-                # The libraries' objects stay for good: full collections need not walk them.
-                gc.collect()
-                gc.freeze()
-                self._announce()
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        return pinned
 
-    def _load_api(self, pinned: PinnedModel) -> list[Route]:
+    def _load_text(self, pinned: PinnedModel) -> tuple["TextModel", list[Passage]]:
+        """Returns the tokenizer and the template, and the texts of the engine's sanity check."""
         # Imported here, while the engine boots and /health already answers: it takes a second.
-        from appliance.api.routes import build_routes
         from appliance.text.model import load_text
+        from appliance.text.passages import sanity_passages
 
         folder = pinned.folder
         try:
@@ -148,7 +172,12 @@ class Service:
         finally:
             pinned.check_unchanged()
         text.log_formats()
-        return build_routes(text, self._engine_client, self._config, self._store)
+        return text, sanity_passages(text)
+
+    def _build_routes(self, text: "TextModel", store: ResponseStore) -> list[Route]:
+        from appliance.api.routes import build_routes
+
+        return build_routes(text, self._engine_client, self._config, store)
 
     async def _drain(self) -> None:
         """Waits for a signal, then for the open requests. A second signal ends the wait."""
@@ -169,8 +198,11 @@ class Service:
         while True:
             await self._hangup.wait()
             self._hangup.clear()
-            self._metrics.reload_failed = not await self._reloader.reload()
-            self._announce()
+            with waiting_commands() as answer:
+                problems = await self._reloader.reload()
+                self._metrics.reload_failed = bool(problems)
+                self._announce()
+                answer(problems)
 
     def _check_health(self) -> None:
         if self._gate.draining:
@@ -200,9 +232,14 @@ class Service:
     def _warn_of_exposure(self) -> None:
         path = self._keys.path
         with contextlib.suppress(OSError):
-            mode = path.stat().st_mode
-            if mode & 0o002 or (mode & 0o004 and any(key.is_plain for key in self._keys.keys)):
-                _log.warning("key_file_exposed", path=str(path), advice="chmod o-rw")
+            if path.stat().st_mode & stat.S_IROTH and any(key.is_plain for key in self._keys.keys):
+                _log.warning("key_file_exposed", path=str(path), advice="chmod o-r")
+        if self._is_in_the_clear:
+            advice = (
+                "keys and prompts cross the network unencrypted; set server.tls_cert and "
+                "server.tls_key, unless a proxy ends TLS and the network behind it is trusted"
+            )
+            _log.warning("plain_http_exposed", url=self._url, advice=advice)
 
 
 def _raise_file_limit(limits: LimitsConfig) -> tuple[LimitsConfig, int]:

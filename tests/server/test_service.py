@@ -3,9 +3,11 @@
 import contextlib
 import json
 import os
+import re
 import resource
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -66,7 +68,7 @@ def test_a_request_is_logged_and_counted_without_its_content(tiny_server):
     server.call("POST", "/v1/completions", body, key=OTHER_KEY, headers={"X-Request-Id": "mine"})
     server.call("POST", "/v1/completions", {**body, "stop": {"canary": 1}})
     assert server.metric("appliance_inter_token_seconds_count") == before + 4
-    assert server.metric("appliance_completion_tokens_total", key="second") >= 5
+    assert server.metric("appliance_completion_tokens_total", secret=OTHER_KEY) >= 5
     assert server.metric("appliance_requests_total", route="/v1/completions", status="400") >= 1
     assert server.metric("vllm:num_requests_running", model_name=NAME) == 0
     assert all(server.metric("appliance_memory_bytes", process=p) for p in ("front", "engine"))
@@ -76,6 +78,24 @@ def test_a_request_is_logged_and_counted_without_its_content(tiny_server):
     assert line["queue_seconds"] <= line["first_token_seconds"] <= line["seconds"]
     assert {json.loads(line)["process"] for line in server.log.splitlines()} == {"front", "engine"}
     assert not any(secret in server.log for secret in ("canary", KEY, OTHER_KEY))
+
+
+def test_a_key_sees_other_keys_metrics_only_if_a_policy_grants_that(tiny_model):
+    def seen(key):
+        page = server.get("/metrics", key=key).text
+        assert "appliance_requests_total{" in page
+        return set(re.findall(r'key="(\w+)"', page))
+
+    with Server(tiny_model) as server:
+        server.start()
+        for key in (KEY, OTHER_KEY):
+            server.post("/v1/responses", key=key, input="Hi", max_output_tokens=1)
+            server.post("/v1/responses", key=key, input="Hi", temperature=-1)
+        assert [seen(KEY), seen(OTHER_KEY)] == [{"first"}, {"second"}]
+        with server.config_file.open("a") as config:
+            config.write('[policy.keys.first]\nscopes = ["metrics"]\n')
+        assert reload_command(server).returncode == 0
+        assert [seen(KEY), seen(OTHER_KEY)] == [{"first", "second"}, {"second"}]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -227,6 +247,26 @@ def test_stored_responses_outlive_a_full_disk_and_a_kill(tiny_model):
         assert [path.name for path in server.folder.glob("responses.db*")] == ["responses.db"]
 
 
+def test_health_answers_while_the_store_is_being_checked(tiny_model, tmp_path):
+    path = tmp_path / "responses.db"
+    with Server(tiny_model, responses={"store_path": path}) as server:
+        assert server.start().stop() == 0
+        # The check waits for this lock, as it would for the disk under a large file.
+        with contextlib.closing(sqlite3.connect(path)) as database:
+            database.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE")
+            server.launch()
+            assert eventually(lambda: server.health() == 503 or server.process.poll())
+            assert server.get("/health").json["error"]["code"] == "starting"
+        server.wait_until_healthy()
+        assert server.post("/v1/responses", input="Hi", max_output_tokens=1).json["store"]
+
+
+def reload_command(server):
+    environment = {**os.environ, "RUNTIME_DIRECTORY": str(server.runtime)}
+    command = [*COMMAND, "reload", str(server.process.pid)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
 def reload(server):
     """Sends SIGHUP, and returns what the reload logged, by event."""
 
@@ -270,6 +310,15 @@ def test_a_reload_applies_the_policy_and_names_what_it_cannot_apply(tiny_model):
         server.config_file.write_text(text.replace("frist", "first"))
         assert reload(server).keys() == {"keys_reloaded", "policy_reloaded"}
         assert server.metric("appliance_reload_failed") == 0
+
+
+def test_plain_http_beyond_loopback_is_a_warning(tiny_model, tiny_server):
+    with Server(tiny_model, server={"host": "0.0.0.0"}) as server:
+        # In a network of its own, so that the test opens no port on this machine's addresses.
+        server.launch(prefix=["unshare", "--user", "--map-root-user", "--net"])
+        assert eventually(lambda: "plain_http_exposed" in server.log or server.process.poll())
+        assert "server.tls_cert" in server.logged("plain_http_exposed")[0]["advice"]
+    assert not tiny_server.logged("plain_http_exposed")
 
 
 def test_under_systemd_it_takes_the_socket_reports_its_state_and_reloads(tiny_model):
@@ -316,10 +365,24 @@ def test_under_systemd_it_takes_the_socket_reports_its_state_and_reloads(tiny_mo
 
 
 def check_reloads(server, states):
-    server.keys_file.write_text("broken\n")
-    server.process.send_signal(signal.SIGHUP)
+    def statuses():
+        return [server.get("/version", key=key).status for key in (KEY, OTHER_KEY)]
+
+    server.keys_file.unlink()
+    assert (reload_command(server).returncode, statuses()) == (78, [200, 200])
+    server.keys_file.write_text("")
+    assert (reload_command(server).returncode, statuses()) == (78, [401, 401])
+    server.keys_file.write_text(f"first:{KEY}\nsecond:{OTHER_KEY}\n")
+    assert (reload_command(server).returncode, statuses()) == (0, [200, 200])
+
+    server.keys_file.write_text(f"first:{KEY}\nbroken\n")
+    done = reload_command(server)
+    assert (done.returncode, statuses()) == (78, [200, 401])
+    assert "line 2: the secret is too short" in done.stderr
+    assert server.logged("keys_revoked")[-1]["names"] == ["second"]
     assert eventually(lambda: any("reload failed" in state for state in states))
-    assert server.metric("appliance_reload_failed") == 1  # asked with an old key
+    assert server.metric("appliance_reload_failed") == 1
+    assert len(list(server.runtime.iterdir())) == 1  # the command has left nothing behind
 
     server.keys_file.write_text(f"second:{OTHER_KEY}\n")
     keygen = [*COMMAND, "keygen", "third", "--keys-file", server.keys_file]
