@@ -10,10 +10,11 @@ from msgspec.structs import replace
 
 from appliance.api.backend import HttpCall
 from appliance.api.errors import ApiError, engine_error
+from appliance.api.memory import Accumulation
 from appliance.config import Config
 from appliance.server.admission import QueueLimits
 from appliance.server.metrics import Metrics
-from appliance.wire import Abort, Output, Ready, Request, Start, ToEngine
+from appliance.wire import Abort, Output, Ready, Request, Start, ToEngine, bundle
 
 MAX_UNREAD_OUTPUTS = 1 << 16
 # Waking a request and writing to its socket costs several times what a token does. So many streams
@@ -63,8 +64,7 @@ class EngineClient:
                 generation.open_ids[sequence.index] = self._next_id
                 self._next_id += 1
         try:
-            for request in numbered:
-                self._send(request)
+            self._send(bundle(numbered))
         except BaseException:
             generation.close()
             raise
@@ -209,6 +209,7 @@ class _Generation:
         self._engine_client = engine_client
         self._unread: list[Output] = []
         self._unread_count = 0  # of outputs as they came, before any were joined
+        self._unread_scores = Accumulation(call)
         self._failure: ApiError | None = None
         self._loop = asyncio.get_running_loop()
         self._reader: asyncio.Future[None] | None = None
@@ -226,6 +227,8 @@ class _Generation:
             self._reader = self._loop.create_future()
             await self._reader
         outputs, self._unread, self._unread_count = self._unread, [], 0
+        if self._unread_scores.entries:
+            self._unread_scores.clear()
         return outputs
 
     def stop(self, sequence: int) -> None:
@@ -254,6 +257,8 @@ class _Generation:
             unread[-1].tokens.extend(output.tokens)
         else:
             unread.append(replace(output, sequence=index, tokens=output.tokens.copy()))
+        if not is_bare:
+            self._count_scores(output)
         if self.charge is not None:
             self.charge.add_output(len(output.tokens))
         self._unread_count += 1
@@ -265,6 +270,15 @@ class _Generation:
         if self.open_ids:
             self._failure = failure
             self.close()
+
+    def _count_scores(self, output: Output) -> None:
+        """Log-probabilities that wait for their reader count against the key's memory."""
+        try:
+            for scores in (output.scores, output.start and output.start.prompt_scores):
+                if scores:
+                    self._unread_scores.add(len(scores) * (1 + len(scores[0].top)))
+        except ApiError as error:
+            self.fail(error)
 
     def _time_out(self, seconds: float) -> None:
         message = f"The request did not finish within {seconds:g} seconds."

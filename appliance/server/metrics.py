@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator
 from itertools import accumulate
+from typing import get_args
 
 import psutil
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -18,6 +19,7 @@ from prometheus_client.metrics_core import (
 from prometheus_client.registry import Collector
 
 from appliance.api.backend import HttpCall
+from appliance.helpers.pool import Cause
 from appliance.wire import Ready, Stats
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -95,6 +97,10 @@ class Metrics(Collector):
         self._cached = self._counter("cached_prompt_tokens", "Of those, the cached ones.", "key")
         self._completion = self._counter("completion_tokens", "Their generated tokens.", "key")
         self._ignored = self._counter("ignored_fields", "What leniency has dropped.", "key")
+        text = "Tasks on which a helper process crashed or passed a limit."
+        self._helper_failures = self._counter("helper_failures", text, "cause")
+        for cause in get_args(Cause):  # from zero, so that `increase` sees the first one
+            self._helper_failures.labels(cause)
         self._registry.register(self)
 
     def add(self, collector: Collector) -> None:
@@ -125,6 +131,10 @@ class Metrics(Collector):
         self._first_token.observe(seconds)
         self._key_first_token.labels(key_name).observe(seconds)
         self._queue.observe(queue_seconds)
+
+    def count_helper_failure(self, cause: Cause) -> None:
+        """Any thread may call this."""
+        self._helper_failures.labels(cause).inc()
 
     def retire_engine(self) -> None:
         """Counters go on from where a dead engine left them; its gauges fall to zero."""

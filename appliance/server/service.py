@@ -24,6 +24,7 @@ from appliance.api.middleware import Middleware, unavailable
 from appliance.api.policy import Policies
 from appliance.api.store import ResponseStore
 from appliance.config import Config, LimitsConfig
+from appliance.helpers.pool import Helpers
 from appliance.server import source
 from appliance.server.app import App
 from appliance.server.connection import SPARE_CONNECTIONS, HttpServer
@@ -85,6 +86,9 @@ class Service:
         self._reloader = Reloader(config_file, config, keys, self._policies, self._http)
         self._is_in_the_clear = tls is None and is_beyond_loopback(listener)
         self._resources = contextlib.ExitStack()  # closed once the last request has ended
+        self._helpers = Helpers(config.engine.sandbox)
+        self._helpers.on_failure = metrics.count_helper_failure
+        self._resources.callback(self._helpers.close)
         self._hangup = asyncio.Event()
         metrics.is_healthy = self._is_healthy
         metrics.count_connections = self._http.connections.__len__
@@ -177,7 +181,8 @@ class Service:
     def _build_routes(self, text: "TextModel", store: ResponseStore) -> list[Route]:
         from appliance.api.routes import build_routes
 
-        return build_routes(text, self._engine_client, self._config, store)
+        self._helpers.start()
+        return build_routes(text, self._engine_client, self._config, store, self._helpers)
 
     async def _drain(self) -> None:
         """Waits for a signal, then for the open requests. A second signal ends the wait."""

@@ -17,7 +17,18 @@ from appliance.api.errors import ApiError
 from appliance.config import Config, Policy
 from appliance.server.engine_client import MAX_ROUND_SECONDS, EngineClient
 from appliance.server.metrics import Metrics
-from appliance.wire import Abort, Output, Ready, Report, Request, Score, Start, Stats, ToFront
+from appliance.wire import (
+    Abort,
+    Bundle,
+    Output,
+    Ready,
+    Report,
+    Request,
+    Score,
+    Start,
+    Stats,
+    ToFront,
+)
 
 
 def in_a_loop(test):
@@ -36,6 +47,10 @@ def attached(**limits):
     return engine_client, sent
 
 
+def unbundled(sent):
+    return [r for each in sent for r in (each.requests() if isinstance(each, Bundle) else [each])]
+
+
 def submit(engine_client, *choices, tokens=3, call=None):
     requests = [Request(0, [1] * tokens, 8, choices=count) for count in choices or (1,)]
     return engine_client.submit(requests, call or HttpCall("same-id"))
@@ -45,7 +60,7 @@ def submit(engine_client, *choices, tokens=3, call=None):
 async def test_outputs_reach_their_own_request_numbered_from_zero():
     engine_client, sent = attached()
     first, second = submit(engine_client), submit(engine_client, 2, 1)
-    assert [request.id for request in sent] == [0, 1, 3]
+    assert [request.id for request in unbundled(sent)] == [0, 1, 3]
     engine_client.route([Output(n, [10 + n], finish="stop") for n in (3, 0, 1, 2, 99)])
     assert [(o.sequence, o.tokens) for o in await first.read()] == [(0, [10])]
     assert [(o.sequence, o.tokens) for o in await second.read()] == [
@@ -169,7 +184,7 @@ async def test_a_full_queue_refuses_the_key_that_holds_the_most_before_tokenizin
         engine_client.check_room(flood)
     engine_client.check_room(other)
     submit(engine_client, call=other)
-    assert [request.share for request in sent] == [1] * 8 + [3]
+    assert [request.share for request in unbundled(sent)] == [1] * 8 + [3]
 
 
 @in_a_loop
