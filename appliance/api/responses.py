@@ -23,7 +23,8 @@ class Responses:
     def prepare(self, raw: bytes, preprocessor: Preprocessor) -> PreparedCall:
         body = preprocessor.decode(raw, ResponseBody)
         preprocessor.check_model(body.model)
-        items = self._stored.items(body, preprocessor.owner)
+        ignored = preprocessor.ignored if preprocessor.policy.lenient else None
+        items = self._stored.items(body, preprocessor.owner, preprocessor.hold, ignored)
         messages = conversation.from_items(items)
         if body.instructions:
             messages = (ChatMessage("system", body.instructions), *messages)

@@ -130,6 +130,15 @@ def test_a_stored_conversation_keeps_the_note_and_a_strict_key_is_told_of_lenien
     assert "lenient" in refusal(Api().respond(input=user([INPUT_IMAGE])))["message"]
 
 
+def test_a_reference_to_an_unknown_item_is_dropped():
+    api, history = lenient(), [{"type": "item_reference", "id": "rs_1"}, *user("And?")]
+    assert (api.respond(input=history).status, api.call.ignored) == (
+        200,
+        ["input[].item_reference"],
+    )
+    assert refusal(Api().respond(input=history))["code"] == "item_not_found"
+
+
 def test_a_result_with_no_call_id_answers_the_oldest_call_that_it_can():
     calls = [responses.CallItem(f"c{i}", name) for i, name in enumerate(["a", "b", "a", "b"])]
     stated = [{"name": "b"}, {"call_id": "c0"}, {}, {}, {}]

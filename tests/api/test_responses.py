@@ -185,3 +185,8 @@ def test_a_turn_outlives_a_parent_that_is_deleted_while_it_is_generated():
     api.respond(previous_response_id=third["id"])
     assert api.prompt.startswith(prompt)
     assert "Locker 41." in prompt
+
+
+@pytest.mark.parametrize("route", ["compact", "input_tokens"])
+def test_the_routes_that_are_not_here_are_not_found(route):
+    assert Api().post(f"/v1/responses/{route}", input="Hi").status == 404

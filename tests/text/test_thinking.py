@@ -2,7 +2,7 @@
 
 import pytest
 
-from appliance.text.chat import Chat, ChatMessage, Tool
+from appliance.text.chat import Chat, ChatMessage, Expectation, Tool
 from tests.text.models import sample
 from tests.text.test_dialect import TURNS, loaded, shown
 from tests.text.test_prompt_builder import USER
@@ -63,6 +63,13 @@ def test_a_model_that_thinks_only_when_told_gets_no_room_for_a_thought_otherwise
 def test_phi_4_mini_reasoning_thinks_though_its_template_names_no_marker(tmp_path):
     text = loaded(tmp_path, "You are Phi, an AI math expert developed by Microsoft." + TURNS)
     assert (text.formats[1].opener, prompt_of(text, USER).reasoning) == ("<think>", "optional")
+
+
+def test_gemmas_thought_leaves_the_content_while_thinking_is_off():
+    model = sample("gemma4")
+    tokens = model.encode("<|channel>thought\nHm.<channel|>Blue.")
+    reply, _ = model.decode(tokens, Expectation(is_chat=True))
+    assert (reply["reasoning"], reply["text"]) == ("Hm.", "Blue.")
 
 
 def test_a_property_that_is_named_like_a_keyword_is_shown(tmp_path):
