@@ -1,6 +1,7 @@
 """The grammar of a whole reply: free reasoning, and then calls or a constrained answer."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from appliance.text.errors import InputError, SchemaError
 from appliance.text.formats.base import ReasoningFormat, ToolFormat
 from appliance.text.formats.messages import START, MessageFormat
 from appliance.text.json_schema import schema
+from appliance.text.json_schema.check import check_for
 from appliance.text.json_schema.value_graph import ValueGraph
 from appliance.text.json_schema.values import JsonValues
 from appliance.text.lark import ANY_TEXT, Lark, quoted, regex
@@ -22,7 +24,8 @@ NO_OBJECT = r"/[ \t\r\n]*([^{ \t\r\n](?s:.*))?/"  # text that does not begin lik
 class ReplyGrammar(Struct, frozen=True):
     """A grammar, and what becomes of the keywords that it leaves out.
 
-    A check is the first argument of `json_schema.check.violation`.
+    A strict schema with such a keyword has a check, which the finished reply has to pass: see
+    `json_schema.check.violation`. For any other schema the keywords are only named.
     """
 
     source: str
@@ -32,6 +35,11 @@ class ReplyGrammar(Struct, frozen=True):
     unenforced_in_tools: tuple[str, ...] = ()
 
 
+def needs_grammar(expected: Expectation) -> bool:
+    enforced = any(tool.strict or tool.enforced for tool in expected.tools)
+    return any((expected.shape, expected.must_call, expected.narrowed, expected.bounded, enforced))
+
+
 def build_grammar(
     expected: Expectation,
     tools: ToolFormat,
@@ -39,63 +47,65 @@ def build_grammar(
     markers: Mapping[str, int],
 ) -> ReplyGrammar:
     """Raises SchemaError for the output's shape, and InputError for a tool."""
-    dropped: list[str] = []
-    source = reply_grammar(expected, tools, reasoning, markers, dropped)
-    return ReplyGrammar(source, unenforced_in_shape=tuple(dropped))
-
-
-def needs_grammar(expected: Expectation) -> bool:
-    strict = any(tool.strict for tool in expected.tools)
-    return any((expected.shape, expected.must_call, expected.narrowed, expected.bounded, strict))
-
-
-def reply_grammar(
-    expected: Expectation,
-    tools: ToolFormat,
-    reasoning: ReasoningFormat | None,
-    markers: Mapping[str, int],
-    dropped: list[str] | None = None,
-) -> str:
-    """Raises SchemaError for the output's shape, and InputError for a tool.
-
-    Adds to `dropped` the keywords of a lenient shape that are not enforced.
-    """
     lark = Lark(markers)
+    rules: list[str] = []
+    call_checks: dict[str, str] = {}
+    unenforced: set[str] = set()
+    for tool in expected.tools:
+        with _blaming(tool):
+            rules.append(_call_rule(lark, tools, tool, expected))
+            if lark.left_out and tool.strict:
+                call_checks[tool.name] = check_for(schema.arguments_schema(tool))
+        unenforced |= set() if tool.strict else lark.left_out
+        lark.left_out = set()
     calls = None
-    if expected.tools:
-        call = lark.either([_call_rule(lark, tools, tool, expected) for tool in expected.tools])
-        calls = lark.rule(tools.calls_rule(lark, call, several=not expected.one_call))
-    if isinstance(tools, MessageFormat) and expected.place != "plain":
-        return lark.source(_messages(lark, expected, tools, calls, dropped))
-    answer = lark.either(_answers(lark, expected, tools, calls, dropped))
-    if reasoning is None or expected.reasoning == "none":
-        return lark.source(answer)
+    if rules:
+        calls = lark.rule(tools.calls_rule(lark, lark.either(rules), several=not expected.one_call))
 
+    shape = None if expected.must_call else expected.shape
+    answer = _shape_rule(lark, shape) if shape else None
+    answer_check = None
+    if shape and shape.schema is not None and lark.left_out and not shape.lenient:
+        answer_check = check_for(shape.schema)
+    if isinstance(tools, MessageFormat) and expected.place != "plain":
+        start = _messages(lark, expected, tools, calls, answer)
+    else:
+        start = lark.either(_answers(lark, expected, tools, calls, answer))
+        if reasoning is not None and expected.reasoning != "none":
+            drafted = [marker for marker in tools.markers if calls and marker in markers]
+            start = _after_thought(lark, expected, reasoning, drafted, start)
+    return ReplyGrammar(
+        lark.source(start),
+        answer_check,
+        call_checks,
+        unenforced_in_shape=() if answer_check else tuple(sorted(lark.left_out)),
+        unenforced_in_tools=tuple(sorted(unenforced)),
+    )
+
+
+def _after_thought(
+    lark: Lark, expected: Expectation, reasoning: ReasoningFormat, drafted: list[str], answer: str
+) -> str:
+    """`drafted` has the marker tokens of calls, which a thought may hold as a draft."""
     # A thought has to close, since the parser would take a call in an open one for real.
     thought = rf"{lark.through(reasoning.closer)} /\n{{0,2}}/ {answer}"
-    drafted = [f"<[{markers[marker]}]>" for marker in tools.markers if calls and marker in markers]
     if drafted:
-        thought = f"({ANY_TEXT} {lark.either(drafted)})* {thought}"
+        thought = f"({ANY_TEXT} {lark.either([*map(lark.literal, drafted)])})* {thought}"
     if expected.reasoning == "open":
-        return lark.source(thought)
-    return lark.source(f"{lark.through(reasoning.opener, SPACE)} {thought} | {answer}")
+        return thought
+    return f"{lark.through(reasoning.opener, SPACE)} {thought} | {answer}"
 
 
 def _messages(
-    lark: Lark,
-    expected: Expectation,
-    form: MessageFormat,
-    calls: str | None,
-    dropped: list[str] | None,
+    lark: Lark, expected: Expectation, form: MessageFormat, calls: str | None, answer: str | None
 ) -> str:
-    """At most one thought, and then calls, a constrained answer, or text that calls may follow."""
+    """Allows one thought, and then calls, a constrained answer, or text that calls may follow."""
     rest = lark.declare()
     followed = f"{lark.through(form.reasoning.closer)} {lark.markup(START)} {rest}"
     if expected.must_call:
         headers, body = [], f"{lark.markup(form.boundary)} {rest}"
-    elif expected.shape:
-        headers = [*form.answer_headers]
-        body = _shape_rule(lark, expected.shape, [] if dropped is None else dropped)
+    elif answer:
+        headers, body = [*form.answer_headers], answer
     else:
         headers = [*form.answer_headers, form.preamble_header]
         body = lark.either([ANY_TEXT, followed])
@@ -109,20 +119,14 @@ def _messages(
 
 
 def _answers(
-    lark: Lark,
-    expected: Expectation,
-    tools: ToolFormat,
-    calls: str | None,
-    dropped: list[str] | None,
+    lark: Lark, expected: Expectation, tools: ToolFormat, calls: str | None, answer: str | None
 ) -> list[str]:
-    answers = []
-    if expected.shape and not expected.must_call:
-        answers.append(_shape_rule(lark, expected.shape, [] if dropped is None else dropped))
+    answers = [answer] if answer else []
     if calls is None:
         return answers
     if tools.bare:
         answers.append(calls)
-    if expected.must_call or expected.shape:
+    if expected.must_call or answer:
         return [*answers, f"{lark.literal(tools.opener)} {calls}"]
     text = NO_OBJECT if tools.bare else ANY_TEXT
     for opener in tools.other_openers:
@@ -130,24 +134,30 @@ def _answers(
     return [*answers, text, *(f"{lark.through(each, text)} {calls}" for each in tools.openers)]
 
 
-def _call_rule(lark: Lark, tools: ToolFormat, tool: Tool, expected: Expectation) -> str:
-    if not (tool.strict or expected.must_call):
-        # Nothing was promised of its arguments, so its schema is no reason to refuse the request.
-        tool = replace(tool, parameters={})
+@contextmanager
+def _blaming(tool: Tool) -> Iterator[None]:
     try:
-        schema.check(tool.parameters)
-        return tools.call_rule(lark, tool)
+        yield
     except (SchemaError, RecursionError) as error:
         cause = error if isinstance(error, SchemaError) else "its references nest too deeply"
         message = f"the parameters of {tool.name} cannot be enforced: {cause}"
         raise InputError(message, "tools") from None
 
 
-def _shape_rule(lark: Lark, shape: OutputShape, dropped: list[str]) -> str:
+def _call_rule(lark: Lark, tools: ToolFormat, tool: Tool, expected: Expectation) -> str:
+    if not (tool.strict or tool.enforced or expected.must_call):
+        # Nothing was promised of its arguments, so its schema is no reason to refuse the request.
+        tool = replace(tool, parameters={})
+    schema.check(tool.parameters)
+    return tools.call_rule(lark, tool)
+
+
+def _shape_rule(lark: Lark, shape: OutputShape) -> str:
     if shape.schema is not None:
         schema.check(shape.schema)
-        graph = ValueGraph(shape.schema, lark.probe, dropped if shape.lenient else None)
-        return JsonValues(lark, graph).whole()
+        return JsonValues(
+            lark, ValueGraph(shape.schema, lark.probe, forgiving=shape.lenient)
+        ).whole()
     if shape.grammar is not None:
         return lark.rule(embedded(shape.grammar))
     if shape.regex is not None:

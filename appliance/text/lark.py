@@ -43,6 +43,7 @@ class Lark:
 
     def __init__(self, markers: Mapping[str, int]) -> None:
         self.probe = TerminalProbe()
+        self.left_out: set[str] = set()  # the keywords that the latest schema's rules let pass
         self._markers = markers
         self._marker_pattern = any_of(markers)
         self._names: dict[tuple[str, str, str], str] = {}

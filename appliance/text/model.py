@@ -3,22 +3,22 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import structlog
 
 from appliance.config import ModelConfig
 from appliance.errors import ConfigError
-from appliance.spec.json_files import read_optional
+from appliance.spec.tokenizer_file import named_tokens
 from appliance.text.chat import Expectation
 from appliance.text.dialect import find_dialect
 from appliance.text.formats.base import ReasoningFormat, ToolFormat
 from appliance.text.formats.known import HERMES
 from appliance.text.generation import read_generation
-from appliance.text.grammar import reply_grammar
+from appliance.text.grammar import build_grammar
 from appliance.text.markers import Aliases
 from appliance.text.prompt_builder import PromptBuilder
 from appliance.text.template import Template
+from appliance.text.template_files import find_templates
 from appliance.text.tokenizer import Tokenizer
 from appliance.wire import Sampling, ThoughtBudget
 
@@ -94,8 +94,9 @@ class TextModel:
         )
         return ThoughtBudget(max_tokens, () if expected.reasoning == "open" else opener, closer)
 
-    def grammar(self, expected: Expectation, dropped: list[str] | None = None) -> str:
-        return reply_grammar(expected, *self.formats, self.markers_read(expected), dropped)
+    def grammar(self, expected: Expectation) -> str:
+        """Builds a grammar in this process, so it is not for a client's request."""
+        return build_grammar(expected, *self.formats, self.markers_read(expected)).source
 
     def hidden_tokens(self, expected: Expectation, *, show_special: bool) -> frozenset[int]:
         """The tokens that are left out of a reply's text before it is parsed."""
@@ -119,24 +120,18 @@ class TextModel:
 
 def load_text(folder: Path, config: ModelConfig, vocab_size: int) -> TextModel:
     tokenizer = Tokenizer(folder, vocab_size)
-    settings = read_optional(folder / "special_tokens_map.json")
-    settings |= read_optional(folder / "tokenizer_config.json")
-    named = {
-        name: text
-        for name, value in settings.items()
-        if name.endswith("_token")
-        and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
-    }
+    named = named_tokens(folder)
     if reserved := RESERVED_VARIABLES & config.template_defaults.keys():
         raise ConfigError(f"model.template_defaults cannot set {min(reserved)}: requests do")
 
     prompt_builder = None
     variables = {"enable_thinking", "reasoning_effort", *config.template_defaults}
     ends = [named.get("eos_token")]
-    if sources := _template_sources(folder, config, settings):
+    if files := find_templates(folder, config):
         aliases = Aliases(tokenizer)
-        template = Template(*sources, named, config.template_defaults, aliases)
-        dialect = find_dialect(template, sources[0], aliases, config.tool_format)
+        usual, for_tools = (file.source for file in files)
+        template = Template(usual, for_tools, named, config.template_defaults, aliases)
+        dialect = find_dialect(template, usual, aliases, config.tool_format)
         prompt_builder = PromptBuilder(template, dialect, aliases)
         options = template.options() - RESERVED_VARIABLES
         variables |= {name for name in options if not name.endswith("_token")}
@@ -154,34 +149,3 @@ def load_text(folder: Path, config: ModelConfig, vocab_size: int) -> TextModel:
         generation.suppressed_first,
         generation.not_applied,
     )
-
-
-def _read_text(file: Path) -> str:
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise ConfigError(f"cannot read {file}: {error}") from None
-
-
-def _template_sources(
-    folder: Path, config: ModelConfig, settings: dict[str, Any]
-) -> tuple[str, str] | None:
-    """The template for chats without tools, and the one for chats with them."""
-    if config.chat_template is not None:
-        source = _read_text(Path(config.chat_template))
-        return source, source
-    if (folder / "chat_template.jinja").exists():
-        source = _read_text(folder / "chat_template.jinja")
-        for_tools = folder / "additional_chat_templates" / "tool_use.jinja"
-        return source, _read_text(for_tools) if for_tools.exists() else source
-    stated = settings.get("chat_template")
-    match stated or read_optional(folder / "chat_template.json").get("chat_template"):
-        case None:
-            return None
-        case str(source):
-            return source, source
-        case list(entries) if all(isinstance(entry, dict) for entry in entries):
-            by_name = {entry.get("name"): str(entry.get("template")) for entry in entries}
-            if "default" in by_name:
-                return by_name["default"], by_name.get("tool_use", by_name["default"])
-    raise ConfigError(f"{folder} has no default chat template; set model.chat_template")

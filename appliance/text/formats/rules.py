@@ -3,7 +3,9 @@
 A tool that is not strict is held to what can be enforced, and its properties may come in any order.
 """
 
-import re
+from collections.abc import Set
+
+from msgspec.structs import replace
 
 from appliance.text.chat import Tool
 from appliance.text.errors import SchemaError
@@ -13,14 +15,22 @@ from appliance.text.formats.syntax import (
     TAG_KEY,
     WORDS,
     Tags,
-    first_characters,
 )
 from appliance.text.json_schema.alternatives import Alternative, Conjunction
 from appliance.text.json_schema.lists import ListRules
-from appliance.text.json_schema.schema import Walker, arguments_schema, to_json
+from appliance.text.json_schema.numbers import NumberSet
+from appliance.text.json_schema.schema import arguments_schema, to_json
 from appliance.text.json_schema.value_graph import ValueGraph
 from appliance.text.json_schema.values import JsonValues
 from appliance.text.lark import ANY_TEXT, Lark, quoted
+from appliance.text.signatures import signature_of
+
+# Between tags the parser takes these texts for numbers, even where a string is allowed too.
+NUMERALS = {
+    "integer": r"/-?(0|[1-9][0-9]*)\s*/",
+    "number": r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?\s*/",
+}
+BEGINNINGS = {"array": r"/\[(?s:.*)/", "object": r"/\{(?s:.*)/"}
 
 
 def json_arguments(lark: Lark, tool: Tool) -> str:
@@ -34,8 +44,10 @@ def call_object(lark: Lark, tool: Tool, key: str, *, with_id: bool = False) -> s
 
     name, comma = member("name", quoted(to_json(tool.name))), JsonValues.comma
     call_id = member("id", '/"[A-Za-z0-9]{9}"/')
-    ending = f'({comma} {call_id})? "}}"' if with_id else '"}"'
-    return lark.rule(f'"{{" {name} {comma} {member(key, json_arguments(lark, tool))} {ending}')
+    opener, closer = JsonValues.braces
+    ending = f"({comma} {call_id})? {closer}" if with_id else closer
+    arguments = member(key, json_arguments(lark, tool))
+    return lark.rule(f"{opener} {name} {comma} {arguments} {ending}")
 
 
 def gemma_arguments(lark: Lark, tool: Tool) -> str:
@@ -48,7 +60,8 @@ def tagged_parameters(lark: Lark, tool: Tool, tags: Tags) -> str:
 
 class _Arguments(JsonValues):
     def __init__(self, lark: Lark, tool: Tool) -> None:
-        graph = ValueGraph(arguments_schema(tool), lark.probe, None if tool.strict else [])
+        schema = arguments_schema(tool)
+        graph = ValueGraph(schema, lark.probe, forgiving=not tool.strict, only_objects=True)
         super().__init__(lark, graph, any_order=not tool.strict)
 
 
@@ -66,9 +79,11 @@ class _BareKeys(_Arguments):
 
 class _GemmaArguments(_BareKeys):
     comma = '","'
+    braces = ('"{"', '"}"')
+    brackets = ('"["', '"]"')
 
-    def constant(self, value: object) -> str:
-        return '"null" | "None"' if value is None else super().constant(value)
+    def word(self, value: bool | None) -> str:
+        return '"null" | "None"' if value is None else super().word(value)
 
     def string(self, found: Alternative) -> str:
         text = self.strings.terminal(found, in_json=False)
@@ -98,65 +113,78 @@ class _TaggedParameters(_BareKeys):
         super().__init__(lark, tool)
         self._tags = tags
         self._nested = JsonValues(lark, self.graph, any_order=not tool.strict)
-        self._parser_view = Walker(tool.parameters)
+        self._parser_view = signature_of(tool.parameters)
         self._opening = [lark.literal(part) for part in tags.opening("\0").split("\0")]
 
     def whole(self) -> str:
         lists = ListRules(self.lark, '""', '""')
-        objects = [
-            each for each in self.graph.alternatives(self.graph.root) if each.kind == "object"
-        ]
+        objects = self.alternatives(self.graph.root)
         rule = self.lark.either([self.properties(each, lists) for each in objects])
         return self._nested.finished(rule)
 
     def member(self, key: str, value: Conjunction) -> str:
         if not TAG_KEY.fullmatch(key):
             raise SchemaError(f"this model's tool format cannot write the key {key!r}")
-        return self._parameter(quoted(key), value, self._parser_view.types_of_property(key))
+        return self._parameter(quoted(key), value, self._parser_view.types_of(key))
 
     def extra(self, key: Alternative, value: Conjunction) -> str | None:
         text = self.bare_key(key, r"/[^<>\s]([^<>\n]*[^<>\s])?/")
-        types = self._parser_view.types_of_property("\0")
+        types = self._parser_view.types_of("\0")
         return text and self._parameter(self.lark.terminal(text), value, types)
 
-    def _parameter(self, key: str, value: Conjunction, types: set[str]) -> str:
+    def _parameter(self, key: str, value: Conjunction, types: Set[str]) -> str:
         """`types` are those that the parser will consider, for nothing in the text says which."""
         before, after = self._opening
         if not value and "string" in types:
-            rules = self._value(Alternative("string"), set())
+            rules = [self._closed(self._text(Alternative("string"), set()))]
         else:
-            found = self.graph.alternatives(value)
-            rules = [rule for each in found for rule in self._value(each, types)]
+            rules = self._values(self.alternatives(value), types)
         return f"{before} {key} {after} {self.lark.either(rules)} {quoted(self._tags.gap)}"
 
-    def _value(self, found: Alternative, types: set[str]) -> list[str]:
-        lark, end = self.lark, self._tags.after_value
-        if found.kind == "string":
-            text = self.strings.terminal(found, in_json=False)
-            text = _unambiguous(text, types)
-            text = f"({text} & ~({quoted(end)} {ANY_TEXT}))"  # that would be an empty value's end
-            spellings = [lark.without(text, self._tags.padding + end)]
-        elif (
-            found.kind not in types
-            and "string" in types
-            and not (found.kind == "integer" and "number" in types)
-        ):
-            return []
-        elif found.kind in WORDS:
-            allowed = [to_json(value) for value in found.constants or ()]
-            spellings = [
-                quoted(word) for word, means in WORDS[found.kind].items() if means in allowed
-            ]
-        else:
-            return [f"{self._nested.option(found)} {lark.literal(self._tags.padding + end)}"]
-        padding = quoted(self._tags.padding)
-        return [lark.through(end, lark.terminal(f"{text} {padding}")) for text in spellings]
+    def _values(self, found: list[Alternative], types: Set[str]) -> list[str]:
+        texts = [self._text(each, types) for each in found if each.kind == "string"]
+        # The greedy lexer stays in a string while it can, so no rule may begin as a string does.
+        # Such a value is free text here, and the check holds it to its schema.
+        shadowed = {
+            kind: beginning
+            for kind, beginning in BEGINNINGS.items()
+            if kind in types and not all(self._excludes(text, beginning) for text in texts)
+        }
+        self.lark.left_out.update(["type"] * bool(shadowed))
+        texts += [self._delimited(beginning) for beginning in shadowed.values()]
+        rules = []
+        for each in found:
+            is_read = each.kind in types or "string" not in types
+            if each.kind == "string" or each.kind in shadowed or not is_read:
+                continue
+            if each.kind in WORDS:
+                allowed = [to_json(constant) for constant in each.constants or ()]
+                texts += [quoted(word) for word, it in WORDS[each.kind].items() if it in allowed]
+            elif each.kind in NUMERALS and "string" in types:
+                numeral = self.number_terminal(each)
+                self.lark.left_out.update(["multipleOf"] * (numeral is None))
+                texts.append(numeral or NumberSet(replace(each, divisors=())).terminal())
+            else:
+                ending = self.lark.literal(self._tags.padding + self._tags.after_value)
+                rules.append(f"{self._nested.option(each)} {ending}")
+        return [*map(self._closed, texts), *rules]
 
+    def _text(self, string: Alternative, types: Set[str]) -> str:
+        """Matches the strings that the parser would not take for a number or a word."""
+        text = self.strings.terminal(string, in_json=False)
+        others = [NUMERALS[kind] for kind in sorted(types) if kind in NUMERALS]
+        others += [quoted(word) for kind in sorted(types) for word in WORDS.get(kind, ())]
+        return self._delimited(f"{text} & ~({' | '.join(others)})" if others else text)
 
-def _unambiguous(text: str, types: set[str]) -> str:
-    """Narrows a string so that the parser cannot take it for one of the value's other types."""
-    if firsts := first_characters(types):
-        text += f" & ~(/[{re.escape(firsts)}]/ {ANY_TEXT})"
-    if words := [quoted(word) for kind in sorted(types) for word in WORDS.get(kind, ())]:
-        text += f" & ~({' | '.join(words)})"
-    return text
+    def _delimited(self, text: str) -> str:
+        """Bars the closing tag, also at the start, where it would end an empty value."""
+        end = self._tags.after_value
+        closing = quoted(self._tags.padding + end)
+        return f"({text} & ~({quoted(end)} {ANY_TEXT}) & ~({ANY_TEXT} {closing} {ANY_TEXT}))"
+
+    def _excludes(self, text: str, other: str) -> bool:
+        return self.lark.probe.is_empty(f"{text} & {other}")
+
+    def _closed(self, text: str) -> str:
+        padded = self.lark.terminal(f"({text}) {quoted(self._tags.padding)}")
+        return self.lark.through(self._tags.after_value, padded)

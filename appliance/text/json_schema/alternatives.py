@@ -11,28 +11,36 @@ from appliance.text.chat import Schema
 from appliance.text.json_schema.keywords import ALWAYS, NEVER, Kind, Number, Subschema
 from appliance.text.json_schema.schema import type_of
 
-# Schemas, each with whether a value has to satisfy it or to violate it.
-Conjunction = tuple[tuple[Subschema, bool], ...]
-Bound = tuple[Number, bool]  # and whether it is exclusive
-IMPOSSIBLE: Conjunction = ((NEVER, True),)
-NUMBERS = ("integer", "number")
-LARGEST_EXACT = 2**53 - 1  # llguidance holds bounds as 64-bit floats
-
-
-def conjoined(given: Conjunction, schema: Subschema, *, holds: bool = True) -> Conjunction:
-    if schema is (ALWAYS if holds else NEVER) or (schema, holds) in given:
-        return given
-    if schema in (ALWAYS, NEVER) or given == IMPOSSIBLE or (schema, not holds) in given:
-        return IMPOSSIBLE
-    return (*given, (schema, holds))
-
 
 class Postponed(Struct, frozen=True):
-    """A keyword that can be met in several ways, to choose among once the rest is known."""
+    """A keyword that can be met in several ways, which are worked out once the rest is known."""
 
     keyword: str
-    schema: Subschema  # to violate; or the one that has the `if`; or what `key` brings with it
-    key: str | None = None
+    schema: Subschema  # A value must violate it, unless one of the next two fields is set.
+    key: str | None = None  # An object that has this key must satisfy the schema.
+    branches: bool = False  # A value must meet the schema's `if`, `then` and `else`.
+
+
+# A value has to meet all of a conjunction's parts.
+Conjunction = tuple[Subschema | Postponed, ...]
+Bound = tuple[Number, bool]  # The flag says whether the bound is exclusive.
+IMPOSSIBLE: Conjunction = (NEVER,)
+NUMBERS = ("integer", "number")
+
+
+def conjoined(given: Conjunction, schema: Subschema) -> Conjunction:
+    if schema is ALWAYS or schema in given or given == IMPOSSIBLE:
+        return given
+    return IMPOSSIBLE if schema is NEVER else (*given, schema)
+
+
+def excluding(given: Conjunction, schema: Subschema, keyword: str) -> Conjunction:
+    """Adds that the value violates `schema`, because `keyword` asks for that."""
+    if schema is NEVER or Postponed(keyword, schema) in given or given == IMPOSSIBLE:
+        return given
+    if schema is ALWAYS or schema in given:
+        return IMPOSSIBLE
+    return (*given, Postponed(keyword, schema))
 
 
 class Alternative(Struct, frozen=True):
@@ -45,31 +53,32 @@ class Alternative(Struct, frozen=True):
     low: Bound | None = None
     high: Bound | None = None
     divisors: tuple[Number, ...] = ()
-    digits: str | None = None  # a terminal, in place of the three above
+    fractional: bool = False
 
     patterns: tuple[tuple[str, bool], ...] = ()  # each with whether it has to match
-    formats: tuple[str, ...] = ()
 
     prefix: tuple[Conjunction, ...] = ()
     items: Conjunction = ()  # after the prefix
     unique: bool = False
 
     members: dict[str, Conjunction] = {}
+    order: tuple[str, ...] = ()  # the keys in `properties`; other members may stand anywhere
     required: frozenset[str] = frozenset()
     scopes: tuple[Subschema, ...] = ()  # the schemas that constrain other keys' values
-    applied: tuple[Subschema, ...] | None = None  # kept only under an `unevaluatedProperties`
     names: Conjunction = ()
     extras: tuple[tuple["Alternative", Conjunction], ...] = ()  # other keys and their values
-    any_order: bool = False
 
     postponed: tuple[Postponed, ...] = ()
-    dropped: dict[str, str] = {}  # the keywords that are not enforced, and why
+    left_out: frozenset[str] = frozenset()  # the keywords that a value of it may still break
 
-    def dropping(self, keyword: str, reason: str) -> Self:
-        return replace(self, dropped=self.dropped | {keyword: reason})
+    def leaving_out(self, *keywords: str) -> Self:
+        return replace(self, left_out=self.left_out.union(keywords))
 
     def postponing(self, *keywords: Postponed) -> Self:
         return replace(self, postponed=self.postponed + keywords)
+
+    def matching(self, pattern: str, *, holds: bool = True) -> Self:
+        return replace(self, patterns=tuple(dict.fromkeys([*self.patterns, (pattern, holds)])))
 
     def counted(self, least: int, most: int | None) -> Self:
         bounds = [bound for bound in (self.most, most) if bound is not None]
@@ -85,31 +94,31 @@ class Alternative(Struct, frozen=True):
         return self.prefix[index] if index < len(self.prefix) else self.items
 
     def has_number(self, number: Number) -> bool:
+        is_whole = number == int(number)
         return (
-            (self.kind == "number" or number == int(number))
+            (is_whole if self.kind == "integer" else not (is_whole and self.fractional))
             and (self.low is None or (number, False) >= self.low)
             and (self.high is None or (number, self.high[1]) <= (self.high[0], False))
-            and all(Fraction(str(number)) % Fraction(str(by)) == 0 for by in self.divisors)
+            and all(is_multiple(number, divisor) for divisor in self.divisors)
+            and number not in self.excluded
         )
 
-    def number_schema(self) -> dict[str, Any]:
-        schema: dict[str, Any] = {"type": self.kind}
-        for bound, name, outward in ((self.low, "minimum", -1), (self.high, "maximum", 1)):
-            if bound is not None and bound[0] * outward > LARGEST_EXACT:
-                schema[name] = outward * LARGEST_EXACT
-            elif bound is not None:
-                schema[f"exclusive{name.title()}" if bound[1] else name] = bound[0]
-        if self.divisors:
-            schema["allOf"] = [{"multipleOf": divisor} for divisor in self.divisors]
-        return schema
+
+def exact(number: Number) -> Fraction:
+    """Returns the decimal that a number is written as, and not its nearest binary fraction."""
+    return Fraction(str(number))
+
+
+def is_multiple(number: Number, divisor: Number) -> bool:
+    return exact(number) % exact(divisor) == 0
 
 
 def bounds_of(schema: Subschema) -> tuple[list[Bound], list[Bound]]:
-    """Its lower bounds and its upper ones."""
+    """Returns its lower bounds and its upper ones."""
 
-    def side(inclusive: Number | None, exclusive: Number | bool) -> list[Bound]:
-        bounds = [] if inclusive is None else [(inclusive, exclusive is True)]
-        return bounds if isinstance(exclusive, bool) else [*bounds, (exclusive, True)]
+    def side(inclusive: Number | None, exclusive: Number | None) -> list[Bound]:
+        stated = ((inclusive, False), (exclusive, True))
+        return [(number, flag) for number, flag in stated if number is not None]
 
     return (
         side(schema.minimum, schema.exclusive_minimum),
@@ -118,11 +127,11 @@ def bounds_of(schema: Subschema) -> tuple[list[Bound], list[Bound]]:
 
 
 def typed(given: Alternative, schema: Subschema) -> Alternative | None:
-    """The part of `given` that has one of the schema's types."""
+    """Returns the part of `given` that has one of the schema's types."""
     kinds = [schema.type] if isinstance(schema.type, str) else schema.type
     if kinds is None or given.kind in kinds or (given.kind == "integer" and "number" in kinds):
         return given
-    if given.kind == "number" and "integer" in kinds and given.digits is None:
+    if given.kind == "number" and "integer" in kinds and not given.fractional:
         constants = given.constants and tuple(of_kind(given.constants, "integer"))
         return None if constants == () else replace(given, kind="integer", constants=constants)
     return None
@@ -135,12 +144,8 @@ def of_kind(constants: Iterable[Any], kind: Kind) -> list[Any]:
     return numbers if kind == "number" else [int(n) for n in numbers if n == int(n)]
 
 
-def is_unbounded(number: Alternative) -> bool:
-    return not (number.low or number.high or number.divisors or number.excluded)
-
-
 def shape_of(constant: list[Any] | dict[str, Any]) -> Schema:
-    """A schema that only this array or object satisfies."""
+    """Returns a schema that, among values of its type, only this array or object satisfies."""
     if isinstance(constant, list):
         items = [{"enum": [item]} for item in constant]
         return {"items": items, "minItems": len(items), "maxItems": len(items)}

@@ -1,122 +1,124 @@
-"""Finds values that violate a schema, as `not`, `if` and `oneOf` need them."""
+"""Finds the values that violate a schema, as `not`, `if` and `oneOf` need them.
+
+No such value is ever lost. Where they cannot be told exactly, the alternative stays as it was, and
+names the keyword that asked for the negation as left out.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import repeat
+from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from appliance.text.errors import UnenforceableError
 from appliance.text.json_schema.alternatives import (
     IMPOSSIBLE,
     NUMBERS,
     Alternative,
     bounds_of,
-    conjoined,
+    excluding,
+    is_multiple,
     of_kind,
     shape_of,
     typed,
 )
-from appliance.text.json_schema.keywords import ALWAYS, Subschema
+from appliance.text.json_schema.keywords import ALWAYS, NEVER, Subschema
+from appliance.text.json_schema.string_formats import FORMATS, INEXACT_FORMATS
 
 if TYPE_CHECKING:
-    from appliance.text.json_schema.narrowing import Narrower
+    from appliance.text.json_schema.normal_form import NormalForm
 
-MAX_SPLITS = 32  # alternatives that the postponed keywords of one value may add
-MAX_LOOKAHEAD = 3  # levels of properties that are unfolded early, to rule alternatives out
-FRACTION = r"/-?(0|[1-9][0-9]{0,8})\.[0-9]{0,5}[1-9]/"  # no float rounds it to an integer
+MAX_SPLITS = 32  # the alternatives that the postponed keywords of one value may add
+
+# Each way is a part of the given alternative that violates a keyword. None is an empty part.
+_Ways = Iterator[Alternative | None]
 
 
 class Negation:
-    def __init__(self, narrower: Narrower) -> None:
-        self._narrower = narrower
+    def __init__(self, form: NormalForm) -> None:
+        self._form = form
+        self._document = form.document
 
-    def violating(self, given: Alternative, part: object, depth: int) -> list[Alternative]:
-        """Parts of `given` in which no value satisfies the schema: itself, if that is so of all."""
-        schema = self._narrower.document.read(part)
-        self._narrower.step(depth, 2)
+    def violating(
+        self, given: Alternative, part: object, keyword: str, depth: int = 0
+    ) -> list[Alternative]:
+        """Returns parts of `given` that hold all of its values that violate the schema."""
+        schema = self._document.read(part)
+        if not self._form.overlaps(given, schema, depth):
+            return [given]
+        unknown = given.leaving_out(keyword)
         ways: list[Alternative] = []
-        for way in self._violations(given, schema, depth + 1):
-            self._narrower.probe.spend(1 + len(given.members) // 16)
-            found = self._narrower.checked(way) if way else None
-            if found and self._loses_nothing(found, given):
-                return [found]
-            if found and found.dropped == given.dropped and len(ways) < MAX_SPLITS:
-                ways += [found] if self.is_viable(found, given) and found not in ways else []
+        for way in self._violations(given, schema, keyword, depth + 1):
+            found = way and self._form.checked(way)
+            if found and found not in ways and self._form.is_viable(found):
+                ways.append(found)
+            if found == unknown or len(ways) > MAX_SPLITS:
+                return [unknown]
         return ways
 
-    def _violating_all(self, given: Alternative, parts: list[Any], depth: int) -> list[Alternative]:
+    def _violating_all(
+        self, given: Alternative, parts: list[Any], keyword: str, depth: int
+    ) -> list[Alternative]:
         found = [given]
         for part in parts:
-            found = [way for each in found for way in self.violating(each, part, depth)]
-            del found[MAX_SPLITS:]
+            found = [way for each in found for way in self.violating(each, part, keyword, depth)]
+            if len(found) > MAX_SPLITS:
+                return [given.leaving_out(keyword)]
         return found
 
-    def _violations(
-        self, given: Alternative, schema: Subschema, depth: int
-    ) -> Iterator[Alternative | None]:
-        """One keyword that is violated is enough. It leaves out those of which it is not sure."""
-        if schema.ref is not None:  # old drafts ignore what stands beside it
-            yield from self.violating(
-                given, self._narrower.document.target(schema) or ALWAYS, depth
-            )
-            return
-        kept = typed(given, schema)
-        if kept is None:
-            yield given
-        elif kept.kind != given.kind:
-            yield _fractional(given)
-        if (constants := self._narrower.listed(schema)) is not None:
-            yield from self._other_than(given, constants, depth)
-        if given.kind == "object":
-            yield from self._object_violations(given, schema)
-        elif given.kind == "array":
-            yield from self._array_violations(given, schema)
-        elif given.kind in NUMBERS:
-            lows, highs = bounds_of(schema)
-            yield from (given.below((bound, not exclusive)) for bound, exclusive in lows)
-            yield from (given.above((bound, not exclusive)) for bound, exclusive in highs)
-        elif given.kind == "string" and schema.pattern is not None:
-            yield self._unmatched(given, schema.pattern)
+    def _violations(self, given: Alternative, schema: Subschema, keyword: str, depth: int) -> _Ways:
+        """Yields the ways for every keyword, since one violated keyword is enough."""
+        if typed(given, schema) != given:  # The schema asks for an integer.
+            # Enough digits turn a fraction into a whole float, which only the check can tell.
+            fractional = replace(given, fractional=True)
+            yield fractional if given.constants else fractional.leaving_out(keyword)
+        for constants in schema.constant_lists():
+            yield from self._other_than(given, constants, keyword, depth)
         least, most = schema.counts(given.kind)
         if least:
             yield given.counted(0, least - 1)
         if most is not None:
             yield given.counted(most + 1, None)
-        for part in schema.all_of:
-            yield from self.violating(given, part, depth)
-        for parts in (schema.any_of, schema.one_of):
-            yield from () if parts is None else self._violating_all(given, parts, depth)
-        if schema.negation is not None and self._narrower.document.draft > 3:
-            yield from self._narrower.satisfying([given], schema.negation, depth)
-        if schema.condition is not None and self._narrower.document.draft >= 7:
-            for met in self._narrower.satisfying([given], schema.condition, depth):
-                yield from self.violating(met, schema.then, depth)
-            yield from self._violating_all(given, [schema.condition, schema.otherwise], depth)
+        if given.kind == "object":
+            yield from self._of_object(given, schema, keyword, depth)
+        elif given.kind == "array":
+            yield from self._of_array(given, schema, keyword)
+        elif given.kind == "string":
+            yield from self._of_string(given, schema, keyword)
+        elif given.kind in NUMBERS:
+            yield from _of_number(given, schema, keyword)
+        yield from self._of_combiners(given, schema, keyword, depth)
 
-    def _unmatched(self, given: Alternative, pattern: str) -> Alternative | None:
-        if (pattern, True) in given.patterns or self._narrower.strings.problem(
-            pattern, holds=False
-        ):
-            return None
-        if given.constants is None:
-            try:  # two patterns that exclude each other need no complement
-                if self._narrower.strings.is_disjoint(given, pattern):
-                    return given
-            except UnenforceableError:
-                return None
-        return replace(given, patterns=(*given.patterns, (pattern, False)))
+    def _of_combiners(
+        self, given: Alternative, schema: Subschema, keyword: str, depth: int
+    ) -> _Ways:
+        form = self._form
+        target = None if schema.ref is None else self._document.target(schema)
+        if (schema.ref is not None and not target) or schema.dynamic_ref or schema.recursive_ref:
+            yield given.leaving_out(keyword)
+        for part in [target, *schema.all_of] if target else schema.all_of:
+            yield from self.violating(given, part, keyword, depth)
+        for parts in (schema.any_of, schema.one_of):
+            yield from () if parts is None else self._violating_all(given, parts, keyword, depth)
+        for first, second in combinations(schema.one_of or (), 2):
+            for met in form.unordered(given, first, depth):
+                yield from form.unordered(met, second, depth)
+        if schema.negation is not None:
+            yield from form.unordered(given, schema.negation, depth)
+        if schema.condition is not None:
+            for met in form.unordered(given, schema.condition, depth):
+                yield from self.violating(met, schema.then, keyword, depth)
+            neither = [schema.condition, schema.otherwise]
+            yield from self._violating_all(given, neither, keyword, depth)
 
     def _other_than(
-        self, given: Alternative, constants: list[Any], depth: int
+        self, given: Alternative, constants: list[Any], keyword: str, depth: int
     ) -> list[Alternative]:
-        self._narrower.probe.spend((len(constants) + len(given.constants or given.excluded)) // 8)
         fitting = of_kind(constants, given.kind)
         if given.kind in ("array", "object"):
-            shapes = [self._narrower.document.made(shape_of(constant)) for constant in fitting]
-            return self._violating_all(given, shapes, depth)
+            shapes = [self._document.made(shape_of(constant)) for constant in fitting]
+            return self._violating_all(given, shapes, keyword, depth)
         if given.constants is not None:
             barred = set(fitting)
             return [replace(given, constants=tuple(c for c in given.constants if c not in barred))]
@@ -124,79 +126,78 @@ class Negation:
             fitting = list(filter(given.has_number, fitting))
         return [replace(given, excluded=tuple(dict.fromkeys([*given.excluded, *fitting])))]
 
-    def _array_violations(self, given: Alternative, schema: Subschema) -> Iterator[Alternative]:
-        """By one of the items that it describes one by one, or by the first after those."""
-        for index, part in enumerate([*schema.prefix_items, schema.items][:MAX_SPLITS]):
-            prefix = [given.item(i) for i in range(max(index + 1, len(given.prefix)))]
-            prefix[index] = conjoined(
-                prefix[index], self._narrower.document.read(part), holds=False
-            )
-            if self._narrower.peek(prefix[index]) != []:
-                yield replace(given, prefix=tuple(prefix)).counted(index + 1, None)
-
-    def _object_violations(
-        self, given: Alternative, schema: Subschema
-    ) -> Iterator[Alternative | None]:
-        """It never makes up a key: a value of the wrong type there would be valid, but no use."""
-        yield from (self.absent(given, key) for key in schema.required)
-        self._narrower.probe.spend(len(given.members) // 4)
-        usable = not any(map(self._narrower.key_problem, schema.pattern_properties))
-        for key in sorted(given.members, key=lambda key: key not in given.required):
-            patterns = schema.pattern_properties
-            if key in schema.properties:
-                part = self._narrower.document.shared(schema.properties[key])
-            elif (
-                schema.additional_properties is None
-                or not usable
-                or any(
-                    self._narrower.strings.finds(pattern, key, wide=True) for pattern in patterns
-                )
-            ):
+    def _of_string(self, given: Alternative, schema: Subschema, keyword: str) -> _Ways:
+        for pattern in (schema.pattern, FORMATS.get(schema.format or "")):
+            if pattern is None:
                 continue
-            else:
-                part = self._narrower.document.read(schema.additional_properties)
-            value = conjoined(given.members[key], part, holds=False)
-            if value == IMPOSSIBLE:
-                continue
-            members, required = given.members | {key: value}, given.required | {key}
-            yield replace(given, members=members, required=required)
+            is_loose = pattern != schema.pattern and schema.format in INEXACT_FORMATS
+            if is_loose or not self._form.strings.is_exact(pattern):
+                yield given.leaving_out(keyword)
+            elif (pattern, True) not in given.patterns:
+                yield given.matching(pattern, holds=False)
 
-    def _loses_nothing(self, found: Alternative, given: Alternative, depth: int = 0) -> bool:
-        """Whether `found` only asks more of properties that had no other values anyway."""
-        if found.kind != "object" or depth > MAX_LOOKAHEAD:
-            return found == given
-        if replace(found, members=given.members) != given:
-            return False
-        for key, value in found.members.items():
-            if value != given.members.get(key):
-                new, old = (
-                    self._narrower.peek(value),
-                    self._narrower.peek(self._narrower.member(given, key)),
-                )
-                if new is None or old is None or len(new) != len(old):
-                    return False
-                if not all(map(self._loses_nothing, new, old, repeat(depth + 1))):
-                    return False
-        return True
+    def _of_array(self, given: Alternative, schema: Subschema, keyword: str) -> _Ways:
+        own = [*map(self._document.read, schema.prefix_items)]
+        later = ALWAYS if schema.items is None else self._document.read(schema.items)
+        length = max(len(own), len(given.prefix))
+        prefix = tuple(given.item(index) for index in range(length))
+        for index, item in enumerate(prefix):
+            broken = excluding(item, own[index] if index < len(own) else later, keyword)
+            items = (*prefix[:index], broken, *prefix[index + 1 :])
+            yield replace(given, prefix=items).counted(index + 1, None)
+        if not self._form.is_empty(excluding(given.items, later, keyword)):
+            longer = given.counted(length + 1, None)
+            yield longer if later is NEVER else longer.leaving_out(keyword)
+        if schema.unique_items and not given.unique:
+            yield given.counted(2, None).leaving_out(keyword)
+        if schema.contains is not None and (schema.min_contains, schema.max_contains) == (1, None):
+            unwanted = self._document.read(schema.contains)
+            *head, rest = (excluding(it, unwanted, keyword) for it in (*given.prefix, given.items))
+            yield replace(given, prefix=tuple(head), items=rest)
+        elif schema.contains is not None:
+            yield given.leaving_out(keyword)
+        if schema.unevaluated_items is not None:
+            yield given.leaving_out(keyword)
 
-    def is_viable(self, found: Alternative, before: Alternative) -> bool:
-        self._narrower.probe.spend(len(found.required) // 8)
-        return not any(
-            self._narrower.peek(found.members[key]) == []
-            for key in found.required
-            if key not in before.required or found.members[key] != before.members[key]
+    def _of_object(self, given: Alternative, schema: Subschema, keyword: str, depth: int) -> _Ways:
+        keys = self._form.keys
+        if self._may_break_at_any_key(given, schema):
+            yield given.leaving_out(keyword)
+            return
+        yield from (keys.without(given, key) for key in schema.required)
+        for key in dict.fromkeys([*given.members, *schema.properties]):
+            for part in keys.schemas_at(schema, key):
+                value = excluding(keys.member(given, key), part, keyword)
+                if value != IMPOSSIBLE:
+                    members = given.members | {key: value}
+                    yield replace(given, members=members, required=given.required | {key})
+        for key, needs in schema.dependents():
+            for keyed in self._form.unordered(given, self._document.needed([key]), depth):
+                yield from self.violating(keyed, self._document.needed(needs), keyword, depth)
+
+    def _may_break_at_any_key(self, given: Alternative, schema: Subschema) -> bool:
+        """Says whether a violation may lie at a key that neither of the two lists."""
+        read = self._document.read
+        if read(schema.property_names) is not ALWAYS or schema.unevaluated_properties is not None:
+            return True
+        if not self._form.keys.has_exact_patterns(schema):
+            return True
+        others = [*schema.pattern_properties.values(), schema.additional_properties]
+        is_closed = any(
+            scope.additional_properties is False and not scope.pattern_properties
+            for scope in given.scopes
         )
-
-    def absent(self, given: Alternative, key: str) -> Alternative | None:
-        if key in given.required:
-            return None
-        if self._narrower.member(given, key) == IMPOSSIBLE:
-            return given
-        self._narrower.probe.spend(len(given.members) // 32)
-        return replace(given, members=given.members | {key: IMPOSSIBLE})
+        return not is_closed and any(it is not None and read(it) is not ALWAYS for it in others)
 
 
-def _fractional(number: Alternative) -> Alternative:
-    if number.constants is None:
-        return replace(number, digits=FRACTION)
-    return replace(number, constants=tuple(n for n in number.constants if n != int(n)))
+def _of_number(given: Alternative, schema: Subschema, keyword: str) -> _Ways:
+    lows, highs = bounds_of(schema)
+    yield from (given.below((bound, not exclusive)) for bound, exclusive in lows)
+    yield from (given.above((bound, not exclusive)) for bound, exclusive in highs)
+    if (divisor := schema.multiple_of) is None:
+        return
+    if given.constants is not None:
+        others = tuple(number for number in given.constants if not is_multiple(number, divisor))
+        yield replace(given, constants=others)
+    elif not any(is_multiple(step, divisor) for step in given.divisors):
+        yield given.leaving_out(keyword)

@@ -19,7 +19,8 @@ NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly"
 NOTES |= {"$schema", "$id", "$comment", "$defs", "definitions", "discriminator"}
 COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
 DATA_KEYWORDS = ("const", "enum", "default", "examples")
-NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+NAMED_SCHEMAS |= {"dependencies", "dependentSchemas"}
 
 
 def to_json(value: object) -> str:
@@ -84,95 +85,3 @@ def pointed_at(root: Schema, reference: object) -> object:
 def type_of(value: object) -> str:
     names = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
     return "null" if value is None else names.get(type(value), "object")
-
-
-class Walker:
-    """Unfolds one schema roughly, passing over whatever does not bear on a value's type."""
-
-    def __init__(self, root: Schema) -> None:
-        self.root = root
-        self._steps = 0
-
-    def options(self, schema: object, depth: int = 0) -> list[Schema]:
-        """Alternatives that each have one `type`, no combiner, and `enum` in place of `const`."""
-        self._steps += 1
-        if self._steps > MAX_WALK_STEPS or depth > MAX_WALK_DEPTH:
-            raise SchemaError("its references and alternatives are too many or go in a circle")
-        if isinstance(schema, bool):
-            return [{"type": kind} for kind in TYPES] if schema else []
-        if not isinstance(schema, dict):
-            raise SchemaError("a schema must be an object or a boolean")
-        keyword = next((keyword for keyword in COMBINERS if keyword in schema), None)
-        if keyword is None:
-            return self._by_type(schema)
-        rest = {key: value for key, value in schema.items() if key != keyword}
-        parts = [self.target(schema["$ref"])] if keyword == "$ref" else schema[keyword]
-        if not isinstance(parts, list):
-            raise SchemaError(f"{keyword} must be a list")
-        if keyword == "allOf":
-            for part in parts:
-                rest = self._merged(rest, part)
-            return self.options(rest, depth + 1)
-        merged = [self._merged(rest, part) for part in parts if part is not False]
-        return [option for part in merged for option in self.options(part, depth + 1)]
-
-    def types_of_property(self, key: str) -> set[str]:
-        """The types that the root object's `key` may have: all, if the schema is no help."""
-        self._steps = 0
-        types: set[str] = set()
-        try:
-            for option in self.options(self.root):
-                declared = option.get("properties")
-                if isinstance(declared, dict) and key in declared:
-                    value = declared[key]
-                else:
-                    value = option.get("additionalProperties", not declared)
-                    if isinstance(patterns := option.get("patternProperties"), dict):
-                        stated = option.get("additionalProperties", False)
-                        value = {"anyOf": [stated, *patterns.values()]}
-                types.update(inner["type"] for inner in self.options(value))
-        except SchemaError:
-            return set(TYPES)
-        return types or set(TYPES)
-
-    def _by_type(self, schema: Schema) -> list[Schema]:
-        stated = schema.get("type", list(TYPES))
-        types = stated if isinstance(stated, list) else [stated]
-        if not all(kind in (*TYPES, "integer") for kind in types):
-            raise SchemaError(f"{stated!r} is not a type")
-        types = list(dict.fromkeys(types))
-        plain = {key: value for key, value in schema.items() if key not in (*NOTES, "const")}
-        if "const" not in schema and "enum" not in schema:
-            return [plain | {"type": kind} for kind in types]
-        values = schema["enum"] if "enum" in schema else [schema["const"]]
-        if not isinstance(values, list):
-            raise SchemaError("enum must be a list")
-        if "const" in schema:
-            only = to_json(schema["const"])
-            values = [value for value in values if to_json(value) == only]
-        self._steps += len(values) // 16
-        groups: dict[str, list[Any]] = {}
-        for value in values:
-            kind = type_of(value)
-            if kind in types or (kind == "integer" and "number" in types):
-                groups.setdefault(kind, []).append(value)
-        return [plain | {"type": kind, "enum": group} for kind, group in groups.items()]
-
-    def target(self, reference: object) -> object:
-        return pointed_at(self.root, reference)
-
-    def _merged(self, outer: Schema, inner: object) -> Schema:
-        if inner is True:
-            return outer
-        if not isinstance(inner, dict):
-            raise SchemaError("a part of it is no schema, or allows no value")
-        merged = outer | inner
-        self._steps += len(merged) // 16
-        for keyword in (outer.keys() & inner.keys()) - NOTES:
-            ours, theirs = outer[keyword], inner[keyword]
-            if keyword == "required" and isinstance(ours, list) and isinstance(theirs, list):
-                merged[keyword] = ours + theirs
-            elif keyword == "properties" and isinstance(ours, dict) and isinstance(theirs, dict):
-                merged[keyword] = ours | theirs
-                self._steps += len(merged[keyword]) // 16
-        return merged

@@ -230,15 +230,8 @@ def chain(length, link):
 
 UNENFORCEABLE = {
     "pattern": record(a={"type": "string", "pattern": "(unclosed"}),
-    "backreference": record(a={"type": "string", "pattern": r"(a|b)\1"}),
-    "unique": record(
-        a={"type": "array", "items": {"type": "array"}, "uniqueItems": True, "minItems": 2}
-    ),
-    "not": record(a={"type": "integer", "not": {"multipleOf": 2}}),
     "barred constant": record(a={"const": 1, "not": {"const": 1}}),
-    "overlap": record(a={"oneOf": [{"format": "uri"}, {"format": "hostname"}]}),
     "empty": record(a={"type": "integer", "minimum": 2, "maximum": 1}),
-    "far": record(a={"type": "integer", "minimum": 2**53 + 1}),
     "type": record(a={"type": "text"}),
     "guidance": record(a={"type": "string"}) | {"x-guidance": {"lenient": True}},
     "remote": record(a={"$ref": "urn:elsewhere"}),
@@ -269,18 +262,6 @@ def test_a_long_forced_text_is_not_read_ahead():
     schema = {"type": "array", "items": {"const": "a"}, "minItems": 10**9}
     constraint = compiled(sample(), Expectation(shape=OutputShape(schema)))
     assert accepts(constraint, sample().encode('["a","a"'))
-
-
-@pytest.mark.parametrize("name", ["unique", "not", "backreference", "overlap"])
-@pytest.mark.parametrize("template", ["hermes", "qwen_xml", "gemma4"])
-def test_a_tool_that_is_not_strict_is_held_to_what_can_be_enforced(template, name):
-    model = sample(template)
-    expected = Expectation(
-        tools=(Tool("f", None, UNENFORCEABLE[name]),), must_call=True, one_call=True
-    )
-    tokens = walk(model, compiled(model, expected), random.Random(1))
-    ((_, arguments),) = model.decode(tokens, expected)[0]["calls"]
-    assert list(json.loads(arguments)) == ["a"]
 
 
 def test_an_added_token_that_is_ordinary_text_is_allowed():
