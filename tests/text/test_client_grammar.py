@@ -1,11 +1,16 @@
 """Clients' own grammars, in GBNF and in Lark."""
 
+import random
+import re
+from itertools import product
+
 import pytest
 
 from appliance.text.chat import Expectation, OutputShape
 from appliance.text.errors import SchemaError
 from tests.engine.structured_output.test_compiler import accepts, compiled
-from tests.text.models import sample
+from tests.text.json_schema.judging import Judge
+from tests.text.models import EFFORT, sample
 
 NESTED = """
 # Lists of numbers, or of lists.
@@ -31,6 +36,8 @@ term: NUMBER -> plain
         ('\ufeffroot ::= word "s"\r\nword ::= [a-z]+\r\n', "glasses", "glasse"),
         (r'root ::= "\u00e9/\"#\n" [^\]a-c/] . ""', 'é/"#\nd\n', 'é/"#\n]x'),
         ('root ::= "<s>" [+-]', "<s>-", "<s>,"),
+        ('root ::= text "." | "(" root ")"\ntext ::= [a-z .]+', "(hi there.)", "(hi there)"),
+        ('root ::= word "è" | "(" root ")"\nword ::= "é"+', "ééè", "éé"),
         (SUM, "1 + (2.5+3)!", "1 + + 2"),
         ('start: "a"i~2..3 /[}<]\\// ("x".."z"){2}', "aA}/xz", "a}/xz"),
     ],
@@ -62,7 +69,11 @@ def test_a_grammar_holds_after_any_reasoning(grammar, good, bad):
         ("root ::= absent", "'absent' is not defined"),
         ('other ::= "a"', "'root' is not defined"),
         ('root ::= "a"\nroot ::= "b"', "twice"),
-        ('root ::= ("a"', "[Ee]xpected"),
+        ('root ::= ("a"', "parentheses"),
+        ('root ::= "a")', "parentheses"),
+        ('root ::= * "a"', "follows nothing"),
+        ('root ::= "a"{3,2}', "no count"),
+        ("root ::= [z-a]", "no range"),
         ("", "neither"),
         ('start: "a"' + " " * 70_000, "longer than"),
     ],
@@ -71,3 +82,65 @@ def test_a_grammar_holds_after_any_reasoning(grammar, good, bad):
 def test_a_bad_grammar_is_refused_with_its_cause(grammar, cause):
     with pytest.raises(SchemaError, match=cause):
         sample().text.grammar(Expectation(shape=OutputShape(grammar=grammar)))
+
+
+LONGEST = 5
+LETTERS = "abc"
+
+
+def random_part(chooser, names, depth):
+    """Returns GBNF, and a function from each rule's sentences so far to those of this part."""
+
+    def joined(firsts, seconds):
+        return {a + b for a in firsts for b in seconds if len(a + b) <= LONGEST}
+
+    def repeats(sentences):
+        found = {""}
+        for _ in range(LONGEST):
+            found |= joined(found, sentences)
+        return found
+
+    kind = chooser.randrange(3, 8) if depth else chooser.randrange(3)
+    letters = "".join(chooser.choices(LETTERS, k=chooser.randint(1, 2)))
+    if kind == 0 and names:
+        name = chooser.choice(names)
+        return name, lambda known: known[name]
+    if kind < 3:
+        return (
+            (f"[{letters}]", lambda _: set(letters))
+            if kind
+            else (f'"{letters}"', lambda _: {letters})
+        )
+    (a, first), (b, second) = (random_part(chooser, names, chooser.randrange(depth)) for _ in "ab")
+    return {
+        3: (f"({a} {b})", lambda known: joined(first(known), second(known))),
+        4: (f"({a} | {b})", lambda known: first(known) | second(known)),
+        5: (f"({a}* {b})", lambda known: joined(repeats(first(known)), second(known))),
+        6: (f"({a} {b}?)", lambda known: joined(first(known), second(known) | {""})),
+        7: (f"({a} {b}*)", lambda known: joined(first(known), repeats(second(known)))),
+    }[kind]
+
+
+@pytest.mark.slow
+def test_a_random_recursive_grammar_has_exactly_its_sentences():
+    chooser = random.Random(0)
+    texts = ["".join(each) for n in range(LONGEST + 1) for each in product(LETTERS, repeat=n)]
+    for _ in range(60 * EFFORT):
+        uses = {"word": [], "phrase": ["word"], "inner": ["root", "word"]}
+        rules = {name: random_part(chooser, names, 2) for name, names in uses.items()}
+        ends = [random_part(chooser, ["word", "phrase"], 0) for _ in range(3)]
+        source = "".join(f"{name} ::= {text}\n" for name, (text, _) in rules.items())
+        source += f"root ::= word {ends[0][0]} | {ends[1][0]} root {ends[2][0]} | phrase inner"
+        known = {name: set() for name in (*rules, "root")}
+        for _ in range(2 * LONGEST + 4):
+            known |= {name: sentences(known) for name, (_, sentences) in rules.items()}
+            a, b, c = (sentences(known) for _, sentences in ends)
+            rows = [(known["word"], a), (b, known["root"], c), (known["phrase"], known["inner"])]
+            whole = ("".join(parts) for row in rows for parts in product(*row))
+            known["root"] = {text for text in whole if len(text) <= LONGEST}
+        assert set(filter(Judge(grammar=source).allows, texts)) == known["root"], source
+
+
+def test_a_part_that_overruns_nothing_stays_one_lexeme():
+    source = Judge(grammar=NESTED).grammar.source
+    assert re.search(r"(?m)^L\d+: \(/\[0-9\]/\)\{1,3\}$", source)

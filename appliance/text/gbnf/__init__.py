@@ -1,0 +1,1 @@
+"""Translates a grammar in GBNF into Lark that has the same sentences."""
