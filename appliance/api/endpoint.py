@@ -17,6 +17,7 @@ from appliance.api.jobs import Job, Preprocessor
 from appliance.api.memory import UNCOUNTED_BYTES, Accumulation, holding
 from appliance.api.planning import Executors
 from appliance.api.replies.base import Reply
+from appliance.api.reply_check import ReplyCheck
 from appliance.wire import Grammar
 
 HEAVY_ENTRIES = 2000  # tokens and logprobs that take some milliseconds to render
@@ -32,6 +33,7 @@ class PreparedCall:
     conclude: Callable[[Callable[[], bytes]], Awaitable[bytes]] | None = None
     # Plans the request again if its grammar is refused, where the client did not ask for one.
     fallback: "Callable[[], PreparedCall] | None" = None
+    check: ReplyCheck | None = None  # the endpoint sets this, once it has the grammar
 
 
 class GeneratingEndpoint:
@@ -83,11 +85,14 @@ class GeneratingEndpoint:
         grammar = built.grammar
         call.ignored += [f"{order.shape_param}.{name}" for name in grammar.unenforced_in_shape]
         call.ignored += [f"tools[].parameters.{name}" for name in grammar.unenforced_in_tools]
+        check = None
+        if grammar.answer_check or grammar.call_checks:
+            check = ReplyCheck(executors.helpers, call, grammar, order.shape_param or "tools")
         ends = executors.text.end_tokens
         job = job.with_grammar(
             Grammar(grammar.source, ends, job.thought, built.trial_seconds, built.trial_bytes)
         )
-        return replace(prepared, job=job)
+        return replace(prepared, job=job, check=check)
 
     async def _stream(
         self, prepared: PreparedCall, events: TokenEvents, call: HttpCall, stream: EventStream
@@ -95,7 +100,7 @@ class GeneratingEndpoint:
         """Sends all but the last bytes, and returns those."""
         reply = prepared.reply
         scored = prepared.job.requests[0].logprobs is not None
-        kept = Accumulation(call) if self._keeps_streamed_output else None
+        kept = Accumulation(call) if self._keeps_streamed_output or prepared.check else None
         try:
             await events.admit()
             await stream.write(b"")
@@ -103,6 +108,8 @@ class GeneratingEndpoint:
                 entries = _entries_of(batch) if scored else len(batch)
                 if kept:
                     kept.add(entries)
+                if prepared.check:
+                    await prepared.check.inspect(batch)
                 if entries > HEAVY_ENTRIES:
                     with holding(call, entries * limits.ENTRY_BYTES):
                         rendering = self._executors.aside(call, partial(reply.render, batch))
@@ -129,6 +136,8 @@ class GeneratingEndpoint:
         while batch := await events.read():
             entries = _entries_of(batch)
             kept.add(entries)
+            if prepared.check:
+                await prepared.check.inspect(batch)
             if entries > HEAVY_ENTRIES:
                 await self._executors.aside(call, partial(prepared.reply.fold, batch))
             else:

@@ -88,7 +88,7 @@ def _run_helper(descriptor: int, seconds: float, parent: int, is_confined: bool)
         die_with_parent(parent)
         # The timer is exact. The limit counts whole seconds, but the helper cannot lift it.
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        _set_limit(resource.RLIMIT_CPU, math.ceil(seconds) + 1)
+        _set_limit(resource.RLIMIT_CPU, math.floor(seconds) + 1)
         if is_confined:
             confinement.confine_helper()
         unsent = memoryview(msgpack.encode(_outcome_of(descriptor)))

@@ -183,7 +183,7 @@ class Helpers:
             cause = _CAUSES_BY_ERROR.get(outcome.error_type, "crash")
         details: dict[str, object] = {}
         if cause == "crash":
-            stack = [place[:200] for place in outcome.stack[:30]]
+            stack = " ".join(outcome.stack)[:4000]
             error_type = outcome.error_type and outcome.error_type[:100]
             details = {"status": status, "error_type": error_type, "stack": stack}
         _log.warning("helper_failed", task=type(task).__name__, cause=cause, **details)

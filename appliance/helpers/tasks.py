@@ -17,6 +17,7 @@ from appliance.text.errors import InputError, SchemaError, UnenforceableError
 from appliance.text.formats.base import ReasoningFormat, ToolFormat
 from appliance.text.formats.known import MESSAGE_FORMATS, TOOL_FORMATS
 from appliance.text.grammar import ReplyGrammar, build_grammar
+from appliance.text.json_schema.check import violation
 
 _FORMATS: tuple[ToolFormat, ...] = (*TOOL_FORMATS, *MESSAGE_FORMATS)
 _BYTES_AS_TOKENS = LLTokenizer("byte", slices=[])
@@ -61,13 +62,22 @@ class BuildGrammar(Struct, frozen=True, tag=True):
         return _compile_as_trial(grammar)
 
 
-Task = BuildGrammar
+class CheckReply(Struct, frozen=True, tag=True):
+    """Checks a finished value against the keywords that its grammar left out."""
+
+    check: str
+    text: str
+
+    def run(self) -> str | None:
+        return violation(self.check, self.text)
+
+
+Task = BuildGrammar | CheckReply
 
 
 def format_index(tool_format: ToolFormat) -> int:
     """Names a tool format to another process. Its name would not do, since some have variants."""
-    variants = [(type(known), vars(known)) for known in _FORMATS]
-    return variants.index((type(tool_format), vars(tool_format)))
+    return _FORMATS.index(tool_format)
 
 
 def _compile_as_trial(grammar: ReplyGrammar) -> Built | Refusal:

@@ -37,7 +37,7 @@ def compile_seconds(grammar: Grammar) -> float:
 
 @dataclass(slots=True, eq=False)
 class KeyBudget:
-    seconds: float = KEY_SECONDS
+    seconds: float = 0
     grammars: "dict[RequestGrammar, None]" = field(default_factory=dict)  # compiled and in use
     overruns: "set[RequestGrammar]" = field(default_factory=set)
 
@@ -51,8 +51,8 @@ class RequestGrammar:
     groups: list[SequenceGroup]
     live_groups: int
     key: KeyBudget
+    seconds: float
     compiled: Constraint | None = None  # it is never advanced: each sequence forks it
-    seconds: float = REQUEST_SECONDS
     grown_bytes: float = 0  # what the forks of its live sequences have added to the process
     touched_bytes: int = 0  # by the masks of this step, which `grown_bytes` does not hold yet
     overrunning_masks: int = 0

@@ -51,7 +51,7 @@ class MaskBuilder:
         key = self._keys[tenant]
         if not key.grammars:
             key.seconds = budgets.KEY_SECONDS
-        grammar = RequestGrammar(source, tenant, groups, len(groups), key)
+        grammar = RequestGrammar(source, tenant, groups, len(groups), key, budgets.REQUEST_SECONDS)
         key.grammars[grammar] = None
         self._grammars.update(dict.fromkeys(groups, grammar))
         return grammar

@@ -1,0 +1,198 @@
+"""A request's grammar is compiled once, and one that costs too much fails without the others."""
+
+import mmap
+import threading
+import time
+
+import pytest
+from msgspec import msgpack
+
+from appliance.engine.step import ConstraintError
+from appliance.engine.structured_output import budgets
+from appliance.engine.structured_output.threads import MeteredFuture
+from appliance.wire import Grammar, Output, Request, Sampling, ToEngine, bundle
+from tests.engine.model import END, Rule
+from tests.engine.rig import Rig
+from tests.serving import eventually
+
+GOOD, BAD = Grammar("30 -1", (END,)), Grammar("31 -1", (END,))
+
+
+def start(rig):
+    while rig.compiling:
+        rig.finish_compiling()
+    rig.run()
+
+
+@pytest.fixture
+def bad_masks(monkeypatch):
+    """Takes the work that each mask of the grammar BAD does."""
+
+    def plant(work):
+        def mask(rule, original=Rule.mask):
+            if rule.length == 31:
+                work()
+            return original(rule)
+
+        monkeypatch.setattr(Rule, "mask", mask)
+
+    for name in ("REQUEST_SECONDS", "KEY_SECONDS", "KEY_SECONDS_A_STEP"):
+        monkeypatch.setattr(budgets, name, getattr(budgets, name) / 10)
+    return plant
+
+
+@pytest.fixture
+def endless(bad_masks):
+    """Masks of BAD compute until the test ends. Gives a list with an entry for each."""
+    begun, over = [], threading.Event()
+
+    def work():
+        begun.append(None)
+        while not over.wait(0.001):
+            compute(0.001)
+
+    bad_masks(work)
+    yield begun
+    over.set()
+
+
+def compute(seconds):
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        pass
+
+
+def test_all_prompts_of_a_request_share_one_grammar_and_one_verdict():
+    rig, source = Rig(), Grammar("6 -1" + " " * 10_000, (END,))
+    requests = [
+        Request(2 * i, [i + 1], 3 + i, Sampling(i), choices=2, grammar=source) for i in range(20)
+    ]
+    sent = msgpack.encode(bundle(requests))
+    assert len(sent) < 11_000
+    message = msgpack.decode(sent, type=ToEngine)
+    assert message.requests() == requests
+    rig.engine.receive(message)
+    assert len(rig.compiling) == 1
+    rig.compiling.pop()[1].set_exception(ConstraintError("no"))
+    assert rig.engine.step().outputs == [
+        Output(i, finish="rejected", error="no") for i in range(40)
+    ]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_step_does_not_wait_for_a_mask_that_never_ends(endless, threads):
+    rig = Rig(rows=32, mask_threads=threads)
+    bad = rig.ask([1], 5, grammar=BAD, choices=16)
+    others = [rig.ask([2], 20, grammar=GOOD, owner=owner) for owner in ("", "other")]
+    start(rig)
+    assert {rig.errors[bad + choice] for choice in range(16)} == {budgets.TOO_SLOW}
+    assert 1 <= len(endless) <= threads
+    for sequence in others:
+        rig.check_answer(sequence)
+
+
+def test_a_key_leaves_only_so_many_masks_running(endless):
+    rig = Rig()
+    for _ in range(6):
+        rig.ask([1], 5, grammar=BAD)
+        start(rig)
+    assert len(endless) == budgets.MAX_OVERRUNS
+    other = rig.ask([2], 20, grammar=GOOD, owner="other")
+    start(rig)
+    rig.check_answer(other)
+
+
+def test_a_key_gets_masks_again_once_its_overruns_have_ended(bad_masks):
+    rig = Rig()
+    bad_masks(lambda: compute(0.15))
+    for _ in range(budgets.MAX_OVERRUNS):
+        rig.ask([1], 5, grammar=BAD)
+        start(rig)
+
+    def is_served():
+        sequence = rig.ask([2], 5, grammar=GOOD)
+        start(rig)
+        return rig.errors[sequence] is None
+
+    assert eventually(is_served)
+
+
+@pytest.mark.parametrize(("requests", "choices"), [(1, 32), (32, 1)])
+def test_choices_and_requests_do_not_multiply_a_steps_time(bad_masks, requests, choices):
+    rig, made = Rig(rows=33), []
+    bad_masks(lambda: made.append(compute(0.02)))
+    for _ in range(requests):
+        rig.ask([1], 1, grammar=BAD, choices=choices)
+    other = rig.ask([2], 20, grammar=GOOD, owner="other")
+    while rig.compiling:
+        rig.finish_compiling()
+    while rig.engine.busy:
+        made.clear()
+        rig.step()
+        assert len(made) * 0.02 <= budgets.KEY_SECONDS + 0.02
+    assert "rejected" in {answer.finish for answer in rig.answers.values()}
+    rig.check_answer(other)
+
+
+@pytest.mark.parametrize(
+    ("limit", "requests", "choices", "error"),
+    [("REQUEST_BYTES", 1, 4, budgets.TOO_LARGE), ("KEY_BYTES", 4, 1, budgets.KEY_TOO_LARGE)],
+)
+def test_the_memory_that_masks_keep_counts(bad_masks, monkeypatch, limit, requests, choices, error):
+    rig, kept = Rig(), []
+
+    def grow():
+        kept.append(mmap.mmap(-1, 256 << 10))
+        kept[-1].write(bytes(256 << 10))
+
+    bad_masks(grow)
+    monkeypatch.setattr(budgets, limit, 4 << 20)
+    for _ in range(requests):
+        rig.ask([1], 25, grammar=BAD, choices=choices)
+    others = [rig.ask([2], 20, grammar=GOOD, owner=owner) for owner in ("", "other")]
+    start(rig)
+    assert error in rig.errors.values()
+    for sequence in others:
+        rig.check_answer(sequence)
+
+
+def test_memory_that_masks_free_again_does_not_count(bad_masks, monkeypatch):
+    rig = Rig()
+    bad_masks(lambda: mmap.mmap(-1, 1 << 20).write(bytes(1 << 20)))
+    monkeypatch.setattr(budgets, "REQUEST_BYTES", 8 << 20)
+    sequence = rig.ask([1], 25, grammar=BAD)
+    start(rig)
+    rig.check_answer(sequence)
+
+
+def test_a_keys_next_grammar_waits_while_its_compiled_ones_fill_its_memory():
+    rig = Rig()
+    large = Grammar("30 -1", (END,), trial_bytes=budgets.KEY_COMPILED_BYTES)
+    first, _ = (rig.ask([1], 5, grammar=large) for _ in range(2))
+    rig.ask([1], 5, grammar=GOOD, owner="other")
+    assert [grammar for grammar, _ in rig.compiling] == [large, GOOD]
+    rig.finish_compiling()
+    rig.run(until=lambda: first in rig.ended)
+    assert [grammar for grammar, _ in rig.compiling] == [GOOD, large]
+    rig.finish()
+
+
+def test_a_compilation_that_passes_its_time_fails_and_keeps_its_thread(bad_masks):
+    rig, future, over = Rig(), MeteredFuture(), threading.Event()
+
+    def work():
+        while not over.wait(0.001):
+            compute(0.001)
+
+    queue = rig.engine._outputs._grammars
+    queue._compile_grammar = lambda _: future
+    sequence = rig.ask([1], 5, grammar=GOOD)
+    thread = threading.Thread(target=future.run, args=[work])
+    thread.start()
+    try:
+        assert eventually(lambda: rig.step().outputs)
+        assert (rig.errors[sequence], queue._threads.total()) == (budgets.TOO_SLOW, 1)
+    finally:
+        over.set()
+        thread.join()
+    assert (queue._threads.total(), queue.take_verdicts()) == (0, [])
