@@ -137,6 +137,7 @@ def test_a_call_cut_anywhere_says_length_and_leaks_no_markup(template, must_call
 FRAGMENTS = [
     *["<think>", "</think>", "<|channel>thought", "<channel|>", "<tool_call>", "</tool_call>"],
     *["<|tool_call>", "<tool_call|>", '<|"|>', "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "call:"],
+    *["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "`", "\n```\n", "or ", "(", ")"],
     *["<function=", "</function>", "<parameter=", "</parameter>", "take-note", "body", "owner"],
     *[
         '"name"',
@@ -168,12 +169,13 @@ def test_fuzzed_replies_parse_alike_however_they_are_cut(template):
     model, chooser = sample(template), random.Random(template)
     reasoning = model.text.formats[1]
     call = model.text.tokenizer.decode(written(model, (NOTE.name, ARGUMENTS)))
-    seeds = [call, call + call, f"Sure.\n\n{call}\nDone."]
+    seeds = [call, call + call, f"Sure.\n\n{call}\nDone.", f"```\n{call}\n```\nSo {call}"]
     if reasoning:
         thought = f"{reasoning.opener}\nHm.\n"
         seeds += [
             f"{thought}{reasoning.closer}\n\nYes.\n{call}",
             f"{thought}{call}{reasoning.closer}",
+            f"Hm.\n{reasoning.closer}\nYes.\n{thought}{reasoning.closer}\n\n{call}",
         ]
     for _ in range(rounds):
         text = mutated(chooser.choice(seeds), chooser)
@@ -181,12 +183,13 @@ def test_fuzzed_replies_parse_alike_however_they_are_cut(template):
             reasoning=chooser.choice(["none", "optional", "open"]) if reasoning else "none",
             tools=chooser.choice([TOOLS, LOOSE, LOOSE, ()]),
             one_call=chooser.random() < 0.2,
+            is_chat=chooser.random() < 0.5,
         )
         places = sorted(chooser.choices(range(len(text) + 1), k=8))
         cuts = [text[a:b] for a, b in zip([0, *places], [*places, None], strict=True)]
         whole, unfinished = parse(model, [text], expected)
         assert parse(model, text, expected) == parse(model, cuts, expected) == (whole, unfinished)
-        if not (whole["calls"] or unfinished or expected.reasoning != "none"):
+        if not (whole["calls"] or unfinished or expected.reasoning != "none" or expected.is_chat):
             assert whole["text"] == text
         if not unfinished:
             assert all(isinstance(arguments, dict) for _, arguments in calls_of(whole)), text
