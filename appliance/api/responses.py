@@ -1,5 +1,9 @@
 """POST /v1/responses"""
 
+from functools import partial
+
+from msgspec.structs import replace
+
 from appliance.api import conversation
 from appliance.api.body import invalid
 from appliance.api.endpoint import PreparedCall
@@ -8,12 +12,14 @@ from appliance.api.replies.responses import ResponseReply
 from appliance.api.schemas.responses import (
     LOGPROBS_INCLUDE,
     FlatAllowedChoice,
+    Item,
     NamedChoice,
     ResponseBody,
 )
 from appliance.api.stored import StoredResponses
+from appliance.api.strictness import strict_by_default
 from appliance.api.toolbox import Toolbox
-from appliance.text.chat import Chat, ChatMessage, Thoughts
+from appliance.text.chat import Chat, ChatMessage, Thoughts, Tool
 
 
 class Responses:
@@ -39,27 +45,50 @@ class Responses:
             preprocessor.variables(body.chat_template_kwargs, effort),
             thoughts=_thoughts(body, preprocessor),
         )
-        form = body.text.format if body.text else None
-        shape, shape_param = conversation.shape_of(
-            form, "text.format", body.structured_outputs, lenient=preprocessor.policy.lenient
-        )
-        mode, names = _tool_choice(body, toolbox)
-        scored = LOGPROBS_INCLUDE in (body.include or ()) or bool(body.top_logprobs)
-        params = GenerationParams(
-            prompt_param="input",
-            max_tokens=0 if body.only_prewarms else body.max_output_tokens,
-            max_tokens_param="max_output_tokens",
-            logprobs=(body.top_logprobs or 0) if scored else None,
-            expected=conversation.expectation(
-                chat.tools, mode, names, body.parallel_tool_calls, shape
-            ),
-            shape_param=shape_param,
-            strict_shape=conversation.is_strict(form),
-        )
-        job = preprocessor.chat_job(body, chat, params)
+        enforced = set(strict_by_default(body.tools or ()))
+        return self._planned(body, items, chat, toolbox, preprocessor, enforced)
+
+    def _planned(
+        self,
+        body: ResponseBody,
+        items: list[Item],
+        chat: Chat,
+        toolbox: Toolbox,
+        preprocessor: Preprocessor,
+        enforced: set[str],
+    ) -> PreparedCall:
+        """`enforced` names the tools that are strict by default. They never cause a refusal."""
+        tools = tuple(replace(tool, enforced=tool.name in enforced) for tool in chat.tools)
+        job = preprocessor.chat_job(body, chat, _params(body, tools, toolbox, preprocessor))
         keep = self._stored.keeper(body, preprocessor.owner, items)
-        reply = ResponseReply(body, job, toolbox, preprocessor.text.tokenizer, keep, chat.thoughts)
-        return PreparedCall(job, reply, bool(body.stream), self._stored.conclude if keep else None)
+        unenforced = partial(self._planned, body, items, chat, toolbox, preprocessor, set())
+        return PreparedCall(
+            job,
+            ResponseReply(body, job, toolbox, preprocessor.text.tokenizer, keep, chat.thoughts),
+            bool(body.stream),
+            self._stored.conclude if keep else None,
+            fallback=unenforced if enforced else None,
+        )
+
+
+def _params(
+    body: ResponseBody, tools: tuple[Tool, ...], toolbox: Toolbox, preprocessor: Preprocessor
+) -> GenerationParams:
+    form = body.text.format if body.text else None
+    shape, shape_param = conversation.shape_of(
+        form, "text.format", body.structured_outputs, lenient=preprocessor.policy.lenient
+    )
+    mode, names = _tool_choice(body, toolbox)
+    scored = LOGPROBS_INCLUDE in (body.include or ()) or bool(body.top_logprobs)
+    return GenerationParams(
+        prompt_param="input",
+        max_tokens=0 if body.only_prewarms else body.max_output_tokens,
+        max_tokens_param="max_output_tokens",
+        logprobs=(body.top_logprobs or 0) if scored else None,
+        expected=conversation.expectation(tools, mode, names, body.parallel_tool_calls, shape),
+        shape_param=shape_param,
+        strict_shape=conversation.is_strict(form),
+    )
 
 
 def _thoughts(body: ResponseBody, preprocessor: Preprocessor) -> Thoughts:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from appliance.api.schemas.responses import AnyTool, FlatFunctionTool, Namespace
 from appliance.api.toolbox import qualified
+from appliance.text.chat import Schema
 from appliance.text.json_schema.schema import NOTES, subschemas
 
 # The keywords that OpenAI's strict mode takes. A grammar enforces each of them.
@@ -22,5 +23,19 @@ def strict_by_default(tools: Sequence[AnyTool], namespace: str | None = None) ->
             yield from strict_by_default(tool.tools, tool.name)
         elif isinstance(tool, FlatFunctionTool) and tool.strict is None:
             parts = subschemas(tool.parameters or {})
-            if all(part.keys() <= STRICT_KEYWORDS for part in parts):
+            if tool.parameters and all(map(_allows_strict, parts)):
                 yield qualified(tool.name, namespace)
+
+
+def _allows_strict(schema: Schema) -> bool:
+    """An object must settle its properties: by allowing no others, or by requiring all of them."""
+    if not schema.keys() <= STRICT_KEYWORDS:
+        return False
+    if "properties" not in schema and schema.get("type") != "object":
+        return True
+    match schema:
+        case {"additionalProperties": others}:
+            return others is False
+        case {"properties": dict(declared), "required": list(required)} if declared:
+            return declared.keys() <= {key for key in required if isinstance(key, str)}
+    return False
