@@ -125,7 +125,7 @@ def essence_of(item: responses.Item) -> responses.Item:
 
 
 def _thought(item: responses.ReasoningItem) -> str:
-    """A client that reads only summaries sends only them back."""
+    """Falls back on the summary, since a client that reads only that sends only that back."""
     return "\n".join(part.text for part in item.content or item.summary or ())
 
 

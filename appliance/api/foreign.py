@@ -88,8 +88,9 @@ def _mend_item(item: Json, items: list[object]) -> Iterator[str]:
     if isinstance(kind, str) and kind not in ITEM_TYPES:
         yield f"input[].{kind}"
         return
-    for key in ("id", "call_id"):
-        yield from _mend_id(item, key, "input[]")
+    yield from _mend_id(item, "id", "input[]")
+    is_call = kind in ("function_call", "custom_tool_call")
+    yield from _mend_id(item, "call_id", "input[]", required=is_call)
     if item.get("caller", {"type": "direct"}) != {"type": "direct"}:
         del item["caller"]
         yield "input[].caller"
@@ -129,7 +130,7 @@ def _mend_content(
         parts = holder[key] = []
         for part in content if isinstance(content, list) else [content]:
             kind = part.get("type") if isinstance(part, dict) else "string"
-            if kind in known:
+            if kind in known and isinstance(part.get("text", part.get("refusal")), str):
                 parts.append(part)
                 continue
             yield f"{path}[].{kind}"
@@ -165,9 +166,8 @@ def _medium(kind: str) -> str:
 
 def _mend_thought(item: Json, key: str, kind: str) -> Iterator[str]:
     parts = item.get(key, [])
-    if not isinstance(parts, list) or any(
-        not isinstance(part, dict) or part.get("type") != kind for part in parts
-    ):
+    readable = [part for part in _objects(parts) if part.get("type") == kind and "text" in part]
+    if parts != readable:
         item[key] = [{"type": kind, "text": text} for text in [_text_in(parts)] if text]
         yield f"input[].{key}"
 

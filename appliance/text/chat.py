@@ -83,8 +83,8 @@ class Expectation(Struct, frozen=True):
 class Piece(Struct, frozen=True, gc=False):
     """A piece of a reply. A call is its name, its arguments in pieces, and an empty "call_end".
 
-    A "late_thought" says that all "text" so far has turned out to be reasoning, and holds that
-    reasoning. A stream has sent the text by then, so only a whole reply can act on it.
+    A "late_thought" says that all "text" so far has turned out to be reasoning. It is
+    empty. A stream has sent the text by then, so only a whole reply can act on it.
     """
 
     kind: Literal["reasoning", "text", "call", "arguments", "call_end", "late_thought"]

@@ -167,7 +167,7 @@ def find_dialect(template: Template, source: str, aliases: Aliases, tool_format:
 
 
 def _message_format(conversation: str, wanted: str) -> MessageFormat | None:
-    """The format of the whole reply that a rendered answer is in. No other can read its calls."""
+    """Returns the message format that a rendered answer is in. No other can read its calls."""
     for form in MESSAGE_FORMATS:
         is_used = START + form.answer_headers[0] + ANSWER.content in conversation
         if wanted == form.name or (is_used and wanted == "auto"):

@@ -66,7 +66,7 @@ class MessageParser(ReplyReader):
             pass
 
     def _begins_with_header(self) -> Reading[bool]:
-        """A model that writes none is giving its answer."""
+        """A model that writes no header is giving its answer."""
         scanner = self._scanner
         scanner.anchor()
         try:

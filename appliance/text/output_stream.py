@@ -71,7 +71,7 @@ class OutputStream:
         return self._pass_on(self._text.push(token), counted=True)
 
     def finish(self, *, cut: bool) -> tuple[list[Piece], Reason]:
-        """What was held back, and why the reply ended. `cut`: it has run out of tokens."""
+        """Returns what was held back, and why the reply ended. It is `cut` by a token limit."""
         pieces = [] if self.stopped else self._pass_on(self._text.flush(), counted=False)
         reason: Reason = "length" if cut and not self.stopped else "stop"
         parser = self._parser
@@ -102,11 +102,7 @@ class OutputStream:
     def _shown(self, pieces: list[Piece]) -> list[Piece]:
         if self._decoding.show_reasoning:
             return pieces
-        return [
-            Piece(piece.kind, "") if piece.kind == "late_thought" else piece
-            for piece in pieces
-            if piece.kind != "reasoning"
-        ]
+        return [piece for piece in pieces if piece.kind != "reasoning"]
 
     def _plain(self, text: str) -> list[Piece]:
         self._said += len(text)

@@ -1,7 +1,6 @@
 """Splits a reply into reasoning, text and tool calls while it arrives."""
 
 from contextlib import suppress
-from typing import Literal
 
 from appliance.text.chat import Expectation, Piece
 from appliance.text.formats.base import (
@@ -89,16 +88,17 @@ class ReplyParser(ReplyReader):
         return pieces + self._read_on(self._stops.flush() if self._stops else "")
 
     def _say(self, text: str) -> None:
-        """`text` is the last that the scanner has consumed."""
+        """Adds to the answer the text that the scanner has consumed last."""
         if text and not self._expected.must_call:  # there, it can only begin an opener
             self._prose.add(text)
             self._pieces.append(Piece("text", text, self._offset + self._scanner.consumed))
 
-    def _think(self, kind: Literal["reasoning", "late_thought"], thought: str) -> None:
+    def _think(self, thought: str) -> None:
         """Adds a further thought to the reasoning."""
-        thought = thought.strip("\n")
-        if thought:
-            self._pieces.append(Piece(kind, "\n" + thought if self._has_thought else thought))
+        if thought := thought.strip("\n"):
+            self._pieces.append(
+                Piece("reasoning", "\n" + thought if self._has_thought else thought)
+            )
             self._has_thought = True
 
     def _read(self) -> Reading[None]:
@@ -176,8 +176,8 @@ class ReplyParser(ReplyReader):
         self._say("".join(space) or "\n" * found.count("\n"))
         if is_opener or self.calls:
             return False
-        self._think("late_thought", self._prose.text)  # this closes a thought that had no opener
-        self._prose = Prose()
+        self._pieces.append(Piece("late_thought", ""))  # this closes a thought that had no opener
+        self._prose, self._has_thought = Prose(), True
         return True
 
     def _read_stray_thought(self, opener: str, markers: ReasoningFormat) -> Reading[bool]:
@@ -201,7 +201,7 @@ class ReplyParser(ReplyReader):
                 return False
         finally:
             self._in_stray_thought = False
-        self._think("reasoning", "".join(held).replace(markers.opener, ""))
+        self._think("".join(held).replace(markers.opener, ""))
         return True
 
     def _read_at_opener(self, found: str) -> Reading[None]:

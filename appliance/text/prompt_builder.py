@@ -82,7 +82,7 @@ class PromptBuilder:
         return ChatPrompt(tokens, max(len(tokens) - ending, 0), reasoning, place)
 
     def shared_length(self, chat: Chat, tokens: list[int], check: Check, scope: Scope) -> int:
-        """How many of a chat's tokens its system prompt and tools settle, whatever a user says."""
+        """Counts the leading tokens that depend only on the chat's system prompt and tools."""
         system = tuple(takewhile(lambda message: message.role == "system", chat.messages))
         if not (system or chat.tools):
             return 0
@@ -131,7 +131,7 @@ class PromptBuilder:
         return thought.removeprefix("\n") if text.endswith("\n") else thought
 
     def _past_the_thought(self, chat: Chat, text: str) -> str:
-        """What to add to a prompt so that the model does no thinking, if none is wanted."""
+        """Returns what to add to a prompt so that the model skips a thought that is not wanted."""
         form, markers = self.dialect.tools, self.dialect.reasoning
         if markers is None or not self.thinks_unasked(chat):
             return ""

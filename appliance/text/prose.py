@@ -7,28 +7,31 @@ DELIMITERS = re.compile(r'(`+|~+|"|\n)')
 BEFORE_A_MENTION = re.compile(r"""(['“(]|\\n|[ \t]{4}|[^.!?\s][ \t]+)\Z""")
 FENCE_LENGTH = 3
 TAIL_CHARACTERS = 8
+BATCH_PIECES = 64
 
 
 class Prose:
     """Models quote markup in Markdown's code spans and fences, or in the middle of a sentence.
 
-    The text is only looked at when a question is asked, so most replies cost one append a token.
+    The text is looked at in batches and then forgotten, so a token costs little time and no memory.
     """
 
     def __init__(self) -> None:
-        self._pieces: list[str] = []
-        self._read = 0  # the pieces before this have been looked at
+        self._unread: list[str] = []
         self._tail = ""
         self._fence = ""  # the delimiter that opened the code block, if the text is inside one
         self._span = ""  # the delimiter that opened the code span, if the text is inside one
         self._is_in_quotes = False
         self._line_is_blank = True
         self._is_blank = True
-        self.add = self._pieces.append
 
-    @property
-    def text(self) -> str:
-        return "".join(self._pieces)
+    def add(self, text: str) -> None:
+        self._unread.append(text)
+        if len(self._unread) == BATCH_PIECES:
+            text = "".join(self._unread)
+            settled = text.rstrip("`~")  # a run of these may go on in the next piece
+            self._unread = [text[len(settled) :]]
+            self._read(settled)
 
     def is_blank(self) -> bool:
         self._catch_up()
@@ -48,7 +51,10 @@ class Prose:
         return self._is_in_quotes or bool(BEFORE_A_MENTION.search(self._tail))
 
     def _catch_up(self) -> None:
-        text, self._read = "".join(self._pieces[self._read :]), len(self._pieces)
+        self._read("".join(self._unread))
+        self._unread = []
+
+    def _read(self, text: str) -> None:
         self._tail = (self._tail + text)[-TAIL_CHARACTERS:]
         for part in DELIMITERS.split(text):
             if part == "\n":

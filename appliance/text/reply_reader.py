@@ -46,7 +46,7 @@ class ReplyReader:
         raise NotImplementedError
 
     def finish(self, *, cut: bool = False) -> list[Piece]:
-        """`cut`: the model would have gone on."""
+        """Returns what was held back. If the reply is `cut`, the model would have gone on."""
         raise NotImplementedError
 
     def _read(self) -> Reading[None]:

@@ -171,7 +171,7 @@ class Scanner:
         return self.run(SPACE, discard)
 
     def skip_space_if_any(self) -> Reading[None]:
-        """As `skip_space`, but the text may end there."""
+        """Skips space, and does not mind if the text ends there."""
         with suppress(EndOfTextError):
             yield from self.skip_space()
 

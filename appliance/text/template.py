@@ -30,7 +30,7 @@ class RenderError(Exception):
 
 
 class Template:
-    """Its output has aliases where the template wrote markers: see `appliance.text.markers`."""
+    """A chat template whose output has aliases in place of markers: see `text.markers`."""
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ class Template:
         return text
 
     def _with_names_hidden(self, value: Any, *, has_names: bool = False) -> Any:
-        """`has_names`: the keys of `value` are the names of properties, and not keywords."""
+        """With `has_names`, the keys of `value` are the names of properties, and not keywords."""
         if isinstance(value, list):
             return [self._with_names_hidden(item) for item in value]
         if not isinstance(value, dict):

@@ -34,7 +34,7 @@ class ThoughtSplitter:
         self.answer_start: int | None = None  # in characters, once the rest is the answer
 
     def push(self, text: str) -> tuple[str, str]:
-        """What `text` adds to the reasoning, and to the answer."""
+        """Returns what `text` adds to the reasoning, and to the answer."""
         self._scanner.feed(text)
         next(self._reading, None)
         thought = "".join(self._thought)

@@ -89,6 +89,8 @@ def test_a_thought_with_no_opener_is_reasoning_in_a_whole_reply_and_no_stream_ha
     assert [item["content"][0]["text"] for item in api.respond().json["output"]] == ["Hm.", "Blue."]
     hidden = api.chat(include_reasoning=False).json["choices"][0]["message"]
     assert (hidden.get("reasoning"), hidden["content"]) == (None, "Blue.")
+    (item,) = api.respond(include_reasoning=False).json["output"]
+    assert item["content"][0]["text"] == "Blue."
     deltas = [chunk["choices"][0]["delta"] for chunk in api.chat(stream=True).events]
     assert "".join(delta.get("content", "") for delta in deltas) == "Hm.\n\nBlue."
     (item,) = api.respond(stream=True).events[-1]["response"]["output"]

@@ -37,6 +37,7 @@ CHATS = [
     (user([{"type": "file", "file": {"file_id": "f"}}]), "content[].file", "[A file" + LEFT_OUT),
     (user([{"type": "hologram"}]), "content[].hologram", "[An attachment" + LEFT_OUT),
     (user([text("Words.", "input_text")]), "content[].input_text", "Words."),
+    ([assistant([text(None), text("Yes.")])], "content[].text", "assistant\nYes."),
     (user(["Words."]), "content[].string", "Words."),
     (user([{"type": "tool_result", "content": [text("7")]}]), "content[].tool_result", "7"),
     ([assistant(tool_calls=[CALLED]), tool([IMAGE])], "content[].image_url", "[An image"),

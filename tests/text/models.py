@@ -178,7 +178,8 @@ def fold(pieces):
         elif piece.kind == "arguments":
             reply["calls"][-1][1] += piece.text
         elif piece.kind == "late_thought":
-            reply |= {"reasoning": reply["reasoning"] + piece.text, "text": ""}
+            thoughts = filter(None, [reply["reasoning"], reply["text"].strip("\n")])
+            reply |= {"reasoning": "\n".join(thoughts), "text": ""}
         elif piece.kind != "call_end":
             reply[piece.kind] += piece.text
     return reply

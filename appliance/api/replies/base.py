@@ -19,7 +19,11 @@ DONE = b"data: [DONE]\n\n"
 
 
 class Reply(Protocol):
-    """A stream is `opening`, `render`s and `closing` or `failure`; else `fold`s and `whole`."""
+    """Renders one request's reply.
+
+    A stream calls `opening`, then `render` and `keep_alive`, and then `closing` or `failure`. A
+    whole reply calls `fold` for each batch of events, and then `whole`.
+    """
 
     def opening(self) -> bytes: ...
 
@@ -116,7 +120,7 @@ class Envelope:
         self.tokens = 0  # that have been streamed, of all choices
 
     def chunk(self, choice: object, more: bytes = b"") -> bytes:
-        """`more`: further members of the chunk, each after a comma."""
+        """`more` holds further members of the chunk, each after a comma."""
         if self.is_continuous:
             prompt, output = self._prompt_tokens, self.tokens
             counts = b'"prompt_tokens":%d,"completion_tokens":%d' % (prompt, output)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 from msgspec import Raw, json
@@ -29,7 +30,7 @@ class _Choice:
     logprobs: list[Raw] = field(default_factory=list)
 
     def delta(self, pieces: Iterable[Piece]) -> dict[str, Any]:
-        """The members of a message that these pieces add to. A call has one entry at most."""
+        """Returns the members of a message that these pieces add to, with one entry a call."""
         texts: dict[str, list[str]] = {}
         calls: dict[int, dict[str, Any]] = {}
         arguments: dict[int, list[str]] = {}
@@ -62,6 +63,7 @@ class ChatReply:
         self._tokenizer = tokenizer
         self._prompt = job.requests[0].prompt
         self._may_call = bool(job.decoding.expected.tools)
+        self._shows_reasoning = job.decoding.show_reasoning
         self._with_ids = bool(body.return_token_ids)
         self._with_logprobs = bool(body.logprobs)
         self._is_plain = not (self._with_ids or self._with_logprobs or self._envelope.is_continuous)
@@ -127,7 +129,7 @@ class ChatReply:
     def whole(self, usage: Usage) -> bytes:
         choices: list[object] = []
         for index, choice in enumerate(self._choices):
-            delta = choice.delta(_with_late_thoughts(choice.pieces))
+            delta = choice.delta(_with_late_thoughts(choice.pieces, shown=self._shows_reasoning))
             for call in delta.get("tool_calls", ()):
                 del call["index"]
             empty = {"content": None if choice.calls else "", "refusal": None}
@@ -164,8 +166,12 @@ class ChatReply:
         return self._envelope.chunk(choice)
 
 
-def _with_late_thoughts(pieces: list[Piece]) -> list[Piece]:
-    """Replaces the text that has turned out to be reasoning."""
+def _with_late_thoughts(pieces: list[Piece], *, shown: bool) -> list[Piece]:
+    """Moves the text that has turned out to be reasoning there, or drops it if none is `shown`."""
     last = max((i for i, piece in enumerate(pieces) if piece.kind == "late_thought"), default=-1)
-    before = (piece for piece in pieces[: last + 1] if piece.kind != "text" and piece.text)
-    return [*(Piece("reasoning", piece.text) for piece in before), *pieces[last + 1 :]]
+    if last < 0:
+        return pieces
+    runs = groupby(pieces[:last], lambda piece: piece.kind)
+    thoughts = ("".join(piece.text for piece in run).strip("\n") for _, run in runs)
+    thought = "\n".join(filter(None, thoughts))
+    return [Piece("reasoning", thought)] * shown + pieces[last + 1 :]

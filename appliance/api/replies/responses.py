@@ -84,6 +84,8 @@ class ResponseReply:
         options = body.reasoning or ReasoningOptions()
         as_summary = bool(options.summary or options.generate_summary)
         self._new_thought = partial(ReasoningOutput, as_summary=as_summary)
+        self._shows_reasoning = job.decoding.show_reasoning
+        self._thoughts_end = 0  # the items before this one have been taken back already
         self._only_prewarms = body.only_prewarms
         self._events = EventWriter(streams=bool(body.stream))
         self._keep = keep
@@ -167,7 +169,7 @@ class ResponseReply:
             thought.add(piece.text)
         elif piece.kind == "late_thought":
             if not self._events.streams:
-                self._take_back_text(piece.text)
+                self._take_back_text()
         elif piece.kind == "call":
             tool = self._toolbox.origin(piece.text)
             self._open(partial(CustomCallOutput if tool.is_custom else CallOutput, tool=tool))
@@ -176,14 +178,15 @@ class ResponseReply:
         elif item is not None:
             item.add(piece.text)
 
-    def _take_back_text(self, thought: str) -> None:
-        """Replaces the text so far, which has turned out to be `thought`."""
+    def _take_back_text(self) -> None:
+        """Makes reasoning of the messages so far. No call comes before a late thought."""
         self._close("completed")
-        output = self._response["output"]
-        while output and output[-1]["type"] == "message":
-            output.pop()
-        if thought:
-            self._open(self._new_thought).add(thought.lstrip("\n"))
+        output, thoughts = self._response["output"], list[str]()
+        while len(output) > self._thoughts_end:
+            thoughts.append(output.pop()["content"][0]["text"].strip("\n"))
+        if self._shows_reasoning:
+            self._open(self._new_thought).add("\n".join(reversed(thoughts)))
+        self._thoughts_end = len(output) + self._shows_reasoning
 
     def _open(self, make: Callable[[str, int, EventWriter], AnItem]) -> AnItem:
         self._close("completed")

@@ -83,29 +83,29 @@ class ToolFormat:
         raise NotImplementedError
 
     def write(self, calls: Sequence[ToolCall], disguise: Disguise) -> str:
-        """Past calls as the model wrote them, for a template that does not render them."""
+        """Writes past calls as the model did, for a template that does not render them."""
         return self.separator.join(self.write_call(call, disguise) for call in calls)
 
     def write_call(self, call: ToolCall, disguise: Disguise) -> str:
         raise NotImplementedError
 
     def with_tools(self, system: str, tools: Sequence[Tool], disguise: Disguise) -> str:
-        """A system prompt with the tools added, for a template that does not show them."""
+        """Returns the system prompt with the tools, for a template that does not show them."""
         raise NotImplementedError
 
     def call_rule(self, lark: Lark, tool: Tool) -> str:
-        """The grammar of one call to `tool`, after the opener."""
+        """Returns the grammar of one call to `tool`, after the opener."""
         raise NotImplementedError
 
     def calls_rule(self, lark: Lark, call: str, *, several: bool) -> str:
-        """The grammar of all the reply's calls, after the first opener."""
+        """Returns the grammar of all the reply's calls, after the first opener."""
         if not several:
             return call
         return f"{call} ({lark.literal(self.separator + self.opener)} {call})*"
 
 
 def prompt_json(value: object) -> str:
-    """As a template's `tojson` writes it."""
+    """Writes JSON as a template's `tojson` does."""
     return json.dumps(value, ensure_ascii=False)
 
 

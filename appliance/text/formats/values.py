@@ -22,7 +22,7 @@ HEX_DIGITS = "0123456789abcdefABCDEF"
 
 
 def escaped(text: str) -> str:
-    """As it stands between JSON's quotes."""
+    """Returns the text as it stands between the quotes of a JSON string."""
     return to_json(text)[1:-1]
 
 
@@ -39,7 +39,7 @@ class JsonReader:
 
     @classmethod
     def mend(cls, text: str) -> str | None:
-        """The JSON that a whole text means, if it is one value."""
+        """Returns the JSON that a whole text means, if it is one value."""
         scanner, pieces = Scanner(), list[str]()
         scanner.feed(f"{text.strip()} ")
         scanner.end(cut=False)
