@@ -14,7 +14,7 @@ from appliance.text.prose import Prose
 from appliance.text.rehearsal import Rehearsal
 from appliance.text.reply_reader import ParserInputs, ReplyReader
 from appliance.text.scanner import SPACE, EndOfTextError, Reading
-from appliance.text.stops import StopFilter, on_a_new_line
+from appliance.text.stops import Needles, StopFilter, on_a_new_line
 from appliance.text.thought import ThoughtSplitter
 
 
@@ -36,6 +36,7 @@ class ReplyParser(ReplyReader):
         self._offset = 0  # the characters before the answer
         self._openers = (*tools.openers, *tools.other_openers) if expected.tools else ()
         self._rehearsal = Rehearsal(tools, self.tools)
+        self._awaited: Needles | None = None  # the markers that would end the text being read
         self._prose = Prose()  # the text since the last call
         self._mention_end = -1  # where the last opener ended that was only mentioned
         self._mentions_thought = False  # an opener was mentioned, so the next closer is too
@@ -77,6 +78,12 @@ class ReplyParser(ReplyReader):
         if self._stops is not None and not self.done:
             text = self._stops.push(text, may_stop=may_stop)
             self.done = self._stops.stopped
+        # Most tokens are plain text, and resuming the generators would cost more than all the rest.
+        markers = self._awaited
+        if markers is not None and not markers.may_begin_in(text) and self._scanner.pass_over(text):
+            self._say(text)
+            pieces, self._pieces = self._pieces, []
+            return pieces
         return self._read_on(text)
 
     def finish(self, *, cut: bool = False) -> list[Piece]:
@@ -125,8 +132,9 @@ class ReplyParser(ReplyReader):
         openers = () if self._expected.shape and not self.calls else self._openers
         thought_markers = (strays.opener, strays.closer) if strays else ()
         while True:
-            markers = on_a_new_line(*openers, *closers, *thought_markers)
-            found = yield from scanner.until(markers, self._say)
+            self._awaited = on_a_new_line(*openers, *closers, *thought_markers)
+            found = yield from scanner.until(self._awaited, self._say)
+            self._awaited = None
             if found.endswith(closers):
                 yield from self._say_unless_last(found)
             elif strays and found.endswith(thought_markers):

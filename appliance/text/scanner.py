@@ -47,6 +47,14 @@ class Scanner:
         else:
             self._text += text
 
+    def pass_over(self, text: str) -> bool:
+        """Counts `text` as fed and consumed, unless earlier text is still waiting to be read."""
+        if self._at < len(self._text) or self._anchor is not None:
+            return False
+        self._dropped += self._at + len(text)
+        self._text, self._at = "", 0
+        return True
+
     def end(self, *, cut: bool) -> None:
         self._ended, self.is_cut = True, cut
 

@@ -14,6 +14,7 @@ class Needles:
         self._texts = sorted(set(texts), key=len, reverse=True)
         firsts = "".join(sorted({text[0] for text in self._texts}))
         self._first = re.compile(f"[{re.escape(firsts)}]" if firsts else "(?!)")
+        self.may_begin_in = self._first.search
 
     def __contains__(self, text: str) -> bool:
         return text in self._texts

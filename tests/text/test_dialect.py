@@ -181,7 +181,9 @@ def test_a_template_that_takes_a_marker_apart_stops_the_start(tmp_path, expressi
 
 @pytest.mark.parametrize("action", ["eos_token[1:]", "raise_exception(eos_token[:15])"])
 def test_one_that_does_so_only_for_some_requests_shows_them_no_digit(tmp_path, action):
-    text = loaded(tmp_path, "x{{ " + action + " if messages[0].content == 'Hello' }}")
+    text = loaded(
+        tmp_path, "{{ messages[0].content }}{{ " + action + " if messages[0].content == 'Hello' }}"
+    )
     with pytest.raises(InputError, match=r"\A\D*\Z"):
         shown(text, USER)
 
@@ -199,8 +201,13 @@ def test_a_thought_in_the_content_is_the_templates_to_drop_or_keep(tmp_path):
 
 def test_an_effort_that_the_template_refuses_becomes_the_nearest(tmp_path):
     picky = "{{ raise_exception('no') if e not in ('low', 'medium', 'xhigh') }}{{ e }}"
-    text = loaded(tmp_path, "{% set e = reasoning_effort | default('low') %}" + picky)
-    found = [shown(text, USER, variables={"reasoning_effort": effort}) for effort in EFFORTS]
+    text = loaded(
+        tmp_path,
+        "{% set e = reasoning_effort | default('low') %}" + picky + " {{ messages[0].content }}",
+    )
+    found = [
+        shown(text, USER, variables={"reasoning_effort": effort}).split()[0] for effort in EFFORTS
+    ]
     assert found == ["low", "low", "low", "medium", "xhigh", "xhigh", "xhigh"]
 
 
@@ -215,11 +222,12 @@ def test_a_request_may_set_the_variables_that_the_template_asks_for(tmp_path):
     source = """{% if keep is not defined %}{% set keep = 1 %}{% endif %}{{ keep }}{{ mood }}
         {% if tools %}{% set own = 1 %}{% endif %}{{ own }}{{ bos_token }}{{ strftime_now('') }}"""
     stated = {"enable_thinking", "reasoning_effort"}
-    assert loaded(tmp_path, source).variables == stated | {"keep", "mood"}
+    assert loaded(tmp_path, source + TURNS).variables == stated | {"keep", "mood"}
 
 
 ENDLESS = """{% if messages[0].content == 'Hello' %}{% for a in range(99999) %}
-    {% for b in range(99999) %}{{ '' if messages[0].role }}{% endfor %}{% endfor %}{% endif %}x"""
+    {% for b in range(99999) %}{{ '' if messages[0].role }}{% endfor %}{% endfor %}{% endif %}
+{{- messages[0].content }}"""
 
 
 def test_a_render_stops_when_it_is_abandoned_or_out_of_time(tmp_path, monkeypatch):
@@ -232,4 +240,4 @@ def test_a_render_stops_when_it_is_abandoned_or_out_of_time(tmp_path, monkeypatc
     monkeypatch.setattr(prompt_builder, "MAX_RENDER_SECONDS", 0.01)
     with pytest.raises(InputError, match="takes more than"):
         shown(text, USER)
-    assert shown(text, ChatMessage("user", "Hi")) == "x"
+    assert shown(text, ChatMessage("user", "Hi")) == "Hi"

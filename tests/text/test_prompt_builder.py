@@ -152,7 +152,8 @@ def load(folder, template="hermes", files=(), **config):
 
 
 def test_a_templates_refusal_is_quoted_with_its_markers(tmp_path):
-    source = "{{ raise_exception('no <s> here') if messages[0].content == 'Hello' }}x"
+    source = "{{ raise_exception('no <s> here') if messages[0].content == 'Hello' }}"
+    source += "{{ messages[0].content }}"
     text = load(tmp_path, files={"chat_template.jinja": source})
     with pytest.raises(InputError, match="no <s> here"):
         text.prompt_builder.prompt(Chat((USER,)), 100)
