@@ -66,18 +66,31 @@ class Child:
         self.output, output_end = os.pipe()
         os.set_blocking(self.output, False)
         self.startup = StartupSocket()
+        self._intake = os.memfd_create("intake")
         with self.startup.engine_end as standard_input:
             self.process = subprocess.Popen(
                 _COMMAND,
                 stdin=standard_input.fileno(),
                 stdout=output_end,
                 stderr=output_end,
+                pass_fds=[self._intake],
                 env=environment,
                 cwd=None if _has_working_folder() else spawn.runtime_folder,
                 process_group=0,  # a terminal's Ctrl-C is for the front, which drains first
             )
         os.close(output_end)
-        self.startup.send(spawn)
+        self.startup.send(replace(spawn, intake_descriptor=self._intake))
+
+    def first_unread_id(self) -> int:
+        """Returns the id from which on the engine has not begun to read the requests."""
+        return int.from_bytes(os.pread(self._intake, 8, 0))
+
+    def close(self) -> None:
+        """Frees the descriptors of a process that has ended, and notes its last phase."""
+        self.startup.read_phase()
+        self.startup.close()
+        os.close(self._intake)
+        os.close(self.output)
 
     def kill(self) -> None:
         """Ends the process and its descendants, which share its process group."""

@@ -100,9 +100,7 @@ class EngineLink:
             for descriptor in (self._reports_descriptor, self.child.output):
                 self._loop.remove_reader(descriptor)
             self._context.destroy(linger=0)
-            os.close(self.child.output)
-            self.child.startup.read_phase()
-            self.child.startup.close()
+            self.child.close()
             if self._pidfd is not None:
                 self._loop.remove_reader(self._pidfd)
                 os.close(self._pidfd)

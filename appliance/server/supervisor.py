@@ -216,8 +216,8 @@ class Supervisor:
         self._on_change()
 
     def _withdraw(self) -> None:
-        if self._ready_at is not None:
-            self._engine_client.detach("The engine failed and is being restarted.", "restarting")
+        if self._link is not None and self._ready_at is not None:
+            self._engine_client.lose_engine(self._link.child.first_unread_id())
             self._on_change()
 
     def _hint(self) -> str:

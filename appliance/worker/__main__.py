@@ -2,25 +2,22 @@
 
 import atexit
 import contextlib
-import ctypes
 import faulthandler
 import gc
 import json
 import logging
-import os
 import signal
 import sys
 import traceback
 from pathlib import Path
 
 from appliance.errors import ConfigError
-from appliance.system.process import forbid_core_dumps, set_title
+from appliance.system.process import die_with_parent, forbid_core_dumps, set_title
 from appliance.system.sandbox import confine
 from appliance.wire import Failed, Spawn
 from appliance.worker.channel import Channel
 from appliance.worker.startup import StartupSocket
 
-_SET_PARENT_DEATH_SIGNAL = 1
 _MAX_MESSAGE_CHARACTERS = 1000
 
 _log = logging.getLogger("appliance.worker")
@@ -48,10 +45,7 @@ class _JsonFormatter(logging.Formatter):
 def main() -> int:
     front = StartupSocket()
     spawn = front.spawn
-    # SIGKILL, because a hung or stopped engine would run no handler.
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_long(signal.SIGKILL))
-    if os.getppid() != spawn.parent_pid:
-        return 1  # the front died before that call
+    die_with_parent(spawn.parent_pid)
     _prepare_process()
     atexit.register(_clean_up, spawn)
     launch = spawn.launch
@@ -64,7 +58,8 @@ def main() -> int:
         channel = Channel(spawn)
         from appliance.worker.boot import boot  # torch may start threads, so not before here
 
-        engine, ready = boot(launch, front.announce, None)
+        passages = front.passages if launch.model.sanity_check else None
+        engine, ready = boot(launch, front.announce, passages)
         gc.freeze()  # a full collection would otherwise stall a step on all of torch's objects
         channel.send(ready)
         heartbeat_seconds = min(1, launch.engine.stall_seconds / 4)

@@ -183,7 +183,7 @@ def test_a_failed_engine_is_replaced_and_the_request_is_not_replayed(supervise, 
         return [await ask(order), await ask(b"fine")]
 
     stall_seconds = 1 if "stall" in cause else 60
-    assert supervise(scenario, stall_seconds=stall_seconds) == ["restarting", "stop"]
+    assert supervise(scenario, stall_seconds=stall_seconds) == ["engine_error", "stop"]
     assert cause in failures(supervise.log)[0]
 
 
@@ -309,7 +309,7 @@ def test_a_removed_runtime_folder_is_made_again(supervise, tmp_path):
         shutil.rmtree(tmp_path)
         return [await ask(b"crash"), await ask(b"fine")]
 
-    assert supervise(scenario) == ["restarting", "stop"]
+    assert supervise(scenario) == ["engine_error", "stop"]
 
 
 def test_a_full_runtime_folder_is_named(tmp_path, monkeypatch):
@@ -339,7 +339,7 @@ def test_a_kernel_that_fails_its_trial_is_left_out_of_every_later_engine(
 
     assert supervise(scenario, f"gpu trial {end}", stall_seconds=2) == [
         "stop",
-        "restarting",
+        "engine_error",
         "stop",
     ]
     warnings = [line for line in supervise.log if line["event"] == "kernel_disabled"]
