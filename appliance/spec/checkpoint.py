@@ -163,9 +163,10 @@ class Checkpoint:
         groups, words = math.ceil(inputs / (form.group or inputs)), math.ceil(outputs / 8)
         single: list[tuple[int, ...]] = [(), (1,), (1, 1)]
         if form.packing != "rows":
-            awq = form.packing == "awq"
-            take("qweight", _INTS, (inputs, words) if awq else (inputs // 8, outputs))
-            take("qzeros", _INTS, (groups, words))
+            awq, codes_a_word = form.packing == "awq", 8 if form.kind == "int4" else 4
+            take("qweight", _INTS, (inputs, words) if awq else (inputs // codes_a_word, outputs))
+            if form.zeros or has("qzeros"):
+                take("qzeros", _INTS, (groups, math.ceil(outputs / codes_a_word)))
             take("scales", _FLOATS, (groups, outputs))
             if has("g_idx") and not awq:
                 take("g_idx", _INTS, (inputs,))

@@ -50,6 +50,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     fits_float16: bool = True  # whether its activations do
     embedding: MatrixSpec
     embedding_scale: float = 1.0
+    input_norm: NormSpec | None = None  # normalizes a token's embedding before the first block
     layer_embedding: LayerEmbeddingSpec | None = None
     blocks: tuple[BlockSpec, ...]
     norm: NormSpec

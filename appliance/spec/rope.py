@@ -105,4 +105,5 @@ def _yarn_magnitude(settings: Settings, factor: float) -> float:
     growth = 0.1 * math.log(max(factor, 1))
     above, below = (settings.get(key, float, 0.0) for key in ("mscale", "mscale_all_dim"))
     derived = (1 + growth * above) / (1 + growth * below) if above and below > 0 else 1 + growth
-    return settings.number("attention_factor", derived)
+    # DeepSeek's distilled Qwen3 corrects that value with a factor, which SGLang applies too.
+    return settings.number("attention_factor", derived * settings.number("attn_factor", 1.0))

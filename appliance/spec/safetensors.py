@@ -43,26 +43,39 @@ class _Entry(Struct):
 
 
 def read_headers(folder: Path) -> Iterator[Stored]:
-    for path in _files(folder):
+    """Yields every tensor of a checkpoint. The index decides between two that have one name."""
+    paths, places = _files(folder)
+    tensors: list[Stored] = []
+    for path in paths:
         try:
-            yield from _read_header(path)
+            tensors += _read_header(path)
         except FileNotFoundError as error:
             raise ConfigError(f"{path} is missing; fetch the model again") from error
         except OSError as error:
             raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+    indexed = {each.name for each in tensors if places.get(each.name) == each.path.name}
+    for stored in tensors:
+        if stored.name not in indexed or places[stored.name] == stored.path.name:
+            yield stored
 
 
-def _files(folder: Path) -> list[Path]:
+def _files(folder: Path) -> tuple[list[Path], dict[str, str]]:
+    """Returns the files to read, and the file that the index gives for each tensor."""
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
     if index.exists():
         settings = Settings.read(index)
-        names = sorted(set(settings.get("weight_map", dict[str, str]).values()))
-        for name in names:
-            if Path(name).name != name or not name.isprintable():
-                settings.refuse("weight_map", "a shard must be a file in the same folder", name)
-        return [folder / name for name in names]
+        places = settings.get("weight_map", dict[str, str])
+        names = sorted(set(places.values()))
+        # An index that does not name `single` is left over from the model before it was quantized.
+        if single.name in names or not single.exists():
+            for name in names:
+                if Path(name).name != name or not name.isprintable():
+                    settings.refuse("weight_map", "a shard must be a file in the same folder", name)
+            paths = [folder / name for name in names]
+            # Beside `single`, quantizers put a draft head into a file that is often not copied.
+            return [path for path in paths if path.exists() or not single.exists()], places
+    if single.exists():
+        return [single], {}
     for pattern, problem in (
         ("model-*.safetensors", f"{index.name} is missing; fetch the model again"),
         ("*.safetensors", f"the weights must be named {single.name}, or listed in {index.name}"),

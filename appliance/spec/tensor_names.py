@@ -8,8 +8,10 @@ from msgspec.structs import replace
 
 from appliance.spec.safetensors import Stored
 
-# Where checkpoints keep the text model, longest first.
+# Checkpoints keep the language model under one of these. transformers 5.5 wrote the first two.
 _PREFIXES = (
+    "model.language_model.language_model.language_model.",
+    "model.language_model.language_model.",
     "model.language_model.",
     "language_model.model.",
     "language_model.",
@@ -17,16 +19,17 @@ _PREFIXES = (
     "model.",
     "",
 )
-# What text generation has no use for: other modalities, and tables that we compute.
+# Text generation has no use for other modalities, nor for the tables that we compute.
 _SKIPPED = re.compile(
-    r"(visual|vision_tower|vision_embedder|embed_vision|audio_tower|embed_audio"
-    r"|multi_modal_projector)\.|.*rotary_emb\.inv_freq$"
+    r"(visual|vision_(tower|embedder|adapter|projection)|embed_vision|audio_tower|embed_audio"
+    r"|multi_modal_projector)\.|.*rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
 )
-# Granite's experts are published under the first of these names, and transformers has the second.
+# Each key is part of a name in published checkpoints, and its value is what specs have there.
 _RENAMED = {
-    "block_sparse_moe.input_linear": "block_sparse_moe.experts.gate_up_proj",
+    "block_sparse_moe.input_linear": "block_sparse_moe.experts.gate_up_proj",  # Granite
     "block_sparse_moe.output_linear": "block_sparse_moe.experts.down_proj",
     "block_sparse_moe.router.layer": "block_sparse_moe.router",
+    ".moe.experts": ".experts",  # NVFP4 builds of Gemma 4
 }
 _EXPERT = re.compile(r"(.*\.experts)\.\d+\.(\w+)")
 _STACK = re.compile(r"((?:gate_up|up|down)_proj)(?:[._](\w+))?")
@@ -45,6 +48,8 @@ def canonical(name: str) -> str | None:
     name = name.removeprefix(next(prefix for prefix in _PREFIXES if name.startswith(prefix)))
     for published, ours in _RENAMED.items():
         name = name.replace(published, ours)
+    if name == "embedding.weight":  # transformers 5.5 saved Nemotron's table under this name
+        return "embeddings.weight"
     return None if _SKIPPED.match(name) else name
 
 

@@ -1,4 +1,4 @@
-"""Reads tokenizer.json with the tokens that transformers adds to it, for both processes."""
+"""Reads tokenizer.json with the additions and repairs of transformers, for both processes."""
 
 from collections.abc import Container
 from pathlib import Path
@@ -8,6 +8,7 @@ import msgspec
 
 from appliance.errors import ConfigError
 from appliance.spec.json_files import decode, read_bytes, read_optional
+from appliance.spec.split_patterns import repaired_pre_tokenizer
 
 
 class _AddedToken(msgspec.Struct):
@@ -31,6 +32,7 @@ class _Model(msgspec.Struct):
 class _Tokenizer(msgspec.Struct):
     model: msgspec.Raw
     added_tokens: list[_AddedToken] = []
+    pre_tokenizer: dict[str, Any] | None = None
 
 
 def refuse_tekken(source: object, names: Container[str]) -> None:
@@ -44,19 +46,36 @@ def refuse_tekken(source: object, names: Container[str]) -> None:
 
 
 def read_tokenizer(folder: Path) -> bytes:
-    """A listed token keeps the id that tokenizer.json has for its text, or else takes the next."""
+    """Returns the text of tokenizer.json, with the listed tokens and the model's own pattern."""
     refuse_tekken(folder, [path.name for path in folder.iterdir()])
     file = folder / "tokenizer.json"
     source = read_bytes(file)
     tokenizer = decode(file, source, _Tokenizer)
+    changes = {
+        "added_tokens": _with_listed_tokens(file, tokenizer),
+        "pre_tokenizer": repaired_pre_tokenizer(
+            folder, tokenizer.pre_tokenizer, [token.content for token in tokenizer.added_tokens]
+        ),
+    }
+    if not any(changes.values()):
+        return source
+    fields: dict[str, Any] = decode(file, source, dict[str, msgspec.Raw])
+    return msgspec.json.encode(fields | {key: value for key, value in changes.items() if value})
+
+
+def _with_listed_tokens(file: Path, tokenizer: _Tokenizer) -> list[_AddedToken] | None:
+    """Returns all the added tokens, or None if tokenizer.json has them as they are listed.
+
+    A listed token keeps the id that tokenizer.json has for its text, or else takes the next.
+    """
     added = {token.content: token for token in tokenizer.added_tokens}
     changed = [
         token
-        for token in _listed_tokens(folder, added)
+        for token in _listed_tokens(file.parent, added)
         if token.content and token != added.get(token.content)
     ]
     if not changed:
-        return source
+        return None
 
     vocab = decode(file, tokenizer.model, _Model).vocab
     ids = vocab if isinstance(vocab, dict) else {piece: i for i, (piece, _) in enumerate(vocab)}
@@ -66,9 +85,7 @@ def read_tokenizer(folder: Path) -> bytes:
         token.id = ids.setdefault(token.content, size)
         size = max(size, token.id + 1)
         added[token.content] = token
-    fields: dict[str, Any] = decode(file, source, dict[str, msgspec.Raw])
-    fields["added_tokens"] = sorted(added.values(), key=lambda token: token.id)
-    return msgspec.json.encode(fields)
+    return sorted(added.values(), key=lambda token: token.id)
 
 
 def named_tokens(folder: Path) -> dict[str, str]:
@@ -84,7 +101,7 @@ def named_tokens(folder: Path) -> dict[str, str]:
 
 
 def _listed_tokens(folder: Path, known: Container[str]) -> list[_AddedToken]:
-    """Those of tokenizer_config.json, or of the file that older checkpoints have in its place."""
+    """Returns the tokens that tokenizer_config.json lists, or in older checkpoints another file."""
     settings, older = folder / "tokenizer_config.json", folder / "added_tokens.json"
     listed = None
     if settings.exists():

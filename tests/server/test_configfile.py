@@ -72,6 +72,12 @@ def test_however_it_was_saved_it_reads_the_same(tmp_path, data):
         (LEAST + '[engine]\ndevice = "gpu"', '"cuda:N"'),
         (LEAST + '[engine]\ndevice = "cpu\\n"', '"cuda:N"'),
         (LEAST + '[engine]\nspeculation = "on"', 'not one of "off", "ngram"'),
+        (
+            LEAST + "[model.sampling_defaults]\ntemp = 1",
+            "mean model.sampling_defaults.temperature?",
+        ),
+        (LEAST + "[model.sampling_defaults]\ntop_p = 2", "sampling_defaults.top_p: expected float"),
+        (LEAST + "[model.config_overrides]\nrope_theta = inf", "config_overrides holds a date"),
         (LEAST + "[policy]\nshare = 0", "policy.share: expected float >= 0.001"),
         (LEAST + '[policy]\nscopes = ["generate", "admin"]', "'admin' is not one of \"generate\""),
         (LEAST + "[policy.web]\nshare = 2", "did you mean [policy.keys.web]?"),

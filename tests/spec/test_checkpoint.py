@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from appliance.errors import ConfigError
 from appliance.spec import check_checkpoint, load_spec
+from appliance.spec.checkpoint import tensor_names
+from appliance.spec.safetensors import read_headers
 from tests.checkpoints import edit_config, make_model, save_checkpoint, save_model
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -148,3 +150,56 @@ def test_what_text_generation_has_no_use_for_is_skipped(tmp_path):
     check_checkpoint(folder, load_spec(folder))
     change_tensors(folder, {"model.layers.4.self_attn.k_proj.weight": None})
     assert "lacks the tensor layers.4.self_attn.k_proj.weight" in problem(folder)
+
+
+def write_index(folder, places):
+    (folder / INDEX).write_text(json.dumps({"weight_map": places}))
+
+
+def test_an_index_may_name_the_single_file_and_others(folder):
+    tensors = load_file(folder / WEIGHTS)
+    extra = {"model.norm.weight": tensors["model.norm.weight"].clone()}
+    save_file(extra, folder / "model_extra.safetensors")
+    places = dict.fromkeys(tensors, WEIGHTS) | dict.fromkeys(extra, "model_extra.safetensors")
+    write_index(folder, places | {"mtp.fc.weight": "model_mtp.safetensors"})  # which is absent
+    # The norm is in both files, and the index decides.
+    (norm,) = (stored for stored in read_headers(folder) if stored.name in extra)
+    assert norm.path.name == "model_extra.safetensors"
+    change_tensors(folder, dict.fromkeys(extra))
+    check_checkpoint(folder, load_spec(folder))
+
+
+def test_an_index_of_shards_that_are_gone_is_passed_over(folder):
+    write_index(folder, {"model.norm.weight": "model-00001-of-00002.safetensors"})
+    check_checkpoint(folder, load_spec(folder))
+
+
+@pytest.mark.parametrize(
+    ("family", "old", "new"),
+    [
+        ("qwen3_5", "model.", "model.language_model.language_model.language_model."),
+        ("nemotron_h", ".embeddings.", ".embedding."),
+        ("gemma4_moe", ".experts.", ".moe.experts."),
+    ],
+)
+def test_names_that_other_versions_of_the_tools_wrote(tmp_path, family, old, new):
+    folder = save_checkpoint(tmp_path, family)
+    names = tensor_names(folder)
+    tensors = load_file(folder / WEIGHTS)
+    renamed = {n.replace("language_model.", "").replace(old, new): t for n, t in tensors.items()}
+    assert renamed.keys() != tensors.keys()
+    save_file({name: tensor.clone() for name, tensor in renamed.items()}, folder / WEIGHTS)
+    assert tensor_names(folder) == names
+    check_checkpoint(folder, load_spec(folder))
+
+
+def test_the_tensors_settle_a_tie_that_the_text_config_denies(folder):
+    text = json.loads((folder / "config.json").read_text()) | {"model_type": "mistral"}
+    config = {"model_type": "mistral3", "tie_word_embeddings": True, "text_config": text}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert text["tie_word_embeddings"] is False
+    assert load_spec(folder).head is not None
+    change_tensors(folder, {"lm_head.weight": None})
+    assert load_spec(folder).head is None
+    (folder / WEIGHTS).unlink()
+    assert load_spec(folder).head is not None, "a plan allows for it"

@@ -80,9 +80,11 @@ def test_spec_equals_auto_config(name, tmp_path):
         window = getattr(theirs, "sliding_window", getattr(config, "sliding_window", None))
         assert (ours.head_size, ours.window) == (theirs.head_dim, window or 0)
         assert ours.heads // ours.kv_heads == theirs.num_key_value_groups
-        assert ours.scale == pytest.approx(theirs.scaling)
+        assert ours.scale == pytest.approx(theirs.scaling * getattr(theirs, "qk_scale_factor", 1))
         assert (ours.borrows is not None) == getattr(theirs, "is_kv_shared_layer", False)
         rotates = getattr(model, "rotary_emb", None) and getattr(theirs, "use_rope", True)
+        if thetas := getattr(config, "layer_rope_theta", None):
+            rotates = thetas[index]
         assert (ours.rope is not None) == bool(rotates)
         if ours.rope is not None and index < 6:
             assert_same_rope(ours.rope, config, getattr(theirs, "layer_type", None))
@@ -221,6 +223,9 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
                 ({"quant_method": "fp8", "fmt": "e5m2"}, '"e5m2"'),
                 ({"quant_method": "fp8", "weight_block_size": [1, 16]}, "weight_block_size"),
                 (GPTQ | {"bits": 8}, "bits = 8"),
+                (GPTQ | {"quant_method": "auto-round", "bits": 2}, "bits = 2"),
+                (GPTQ | {"quant_method": "auto-round", "packing_format": "mlx"}, '"mlx"'),
+                (GPTQ | {"quant_method": "auto-round", "rotation_config": {"a": 1}}, "rotation"),
                 (GPTQ | {"group_size": 16}, "group_size = 16"),
                 (GPTQ | {"checkpoint_format": "marlin"}, '"marlin"'),
                 (GPTQ | {"rotation": "hadamard"}, '"hadamard"'),

@@ -118,3 +118,43 @@ def test_tensors_show_their_format_where_a_config_names_modules_otherwise(tmp_pa
     edit_config(folder, quantization_config=declared)
     with pytest.raises(ConfigError, match="gate_proj"):
         check_checkpoint(folder, load_spec(folder))
+
+
+GPTQ = {"quant_method": "GPTQ", "bits": 4, "group_size": 128, "sym": True}
+AUTOROUND = GPTQ | {"quant_method": "auto-round", "block_name_to_quantize": "model.layers"}
+
+
+@pytest.mark.parametrize(
+    "declared",
+    [
+        GPTQ | {"dynamic": {r"+:.*\.1\..*q_proj": {"bits": 8}, "-:.*attn": {}}},
+        GPTQ
+        | {
+            "dynamic": {r".*\.1\..*q_proj": {"bits": 8}},
+            "modules_in_block_to_quantize": [["mlp.up_proj"], ["layers.1.self_attn.q_proj"]],
+        },
+        AUTOROUND
+        | {
+            "extra_config": {
+                ".*self_attn.*": {"bits": 16, "data_type": "float"},
+                "model.layers.1.self_attn.q_proj": {"bits": 8},
+            }
+        },
+    ],
+)
+def test_each_way_of_making_exceptions_to_an_integer_format(tmp_path, declared):
+    expected = {
+        "layers.1.self_attn.q_proj": "int8",
+        "layers.11.self_attn.q_proj": None,
+        "layers.1.mlp.up_proj": "int4",
+        "lm_head": None,
+    }
+    assert kinds(tmp_path, "Llama-2-7B", declared, *expected) == list(expected.values())
+
+
+def test_autoround_leaves_out_the_blocks_that_it_does_not_list(tmp_path):
+    modules = "layers.0.mlp.up_proj", "mtp.layers.0.mlp.up_proj"
+    declared = AUTOROUND | {"block_name_to_quantize": "model.language_model.layers"}
+    assert kinds(tmp_path, "Qwen3.5-27B", declared, *modules) == ["int4", None]
+    declared["block_name_to_quantize"] = ["model.language_model.layers", "mtp.layers"]
+    assert kinds(tmp_path, "Qwen3.5-27B", declared, *modules) == ["int4", "int4"]

@@ -40,11 +40,12 @@ def unpack(module: Mapping[str, Stored], form: Format, outputs: int, inputs: int
             if form.zeros:
                 zeros = _nibbles(read(module["weight_zero_point"]).T)[:, :outputs].T
         case "gptq" | "gptq_v2":
-            codes = _nibbles(read(module["qweight"]).T)
+            codes = _packed_codes(read(module["qweight"]).T, form)
             scales = read(module["scales"], torch.float32).T
-            # The first version takes one off each zero, a word at a time, so that a 0 borrows.
-            ones = 0x1111_1111 if form.packing == "gptq" else 0
-            zeros = _nibbles(read(module["qzeros"]) + ones)[:, :outputs].T
+            if form.zeros:
+                # The first version takes one off each zero, a word at a time, so a 0 borrows.
+                ones = 0x1111_1111 if form.packing == "gptq" else 0
+                zeros = _nibbles(read(module["qzeros"]) + ones)[:, :outputs].T
         case "awq":
             codes, zeros = (
                 _awq_nibbles(read(module[part]))[:, :outputs].T for part in ("qweight", "qzeros")
@@ -73,11 +74,14 @@ def unpack(module: Mapping[str, Stored], form: Format, outputs: int, inputs: int
 def _row_codes(module: Mapping[str, Stored], form: Format) -> Tensor:
     if "weight" in module:
         return read(module["weight"])
-    # compressed-tensors packs signed codes and zeros plus half their range.
-    words = read(module["weight_packed"])
-    return (
-        _nibbles(words) if form.kind == "int4" else (words.view(torch.uint8) ^ 128).view(torch.int8)
-    )
+    return _packed_codes(read(module["weight_packed"]), form)
+
+
+def _packed_codes(words: Tensor, form: Format) -> Tensor:
+    """Splits rows of words into codes, each of which is stored plus half its range."""
+    if form.kind == "int4":
+        return _nibbles(words)
+    return (words.contiguous().view(torch.uint8) ^ 128).view(torch.int8)
 
 
 def _fp4(module: Mapping[str, Stored], form: Format, outputs: int) -> Quantized:

@@ -18,10 +18,13 @@ from appliance.spec.drafts.head import (
     target_head,
 )
 from appliance.spec.families.registry import FAMILIES
+from appliance.spec.families.rope_keys import with_one_rope_table
 from appliance.spec.model import ModelSpec
 from appliance.spec.settings import Settings
 
-_LAYER_FAMILIES = ("llama", "qwen3")
+# A head's config is often a copy of its model's, with that `model_type`. Its layers are Llama's
+# even so, and only their tensors tell whether they have Qwen's biases or norms.
+_LAYER_TYPES = ("llama", "mistral", "phi3", "qwen2", "qwen3")
 _TAPPED = "eagle_aux_hidden_state_layer_ids"
 
 
@@ -38,16 +41,15 @@ def eagle3_head(folder: Path, config: Settings, target: ModelSpec) -> HeadSpec:
     if target.family.startswith("granite"):  # it is kept divided by `residual_multiplier`
         raise misfit("an EAGLE-3 head cannot read the residual of a Granite model")
     nested = "transformer_layer_config" in config
-    layers = _layers(config.section("transformer_layer_config") if nested else config)
+    tensors = tensor_names(folder) if any(folder.glob("*.safetensors")) else None
+    layers = _layers(config.section("transformer_layer_config") if nested else config, tensors)
     hidden, vocabulary = layers.hidden_size, layers.vocab_size
     check_fit("its vocabulary's size", vocabulary, target.vocab_size)
     trained_on = config.count("target_hidden_size", hidden)
     check_fit("the hidden size that it reads", trained_on, target.hidden_size)
 
     # Only its tensors tell which modules it has. A plan from its config alone allows for them all.
-    modules = {"embed_tokens", "lm_head"}
-    if any(folder.glob("*.safetensors")):
-        modules = {name.partition(".")[0] for name in tensor_names(folder)}
+    modules = {name.partition(".")[0] for name in tensors or ("embed_tokens", "lm_head")}
     first_layer = "midlayer." if "midlayer" in modules else "layers.0."
     first, *others = renamed(layers.blocks, "layers.0.", first_layer)
     assert isinstance(first.body, AttentionSpec)
@@ -74,20 +76,31 @@ def eagle3_head(folder: Path, config: Settings, target: ModelSpec) -> HeadSpec:
     )
 
 
-def _layers(config: Settings) -> ModelSpec:
-    config.require("model_type", *_LAYER_FAMILIES)
-    family = FAMILIES[config.get("model_type", str, "llama")]
-    return family.describe(config.over(family.defaults))
+def _layers(config: Settings, tensors: set[str] | None) -> ModelSpec:
+    config.require("model_type", *_LAYER_TYPES)
+    stated = config.get("model_type", str, "llama")
+
+    def has(part: str) -> bool:
+        return any(name.endswith(part) for name in tensors or ())
+
+    name = "llama"
+    if has("q_norm.weight") or (stated == "qwen3" and tensors is None):
+        name = "qwen3"
+    elif has("q_proj.bias") and not has("o_proj.bias"):
+        name = "qwen2"
+    family = FAMILIES[name]
+    config = with_one_rope_table(config, config, {}, family)
+    return family.describe(config.over(FAMILIES[stated].defaults).over(family.defaults))
 
 
 def _tapped_layers(config: Settings, options: Settings, layers: int) -> list[int]:
-    """The layers whose inputs the head reads. `layers` itself stands for the last one's output.
+    """Returns the layers whose inputs the head reads. `layers` stands for the last one's output.
 
-    In `eagle_config` some heads name the layers whose outputs they read, and nothing says which
-    is meant. As in SGLang, a list there that starts at 1 is of that kind.
+    A list inside `eagle_config` is for SGLang, which takes it to name the layers whose outputs are
+    read. The exception is a list that ends at `layers`, which can only name inputs.
     """
     named = options.get(_TAPPED, list[int], []) or [2, layers // 2, layers - 3]
-    names_outputs = named[0] == 1 and _TAPPED in config.section("eagle_config")
+    names_outputs = bool(config.section("eagle_config").values.get(_TAPPED)) and max(named) < layers
     tapped = [layer + 1 for layer in named] if names_outputs else named
     if not all(0 <= layer <= layers for layer in tapped):
         options.refuse(_TAPPED, f"the model has {layers} layers", named)

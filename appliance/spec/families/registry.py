@@ -13,7 +13,7 @@ from appliance.spec.families.parts import Family
 from appliance.spec.families.rope_keys import ROPE_KEYS, with_one_rope_table
 from appliance.spec.model import ModelSpec
 from appliance.spec.overrides import Table, merged, read_with_overrides
-from appliance.spec.quantization_config import read_formats
+from appliance.spec.quantizers.declaration import read_formats
 from appliance.spec.settings import Settings
 
 FAMILIES: dict[str, Family] = {  # by `model_type`, less any "_text"

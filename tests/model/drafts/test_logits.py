@@ -7,6 +7,7 @@ import torch
 
 from appliance.ops.cpu import CpuOps
 from appliance.runner.devices.cpu import CpuDevice
+from appliance.spec.drafts.models import load_models
 from tests.checkpoints import VOCAB_SIZE, edit_config
 from tests.model.drafts.heads import (
     KNOWN,
@@ -44,11 +45,27 @@ def test_each_draft_has_the_logits_of_its_reference(save, tmp_path):
     assert_reference_logits(pair, cpu_runner(pair), allowed=0.02)
 
 
-@pytest.mark.parametrize("named", [[2, 3, 4], [1, 2, 3]], ids=["inputs", "outputs"])
-def test_an_eagle_config_names_the_tapped_layers_either_way(named, tmp_path):
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"eagle_aux_hidden_state_layer_ids": [2, 3, 4]},
+        {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}},
+        *({"model_type": name} for name in ("qwen2", "qwen3", "phi3")),
+    ],
+    ids=str,
+)
+def test_each_way_in_which_an_eagle_config_describes_the_same_head(changes, tmp_path):
+    pair = save_eagle3(tmp_path, authors_layout=True)
+    edit_config(pair.draft_folder, **changes)
+    assert_reference_logits(pair, cpu_runner(pair), allowed=0.02)
+
+
+@pytest.mark.parametrize(("named", "inputs"), [([2, 3, 6], [3, 4, 7]), ([2, 3, 7], [2, 3, 7])])
+def test_a_list_in_eagle_config_names_outputs_unless_it_ends_at_the_count(named, inputs, tmp_path):
     pair = save_eagle3(tmp_path, authors_layout=True)
     edit_config(pair.draft_folder, eagle_config={"eagle_aux_hidden_state_layer_ids": named})
-    assert_reference_logits(pair, cpu_runner(pair), allowed=0.02)
+    taps = load_models(pair.folder, pair.draft_folder, "draft").draft.taps
+    assert taps.blocks == tuple(2 * layer for layer in inputs)
 
 
 def test_an_assistant_with_centroids_has_the_logits_that_they_choose(tmp_path):

@@ -1,16 +1,17 @@
-"""Adds to `packed/` tiny checkpoints that llmcompressor and ModelOpt wrote from end to end.
+"""Adds to `packed/` tiny checkpoints that llmcompressor, ModelOpt and AutoRound wrote.
 
 Beside each is expected.json, the logprobs that transformers gives with the weights that the same
 tool dequantizes from it. The tools are not dependencies of the project. To run this:
 
-    pip install llmcompressor==0.15.0 nvidia-modelopt==0.49.0
-    python -m tests.model.loader.make_exported
+    pip install llmcompressor==0.15.0 nvidia-modelopt==0.49.0 auto-round==0.16.1
+    python -m tests.model.loader.make_exported [NAME ...]
 """
 
 import copy
 import json
 import re
 import shutil
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -74,6 +75,39 @@ def modelopt(source, folder, *, preset, others=None):
         return load_model(Path(twin))
 
 
+def autoround(source, folder, *, form="auto_round", **scheme):
+    """Rounds to the nearest code, since tuning would change the values and not their format."""
+    from auto_round import AutoRound
+    from transformers import AutoModelForCausalLM, AutoRoundConfig, AutoTokenizer
+
+    with tempfile.TemporaryDirectory() as work:
+        model, tokenizer = load_model(source).bfloat16(), AutoTokenizer.from_pretrained(source)
+        calibration = {"dataset": [torch.tensor([TOKENS])], "nsamples": 1, "seqlen": len(TOKENS)}
+        tool = AutoRound(model, tokenizer, iters=0, disable_opt_rtn=True, **calibration, **scheme)
+        tool.quantize_and_save(work, format=form)
+        shutil.copytree(next(Path(work).rglob("config.json")).parent, folder)
+    backend = AutoRoundConfig(backend="torch" if "scheme" not in scheme else "auto")
+    packed = AutoModelForCausalLM.from_pretrained(folder, quantization_config=backend)
+    return with_weights_of(packed, load_model(source))
+
+
+@torch.no_grad()
+def with_weights_of(packed, plain):
+    """Gives `plain` the weights of a quantized model, as that model's own modules apply them."""
+    stored = packed.state_dict()
+    for name, module in plain.named_modules():
+        theirs = packed.get_submodule(name) if hasattr(module, "weight") else None
+        if theirs is None:
+            continue
+        if f"{name}.weight" in stored and stored[f"{name}.weight"].itemsize > 1:
+            module.weight.copy_(stored[f"{name}.weight"])
+        elif hasattr(theirs, "dequant_weight_online"):  # its forward pass would round the input
+            module.weight.copy_(theirs.dequant_weight_online())
+        else:
+            module.weight.copy_(theirs(torch.eye(module.in_features, dtype=packed.dtype)).T)
+    return plain
+
+
 def _stacked(tensors):
     """In several families transformers loads experts only as stacks."""
     for name in [name for name in tensors if name.endswith(".experts.0.gate_proj.weight")]:
@@ -123,6 +157,11 @@ MIXTURE = {
     "MXFP4A16": ["re:.*gate_proj$"],
     "W8A8": ["re:.*up_proj$"],
 }
+LAYER_CONFIG = {
+    "q_proj": {"bits": 8},
+    "model.layers.0.mlp.up_proj": {"bits": 16},
+    "down_proj": {"group_size": 64},
+}
 EXPORTS = {
     "llmcompressor-nvfp4": ("llama", everywhere("NVFP4")),
     "llmcompressor-mxfp4": ("llama", everywhere("MXFP4")),
@@ -143,6 +182,16 @@ EXPORTS = {
             others={"*self_attn": "FP8_DEFAULT_CFG", "lm_head": "W4A16_NVFP4_CFG"},
         ),
     ),
+    "autoround-gptq": ("llama", partial(autoround, group_size=32)),
+    "autoround-zeros": (
+        "llama",
+        partial(autoround, group_size=32, sym=False, form="auto_round:gptqmodel"),
+    ),
+    "autoround-as-awq": ("llama", partial(autoround, group_size=32, form="auto_awq")),
+    "autoround-awq": ("llama", partial(autoround, group_size=32, form="auto_round:auto_awq")),
+    "autoround-mixture": ("llama", partial(autoround, group_size=32, layer_config=LAYER_CONFIG)),
+    "autoround-nvfp4": ("llama", partial(autoround, scheme="NVFP4")),
+    "autoround-mxfp4": ("llama", partial(autoround, scheme="MXFP4")),
     "modelopt-nvfp4-gpt-oss": ("gpt_oss", partial(modelopt, preset="W4A16_NVFP4_CFG")),
     "modelopt-nvfp4-nemotron": ("nemotron_h_moe", partial(modelopt, preset="W4A16_NVFP4_CFG")),
 }
@@ -181,6 +230,7 @@ def export(folder, model, tool):
 
 
 if __name__ == "__main__":
-    for name, (family, tool) in EXPORTS.items():
+    for name in sys.argv[1:] or EXPORTS:
+        family, tool = EXPORTS[name]
         sizes = TINY | (WHOLE_BLOCKS if name.endswith("block") else {})
         export(FOLDER / name, make_model(family, **sizes), tool)

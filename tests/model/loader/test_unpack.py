@@ -41,8 +41,8 @@ def assert_as_expected(folder, ops=None, tolerance=6e-3):
 
 @pytest.mark.parametrize("name", sorted(folder.name for folder in PACKED.iterdir()))
 def test_equals_the_library_that_packed_it(name):
-    # llmcompressor dequantizes to bfloat16, and so do we the rows that make Mamba's steps.
-    rounds = "llmcompressor" in name or "nemotron" in name
+    # Two tools dequantize to bfloat16, and so do we the rows that make Mamba's steps.
+    rounds = name.startswith(("llmcompressor", "autoround")) or "nemotron" in name
     assert_as_expected(PACKED / name, tolerance=0.015 if rounds else 6e-3)
     assert_as_expected(PACKED / name, CpuOps(1), tolerance=0.15)  # it rounds activations to int8
 
@@ -173,3 +173,12 @@ def test_bad_activation_orders_are_refused(groups, message, tmp_path):
     change = {f"{MODULE}.g_idx": groups.int()}
     with pytest.raises(ConfigError, match=message):
         Driver(edited("gptq-v2", tmp_path, lambda tensors: tensors.update(change)))
+
+
+@pytest.mark.parametrize("stored", [0x8888_8888 - (1 << 32), 0, None])
+def test_symmetric_gptq_has_a_zero_of_8_whatever_it_stores(stored, tmp_path):
+    def change(tensors):
+        for name in [name for name in tensors if name.endswith("qzeros")]:
+            tensors.pop(name) if stored is None else tensors[name].fill_(stored)
+
+    assert_as_expected(edited("gptq", tmp_path, change))

@@ -1,0 +1,1 @@
+"""Reads what each quantizer writes about a checkpoint's formats, as rules for its modules."""

@@ -1,0 +1,40 @@
+"""Reads the formats of a checkpoint that NVIDIA's ModelOpt wrote."""
+
+from typing import Any
+
+from appliance.spec.formats import MXFP4, NVFP4, Format, Rule
+from appliance.spec.quantizers.common import LAYERS, LINEARS, left_out
+from appliance.spec.settings import Settings
+
+_FORMATS = {
+    "FP8": Format("fp8", group_rows=0, rounds_inputs=True),
+    "FP8_PER_CHANNEL_PER_TOKEN": Format("fp8", rounds_inputs=True),
+    "FP8_PB_WO": Format("fp8", 128, 128),
+    "fp8_pb_wo": Format("fp8", 128, 128),  # as older versions spell it
+    "W8A16": Format("int8"),
+    "NVFP4": NVFP4,
+    "W4A16_NVFP4": NVFP4,
+    "MXFP4": MXFP4,
+    "W4A16_MXFP4": MXFP4,
+}
+
+
+def modelopt(settings: Settings) -> list[Rule]:
+    def format_in(part: Settings) -> Format:
+        part.require("quant_algo", *_FORMATS)
+        form = _FORMATS[part.get("quant_algo", str)]
+        if form.group:
+            part.require("group_size", form.group)
+        return form
+
+    if "quant_algo" not in settings and not settings.values.get("config_groups"):
+        return []  # it has scales for KV, and no more
+    keys = "exclude_modules", "ignore"
+    if settings.get("quant_algo", str) != "MIXED_PRECISION":
+        # Versions that list nothing leave the head at 16 bits.
+        covered = LINEARS if any(settings.values.get(key) for key in keys) else LAYERS
+        return [left_out(settings, *keys), Rule(format_in(settings), pattern=covered)]
+    layers, names = settings.section("quantized_layers"), dict[Format, set[str]]()
+    for name in settings.get("quantized_layers", dict[str, Any]):
+        names.setdefault(format_in(layers.section(name)), set()).add(name)
+    return [Rule(form, frozenset(modules)) for form, modules in names.items()]
