@@ -58,6 +58,7 @@ class Decoder:
         self._residual = workspace.buffer("residual", hidden, torch.float32)
         self._x, self._chosen = workspace.buffer(x_name, hidden), workspace.buffer("inner", hidden)
         self._embedding = weights.matrices[spec.embedding].packed
+        self._input_norm = workspace.norm(spec.input_norm)
         self._inputs = (
             LayerEmbedding(workspace, spec.layer_embedding) if spec.layer_embedding else None
         )
@@ -115,7 +116,11 @@ class Decoder:
         ops.embed(residual, self._embedding, self._history, batch, self._spec.embedding_scale)
         if self._inputs is not None:
             self._inputs(x, forward, self._history)
-        ops.add_norm(x, residual, None, self._first_norm, reader=self._first_reader)
+        normed = None
+        if self._input_norm is not None:  # the residual starts as the normed embedding
+            ops.add_norm(normed := x, residual, None, self._input_norm)
+            ops.clear(residual)
+        ops.add_norm(x, residual, normed, self._first_norm, reader=self._first_reader)
         self._run_layers(forward, for_logits=for_logits or self._taps is not None)
 
     def _run_layers(self, forward: ForwardPass, *, for_logits: bool) -> None:

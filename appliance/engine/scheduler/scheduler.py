@@ -1,6 +1,6 @@
 """Continuous batching: fills each step with decodes first, then prefill chunks or drafts."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import filterfalse
 
 from appliance.engine.drafting.lookup import LookupProposer
@@ -52,20 +52,21 @@ class Scheduler:
         self._short: list[Sequence] = []  # the last step left them out for want of a block
         self.preemptions = 0
 
-    def schedule(self) -> ScheduledStep | None:
-        """The next step, if any sequence can run."""
+    def schedule(self, resting: Collection[Sequence] = ()) -> ScheduledStep | None:
+        """The next step, if any sequence can run. Those in `resting` keep their rows, and wait."""
         if self._short:
             self._make_room()
         if self.admission.waiting:
             for sequence in self.admission.admit():
                 is_loading = sequence.phase is Phase.LOADING
                 (self._loading if is_loading else self._prefilling)[sequence] = None
+        decoding = filterfalse(resting.__contains__, self._decoding) if resting else self._decoding
         if self._prefilling:
             paused = self._prefill_queue.paused_decodes(self._prefilling, len(self._decoding))
-            batch = self._decode(filterfalse(paused.__contains__, self._decoding))
+            batch = self._decode(filterfalse(paused.__contains__, decoding))
             self._prefill(batch)
         else:
-            batch = self._decode(self._decoding)
+            batch = self._decode(decoding)
             if self.proposer and batch.decodes and not self._short:
                 self._add_drafts(batch, self.proposer.propose(batch))
         self._cache.checkpoint(batch.sequences, batch.step)
@@ -106,6 +107,15 @@ class Scheduler:
         sequence.phase = Phase.DONE
         self.admission.policy.forget(sequence)
         self.admission.prefix_waits.forget(sequence)
+
+    def withdraw(self, sequence: Sequence) -> None:
+        """Takes back the row of a sequence whose mask must wait. Its step in flight has no effect.
+
+        The caller enqueues it again once that step is committed.
+        """
+        self._remove(sequence)
+        sequence.phase = Phase.COMPILING
+        self.preemptions += 1
 
     def _remove(self, sequence: Sequence) -> None:
         self.admission.remove(sequence)
