@@ -27,6 +27,7 @@ class HttpCall:
     # Counts memory that the request makes the front hold, until it ends or a negative size gives
     # that back. Any thread may call it. It raises a 429 ApiError if the key has no room.
     hold: Callable[[int], None] = hold_nothing
+    hold_tokens: Callable[[int], None] = hold_nothing  # the same for prompts and output, in bytes
     # What leniency has dropped, by its path in the body. Clients choose these names: they go into
     # the reply's X-Ignored header, and never into a log or a label.
     ignored: list[str] = field(default_factory=list)

@@ -111,14 +111,14 @@ class GeneratingEndpoint:
                 if prepared.check:
                     await prepared.check.inspect(batch)
                 if entries > HEAVY_ENTRIES:
-                    with holding(call, entries * limits.ENTRY_BYTES):
+                    with holding(call.hold_tokens, entries * limits.ENTRY_BYTES):
                         rendering = self._executors.aside(call, partial(reply.render, batch))
                         data = await stream.lend(rendering)
                         batch.clear()
                 else:
                     data = reply.render(batch)
                 if len(data) > UNCOUNTED_BYTES:
-                    with holding(call, len(data)):
+                    with holding(call.hold, len(data)):
                         await stream.write(data)
                 else:
                     await stream.write(data)

@@ -96,7 +96,8 @@ class Grammars:
             return built.result
         except HelperError as error:
             call.planning_seconds += seconds if error.cause == "time" else 0
-            result = Refusal(f"{error}; simplify it", "grammar")
+            advice = "try again, or simplify it" if error.cause == "crash" else "simplify it"
+            result = Refusal(f"{error}; {advice}", "grammar")
             is_short_of_time = error.cause == "time" and seconds < PREPARATION_SECONDS * 0.9
             if error.cause == "crash" or is_short_of_time:
                 return result  # another try may succeed

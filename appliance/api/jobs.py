@@ -101,6 +101,7 @@ class Preprocessor:
     ignored: list[str]  # see `HttpCall.ignored`
     abandoned: threading.Event  # set once nobody waits for the result
     hold: Callable[[int], None]  # see `HttpCall.hold`
+    hold_tokens: Callable[[int], None]
     resumes_anywhere: bool = True  # see `Ready`
 
     def decode(self, raw: bytes, kind: type[B]) -> B:
@@ -214,6 +215,9 @@ class Preprocessor:
             self._check_total(total, params)
             encoded.append(tokens)
         job = self._job(body, encoded, params, _Framing())
+        # Token ids were counted as values of the body, and now count as a prompt instead.
+        ids = sum(len(prompt) - 1 for prompt in prompts if isinstance(prompt, list))
+        self.hold(-ids * limits.PROMPT_TOKEN_BYTES)
         if body.echo:  # each choice keeps its own copy of its prompt's text
             spelling = self.text.tokenizer.token_bytes
             size_bytes = sum(len(spelling[token]) for tokens in encoded for token in tokens)
@@ -263,7 +267,9 @@ class Preprocessor:
         prompt_tokens = sum(map(len, prompts))
         self._check_total(prompt_tokens, params)
         sequences = len(prompts) * params.choices
-        self.hold(prompt_tokens * limits.PROMPT_TOKEN_BYTES + sequences * limits.SEQUENCE_BYTES)
+        self.hold_tokens(
+            prompt_tokens * limits.PROMPT_TOKEN_BYTES + sequences * limits.SEQUENCE_BYTES
+        )
         min_tokens = body.min_tokens or 0
         if min_tokens > min(lengths):
             raise invalid("min_tokens", f"at most {min(lengths)} tokens can be generated")

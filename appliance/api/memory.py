@@ -1,11 +1,12 @@
-"""Counts the memory that open requests make the front hold, against one limit that keys share."""
+"""Counts the memory that open requests make the front hold, against limits that keys share."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from appliance.api import limits
-from appliance.api.backend import HttpCall, hold_nothing
+from appliance.api.backend import HttpCall
 from appliance.api.errors import ApiError
 from appliance.api.fairness import FairLimit
 
@@ -20,11 +21,11 @@ class MemoryLimit:
         self._held: dict[HttpCall, int] = {}
         self._lock = threading.Lock()
 
-    def open(self, call: HttpCall) -> None:
-        """Makes `call.hold` count against the limit, until the call ends."""
+    def open(self, call: HttpCall) -> Callable[[int], None]:
+        """Returns a `hold` for the call, which counts against this limit until the call ends."""
         self._held[call] = 0
-        call.hold = lambda size_bytes: self._hold(call, size_bytes)
-        call.on_end.append(lambda: self._close(call))
+        call.on_end.append(partial(self._close, call))
+        return partial(self._hold, call)
 
     def _hold(self, call: HttpCall, size_bytes: int) -> None:
         with self._lock:
@@ -47,7 +48,6 @@ class MemoryLimit:
     def _close(self, call: HttpCall) -> None:
         with self._lock:
             self._limit.release(call, self._held.pop(call))
-        call.hold = hold_nothing
 
 
 class Accumulation:
@@ -63,19 +63,19 @@ class Accumulation:
         self.entries += entries
         uncounted_bytes = self.entries * limits.ENTRY_BYTES - self._held_bytes
         if uncounted_bytes > UNCOUNTED_BYTES:
-            self._call.hold(uncounted_bytes)
+            self._call.hold_tokens(uncounted_bytes)
             self._held_bytes += uncounted_bytes
 
     def clear(self) -> None:
         if self._held_bytes:
-            self._call.hold(-self._held_bytes)
+            self._call.hold_tokens(-self._held_bytes)
         self._held_bytes = self.entries = 0
 
 
 @contextmanager
-def holding(call: HttpCall, size_bytes: int) -> Iterator[None]:
-    call.hold(size_bytes)
+def holding(hold: Callable[[int], None], size_bytes: int) -> Iterator[None]:
+    hold(size_bytes)
     try:
         yield
     finally:
-        call.hold(-size_bytes)
+        hold(-size_bytes)

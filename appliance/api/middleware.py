@@ -18,7 +18,7 @@ import structlog
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from appliance.api.backend import HttpCall
+from appliance.api.backend import HttpCall, hold_nothing
 from appliance.api.errors import ApiError
 from appliance.api.ignored import ignored_header
 from appliance.api.keys import KeyRing
@@ -30,6 +30,8 @@ CLIENT_LEFT = 499  # the status that is logged, as in nginx, when there was nobo
 # All open requests together may hold the memory of this many bodies of the largest size.
 BODIES_HELD = 64
 BODIES_RESERVED = 16  # and of this many more, for keys below their share
+# Prompts and output have a limit of their own, since they do not shrink with limits.max_body_mib.
+TOKEN_BYTES_HELD = 1 << 30  # or 64 bytes for each of limits.max_waiting_tokens, if that is more
 SLICE_BYTES = 64 << 10  # a reply leaves in slices, so that no layer below copies all of it
 _SANE_ID = re.compile(rb"[\w.:;|=+/@-]{1,128}")
 _TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -124,6 +126,8 @@ class Middleware:
         self._posts_by_key: Counter[str] = Counter()
         max_bytes = config.limits.max_body_mib << 20
         self._memory = MemoryLimit(BODIES_HELD * max_bytes, BODIES_RESERVED * max_bytes)
+        token_bytes = max(TOKEN_BYTES_HELD, 64 * config.limits.max_waiting_tokens)
+        self._token_memory = MemoryLimit(token_bytes, token_bytes // 4)
         self.draining = False
         self.open_requests = 0
 
@@ -146,6 +150,7 @@ class Middleware:
             finally:
                 while call.on_end:
                     call.on_end.pop()()
+                call.hold = call.hold_tokens = hold_nothing  # they refer back to the call
                 call.status = call.status or CLIENT_LEFT
                 self._record(scope, call)
 
@@ -254,7 +259,7 @@ class Middleware:
             raise ApiError(415, "Send the body uncompressed.", code="unsupported_encoding")
         if b"expect" in headers:  # only now, so that a refused body is never uploaded
             await reply({"type": "http.response.continue"})
-        self._memory.open(call)
+        call.hold, call.hold_tokens = self._memory.open(call), self._token_memory.open(call)
         body = bytearray()
         try:
             async with asyncio.timeout(limits.body_seconds):

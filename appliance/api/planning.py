@@ -54,6 +54,7 @@ class Executors:
             call.ignored,
             abandoned,
             call.hold,
+            call.hold_tokens,
             ready.resumes_anywhere,
         )
         large = len(raw) > LARGE_BODY_BYTES or raw.count(b"{") > LARGE_BODY_OBJECTS

@@ -39,7 +39,7 @@ class EngineCore:
             self._cache, self._tenants, runner, clock, self._commit, speculate=speculate
         )
         grammars = CompileQueue(compile_grammar)
-        masks = MaskBuilder(runner.capacity.vocab_size, mask_threads)
+        self._masks = masks = MaskBuilder(runner.capacity.vocab_size, mask_threads)
         self._outputs = OutputProcessor(
             self._scheduler, self._cache, self._tenants, runner.capacity, grammars, masks
         )
@@ -83,7 +83,7 @@ class EngineCore:
             progressed = True
         processor.take_grammars()
 
-        batch = scheduler.schedule()
+        batch = scheduler.schedule(self._masks.begin_step())
         self._offload.send()  # loads need not wait for this step
         if batch is None:
             self._commit()

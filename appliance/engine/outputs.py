@@ -40,6 +40,9 @@ class OutputProcessor:
         self.sequences: dict[int, Sequence] = {}
         self._unstarted: set[Sequence] = set()  # their `Start` has yet to go out
         self._plain: set[Sequence] = set()  # they need neither masks nor scores any more
+        # Sequences whose masks had to wait: those of the step in flight, and of committed steps.
+        self._withdrawn: list[Sequence] = []
+        self._returning: list[Sequence] = []
         self.outputs: list[Output] = []
         self.drafted_tokens = 0
         self.accepted_tokens = 0
@@ -104,6 +107,9 @@ class OutputProcessor:
 
     def take_grammars(self) -> None:
         """Queues the requests whose grammars have compiled, and ends those whose have not."""
+        while self._returning:
+            if (sequence := self._returning.pop()).phase is Phase.COMPILING:
+                self._scheduler.admission.enqueue(sequence)
         for grammar, result in self._grammars.take_verdicts():
             choices = self._choices_of(grammar.groups)
             if choices and not isinstance(result, BaseException):
@@ -137,6 +143,10 @@ class OutputProcessor:
         ends = list(accumulate(batch.step.logit_rows))
         for index, found in zip(jobs, self._masks.make(list(jobs.values())), strict=True):
             sequence, draft = jobs[index]
+            if found is None:  # it computes this position again later, as after a preemption
+                self._scheduler.withdraw(sequence)
+                self._withdrawn.append(sequence)
+                continue
             if isinstance(found, ConstraintError):
                 self._fail(sequence, "rejected", str(found))
                 continue
@@ -151,6 +161,8 @@ class OutputProcessor:
         row_counts, tokens, outputs = batch.step.logit_rows, result.tokens, self.outputs
         self._steps += 1
         self.drafted_tokens += batch.drafted
+        self._returning += self._withdrawn
+        self._withdrawn.clear()
         first, decodes, plain = 0, batch.decodes, self._plain
         for index, sequence in enumerate(batch.sequences):
             logit_rows = row_counts[index]
@@ -167,7 +179,7 @@ class OutputProcessor:
                 outputs.append(Output(sequence.id, [token]))
                 if not computed % BLOCK_TOKENS:
                     self._cache.publish(sequence)
-            elif sequence.phase is Phase.DONE:
+            elif sequence.phase in (Phase.DONE, Phase.COMPILING):
                 pass
             elif index >= decodes:
                 self._commit_chunk(sequence, batch, index, result, first)

@@ -17,7 +17,7 @@ LARGE = 1 << 20
 
 def opened(limit, key):
     call = HttpCall("id", key)
-    limit.open(call)
+    call.hold = limit.open(call)
     return call
 
 
@@ -60,7 +60,7 @@ class Counting(Api):
                 self.peak = max(self.peak, self.held)
 
             self.held = self.peak = 0
-            self.call.hold = hold
+            self.call.hold = self.call.hold_tokens = hold
             await router(scope, receive, send)
 
         self.router = counted

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
 from appliance.engine.step import ConstraintError, Mask
+from appliance.engine.structured_output import budgets
 from appliance.engine.structured_output.budgets import RequestGrammar
 from appliance.engine.structured_output.threads import LargeStackPool, thread_clock
 
@@ -15,21 +16,25 @@ WAKE_SECONDS = 0.0003  # masks that take less are done before one more thread wo
 POLL_SECONDS = 0.02  # how often the running masks' time is compared with their budgets
 _MAX_THREADS = 1024  # only overruns keep more than the configured number busy
 
-Outcome = list[Mask | None] | ConstraintError
+Outcome = list[Mask | None] | ConstraintError | None  # None: the key had no time left in this step
 
 
 @dataclass(slots=True, eq=False)
 class MaskJob:
     grammar: RequestGrammar
     work: Callable[[], list[Mask | None]]
-    outcome: Outcome | None = None
+    outcome: Outcome = None
+    seconds: float = 0
     clock: int = 0  # the processor clock of the thread that runs it
     charged_until: float = 0  # by that clock
 
     def charge(self) -> None:
         now = time.clock_gettime(self.clock)
         self.grammar.spend(now - self.charged_until)
+        self.seconds += now - self.charged_until
         self.charged_until = now
+        if self.seconds > budgets.MASK_SECONDS:
+            self.grammar.failure = self.grammar.failure or budgets.TOO_SLOW
 
 
 class _Round:
@@ -98,9 +103,10 @@ class MaskThreads:
                 except ConstraintError as error:
                     job.outcome = error
                     continue
-                job.clock, job.charged_until = clock, time.clock_gettime(clock)
-                current.running.add(job)
-                return job
+                if job.grammar.key.seconds > 0:
+                    job.clock, job.charged_until = clock, time.clock_gettime(clock)
+                    current.running.add(job)
+                    return job
             if not current.running:
                 current.ended.put(None)
         return None

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from appliance.engine.sequence import Sequence, SequenceGroup
+from appliance.engine.sequence import Phase, Sequence, SequenceGroup
 from appliance.engine.step import Constraint, ConstraintError, Mask
 from appliance.engine.structured_output import budgets
 from appliance.engine.structured_output.budgets import KeyBudget, RequestGrammar
@@ -28,6 +28,7 @@ class _Fork:
 
     grammar: RequestGrammar
     constraint: Constraint | None = None  # the first mask forks it
+    seconds: float = 0  # that its last masks took
     touched_bytes: int = 0
     grown_bytes: float = 0
 
@@ -41,20 +42,39 @@ class MaskBuilder:
         self._token_seconds = budgets.SECONDS_A_TOKEN * (1 + vocab_size / budgets.VOCABULARY_UNIT)
         self._keys: defaultdict[Tenant, KeyBudget] = defaultdict(KeyBudget)
         self._grammars: dict[SequenceGroup, RequestGrammar] = {}
-        self._forks: dict[Sequence, _Fork] = {}
+        self._forks: dict[Sequence, _Fork] = {}  # the one that has waited longest comes first
+        self._open_keys: dict[Tenant, KeyBudget] = {}  # those that have a request with a grammar
         self._resident_bytes = 0
         self._freed_bytes = 0.0
 
     def open(self, source: Grammar, groups: list[SequenceGroup]) -> RequestGrammar:
         """The caller sets the result's `compiled` before any of the groups runs."""
         tenant = groups[0].tenant
-        key = self._keys[tenant]
-        if not key.grammars:
-            key.seconds = budgets.KEY_SECONDS
-        grammar = RequestGrammar(source, tenant, groups, len(groups), key, budgets.REQUEST_SECONDS)
+        key = self._open_keys[tenant] = self._keys[tenant]
+        grammar = RequestGrammar(source, tenant, groups, key)
         key.grammars[grammar] = None
         self._grammars.update(dict.fromkeys(groups, grammar))
         return grammar
+
+    def begin_step(self) -> set[Sequence]:
+        """Returns the sequences that sit this step out, since their key has no time for them.
+
+        Each is expected to take as long as it did last time.
+        """
+        if not self._open_keys:
+            return set()
+        allowances = {}
+        for tenant, key in self._open_keys.items():
+            earned = min(key.seconds + budgets.KEY_SECONDS_A_STEP, budgets.KEY_SECONDS)
+            key.seconds = earned if tenant.fraction < 1 else budgets.KEY_SECONDS
+            allowances[key] = min(key.seconds, budgets.KEY_SECONDS_A_STEP)
+        resting = set()
+        for sequence, fork in self._forks.items():
+            if allowances[fork.grammar.key] <= 0:
+                resting.add(sequence)
+            elif sequence.phase is Phase.DECODE:
+                allowances[fork.grammar.key] -= fork.seconds
+        return resting
 
     def advance(self, sequence: Sequence, token: int) -> bool:
         """Whether the token completes its grammar. Raises ConstraintError."""
@@ -62,7 +82,7 @@ class MaskBuilder:
         if fork is None or fork.constraint is None:
             return False
         grammar = fork.grammar
-        grammar.seconds = min(grammar.seconds + self._token_seconds, budgets.REQUEST_SECONDS)
+        grammar.seconds = min(grammar.seconds + self._token_seconds, grammar.most_seconds)
         grammar.check()
         began = time.thread_time()  # this is a small part of the work of the mask before it
         fork.constraint.advance(token)
@@ -85,23 +105,26 @@ class MaskBuilder:
         if grammar.live_groups:
             return None
         del grammar.key.grammars[grammar]
+        if not grammar.key.grammars:
+            del self._open_keys[grammar.tenant]
         return grammar
 
     def make(self, drafted: list[tuple[Sequence, list[int]]]) -> list[Outcome]:
-        """For each sequence and its draft, what `_masks_for` returns or raises."""
+        """For each sequence and its draft, what `_masks_for` returns or raises, if it ran."""
         jobs: dict[Sequence, MaskJob] = {}
         for sequence, draft in drafted:
             if grammar := self._grammars.get(sequence.group):
                 fork = self._forks.get(sequence) or self._forks.setdefault(sequence, _Fork(grammar))
                 jobs[sequence] = MaskJob(grammar, partial(self._masks_for, sequence, draft, fork))
         if jobs:
-            # If a key's time runs out, its requests that have been the most costly go without.
-            self._threads.run(sorted(jobs.values(), key=lambda job: -job.grammar.seconds))
+            self._threads.run([jobs[sequence] for sequence in self._forks if sequence in jobs])
             self._count_memory([self._forks[sequence] for sequence in jobs])
-            for key in {job.grammar.key for job in jobs.values()}:
-                key.seconds = min(key.seconds + budgets.KEY_SECONDS_A_STEP, budgets.KEY_SECONDS)
+            for sequence, job in jobs.items():
+                if job.outcome is not None:
+                    fork = self._forks[sequence] = self._forks.pop(sequence)
+                    fork.seconds = job.seconds
         return [
-            job.outcome or [] if (job := jobs.get(sequence)) else self._masks_for(sequence, draft)
+            jobs[sequence].outcome if sequence in jobs else self._masks_for(sequence, draft)
             for sequence, draft in drafted
         ]
 
@@ -146,7 +169,7 @@ class MaskBuilder:
             fork.grammar.touched_bytes += fork.touched_bytes
         if request.suppressed_first and len(sequence.tokens) == len(request.prompt):
             mask = _narrowed(mask, all_but(request.suppressed_first, self._vocab_size))
-        if not draft or (fork and fork.grammar.seconds_left < budgets.DRAFT_RESERVE_SECONDS):
+        if not draft or (fork and fork.grammar.seconds < budgets.DRAFT_RESERVE_SECONDS):
             return [mask]
 
         masks = [None if mask is None else mask.copy()]  # a constraint may reuse its buffer

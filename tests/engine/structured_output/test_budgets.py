@@ -12,7 +12,7 @@ from appliance.engine.structured_output import budgets
 from appliance.engine.structured_output.threads import MeteredFuture
 from appliance.wire import Grammar, Output, Request, Sampling, ToEngine, bundle
 from tests.engine.model import END, Rule
-from tests.engine.rig import Rig
+from tests.engine.rig import MIXES, Rig, words
 from tests.serving import eventually
 
 GOOD, BAD = Grammar("30 -1", (END,)), Grammar("31 -1", (END,))
@@ -36,7 +36,7 @@ def bad_masks(monkeypatch):
 
         monkeypatch.setattr(Rule, "mask", mask)
 
-    for name in ("REQUEST_SECONDS", "KEY_SECONDS", "KEY_SECONDS_A_STEP"):
+    for name in ("MASK_SECONDS", "KEY_SECONDS", "KEY_SECONDS_A_STEP", "SECONDS_A_SEQUENCE"):
         monkeypatch.setattr(budgets, name, getattr(budgets, name) / 10)
     return plant
 
@@ -117,21 +117,52 @@ def test_a_key_gets_masks_again_once_its_overruns_have_ended(bad_masks):
     assert eventually(is_served)
 
 
-@pytest.mark.parametrize(("requests", "choices"), [(1, 32), (32, 1)])
-def test_choices_and_requests_do_not_multiply_a_steps_time(bad_masks, requests, choices):
-    rig, made = Rig(rows=33), []
-    bad_masks(lambda: made.append(compute(0.02)))
-    for _ in range(requests):
-        rig.ask([1], 1, grammar=BAD, choices=choices)
-    other = rig.ask([2], 20, grammar=GOOD, owner="other")
+def most_masks_in_a_step(rig, made):
     while rig.compiling:
         rig.finish_compiling()
+    counts = []
     while rig.engine.busy:
         made.clear()
         rig.step()
-        assert len(made) * 0.02 <= budgets.KEY_SECONDS + 0.02
-    assert "rejected" in {answer.finish for answer in rig.answers.values()}
-    rig.check_answer(other)
+        counts.append(len(made))
+    return max(counts)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("mix", ["full", "all"])
+@pytest.mark.parametrize(("requests", "choices"), [(1, 24), (24, 1)])
+def test_many_ordinary_masks_take_turns_and_none_fails(bad_masks, requests, choices, mix, overlaps):
+    rig, made = Rig(MIXES[mix], rows=32, overlaps=overlaps), []
+    bad_masks(lambda: made.append(compute(0.003)))
+    for seed in range(requests):
+        rig.ask(words(20, seed), 4, grammar=BAD, choices=choices)
+    assert most_masks_in_a_step(rig, made) <= budgets.KEY_SECONDS / 0.003 + 1
+    assert 0 < rig.report.stats.preemptions_total < 2 * 24  # then their cost is known
+    rig.finish()  # checks every answer
+
+
+def test_a_request_whose_masks_are_slow_on_the_whole_fails(bad_masks):
+    rig, made = Rig(rows=32), []
+    bad_masks(lambda: made.append(compute(0.02)))
+    bad = rig.ask([1], 20, grammar=BAD, choices=24)
+    others = [rig.ask([2], 20, grammar=GOOD, owner=owner) for owner in ("", "other")]
+    assert most_masks_in_a_step(rig, made) <= 2
+    assert budgets.TOO_SLOW in {rig.errors[bad + choice] for choice in range(24)}
+    for sequence in others:
+        rig.check_answer(sequence)
+
+
+def test_a_key_in_debt_leaves_the_next_steps_to_the_others(bad_masks):
+    rig, made = Rig(), []
+    bad_masks(lambda: made.append(compute(0.045)))
+    other = rig.ask([2], 12, owner="other")
+    for _ in range(8):
+        rig.ask([1], 1, grammar=BAD)
+    while rig.compiling:
+        rig.finish_compiling()
+    rig.run(until=lambda: other in rig.ended)
+    assert len(made) * 0.045 <= 12 * budgets.KEY_SECONDS_A_STEP + 0.045
+    rig.finish()
 
 
 @pytest.mark.parametrize(
