@@ -56,6 +56,7 @@ GRAMMARS = {
     "terminal chain": lambda n: chained('{}:"a" {}?', "start", n, str.upper),
     "gbnf chain": lambda n: chained('{0} ::= "(" {0} ")" | {1}', "root", n),
     "doubling": lambda n: chained("{0}:{1} {1}", "start", n, str.upper),
+    "gbnf literals": lambda n: "root ::= " + " | ".join(f'"{k}" root?' for k in names(n)),
     "slow first mask": lambda n: f"start: {overlapping(n)}",
     "slow second mask": lambda n: f'start: "1" w\nw: {overlapping(n)}',
     "ambiguous": lambda n: "start: s\ns: /[a-z ]/" + " | s s" * n,
@@ -102,6 +103,7 @@ SCHEMAS = {
         a={"anyOf": [pattern(f"{k[-1]}.*~{k}") for k in names(n)]}
     ),
     "lookaheads": lambda n: record(a=pattern("^" + "".join(f"(?=.*{k})" for k in names(n)))),
+    "unicode classes": lambda n: record(a=pattern(r"\p{L}[^\p{N}]?" * n)),
     "backtracking": lambda n: record(a=pattern("^" + "(a*)*" * n + r"\1$")),
     "unique items": lambda n: record(
         a={"type": "array", "items": {"enum": names(n)}, "uniqueItems": True, "minItems": n // 2}
@@ -147,8 +149,8 @@ def schema(random, make):
 
 
 def tools(random, make):
-    count = random.choice([1, 16, near(random, limits.MAX_TOOLS)])
-    room = random.choice([2 * CONTEXT, limits.MAX_SCHEMA_BYTES])  # the first may fit in the prompt
+    count = random.choice([1, 1, 16, near(random, limits.MAX_TOOLS)])
+    room = random.choice([CONTEXT // 2, CONTEXT, limits.MAX_SCHEMA_BYTES])  # two may fit in a prompt
     parameters = largest(random, make, room // count, json_size)
     strict = random.random() < 0.7
     functions = [{"name": k, "parameters": parameters, "strict": strict} for k in names(count)]

@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import http.client
 import json
+import re
 import shutil
 import tempfile
 import threading
@@ -46,11 +47,13 @@ def fuzzed_server():
 
 
 class Fuzzer:
-    def __init__(self, server, most_connections):
+    def __init__(self, server, most_connections, crowd_seconds):
+        """A crowd is cut to as many requests as are admitted in `crowd_seconds`."""
         self.outcomes = Counter()
         self.worst = Counter()
         self._server = server
         self._most_connections = most_connections
+        self._crowd_seconds = crowd_seconds
         self._front, self._engine = server.front(), server.engine()
         self._start_mib = self._resident_mib()
 
@@ -65,7 +68,8 @@ class Fuzzer:
             self.worst["admission"] = max(self.worst["admission"], seconds)
             self._wait_for_rest()
             # Each request has a salt of its own, so that no cache makes the crowd cheap.
-            crowd = min(random.choice([2, 16, self._most_connections]), int(4 / max(seconds, 0.01)))
+            crowd = random.choice([2, 16, self._most_connections])
+            crowd = min(crowd, int(self._crowd_seconds / max(seconds, 0.01)))
             outcomes = self._send(case, crowd, stream=random.random() < 0.5) if crowd else []
             self._wait_for_rest()
         assert self._server.process.poll() is None, "the front has ended"
@@ -174,12 +178,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--seeds", type=int, default=5, help="each is a round of every kind")
-    parser.add_argument("--kind", default="", help="only the kinds whose names hold this")
+    parser.add_argument("--kind", default="", help="only the kinds whose names match this regex")
+    parser.add_argument("--crowd-seconds", type=float, default=30, help="of processor time")
     options = parser.parse_args()
     with fuzzed_server() as server:
-        fuzzer = Fuzzer(server, most_connections=128)
+        fuzzer = Fuzzer(server, most_connections=128, crowd_seconds=options.crowd_seconds)
         for seed in range(options.seed, options.seed + options.seeds):
-            for kind in (kind for kind in KINDS if options.kind in kind):
+            for kind in filter(re.compile(options.kind).search, KINDS):
                 print(f"seed {seed}, {kind}: ", end="", flush=True)
                 print(fuzzer.run(seed, kind), flush=True)
     print("outcomes:", dict(fuzzer.outcomes))

@@ -1,0 +1,21 @@
+"""A short run of the fuzzer, with one round of each family. `make fuzz` runs every kind."""
+
+import pytest
+
+from tests.fuzz.run import Fuzzer, fuzzed_server
+
+ROUNDS = [
+    (0, "grammar: rule chain"),
+]
+
+
+@pytest.fixture(scope="module")
+def fuzzer():
+    with fuzzed_server() as server:
+        yield Fuzzer(server, most_connections=16, crowd_seconds=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seed", "kind"), ROUNDS)
+def test_a_costly_request_stays_within_its_bounds(fuzzer, seed, kind):
+    fuzzer.run(seed, kind)  # asserts every bound
