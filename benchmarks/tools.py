@@ -24,23 +24,22 @@ CASES = {
 }
 
 
-def tools(strict, most_lines):
+def tool(word, strict, most_lines):
     properties = {
         "path": {"type": "string", "description": "The file, from the project's root."},
         "lines": {"type": "integer", "minimum": 1, "maximum": most_lines},
         "mode": {"enum": ["text", "bytes"]},
         "tags": {"type": "array", "items": {"type": "string", "pattern": "^[a-z]+$"}},
     }
-    functions = []
-    for word in WORDS:
-        own = {f"{word}_{name}": schema for name, schema in properties.items()}
-        schema = {"type": "object", "properties": own, "required": list(own)}
-        schema["additionalProperties"] = False
-        functions.append({"name": word, "parameters": schema, "strict": strict})
-    # Only the last tool changes, so that nearly all of the prompt stays cached.
-    for function in functions[:-1]:
-        function["parameters"]["properties"][f"{function['name']}_lines"] = {"type": "integer"}
-    return [{"type": "function", "function": function} for function in functions]
+    own = {f"{word}_{name}": schema for name, schema in properties.items()}
+    schema = {"type": "object", "properties": own, "required": list(own)}
+    function = {"name": word, "parameters": schema | {"additionalProperties": False}}
+    return {"type": "function", "function": function | {"strict": strict}}
+
+
+def tools(strict, most_lines):
+    """Only the last tool takes `most_lines`, so nearly all of the prompt stays cached."""
+    return [*(tool(word, strict, 999) for word in WORDS[:-1]), tool(WORDS[-1], strict, most_lines)]
 
 
 def first_token_seconds(server, stated):

@@ -3,16 +3,20 @@
 import mmap
 import threading
 import time
+from random import Random
 
 import pytest
 from msgspec import msgpack
 
 from appliance.engine.step import ConstraintError
 from appliance.engine.structured_output import budgets
+from appliance.engine.structured_output.mask_threads import MaskThreads
+from appliance.engine.structured_output.masks import MaskBuilder
 from appliance.engine.structured_output.threads import MeteredFuture
 from appliance.wire import Grammar, Output, Request, Sampling, ToEngine, bundle
 from tests.engine.model import END, Rule
 from tests.engine.rig import MIXES, Rig, words
+from tests.engine.simulation import simulate_all
 from tests.serving import eventually
 
 GOOD, BAD = Grammar("30 -1", (END,)), Grammar("31 -1", (END,))
@@ -139,6 +143,27 @@ def test_many_ordinary_masks_take_turns_and_none_fails(bad_masks, requests, choi
     assert most_masks_in_a_step(rig, made) <= budgets.KEY_SECONDS / 0.003 + 1
     assert 0 < rig.report.stats.preemptions_total < 2 * 24  # then their cost is known
     rig.finish()  # checks every answer
+
+
+@pytest.mark.slow
+def test_sequences_may_sit_out_or_lose_any_step_of_a_random_schedule(monkeypatch):
+    random, run, skipped = Random(0), MaskThreads.run, []
+
+    def run_some(threads, jobs):
+        chosen = [job for job in jobs if random.random() < 0.8]
+        skipped.append(len(jobs) - len(chosen))
+        if chosen:
+            run(threads, chosen)
+
+    def begin_step(masks, original=MaskBuilder.begin_step):
+        original(masks)
+        return {sequence for sequence in masks._forks if random.random() < 0.2}
+
+    monkeypatch.setattr(MaskThreads, "run", run_some)
+    monkeypatch.setattr(MaskBuilder, "begin_step", begin_step)
+    monkeypatch.setattr(Rig, "_check_that_nothing_can_run", lambda _: None)
+    simulate_all(range(100))  # checks every answer, and that no block is lost
+    assert sum(skipped) > 100
 
 
 def test_a_request_whose_masks_are_slow_on_the_whole_fails(bad_masks):
