@@ -261,7 +261,13 @@ FAMILIES = {
             "tie_word_embeddings": True,
         },
     ),
+    "muse": (
+        "muse_glimmer",
+        {"num_hidden_layers": 4, "num_key_value_heads": 1, "head_dim": 128}
+        | {"sliding_window": WINDOW, "output_multiplier": 0.7, "post_norm_eps": 0.05},
+    ),
 }
+_MUSE_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 
 
 def some_of(*families):
@@ -276,11 +282,14 @@ def make_config(family="llama", **overrides):
     model_type = settings.pop("model_type", model_type)
     if "_vl" in model_type:  # transformers has these only with their towers
         settings = {"text_config": settings, "vision_config": QWEN_TOWER | {"embed_dim": 32}}
+    elif model_type == "muse_glimmer":
+        sizes = {"out_hidden_size": 128, "projector_hidden_size": 32}
+        settings = {"text_config": settings, "vision_config": _MUSE_TOWER, **sizes}
     return transformers.AutoConfig.for_model(model_type, **settings)
 
 
 def _model_class(config):
-    if "_vl" in config.model_type:
+    if "_vl" in config.model_type or config.model_type == "muse_glimmer":
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 

@@ -186,14 +186,14 @@ def _decode_difference(client: "_Client", text: _Text, starts: Sequence[int], co
         for position, (token, score) in enumerate(
             zip(reply.tokens, reply.scores, strict=True), start
         ):
-            differences.append(_difference(score, text.scores[position]))
+            differences.append(logprob_difference(score, text.scores[position]))
             if token != text.tokens[position]:
                 break  # from here on the two runs have different contexts
         by_row.append(fmean(differences[1:] or differences))  # the first came from prefill
     return max(by_row)
 
 
-def _difference(one: Score, other: Score) -> float:
+def logprob_difference(one: Score, other: Score) -> float:
     """Returns the mean difference in the logprobs of the tokens that either score finds likeliest.
 
     A token that a score does not list is given the lowest logprob that it does list.

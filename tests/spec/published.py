@@ -224,6 +224,11 @@ CONFIGS = {
     },
     "Ministral-3-8B": _sizes(4096, 34, 32, 8, 14_336)
     | {"model_type": "ministral3", "vocab_size": 131_072},
+    "Muse-Glimmer-30B": {
+        "model_type": "muse_glimmer",
+        "text_config": _sizes(6656, 52, 32, 2, 19_968)
+        | {"vocab_size": 202_048, "rope_parameters": {"rope_type": "default", "rope_theta": 5e5}},
+    },
     "Phi-4-mini": _sizes(3072, 32, 24, 8, 8192)
     | {
         "model_type": "phi3",

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from appliance.errors import ConfigError
 from appliance.spec.checkpoint import tensor_names
-from appliance.spec.families import gemma, glm, gpt_oss, granite, llama, nemotron, phi, qwen
+from appliance.spec.families import gemma, glm, gpt_oss, granite, llama, muse, nemotron, phi, qwen
 from appliance.spec.families.parts import Family
 from appliance.spec.families.rope_keys import ROPE_KEYS, with_one_rope_table
 from appliance.spec.model import ModelSpec
@@ -18,7 +18,7 @@ from appliance.spec.settings import Settings
 
 FAMILIES: dict[str, Family] = {  # by `model_type`, less any "_text"
     name: family
-    for module in (llama, qwen, gemma, gpt_oss, nemotron, granite, glm, phi)
+    for module in (llama, qwen, gemma, gpt_oss, nemotron, granite, glm, phi, muse)
     for name, family in module.FAMILIES.items()
 }
 # These keys would change the result, unless they have one of the values listed here.
@@ -33,7 +33,9 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 # Each of these multimodal models holds a language model as `text_config`, of this type by default.
 _WRAPPERS = {"mistral3": "mistral"} | {
-    name: name for name in FAMILIES if name.startswith(("gemma", "qwen3_5")) or "_vl" in name
+    name: name
+    for name in FAMILIES
+    if name.startswith(("gemma", "muse", "qwen3_5")) or "_vl" in name
 }
 _TIED = "tie_word_embeddings"
 
