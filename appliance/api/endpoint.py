@@ -29,8 +29,8 @@ class PreparedCall:
     job: Job
     reply: Reply
     stream: bool
-    # Runs the making of the reply's last bytes, where that stores it and so must leave the loop.
-    conclude: Callable[[Callable[[], bytes]], Awaitable[bytes]] | None = None
+    # Makes the reply's last bytes off the event loop, in the key's turn, if that stores the reply.
+    conclude: Callable[[Callable[[], bytes], str], Awaitable[bytes]] | None = None
     # Plans the request again if its grammar is refused, where the client did not ask for one.
     fallback: "Callable[[], PreparedCall] | None" = None
     check: ReplyCheck | None = None  # the endpoint sets this, once it has the grammar
@@ -124,7 +124,9 @@ class GeneratingEndpoint:
                     await stream.write(data)
                 del data
             closing = partial(reply.closing, events.usage)
-            return await stream.lend(prepared.conclude(closing)) if prepared.conclude else closing()
+            if prepared.conclude:
+                return await stream.lend(prepared.conclude(closing, call.key_name))
+            return closing()
         except ApiError as error:
             if not stream.has_begun:
                 raise
@@ -144,7 +146,7 @@ class GeneratingEndpoint:
                 prepared.reply.fold(batch)
         usage = events.usage
         if prepared.conclude:  # a response that has been stored must not be refused
-            return await prepared.conclude(partial(prepared.reply.whole, usage))
+            return await prepared.conclude(partial(prepared.reply.whole, usage), call.key_name)
         # Each choice may repeat its prompt, as text or as ids.
         repeated = usage.prompt_tokens * prepared.job.requests[0].choices
         if kept.entries > HEAVY_ENTRIES or repeated > HEAVY_PROMPT_TOKENS:

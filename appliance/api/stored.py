@@ -117,7 +117,7 @@ class StoredResponses:
 
         return keep
 
-    async def conclude(self, finish: Callable[[], bytes], owner: str = "") -> bytes:
+    async def conclude(self, finish: Callable[[], bytes], owner: str) -> bytes:
         """See `PreparedCall.conclude`."""
         return await self._in_turn(owner, finish)
 

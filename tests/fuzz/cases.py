@@ -150,7 +150,7 @@ def schema(random, make):
 
 def tools(random, make):
     count = random.choice([1, 1, 16, near(random, limits.MAX_TOOLS)])
-    room = random.choice([CONTEXT // 2, CONTEXT, limits.MAX_SCHEMA_BYTES])  # two may fit in a prompt
+    room = random.choice([CONTEXT // 2, CONTEXT, limits.MAX_SCHEMA_BYTES])
     parameters = largest(random, make, room // count, json_size)
     strict = random.random() < 0.7
     functions = [{"name": k, "parameters": parameters, "strict": strict} for k in names(count)]
@@ -195,6 +195,14 @@ def echoes(random, _):
 def text_of(random, size):
     unit = random.choice(["a", " ", "<|im_end|>", "ab "])
     return random.choice(["", WIDE]) + unit * max(size // len(unit) - 16, 1)
+
+
+def prompts(random, _):
+    count = random.choice([1, near(random, limits.MAX_SEQUENCES)])
+    text = text_of(random, near(random, BODY_BYTES) // count)
+    if count == 1 and random.random() < 0.5:
+        return Case("/tokenize", {"prompt": text})
+    return Case("/v1/completions", {"prompt": [text] * count, "max_tokens": 1})
 
 
 def messages(random, _):
@@ -277,8 +285,8 @@ KINDS = {
     **{
         build.__name__: build
         for build in (
-            *(choices, controls, echoes, messages, items, small_values, detokenized),
-            *(repeated_tools, stored_response, stored_history),
+            *(choices, controls, echoes, prompts, messages, items, small_values),
+            *(detokenized, repeated_tools, stored_response, stored_history),
         )
     },
 }

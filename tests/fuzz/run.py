@@ -79,6 +79,7 @@ class Fuzzer:
         for cost in self._server.logged("fuzz_cost"):
             self.worst[cost["place"]] = max(self.worst[cost["place"]], cost["seconds"])
             assert cost["seconds"] < BLOCKING_SECONDS, cost
+        assert min(self.worst["loop"], self.worst["step"]) > 0, "a probe is not in place"
         self.outcomes.update([alone, *outcomes])
         return f"{alone} after {seconds:.2f} s; then {dict(Counter(outcomes))}"
 

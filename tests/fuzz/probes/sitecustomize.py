@@ -9,7 +9,7 @@ import logging
 import sys
 import time
 
-worst = {"seconds": 0.05}
+worst = {"seconds": 0}
 mask_seconds = [0.0]  # that the engine has waited for, on other threads
 
 
