@@ -16,6 +16,8 @@ import jsonschema
 from appliance.engine.step import ConstraintError
 from appliance.text.chat import Expectation, OutputShape, Tool
 from appliance.text.errors import InputError, SchemaError
+from appliance.text.grammar import build_grammar
+from appliance.text.json_schema.check import violation
 from tests.engine.structured_output.test_compiler import compiled
 from tests.text.json_schema.walks import errors_in, random_reply
 from tests.text.models import sample
@@ -43,17 +45,24 @@ def main():
             print("refused", *name, str(error)[:160])
             continue
         seconds.append(time.process_time() - began)
+        built = build_grammar(expected, *model.text.formats, {})
+        check = built.answer_check or built.call_checks.get("f")
+        counts["schemas with a check"] += check is not None
         chooser = random.Random(str(name))
         for _ in range(0 if options.lenient else options.walks):
             try:
                 text = random_reply(model, constraint, expected, chooser)
                 errors = text and errors_in(text, schema)
+                if text and check and (cause := violation(check, text)):
+                    print("caught", *name, cause, "" if errors else "(jsonschema finds no fault)")
+                    counts["caught by the check"] += 1
+                    continue
             except (ConstraintError, jsonschema.exceptions._WrappedReferencingError) as error:
                 text, errors = "", [str(error)]
             counts["unfinished" if text is None else "invalid" if errors else "valid"] += 1
             if errors:
                 print("INVALID", *name, errors[0][:300])
-    print(f"accepted {len(seconds)} of {len(rows)}; walks: {dict(counts)}")
+    print(f"accepted {len(seconds)} of {len(rows)}; {dict(counts)}")
     print(
         f"processor time: median {median(seconds) * 1e3:.0f} ms, most {max(seconds) * 1e3:.0f} ms"
     )

@@ -155,9 +155,9 @@ def _call_rule(lark: Lark, tools: ToolFormat, tool: Tool, expected: Expectation)
 def _shape_rule(lark: Lark, shape: OutputShape) -> str:
     if shape.schema is not None:
         schema.check(shape.schema)
-        return JsonValues(
-            lark, ValueGraph(shape.schema, lark.probe, forgiving=shape.lenient)
-        ).whole()
+        graph = ValueGraph(shape.schema, lark.probe, forgiving=shape.lenient)
+        # Many models begin with a space or a line break, which must not commit them to a thought.
+        return lark.rule(f"{SPACE} {JsonValues(lark, graph).whole()}")
     if shape.grammar is not None:
         return lark.rule(embedded(shape.grammar))
     if shape.regex is not None:

@@ -3,7 +3,6 @@
 import codecs
 import functools
 import re
-from itertools import groupby
 
 import numpy as np
 import regex
@@ -37,11 +36,23 @@ def inverse(characters: Ranges) -> Ranges:
     return intersection(complement(characters, LAST_CODE_POINT), ALL)
 
 
+def _members(characters: Ranges) -> str:
+    """Writes the inside of a class, in a way that both Python and Rust read."""
+
+    def member(point: int) -> str:
+        if point < 0x80:
+            return chr(point) if chr(point).isalnum() else rf"\x{point:02x}"
+        return rf"\u{point:04x}" if point < FIRST_ASTRAL else rf"\U{point:08x}"
+
+    return "".join(member(a) if a == b else f"{member(a)}-{member(b)}" for a, b in characters)
+
+
 SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', [*'"', r"\\", r"\x2f", *"bfnrt"], strict=True))
 LITERAL = inverse(union([(0, 0x1F), *points_of('"\\')]))
 # JSON encoders write these as \uXXXX: Python's all that is not ASCII, and Go's, Java's and .NET's
 # what has a meaning in HTML. None of them escapes a letter or a digit of ASCII.
 USUALLY_ESCAPED = union([(0, 0x1F), *points_of("\"\\/<>&'+=`"), (0x7F, LAST_CODE_POINT)])
+ESCAPED_RUN = re.compile(f"([{_members(USUALLY_ESCAPED)}]+)")
 
 
 @functools.cache
@@ -91,14 +102,14 @@ def as_json_regex(characters: Ranges, escapable: Ranges = USUALLY_ESCAPED) -> st
 
 def json_text(text: str, quote: str = "") -> str:
     """Returns a terminal for each usual spelling of `text` in JSON, between two `quote`s."""
-    parts = [quote]  # literal text and regular expressions take turns
-    for varies, run in groupby(text, lambda c: bool(intersection(points_of(c), USUALLY_ESCAPED))):
-        if varies:
-            parts += ["".join(as_json_regex(points_of(character)) for character in run), ""]
-        else:
-            parts[-1] += "".join(run)
-    parts[-1] += quote
-    terminals = [f"/{part}/" if i % 2 else quoted(part) for i, part in enumerate(parts) if part]
+    runs = ESCAPED_RUN.split(text)  # The odd ones have the characters that may be escaped.
+    runs[0] = quote + runs[0]
+    runs[-1] += quote
+    terminals = [
+        f"/{''.join(as_json_regex(points_of(c)) for c in run)}/" if index % 2 else quoted(run)
+        for index, run in enumerate(runs)
+        if run
+    ]
     return " ".join(terminals) or '""'
 
 
@@ -108,17 +119,6 @@ def _shifted(ranges: Ranges, offset: int) -> Ranges:
 
 def _unicode_escape(ranges: Ranges, offset: int) -> str:
     return "u" + digit_regex(_shifted(ranges, offset), 4, base=16)
-
-
-def _members(characters: Ranges) -> str:
-    """Writes the inside of a class, in a way that both Python and Rust read."""
-
-    def member(point: int) -> str:
-        if point < 0x80:
-            return chr(point) if chr(point).isalnum() else rf"\x{point:02x}"
-        return rf"\u{point:04x}" if point < FIRST_ASTRAL else rf"\U{point:08x}"
-
-    return "".join(member(a) if a == b else f"{member(a)}-{member(b)}" for a, b in characters)
 
 
 @functools.cache

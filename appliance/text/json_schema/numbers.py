@@ -3,6 +3,7 @@
 Every run of digits has a limit, so a number always ends, and is finite as a 64-bit float.
 """
 
+import functools
 import math
 import sys
 from collections.abc import Iterator
@@ -70,13 +71,13 @@ class NumberSet:
         return to_json({"type": "integer", **bounds, "x-guidance": {"whitespace_flexible": False}})
 
     def terminal(self) -> str:
-        """The step has to have endings."""
-        signs = []
+        """Returns the terminal of a set that `has_endings`."""
+        signs, zero = [], Fraction(0)
         if self.high is None or self.high >= 0:
-            signs.append(self._unsigned(max(self.low or Fraction(0), Fraction(0)), self.high))
+            signs.append(_unsigned(max(self.low or zero, zero), self.high, self._is_integer))
         if self.low is None or self.low < 0:
-            nearest = max(-(self.high or Fraction(0)), Fraction(0))
-            signs.append("-" + self._unsigned(nearest, None if self.low is None else -self.low))
+            nearest, farthest = max(-(self.high or zero), zero), self.low and -self.low
+            signs.append("-" + _unsigned(nearest, farthest, self._is_integer))
         parts = [f"/{one_of(signs)}/", *[NOT_WHOLE] * self._fractional]
         if self.step is not None and not (self._is_integer and self.step == 1):
             parts.append(f"/-?{_multiples(self.step)}/")
@@ -92,17 +93,17 @@ class NumberSet:
             return exact(math.nextafter(number, inward * math.inf))
         return exact(number) + inward * exclusive
 
-    def _unsigned(self, low: Fraction, high: Fraction | None) -> str:
-        largest = Fraction(10 ** max(WHOLE_DIGITS, len(str(int(low))) + 1))
-        if self._is_integer:
-            return _whole_numbers(
-                int(low), int(largest - 1 if high is None else min(high, largest))
-            )
-        largest -= Fraction(1, 10**FRACTION_DIGITS)
-        options = [*_decimals(low, largest if high is None else min(high, largest))]
-        top = LARGEST_FLOAT if high is None else min(high, LARGEST_FLOAT)
-        options += _scientific(max(low, SMALLEST_FLOAT), top)
-        return one_of([*options, ANY_MANTISSA] if low == 0 and high is None else options)
+
+@functools.lru_cache(64)  # Most numbers of a schema have the same bounds, or none.
+def _unsigned(low: Fraction, high: Fraction | None, is_integer: bool) -> str:
+    largest = Fraction(10 ** max(WHOLE_DIGITS, len(str(int(low))) + 1))
+    largest -= Fraction(1, 10**FRACTION_DIGITS)
+    largest = largest if high is None else min(high, largest)
+    if is_integer:
+        return _whole_numbers(int(low), int(largest))
+    top = LARGEST_FLOAT if high is None else min(high, LARGEST_FLOAT)
+    options = [*_decimals(low, largest), *_scientific(max(low, SMALLEST_FLOAT), top)]
+    return one_of([*options, ANY_MANTISSA] if low == 0 and high is None else options)
 
 
 def constant_regex(number: Number, *, is_integer: bool) -> str:

@@ -7,9 +7,10 @@ _DATE = f"({_YEAR}-{_DAY}|{_LEAP_YEAR}-02-29)"
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
 _FRACTION = r"(\.\d{1,24})?"
 _TIME = rf"({_CLOCK}:[0-5]\d{_FRACTION}([Zz]|[+-]{_CLOCK})|23:59:60{_FRACTION}([Zz]|[+-]00:00))"
+# A duration may skip a unit and have a fraction of a second, as in ISO 8601 and in pydantic.
 _COUNT = r"\d{1,24}"
-_HOURS = f"T({_COUNT}H({_COUNT}M({_COUNT}S)?)?|{_COUNT}M({_COUNT}S)?|{_COUNT}S)"
-_YEARS = f"({_COUNT}Y({_COUNT}M({_COUNT}D)?)?|{_COUNT}M({_COUNT}D)?|{_COUNT}D)"
+_HOURS = f"T(?=.)({_COUNT}H)?({_COUNT}M)?({_COUNT}{_FRACTION}S)?"
+_YEARS = f"({_COUNT}Y)?({_COUNT}M)?({_COUNT}D)?"
 
 _HEX = "[0-9a-fA-F]"
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
@@ -72,7 +73,7 @@ _BODIES = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}[Tt]{_TIME}",
-    "duration": f"P({_YEARS}({_HOURS})?|{_HOURS}|{_COUNT}W)",
+    "duration": f"P(?=.)({_YEARS}({_HOURS})?|{_COUNT}W)",
     "email": _email(),
     "idn-email": _email(_NOT_ASCII),
     "hostname": _host(),

@@ -345,3 +345,30 @@ def test_a_schema_that_multiplies_is_refused_within_the_bound():
     choices = [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(40)]
     with pytest.raises(SchemaError, match="too many ways"):
         sample().text.grammar(Expectation(shape=OutputShape({"allOf": choices})))
+
+
+@pytest.mark.parametrize("space", ["", " ", "\n\n"])
+def test_leading_whitespace_does_not_commit_a_model_to_a_thought(space):
+    model, expected = sample(), Expectation("optional", shape=OutputShape(record(a=SMALL)))
+    tokens = model.encode(space + '{"a": 1}</s>')
+    assert accepts(compiled(model, expected), tokens)
+    assert json.loads(model.decode(tokens, expected)[0]["text"]) == {"a": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "valid", "invalid"),
+    [
+        ("duration", ["PT1H5S", "P1Y2D", "PT0.5S", "P2W"], ["P", "PT", "P1DT", "P1D2Y", "P1Y2W"]),
+        ("time", ["23:59:60Z", "08:30:06.25z"], ["10:00:60Z", "08:30:06"]),
+        ("email", ["o'neil+a@b.org", '"a b"@[10.0.0.1]', "root@localhost"], ["a..b@c.org", "a@"]),
+        ("ipv6", ["::", "1::", "1:2:3:4:5:6:7::", "1::2:10.0.0.1"], ["1::2::3", "1:2:3:4:5:6:7"]),
+        ("uri", ["file:///a", "urn:a:b", "http://[::1]:80/?a#b"], ["/a", "http://a/é", "a:%"]),
+        ("iri", ["http://a/é"], ["http://a/ b"]),
+        ("uri-reference", ["", "../a:b", "//a", "#b"], ["1:b", "a b"]),
+        ("idn-hostname", ["münchen.de"], ["-a.de", "a\u302e.de"]),
+        ("regex", [r"^(\d{2}|[a-z]+?)$"], ["(a"]),
+    ],
+)
+def test_a_format_keeps_its_unusual_values(name, valid, invalid):
+    judge = Judge(text(format=name))
+    assert [each for each in valid + invalid if judge.returns(json.dumps(each))] == valid
