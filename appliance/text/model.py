@@ -18,7 +18,7 @@ from appliance.text.grammar import build_grammar
 from appliance.text.markers import Aliases
 from appliance.text.prompt_builder import PromptBuilder
 from appliance.text.template import Template
-from appliance.text.template_files import find_templates
+from appliance.text.template_files import find_templates, refuse_blind
 from appliance.text.tokenizer import Tokenizer
 from appliance.wire import Sampling, ThoughtBudget
 
@@ -131,6 +131,7 @@ def load_text(folder: Path, config: ModelConfig, vocab_size: int) -> TextModel:
         aliases = Aliases(tokenizer)
         usual, for_tools = (file.source for file in files)
         template = Template(usual, for_tools, named, config.template_defaults, aliases)
+        refuse_blind(template, files)
         dialect = find_dialect(template, usual, aliases, config.tool_format)
         prompt_builder = PromptBuilder(template, dialect, aliases)
         options = template.options() - RESERVED_VARIABLES
