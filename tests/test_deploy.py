@@ -246,18 +246,20 @@ def check_a_request_that_ends_an_engine_reaches_no_other(proxy, replicas):
         return [r for r in replicas if r.metric("appliance_requests_running")]
 
     assert eventually(lambda: not busy())
-    fields = {"prompt": "Go", "max_tokens": 4000, "n": 32, "extra_body": {"ignore_eos": True}}
+    fields = {"messages": [{"role": "user", "content": "Go"}], "max_tokens": 3000, "n": 32}
     with (
         openai.OpenAI(base_url=f"{proxy.url}/v1", api_key=KEY) as sdk,
         ThreadPoolExecutor() as pool,
     ):
-        reply = pool.submit(sdk.completions.create, model=NAME, **fields)
+        reply = pool.submit(
+            sdk.chat.completions.create, model=NAME, extra_body={"ignore_eos": True}, **fields
+        )
         assert eventually(busy)
         (victim,) = busy()
         victim.engine().kill()
         assert eventually(lambda: reply.done() or set(busy()) - {victim})
         assert not set(busy()) - {victim}
-        with pytest.raises(openai.InternalServerError, match="engine_error"):
+        with pytest.raises(openai.InternalServerError, match="while it had this request"):
             reply.result()
     assert sum(replica.log.count('"engine_error"') for replica in replicas) == 1
     victim.wait_until_healthy()

@@ -120,8 +120,9 @@ def test_a_dead_engine_fails_requests_loudly_and_the_next_one_drains_cleanly(tin
         whole = pool.submit(server.post, "/v1/completions", **ENDLESS)
         assert eventually(lambda: server.metric("appliance_connections") >= 3)
         server.engine().kill()
-        with pytest.raises(openai.APIError, match="being restarted"):
+        with pytest.raises(openai.APIError, match="while it had this request"):
             list(stream)
+        # The stopped engine never read the second request, so that one may be sent again.
         assert (whole.result().status, server.health()) == (503, 503)
         server.wait_until_healthy()
         assert server.metric("appliance_engine_restarts_total") == 1
