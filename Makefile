@@ -8,7 +8,7 @@ NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 QUESTION := {"model": "SmolLM2-135M-Instruct", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
 
-.PHONY: run test frameworks agents function-calling lint format build wheel bench gpu-check simulate soak systemd container clean
+.PHONY: run test frameworks agents function-calling lint format build wheel bench gpu-check simulate fuzz soak systemd container clean
 
 run: .venv/built-here var/keys
 	@$(BIN)/python -m compileall -q appliance
@@ -57,12 +57,16 @@ wheel: .venv/installed
 bench: build
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
-# Offline. Where there is no .venv it uses the packages that $(PYTHON) has: see docs/cuda.md.
+# ARGS="answers|speed|tests --logs FOLDER". It works offline, and where there is no .venv it uses
+# the packages that $(PYTHON) has: see docs/cuda.md.
 gpu-check: $(if $(wildcard .venv),build)
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tests.cuda.gpu_check $(ARGS)
 
 simulate: build
 	$(BIN)/python -m tests.engine.simulation 100000
+
+fuzz: build
+	$(BIN)/python -m tests.fuzz.run $(ARGS)
 
 soak: build
 	$(BIN)/python -m tests.soak $(ARGS)

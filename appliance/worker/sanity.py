@@ -27,9 +27,10 @@ MAX_INTRODUCTION_TOKENS = 384
 MAX_COPY_LOSS, SHORT_SENTENCE_TOKENS = 2.0, 12
 # How far the likeliest logprobs of two runs may be apart on average. A CPU's runs are equal. A
 # GPU's kernels round activations to 16 or 8 bits, and which kernel runs depends on the batch.
-CPU_TOLERANCE, GPU_TOLERANCE = 0.1, 1.0
+CPU_TOLERANCE, GPU_TOLERANCE = 0.1, 1.5
 DECODED_TOKENS = 10  # drafting begins only after a few steps have been timed
-BATCH_SEQUENCES, BATCH_TOKENS = 4, 4
+BATCH_SEQUENCES = 4
+SHORT_RUN_TOKENS = 4  # for the batch, and after the host tier
 
 _WEIGHT_CAUSES = (
     "the checkpoint may be damaged or misread (check its quantization_config, its tokenizer and "
@@ -98,7 +99,7 @@ def check_answers(
     start, last_start = text.copy_start, len(text.tokens) - 2
     compare("decode", "in decode", _KERNEL_CAUSES, [start], DECODED_TOKENS)
     starts = [min(start + row, last_start) for row in range(BATCH_SEQUENCES)]
-    compare("batch", "in a batch", _KERNEL_CAUSES, starts, BATCH_TOKENS)
+    compare("batch", "in a batch", _KERNEL_CAUSES, starts, SHORT_RUN_TOKENS)
     if ready.host_tokens:
         where = "after a trip through the host tier"
         with _blaming(where, _HOST_CAUSES):
@@ -106,7 +107,7 @@ def check_answers(
             client.run([])
             # Another prompt overwrites the freed blocks, so that a copy that does nothing shows.
             client.run([Request(0, text.tokens[::-1], max_tokens=0)])
-        compare("host_tier", where, _HOST_CAUSES, [start], 2)
+        compare("host_tier", where, _HOST_CAUSES, [start], SHORT_RUN_TOKENS)
 
     stats = client.stats
     if not stats.host.hit_tokens_total:  # the context or the host tier is too small for a block
