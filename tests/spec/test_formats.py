@@ -95,8 +95,8 @@ def test_modelopt_leaves_out_by_wildcard_and_names_experts_by_their_stack(tmp_pa
     assert kinds(tmp_path, "Qwen3-30B-A3B", declared, *expected) == [*[None] * 3, "nvfp4", None]
 
 
-@pytest.mark.parametrize("algorithm", ["FP8_PB_WO", "fp8_pb_wo"])
-def test_modelopt_spells_its_block_format_in_either_case(algorithm, tmp_path):
+@pytest.mark.parametrize("algorithm", ["FP8_PB_WO", "fp8_pb_wo", "W8A16_FP8"])
+def test_modelopts_weight_only_fp8_formats_in_either_case(algorithm, tmp_path):
     declared = {"quant_method": "modelopt", "quant_algo": algorithm}
     assert kinds(tmp_path, "Llama-2-7B", declared, "layers.0.mlp.up_proj") == ["fp8"]
 

@@ -20,7 +20,7 @@ def read_formats(folder: Path, *configs: Settings) -> Formats | None:
         return None
     for key in ("rotation", "adapter"):  # GPTQModel's, and both change the forward pass
         settings.require(key)
-    method = settings.get("quant_method", str).lower()
+    method = settings.get("quant_method", str).lower().replace("_", "-")
     if method not in _READERS:
         settings.require("quant_method", *_READERS)
     formats = Formats(method, tuple(_READERS[method](settings)))

@@ -10,7 +10,7 @@ _FORMATS = {
     "FP8": Format("fp8", group_rows=0, rounds_inputs=True),
     "FP8_PER_CHANNEL_PER_TOKEN": Format("fp8", rounds_inputs=True),
     "FP8_PB_WO": Format("fp8", 128, 128),
-    "fp8_pb_wo": Format("fp8", 128, 128),  # as older versions spell it
+    "W8A16_FP8": Format("fp8", group_rows=0),
     "W8A16": Format("int8"),
     "NVFP4": NVFP4,
     "W4A16_NVFP4": NVFP4,
@@ -21,8 +21,10 @@ _FORMATS = {
 
 def modelopt(settings: Settings) -> list[Rule]:
     def format_in(part: Settings) -> Format:
-        part.require("quant_algo", *_FORMATS)
-        form = _FORMATS[part.get("quant_algo", str)]
+        algorithm = part.get("quant_algo", str).upper()  # older versions wrote it in lower case
+        if algorithm not in _FORMATS:
+            part.require("quant_algo", *_FORMATS)
+        form = _FORMATS[algorithm]
         if form.group:
             part.require("group_size", form.group)
         return form
