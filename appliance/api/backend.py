@@ -7,6 +7,7 @@ from typing import Protocol
 
 from starlette.types import Scope
 
+from appliance.api.errors import ApiError
 from appliance.api.ratelimit import RateLimiter
 from appliance.config import Policy
 from appliance.wire import Output, Ready, Request
@@ -47,6 +48,15 @@ class HttpCall:
     first_token_seconds: float | None = None
     first_token_steps: int | None = None  # of the engine
     on_end: list[Callable[[], None]] = field(default_factory=list)  # the middleware calls these
+
+    def note_failure(self, error: ApiError) -> None:
+        """Records the error that ends the request, and lets go of what was being worked on.
+
+        A traceback keeps the variables of its frames, bodies and histories among them, in a cycle
+        that only a full garbage collection would free.
+        """
+        self.error_code, self.error_param = error.code, error.param
+        error.__traceback__ = error.__context__ = None
 
 
 def call_of(scope: Scope) -> HttpCall:

@@ -130,7 +130,7 @@ class GeneratingEndpoint:
         except ApiError as error:
             if not stream.has_begun:
                 raise
-            call.error_code, call.error_param = error.code, error.param
+            call.note_failure(error)
             return reply.failure(error)
 
     async def _fold(self, prepared: PreparedCall, events: TokenEvents, call: HttpCall) -> bytes:

@@ -187,7 +187,7 @@ class Middleware:
             failure = ApiError(
                 500, "The server failed; its log has this request's id.", code="internal_error"
             )
-        call.error_code, call.error_param = failure.code, failure.param
+        call.note_failure(failure)
         # A reply that has begun is left unfinished, so that the client sees it break.
         if not call.status:
             await failure.response()(scope, receive, reply)

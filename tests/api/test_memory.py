@@ -1,6 +1,8 @@
 """What a request makes the front hold counts against a limit, and against its key's share."""
 
 import contextlib
+import gc
+import tracemalloc
 
 import pytest
 
@@ -9,7 +11,7 @@ from appliance.api.backend import HttpCall
 from appliance.api.errors import ApiError
 from appliance.api.memory import MemoryLimit
 from tests.api.scripted import Api, user
-from tests.server.rig import Rig, post
+from tests.server.rig import Rig, post, read_reply
 from tests.serving import eventually
 
 LARGE = 1 << 20
@@ -105,6 +107,22 @@ def test_a_stream_gives_back_what_its_client_has_read():
     api.backend.step = 200
     assert api.chat(stream=True, logprobs=True, top_logprobs=20).status == 200
     assert api.peak > 20 * api.held
+
+
+@pytest.mark.parametrize("ending", ["answered", "refused", "abandoned"])
+def test_an_ended_request_is_freed_without_a_garbage_collection(tmp_path, request, ending):
+    paths = {"answered": "/echo", "refused": "/refuse", "abandoned": "/wait"}
+    sent = post(paths[ending], b'"a"' + b" " * 8 * LARGE)
+    with Rig(tmp_path) as rig:
+        gc.disable()
+        request.addfinalizer(gc.enable)
+        tracemalloc.start()
+        request.addfinalizer(tracemalloc.stop)
+        with rig.connect() as client:
+            client.sendall(sent)
+            assert eventually(lambda: rig.running) if ending == "abandoned" else read_reply(client)
+        assert eventually(lambda: rig.calls)
+        assert eventually(lambda: tracemalloc.get_traced_memory()[0] < LARGE, 10)
 
 
 def test_an_unread_reply_is_not_copied_into_the_connections_buffer(tmp_path):
