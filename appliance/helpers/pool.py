@@ -30,7 +30,7 @@ T = TypeVar("T")
 Cause = Literal["time", "memory", "stack", "crash"]
 
 # Processor time is a helper's real limit. This one ends a helper, or a fork server, that sleeps.
-SILENCE_SECONDS = 30
+SILENCE_SECONDS = 60
 _POLL_SECONDS = 0.1
 _COMMAND = [sys.executable, "-P", "-m", "appliance.helpers"]
 _PASSED_NAMES = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
