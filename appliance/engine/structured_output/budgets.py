@@ -59,6 +59,7 @@ class RequestGrammar:
     live_groups: int = field(init=False)
     most_seconds: float = field(init=False)
     seconds: float = field(init=False)
+    advance_seconds: float = 0  # that the engine's own thread has spent on this step's tokens
     compiled: Constraint | None = None  # it is never advanced: each sequence forks it
     grown_bytes: float = 0  # what the forks of its live sequences have added to the process
     touched_bytes: int = 0  # by the masks of this step, which `grown_bytes` does not hold yet
@@ -77,7 +78,7 @@ class RequestGrammar:
     def check(self) -> None:
         """Raises ConstraintError if the request has passed a limit. Its failure is for good."""
         if self.failure is None:
-            if self.seconds <= 0:
+            if self.seconds <= 0 or self.advance_seconds > KEY_SECONDS:
                 self.failure = TOO_SLOW
             elif self.grown_bytes + self.touched_bytes > REQUEST_BYTES:
                 self.failure = TOO_LARGE

@@ -28,7 +28,7 @@ class _Fork:
 
     grammar: RequestGrammar
     constraint: Constraint | None = None  # the first mask forks it
-    seconds: float = 0  # that its last masks took
+    seconds: float = 0  # that its last step took
     touched_bytes: int = 0
     grown_bytes: float = 0
 
@@ -84,10 +84,13 @@ class MaskBuilder:
         grammar = fork.grammar
         grammar.seconds = min(grammar.seconds + self._token_seconds, grammar.most_seconds)
         grammar.check()
-        began = time.thread_time()  # this is a small part of the work of the mask before it
+        began = time.thread_time()  # one token is little work, but there may be many sequences
         fork.constraint.advance(token)
         is_complete = fork.constraint.is_complete()
-        grammar.spend(time.thread_time() - began)
+        seconds = time.thread_time() - began
+        fork.seconds += seconds
+        grammar.spend(seconds)
+        grammar.advance_seconds += seconds
         return is_complete
 
     def forget(self, sequence: Sequence) -> RequestGrammar | None:
@@ -115,6 +118,7 @@ class MaskBuilder:
         for sequence, draft in drafted:
             if grammar := self._grammars.get(sequence.group):
                 fork = self._forks.get(sequence) or self._forks.setdefault(sequence, _Fork(grammar))
+                grammar.advance_seconds = 0
                 jobs[sequence] = MaskJob(grammar, partial(self._masks_for, sequence, draft, fork))
         if jobs:
             self._threads.run([jobs[sequence] for sequence in self._forks if sequence in jobs])

@@ -177,6 +177,14 @@ def test_a_request_whose_masks_are_slow_on_the_whole_fails(bad_masks):
         rig.check_answer(sequence)
 
 
+def test_tokens_that_are_slow_to_take_do_not_multiply_a_steps_time(bad_masks, monkeypatch):
+    rig, made = Rig(rows=32), []
+    monkeypatch.setattr(budgets, "SECONDS_A_SEQUENCE", 1)
+    monkeypatch.setattr(Rule, "advance", lambda *_: made.append(compute(0.02)))
+    rig.ask([1], 20, grammar=BAD, choices=24)
+    assert most_masks_in_a_step(rig, made) == 2
+
+
 def test_a_key_in_debt_leaves_the_next_steps_to_the_others(bad_masks):
     rig, made = Rig(), []
     bad_masks(lambda: made.append(compute(0.045)))
