@@ -4,7 +4,6 @@ Each new maximum of processor time is the event "fuzz_cost", with `place` and `s
 """
 
 import functools
-import json
 import logging
 import sys
 import time
@@ -30,10 +29,10 @@ def measured(function, report):
 def probe_front():
     from asyncio.events import Handle
 
+    import structlog
+
     def report(seconds):
-        line = json.dumps({"event": "fuzz_cost", "place": "loop", "seconds": seconds})
-        sys.stderr.write(line + "\n")
-        sys.stderr.flush()
+        structlog.get_logger().info("fuzz_cost", place="loop", seconds=seconds)
 
     Handle._run = measured(Handle._run, report)
 
