@@ -157,9 +157,10 @@ def _render(
     inputs: dict[str, Any],
     check: Check = no_check,
 ) -> str:
-    source = sources[bool(chat.tools)]
+    source, watch = sources[bool(chat.tools)], None
     try:
-        _Watch.over(_compile_jinja_template(source).environment).check = check
+        watch = _Watch.over(_compile_jinja_template(source).environment)
+        watch.check = check
         texts, _ = render_jinja_template(  # type: ignore[str-unpack]
             chat_template=source,
             add_generation_prompt=chat.add_generation_prompt,
@@ -170,6 +171,9 @@ def _render(
         raise
     except Exception as error:  # a template is a program, and may fail in any way
         raise RenderError(str(error) or type(error).__name__) from None
+    finally:
+        if watch is not None:
+            watch.check = no_check  # or the thread would keep its last request in memory
     return texts[0]
 
 

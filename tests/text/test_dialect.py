@@ -1,6 +1,7 @@
 """What is found out about a template, and what keeps its markers and its running time in bounds."""
 
 import re
+import weakref
 
 import pytest
 from structlog.testing import capture_logs
@@ -228,6 +229,16 @@ def test_a_request_may_set_the_variables_that_the_template_asks_for(tmp_path):
 ENDLESS = """{% if messages[0].content == 'Hello' %}{% for a in range(99999) %}
     {% for b in range(99999) %}{{ '' if messages[0].role }}{% endfor %}{% endfor %}{% endif %}
 {{- messages[0].content }}"""
+
+
+def test_a_thread_keeps_nothing_of_the_request_that_it_rendered_last():
+    def check():
+        pass
+
+    sample("hermes").text.prompt_builder.prompt(Chat((USER,)), 100, check)
+    kept = weakref.ref(check)
+    del check
+    assert kept() is None
 
 
 def test_a_render_stops_when_it_is_abandoned_or_out_of_time(tmp_path, monkeypatch):
