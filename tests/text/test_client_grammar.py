@@ -2,6 +2,7 @@
 
 import random
 import re
+from functools import reduce
 from itertools import product
 
 import pytest
@@ -88,19 +89,21 @@ LONGEST = 5
 LETTERS = "abc"
 
 
+def joined(firsts, seconds):
+    fitting = [[b for b in seconds if len(b) <= room] for room in range(LONGEST + 1)]
+    return {a + b for a in firsts for b in fitting[LONGEST - len(a)]}
+
+
+def repeats(sentences):
+    found = {""}
+    for _ in range(LONGEST):
+        found |= joined(found, sentences)
+    return found
+
+
 def random_part(chooser, names, depth):
     """Returns GBNF, and a function from each rule's sentences so far to those of this part."""
-
-    def joined(firsts, seconds):
-        return {a + b for a in firsts for b in seconds if len(a + b) <= LONGEST}
-
-    def repeats(sentences):
-        found = {""}
-        for _ in range(LONGEST):
-            found |= joined(found, sentences)
-        return found
-
-    kind = chooser.randrange(3, 8) if depth else chooser.randrange(3)
+    kind = chooser.randrange(3, 10) if depth else chooser.randrange(3)
     letters = "".join(chooser.choices(LETTERS, k=chooser.randint(1, 2)))
     if kind == 0 and names:
         name = chooser.choice(names)
@@ -118,6 +121,8 @@ def random_part(chooser, names, depth):
         5: (f"({a}* {b})", lambda known: joined(repeats(first(known)), second(known))),
         6: (f"({a} {b}?)", lambda known: joined(first(known), second(known) | {""})),
         7: (f"({a} {b}*)", lambda known: joined(first(known), repeats(second(known)))),
+        8: (f"({a}* | {b})*", lambda known: repeats(first(known) | second(known))),
+        9: (f"({a}? {b})*", lambda known: repeats(joined(first(known) | {""}, second(known)))),
     }[kind]
 
 
@@ -125,8 +130,8 @@ def random_part(chooser, names, depth):
 def test_a_random_recursive_grammar_has_exactly_its_sentences():
     chooser = random.Random(0)
     texts = ["".join(each) for n in range(LONGEST + 1) for each in product(LETTERS, repeat=n)]
-    for _ in range(60 * EFFORT):
-        uses = {"word": [], "phrase": ["word"], "inner": ["root", "word"]}
+    for _ in range(40 * EFFORT):
+        uses = {"word": [], "phrase": ["word"], "inner": ["root", "word", "phrase"]}
         rules = {name: random_part(chooser, names, 2) for name, names in uses.items()}
         ends = [random_part(chooser, ["word", "phrase"], 0) for _ in range(3)]
         source = "".join(f"{name} ::= {text}\n" for name, (text, _) in rules.items())
@@ -136,11 +141,27 @@ def test_a_random_recursive_grammar_has_exactly_its_sentences():
             known |= {name: sentences(known) for name, (_, sentences) in rules.items()}
             a, b, c = (sentences(known) for _, sentences in ends)
             rows = [(known["word"], a), (b, known["root"], c), (known["phrase"], known["inner"])]
-            whole = ("".join(parts) for row in rows for parts in product(*row))
-            known["root"] = {text for text in whole if len(text) <= LONGEST}
+            known["root"] = set().union(*(reduce(joined, row) for row in rows))
         assert set(filter(Judge(grammar=source).allows, texts)) == known["root"], source
 
 
-def test_a_part_that_overruns_nothing_stays_one_lexeme():
-    source = Judge(grammar=NESTED).grammar.source
-    assert re.search(r"(?m)^L\d+: \(/\[0-9\]/\)\{1,3\}$", source)
+MARKUP = """
+root ::= "<" name ">" item* "</" name ">"
+item ::= text | root
+name ::= [a-z]+
+text ::= [^<]+
+"""
+
+
+@pytest.mark.parametrize(
+    ("grammar", "is_fast"),
+    [
+        (MARKUP, True),
+        ('root ::= "(" text "." root? ")"\ntext ::= [^()]+', True),
+        ('root ::= "(" (" "* (root | atom))* " "* ")"\natom ::= [^() ]+', True),
+        ('root ::= text root? "."\ntext ::= [^()]+', False),
+    ],
+)
+def test_free_text_is_parsed_by_the_character_only_where_it_has_to_be(grammar, is_fast):
+    wide_class_as_lexeme = r"(?m)^L\d+: /\[[^\]]*\\U0010ffff\]/$"
+    assert is_fast != bool(re.search(wide_class_as_lexeme, Judge(grammar=grammar).grammar.source))

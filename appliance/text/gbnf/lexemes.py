@@ -1,216 +1,100 @@
-"""Divides a GBNF grammar into lexemes and the rules above them, and writes both as Lark.
+"""Chooses the lexemes of a GBNF grammar, so that the lexer loses none of its sentences.
 
 GBNF has no lexer, but llguidance is fast only inside a lexeme, and its lexer is greedy: it ends no
-lexeme while any can go on. So each part without recursion starts as one lexeme. One that could run
-past the place where some lexeme has to end is split into its own parts, until there is none. That
-always succeeds, since a single character runs past nothing.
+lexeme while any can go on. So a lexeme that could run past the place where one has to end is split
+into its own parts, until there is none. That always succeeds, since a single character runs past
+nothing.
 """
 
-import contextlib
 import functools
 from collections import defaultdict
-from graphlib import CycleError, TopologicalSorter
+from collections.abc import Iterator
+from itertools import accumulate
 
 from appliance.text.errors import UnenforceableError
-from appliance.text.gbnf.syntax import (
-    Characters,
-    Choice,
-    Node,
-    Reference,
-    Repeat,
-    Sequence,
-    references,
-)
-from appliance.text.json_schema.characters import ALL, as_regex
+from appliance.text.gbnf.division import Division, classes_of
+from appliance.text.gbnf.successors import Lexemes, Successors
+from appliance.text.gbnf.syntax import Node
+from appliance.text.json_schema.characters import ALL, LAST_CODE_POINT, as_regex
 from appliance.text.json_schema.ranges import Ranges, intersection, union
-from appliance.text.lark import ANY_TEXT, repeated
+from appliance.text.lark import ANY_TEXT
 from appliance.text.terminal_probe import TerminalProbe
 
-NOT_ASCII = intersection(ALL, ((0x80, ALL[-1][1]),))
-# The characters that a node's text may begin with, and whether that text may be empty.
-_Start = tuple[Ranges, bool]
+NOT_ASCII = intersection(ALL, ((0x80, LAST_CODE_POINT),))
 
 
 def as_lark(rules: dict[str, Node]) -> str:
-    return _Division(rules).source()
+    division, probe = Division(rules), TerminalProbe()
+    while "root" not in division.regular and (found := _Overruns(division, probe).find()):
+        for lexeme, stops in found.items():
+            division.split(lexeme, stops)
+    return division.source()
 
 
-class _Division:
-    def __init__(self, rules: dict[str, Node]) -> None:
-        self._rules = rules
-        self._numbers = {name: number for number, name in enumerate(rules)}
-        self._uses = {name: references(body) for name, body in rules.items()}
-        self._regular = _without_recursion(self._uses)
-        self._root = Reference("root")
-        self._split: set[Node] = set()
-        self._starts: dict[str, _Start] = dict.fromkeys(rules, ((), False))
-        self._start = functools.cache(self._start_of)
-        self._terminal = functools.cache(self._terminal_of)
-        self._probe = TerminalProbe()
+class _Overruns:
+    def __init__(self, division: Division, probe: TerminalProbe) -> None:
+        self._division = division
+        self._probe = probe
+        self._successors = Successors(division)
+        self._text = functools.cache(self._fixed_text)
+        self._stops = functools.cache(self._stops_after)
 
-    def source(self) -> str:
-        if "root" not in self._regular:
-            self._find_starts()
-            while overrunning := self._overrunning():
-                self._split |= overrunning
-        lexemes: dict[str, str] = {}
-        reached = self._follow_sets()[0]
-        lines = [f"start: {self._expression(self._root, lexemes)}"]
-        for name in reached:
-            body = self._expression(self._rules[name], lexemes)
-            lines.append(f"r{self._numbers[name]}: {body}")
-        lines += [f"{name}: {terminal}" for terminal, name in lexemes.items()]
-        return "\n".join([*lines, *map(self._definition, self._regular)])
-
-    def _is_lexeme(self, node: Node) -> bool:
-        if isinstance(node, Reference) and self._rules[node.name] in self._split:
-            return False
-        return node not in self._split and all(name in self._regular for name in references(node))
-
-    # Which lexemes have to be split
-
-    def _find_starts(self) -> None:
-        for name in self._regular:  # Each comes after the rules that it uses.
-            self._starts[name] = self._start(self._rules[name])
-        recursive = [name for name in reversed(self._rules) if name not in self._regular]
-        has_changed = True
-        while has_changed:
-            before = dict(self._starts)
-            for name in recursive:
-                self._start.cache_clear()
-                self._starts[name] = self._start(self._rules[name])
-            has_changed = before != self._starts
-
-    def _start_of(self, node: Node) -> _Start:
-        if isinstance(node, Characters):
-            return node.ranges, False
-        if isinstance(node, Reference):
-            return self._starts[node.name]
-        if isinstance(node, Sequence):
-            first: Ranges = ()
-            for characters, is_nullable in map(self._start, node.parts):
-                first = union(first + characters)
-                if not is_nullable:
-                    return first, False
-            return first, True
-        starts = [*map(self._start, node.parts)]
-        is_optional = isinstance(node, Repeat) and not node.least
-        first = union(span for characters, _ in starts for span in characters)
-        return first, is_optional or any(is_nullable for _, is_nullable in starts)
-
-    def _follow_sets(self) -> tuple[dict[str, Ranges], dict[Node, Ranges]]:
-        """Returns the characters that may follow each of the parser's rules, and each lexeme."""
-        of_rules: dict[str, Ranges] = {}
-        of_lexemes: dict[Node, Ranges] = {}
-        waiting: list[tuple[Node, Ranges]] = [(self._root, ())]
-        while waiting:
-            node, follow = waiting.pop()
-            if isinstance(node, Characters) or self._is_lexeme(node):
-                of_lexemes[node] = union(of_lexemes.get(node, ()) + follow)
-            elif isinstance(node, Reference):
-                follow = union(of_rules.get(node.name, ()) + follow)
-                if of_rules.get(node.name) != follow:
-                    of_rules[node.name] = follow
-                    waiting.append((self._rules[node.name], follow))
-            elif isinstance(node, Sequence):
-                for part in reversed(node.parts):
-                    waiting.append((part, follow))
-                    first, is_nullable = self._start(part)
-                    follow = union(first + follow) if is_nullable else first
-            else:
-                is_repeated = isinstance(node, Repeat) and node.most != 1
-                follow = union(follow + self._start(node)[0]) if is_repeated else follow
-                waiting += [(part, follow) for part in node.parts]
-        return of_rules, of_lexemes
-
-    def _overrunning(self) -> set[Node]:
-        """Returns the lexemes that can go on where a lexeme ends and its successor begins."""
-        places: dict[str, list[Node]] = defaultdict(list)
-        follows: dict[str, Ranges] = defaultdict(tuple)
-        for node, follow in self._follow_sets()[1].items():
-            terminal = self._terminal(node)
-            places[terminal].append(node)
-            # The lexer reads bytes, and two other characters may share their first.
-            shared = NOT_ASCII if intersection(follow, NOT_ASCII) else ()
-            follows[terminal] = union(follows[terminal] + follow + shared)
-        by_start: dict[Ranges, list[str]] = defaultdict(list)
-        for terminal, nodes in places.items():
-            by_start[self._start(nodes[0])[0]] += [terminal] * bool(follows[terminal])
-        found: set[Node] = set()
-        for terminal, nodes in places.items():
-            first = self._start(nodes[0])[0]
-            rivals = [
-                it for start in by_start if intersection(start, first) for it in by_start[start]
-            ]
-            if (
-                text := _literal(nodes[0])
-            ) is not None:  # This spares a list of keywords its probes.
-                later = union(span for characters in text[1:] for span in characters)
-                rivals = [rival for rival in rivals if intersection(follows[rival], later)]
-            if rivals and self._passes(
-                terminal, {rival: follows[rival] for rival in rivals}, places
-            ):
-                found.update(self._rules[n.name] if isinstance(n, Reference) else n for n in nodes)
+    def find(self) -> dict[Node, Ranges]:
+        """Returns each lexeme that overruns, with the characters that it may pass."""
+        found: dict[Node, Ranges] = {}
+        for lexeme, rivals in self._rivals().items():
+            classes = classes_of(self._division.body(lexeme))
+            later = ALL if classes is None else union(span for it in classes[1:] for span in it)
+            ending = [rival for rival in rivals if intersection(self._stops(rival), later)]
+            if ending and self._passes(lexeme, ending):
+                found[lexeme] = union(span for rival in ending for span in self._stops(rival))
         return found
 
-    def _passes(
-        self, terminal: str, rivals: dict[str, Ranges], places: dict[str, list[Node]]
-    ) -> bool:
-        ends = [f"(({it}) & /(?s:.+)/) /{as_regex(follow)}/" for it, follow in rivals.items()]
-        waiting = [name for it in (terminal, *rivals) for name in references(places[it][0])]
-        needed: set[str] = set()
+    def _rivals(self) -> dict[Node, set[Node]]:
+        """Returns for each lexeme those that the lexer may be reading at the same time."""
+        following, first = self._successors.following, self._successors.first
+        rivals: dict[Node, set[Node]] = defaultdict(set)
+        # Each pair has two sets of lexemes that the parser may allow at one place.
+        seen, waiting = {(first, first)}, [(first, first)]
         while waiting:
-            if (name := waiting.pop()) not in needed:
-                needed.add(name)
-                waiting += self._uses[name]
-        question = f"({terminal}) & (({' | '.join(ends)}) {ANY_TEXT})"
+            for lexeme, rival, may_be_equal in self._beginning_alike(*waiting.pop()):
+                rivals[lexeme].add(rival)
+                after = following[lexeme], following[rival]
+                if may_be_equal and after not in seen:
+                    seen |= {after, after[::-1]}
+                    waiting += {after, after[::-1]}
+        return rivals
+
+    def _beginning_alike(self, ours: Lexemes, theirs: Lexemes) -> Iterator[tuple[Node, Node, bool]]:
+        """Yields pairs whose second may match a prefix of the first, and if it may match all."""
+        by_text: dict[str | None, list[Node]] = defaultdict(list)
+        for rival in theirs:
+            by_text[self._text(rival)].append(rival)
+        for lexeme in ours:
+            text, beginning = self._text(lexeme), self._successors.beginning(frozenset([lexeme]))
+            for prefix in accumulate(text or ""):
+                yield from ((lexeme, rival, prefix == text) for rival in by_text.get(prefix, ()))
+            for rival in theirs if text is None else by_text[None]:
+                if intersection(beginning, self._successors.beginning(frozenset([rival]))):
+                    yield lexeme, rival, True
+
+    def _fixed_text(self, lexeme: Node) -> str | None:
+        classes = classes_of(self._division.body(lexeme))
+        if classes is None or any(len(it) != 1 or it[0][0] != it[0][1] for it in classes):
+            return None
+        return "".join(chr(it[0][0]) for it in classes)
+
+    def _stops_after(self, lexeme: Node) -> Ranges:
+        """Returns the characters before which the lexeme may have to end."""
+        stops = self._successors.beginning(self._successors.following[lexeme])
+        # The lexer reads bytes, and two other characters may share their first.
+        return union(stops + NOT_ASCII) if intersection(stops, NOT_ASCII) else stops
+
+    def _passes(self, lexeme: Node, rivals: list[Node]) -> bool:
+        terminal = self._division.terminal
+        ends = {f"(({terminal(it)}) & /(?s:.+)/) /{as_regex(self._stops(it))}/" for it in rivals}
+        question = f"({terminal(lexeme)}) & (({' | '.join(sorted(ends))}) {ANY_TEXT})"
         try:
-            return not self._probe.is_empty(question, map(self._definition, sorted(needed)))
+            return not self._probe.is_empty(question, self._division.definitions([lexeme, *rivals]))
         except UnenforceableError:
             return True
-
-    # Lark
-
-    def _definition(self, name: str) -> str:
-        return f"T{self._numbers[name]}: {self._terminal(self._rules[name])}"
-
-    def _terminal_of(self, node: Node) -> str:
-        if isinstance(node, Reference):
-            return f"T{self._numbers[node.name]}"
-        if text := _literal(node):
-            return f"/{''.join(map(as_regex, text))}/"
-        assert not isinstance(node, Characters)
-        return _joined(node, [*map(self._terminal, node.parts)])
-
-    def _expression(self, node: Node, lexemes: dict[str, str]) -> str:
-        """Adds the node's lexemes to `lexemes`, which has the name of each terminal."""
-        if isinstance(node, Characters) or self._is_lexeme(node):
-            return lexemes.setdefault(self._terminal(node), f"L{len(lexemes)}")
-        if isinstance(node, Reference):
-            return f"r{self._numbers[node.name]}"
-        return _joined(node, [self._expression(part, lexemes) for part in node.parts])
-
-
-def _literal(node: Node) -> list[Ranges] | None:
-    """Returns the class at each place, if the node is only a run of classes."""
-    parts = node.parts if isinstance(node, Sequence) else [node]
-    text = [part.ranges for part in parts if isinstance(part, Characters)]
-    return text if len(text) == len(parts) else None
-
-
-def _joined(node: Sequence | Choice | Repeat, parts: list[str]) -> str:
-    if isinstance(node, Repeat):
-        return repeated(parts[0], node.least, node.most) or '""'
-    return f"({(' | ' if isinstance(node, Choice) else ' ').join(parts)})" if parts else '""'
-
-
-def _without_recursion(uses: dict[str, set[str]]) -> dict[str, None]:
-    """Returns the rules that lead to no cycle, each after those that it uses."""
-    sorter = TopologicalSorter(uses)
-    with contextlib.suppress(CycleError):  # The sorter still gives all that leads to no cycle.
-        sorter.prepare()
-    found: dict[str, None] = {}
-    while ready := sorter.get_ready():
-        found |= dict.fromkeys(sorted(ready))
-        sorter.done(*ready)
-    return found
