@@ -62,7 +62,7 @@ def machine(system):
 
 
 def curl(path, key="web", **fields):
-    command = f'curl -s -w "\\n%{{http_code}}" -H "Authorization: Bearer $(cat /root/{key})"'
+    command = f'curl -s -m 120 -w "\\n%{{http_code}}" -H "Authorization: Bearer $(cat /root/{key})"'
     if fields:
         body = json.dumps({"model": "prod", **fields})
         command += f" -H 'Content-Type: application/json' -d {shlex.quote(body)}"
@@ -86,7 +86,7 @@ def check_it_serves(machine):
 
 
 def processes(machine):
-    """Returns the id of each of the service's processes, by its name."""
+    """Returns the ids of the service's processes by their names, which the kernel cuts short."""
     names = machine.run("grep -s '^appliance-' /proc/[0-9]*/comm || true").stdout.splitlines()
     return {line.partition(":")[2]: line.split("/")[2] for line in names}
 
@@ -103,6 +103,7 @@ def test_it_starts_confined_on_loopback_and_stops_cleanly(machine):
     assert call(machine, "/health")[0] == 200  # at once: the start has waited for the model
     assert machine.show("StatusText") == f"Serving prod at {URL}"
     check_it_serves(machine)
+    assert processes(machine).keys() == {"appliance-front", "appliance-engin", "appliance-helpe"}
     front = machine.run(f"cat /proc/{machine.show('MainPID')}/status").stdout
     assert "NoNewPrivs:\t1" in front
     assert "Uid:\t0" not in front
