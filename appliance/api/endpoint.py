@@ -110,7 +110,7 @@ class GeneratingEndpoint:
                     kept.add(entries)
                 if prepared.check:
                     await prepared.check.inspect(batch)
-                if entries > HEAVY_ENTRIES:
+                if entries + _echoed_tokens(prepared.job, batch) > HEAVY_ENTRIES:
                     with holding(call.hold_tokens, entries * limits.ENTRY_BYTES):
                         rendering = self._executors.aside(call, partial(reply.render, batch))
                         data = await stream.lend(rendering)
@@ -140,7 +140,7 @@ class GeneratingEndpoint:
             kept.add(entries)
             if prepared.check:
                 await prepared.check.inspect(batch)
-            if entries > HEAVY_ENTRIES:
+            if entries + _echoed_tokens(prepared.job, batch) > HEAVY_ENTRIES:
                 await self._executors.aside(call, partial(prepared.reply.fold, batch))
             else:
                 prepared.reply.fold(batch)
@@ -156,6 +156,10 @@ class GeneratingEndpoint:
         if len(whole) > UNCOUNTED_BYTES:
             call.hold(len(whole))
         return whole
+
+
+def _echoed_tokens(job: Job, batch: list[TokenEvent]) -> int:
+    return job.echoed_tokens and job.echoed_tokens * sum(event.first for event in batch)
 
 
 def _entries_of(batch: list[TokenEvent]) -> int:

@@ -83,6 +83,7 @@ class Job:
     # If the reply needs a grammar, the requests have none yet: a helper builds it after planning.
     grammar_order: GrammarOrder | None = None
     thought: ThoughtBudget | None = None
+    echoed_tokens: int = 0  # the most of a prompt that a choice repeats as text
 
     def with_grammar(self, grammar: Grammar) -> "Job":
         requests = [replace(request, grammar=grammar) for request in self.requests]
@@ -218,11 +219,12 @@ class Preprocessor:
         # Token ids were counted as values of the body, and now count as a prompt instead.
         ids = sum(len(prompt) - 1 for prompt in prompts if isinstance(prompt, list))
         self.hold(-ids * limits.PROMPT_TOKEN_BYTES)
-        if body.echo:  # each choice keeps its own copy of its prompt's text
-            spelling = self.text.tokenizer.token_bytes
-            size_bytes = sum(len(spelling[token]) for tokens in encoded for token in tokens)
-            self.hold(size_bytes * params.choices)
-        return job
+        if not body.echo:
+            return job
+        spelling = self.text.tokenizer.token_bytes
+        size_bytes = sum(len(spelling[token]) for tokens in encoded for token in tokens)
+        self.hold(size_bytes * params.choices)  # each choice has its own copy of its prompt's text
+        return replace_field(job, echoed_tokens=max(map(len, encoded)))
 
     def too_long(self, tokens: int, param: str, *, estimated: bool = False) -> ApiError:
         # LangChain and litellm recognise an overflow by these words.

@@ -115,6 +115,17 @@ def test_all_that_one_read_returns_goes_out_in_one_send(path):
     assert sum(b'"O' in data or b'"."' in data for data in sent[:-1]) == 1
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_long_prompt_is_echoed_off_the_event_loop(monkeypatch, stream):
+    api, threads = Api(), []
+    tokenizer = type(api.model.text.tokenizer)
+    monkeypatch.setattr(
+        tokenizer, "decode", lambda *_: threads.append(threading.current_thread().name) or ""
+    )
+    assert api.complete(prompt=[50] * 3000, echo=True, n=2, stream=stream).status == 200
+    assert [name.rpartition("_")[0] for name in threads] == ["render"] * 2
+
+
 def test_templating_and_tokenizing_are_off_the_event_loop(monkeypatch):
     api, threads = Api(), []
     prompt = api.model.text.prompt_builder.prompt
