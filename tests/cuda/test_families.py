@@ -37,7 +37,7 @@ def generate(folder, dtype):
     outputs = []
     while engine.busy:
         outputs += engine.step().outputs
-    scores = outputs[0].start.prompt_scores + [s for output in outputs for s in output.scores]
+    scores = [*outputs[0].start.prompt_scores, *(s for output in outputs for s in output.scores)]
     return [token for output in outputs for token in output.tokens], scores
 
 
