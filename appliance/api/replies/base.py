@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Protocol
 
 from msgspec import Raw, Struct, json
@@ -84,7 +84,7 @@ def token_logprob(tokenizer: Tokenizer, token: int, score: Score) -> Raw:
 
 
 def prompt_logprobs(
-    tokenizer: Tokenizer, prompt: list[int], scores: list[Score], alternatives: int
+    tokenizer: Tokenizer, prompt: list[int], scores: Collection[Score], alternatives: int
 ) -> Raw:
     """In vLLM's form. A token has a rank only if it is among the alternatives that were scored."""
 
