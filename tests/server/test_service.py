@@ -16,6 +16,8 @@ from pathlib import Path
 import openai
 import pytest
 
+from appliance.api.store import ResponseStore
+from appliance.config import ResponsesConfig
 from tests.serving import COMMAND, KEY, NAME, OTHER_KEY, Server, eventually, is_gone
 
 pytestmark = pytest.mark.slow
@@ -251,7 +253,8 @@ def test_stored_responses_outlive_a_full_disk_and_a_kill(tiny_model):
 def test_health_answers_while_the_store_is_being_checked(tiny_model, tmp_path):
     path = tmp_path / "responses.db"
     with Server(tiny_model, responses={"store_path": path}) as server:
-        assert server.start().stop() == 0
+        with ResponseStore(ResponsesConfig(store_path=str(path))):
+            pass
         # The check waits for this lock, as it would for the disk under a large file.
         with contextlib.closing(sqlite3.connect(path)) as database:
             database.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE")
