@@ -1,9 +1,9 @@
 """The messages between the front process and the engine process."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, msgpack
 from msgspec.structs import replace
 
 from appliance.config import CacheConfig, CandidateKernel, EngineConfig, ModelConfig
@@ -125,6 +125,35 @@ class Score(Message, frozen=True):
     top: list[tuple[int, float]]
 
 
+_SCORES = msgpack.Decoder(Score)
+
+
+class PromptScores(Message, frozen=True):
+    """A collection of scores, each of which is decoded only when it is read.
+
+    A prompt's scores may have a million alternatives, and decoding those with their report would
+    hold the front's event loop for seconds.
+    """
+
+    packed: list[bytes]
+
+    @classmethod
+    def of(cls, scores: list[Score]) -> "PromptScores":
+        return cls(list(map(msgpack.encode, scores)))
+
+    def __len__(self) -> int:
+        return len(self.packed)
+
+    def __getitem__(self, index: int) -> Score:
+        return _SCORES.decode(self.packed[index])
+
+    def __iter__(self) -> Iterator[Score]:
+        return (_SCORES.decode(packed) for packed in self.packed)  # lets other threads run between
+
+    def __contains__(self, score: object) -> bool:
+        return any(score == own for own in self)
+
+
 # "rejected": the request is at fault (its grammar does not compile, say). "error": we are.
 Finish = Literal["stop", "length", "rejected", "error"]
 
@@ -134,7 +163,7 @@ class Start(Message, frozen=True):
 
     cached_tokens: int
     queued_seconds: float
-    prompt_scores: list[Score] | None = None  # of every prompt token but the first
+    prompt_scores: PromptScores | None = None  # of every prompt token but the first
     steps: int = 0  # the engine's, from the request's arrival there to its first token
 
 

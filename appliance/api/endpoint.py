@@ -168,5 +168,5 @@ def _entries_of(batch: list[TokenEvent]) -> int:
     for event in batch:
         scores = event.prompt_scores or (event.score and [event.score])
         if scores:
-            entries += len(scores) * (1 + len(scores[0].top))
+            entries += len(scores) * (1 + len(next(iter(scores)).top))
     return entries

@@ -14,7 +14,7 @@ from appliance.engine.structured_output.masks import MaskBuilder
 from appliance.engine.tenants import Tenants
 from appliance.engine.validation import fault_in
 from appliance.spec.kv_cache import BLOCK_TOKENS
-from appliance.wire import Finish, Output, Request, Start
+from appliance.wire import Finish, Output, PromptScores, Request, Start
 
 NO_TOKEN = "the model gave no allowed token a finite score"
 
@@ -260,7 +260,7 @@ class OutputProcessor:
             return None
         self._unstarted.remove(sequence)
         group, admitted = sequence.group, sequence.admitted
-        scores = group.prompt_scores if group.request.score_prompt else None
+        scores = PromptScores.of(group.prompt_scores) if group.request.score_prompt else None
         steps = self._steps - group.arrived_step
         return Start(admitted.cached_tokens, admitted.queued_seconds, scores, steps)
 

@@ -13,7 +13,7 @@ from appliance.api.errors import ApiError
 from appliance.api.routes import build_routes
 from appliance.config import AuthConfig, Config, ModelConfig, Policy, ResponsesConfig
 from appliance.helpers.pool import Helpers
-from appliance.wire import Output, Ready, Request, Score, Start
+from appliance.wire import Output, PromptScores, Ready, Request, Score, Start
 from tests.serving import NAME, Reply
 from tests.text.models import sample
 
@@ -89,7 +89,7 @@ class Backend:
         ends = [i for i, token in enumerate(tokens) if token in request.stop_tokens]
         tokens = tokens[: ends[0] + 1] if ends else tokens
         scored = [score(token, request.logprobs or 0) for token in request.prompt[1:]]
-        start = Start(CACHED, 0.0, scored if request.score_prompt else None)
+        start = Start(CACHED, 0.0, PromptScores.of(scored) if request.score_prompt else None)
         cuts = [tokens[i : i + self.step] for i in range(0, len(tokens), self.step)] or [[]]
         return [
             Output(
