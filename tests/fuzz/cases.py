@@ -237,7 +237,9 @@ def small_values(random, _):
     hint = random.choice(
         [[[]] * (limits.MAX_CONTAINERS - 99), [0.5] * (limits.MAX_VALUES - 99), ["ab"] * 400_000]
     )
-    return Case("/v1/responses", {"input": "Go", "client_metadata": {"a": hint}})
+    return Case(
+        "/v1/responses", {"input": "Go", "max_output_tokens": 64, "client_metadata": {"a": hint}}
+    )
 
 
 def detokenized(random, _):
