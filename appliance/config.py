@@ -86,7 +86,7 @@ class AuthConfig(Table, frozen=True):
 
 class EngineConfig(Table, frozen=True):
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:[0-9]{1,3})?)\Z")] = "auto"
-    max_running: Annotated[int, Meta(ge=1, le=4096)] = 256
+    max_running: Annotated[int, Meta(ge=1, le=4096)] | None = None
     stall_seconds: Seconds = 60
     speculation: Speculation = "off"
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None

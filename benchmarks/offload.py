@@ -5,8 +5,9 @@ from pathlib import Path
 from random import Random
 from statistics import median
 
-from appliance.capacity.pools import MIB
+from appliance.capacity.pages import PageLayout
 from appliance.spec import load_spec
+from appliance.system.resources import MIB
 from benchmarks.in_process import arguments, race, start
 
 CONTEXT = 2112
@@ -27,7 +28,8 @@ def timed(call, seconds):
 def main():
     options = arguments(__doc__)
     spec = load_spec(Path(options.model))
-    needed = sum(kind.least_blocks(CONTEXT, 2048) * kind.block_bytes for kind in spec.cache_kinds())
+    layout = PageLayout.of(spec.cache_kinds())
+    needed = layout.running_pages(CONTEXT, 2048) * layout.page_bytes
     device_mib = -(-needed // MIB)
     on, ready = start(options, CONTEXT, device_mib=device_mib, host_mib=8 * device_mib)
     off, _ = start(options, CONTEXT, device_mib=device_mib, host_mib=0)

@@ -6,58 +6,26 @@ from concurrent.futures import Future
 from random import Random
 from statistics import mean, median
 
-from appliance.capacity.devices import CUDA
-from appliance.capacity.pools import Capacity, PoolSize
+from appliance.capacity.pages import PageLayout
+from appliance.capacity.pools import Capacity
 from appliance.engine.core import EngineCore
-from appliance.engine.step import StepResult
 from appliance.spec.kv_cache import FullAttention, Recurrent, SlidingWindow
 from appliance.wire import Request
+from benchmarks.idle import VOCAB, IdleRunner
 
-VOCAB = 50_000
 PROMPT_TOKENS = 500
 STEPS = 640
-FULL = FullAttention(1)
-HYBRID = (FULL, SlidingWindow(1, window=256), Recurrent(1))
-
-
-class IdleRunner:
-    properties, draft_model = CUDA, None
-
-    def __init__(self, capacity):
-        self.capacity = capacity
-        self.random = Random(0)
-        self.tokens = self.random.choices(range(VOCAB), k=1 << 16)
-        self.steps = []
-        self.transfers = []
-
-    def forward(self, step):
-        self.steps.append(step)
-
-    def drafts(self):
-        return self.steps[-1].drafts
-
-    def sample(self, masks, last_draws):
-        pass
-
-    def collect(self):
-        first, step = self.random.randrange(1 << 15), self.steps.pop(0)
-        return StepResult(self.tokens[first : first + sum(step.logit_rows)], {}, step.drafts)
-
-    def host_blocks(self):
-        return [pool.host_blocks for pool in self.capacity.pools], False
-
-    def transfer(self, transfer):
-        self.transfers.append(transfer.id)
-
-    def finished_transfers(self):
-        finished, self.transfers = self.transfers, []
-        return finished
+# The ratios between the sizes of blocks are about those of Gemma 4 and of Qwen3.5-27B.
+FULL, WINDOW, STATE = FullAttention(1024), SlidingWindow(10_240, window=256), Recurrent(153_600)
 
 
 def measure(running, waiting=0, blocks=30_000, kinds=(FULL,), speculate=False, churn=False, keys=8):
     """CPU microseconds for each step, with both tiers full so that every new block evicts one."""
-    pools = tuple(PoolSize(kind, blocks, 2 * blocks) for kind in kinds)
-    runner = IdleRunner(Capacity(pools, VOCAB, 1 << 24, running, 8192, 8192, speculate))
+    layout = PageLayout.of(kinds)
+    pages = blocks + 2 * running * (layout.cached_pages(PROMPT_TOKENS) - 31 * kinds.count(FULL))
+    runner = IdleRunner(
+        Capacity(layout, pages, 2 * pages, VOCAB, 1 << 24, running, 8192, 8192, speculate)
+    )
     engine = EngineCore(runner, compile_grammar=lambda _: Future(), speculate=speculate)
     random = Random(1)
 
@@ -65,10 +33,10 @@ def measure(running, waiting=0, blocks=30_000, kinds=(FULL,), speculate=False, c
         prompt = random.choices(range(VOCAB), k=length)
         engine.receive(Request(number, prompt, max_tokens, owner=f"key{number % keys}"))
 
-    for number in range(6):
+    for number in range(6 * pages // blocks):
         ask(number, blocks * 8, 1)
-    while engine.busy:
-        engine.step()
+        while engine.busy:
+            engine.step()
     for number in range(running):
         ask(number, PROMPT_TOKENS + number % 16, 32 + number if churn else 4 * STEPS)
     while len(engine.step().outputs) < running:
@@ -97,7 +65,9 @@ def main():
         "the same, one key": {"running": 256, "waiting": 10_240, "churn": True, "keys": 1},
         "the same, 128 keys": {"running": 256, "waiting": 10_240, "churn": True, "keys": 128},
         "256 running, ten times the pools": {"running": 256, "blocks": 300_000},
-        "256 running, all three kinds": {"running": 256, "kinds": HYBRID},
+        "256 running, all three kinds": {"running": 256, "kinds": (FULL, WINDOW, STATE)},
+        "256 running, with a window": {"running": 256, "kinds": (FULL, WINDOW)},
+        "256 running, with recurrent layers": {"running": 256, "kinds": (FULL, STATE)},
         "256 running, speculation on": {"running": 256, "speculate": True},
     }
     print(f"{'microseconds a step':<36}{'mean':>8}{'median':>8}")

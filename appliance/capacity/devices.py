@@ -17,12 +17,14 @@ class PrefillCosts(Struct, frozen=True):
 class DeviceProperties(Struct, frozen=True, kw_only=True):
     kernels: str  # as an error names them
     overlaps: bool  # it computes while the host goes on
-    has_own_memory: bool  # else its tier of the cache is RAM too
+    has_own_memory: bool  # a GPU allocates its own; the CPU uses the process's
+    memory_bytes: int | None = None  # all of a GPU's, where the card is known
+    shares_host_memory: bool = False  # a GPU whose memory is the machine's RAM, as in a DGX Spark
     # Decode steps are padded to a few sizes, all captured at start. Else any shape is captured when
     # it comes up.
     captures_at_start: bool
     checked_at_start: bool  # against the reference operators
-    step_tokens: int  # the default of `engine.max_batch_tokens`
+    step_tokens: int  # the default of `engine.max_batch_tokens`, where there is memory to spare
     report_seconds: float  # shorter steps share a report to the front
     prefill_costs: PrefillCosts
     head_sizes: tuple[int, ...] | None = None  # None: all that a spec may have

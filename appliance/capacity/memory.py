@@ -4,8 +4,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from appliance.capacity.devices import DeviceProperties
-from appliance.capacity.pools import Capacity, PoolSize, context_that_fits, plan_pools
+from appliance.capacity.pages import PageLayout
+from appliance.capacity.pools import Capacity
 from appliance.capacity.rules import served_dtype
+from appliance.capacity.steps import step_limits
 from appliance.config import CacheConfig, ModelConfig
 from appliance.errors import ConfigError
 from appliance.spec import ModelSpec
@@ -14,14 +16,17 @@ from appliance.spec.kv_cache import BLOCK_TOKENS
 from appliance.system.resources import MIB
 from appliance.wire import Launch
 
-MIN_LOGIT_ROWS = 256  # room for scoring prompts and for drafts
 # Shares of the RAM that is left once the weights are loaded.
 DEVICE_SHARE_ON_CPU = 0.25
 HOST_SHARE_ON_CPU = 0.05  # both tiers are RAM there, and the device pool needs no copies
 MAX_DEFAULT_HOST_BYTES_ON_CPU = 256 * MIB
 HOST_SHARE_ON_GPU = 0.4
+DEVICE_SHARE_OF_SHARED_MEMORY = 0.8  # the rest is for the system, since the cache cannot be swapped
 RESERVE_BYTES = 256 * MIB  # for the requests themselves, in both processes
 PINNED_BYTES_PER_GPU_BYTE = 512  # the GPU keeps 8 bytes of page table for each pinned 4 KiB
+GPU_OVERHEAD_BYTES = 3 << 30  # an estimate of the CUDA context, activations and graphs
+HOST_TABLE_SHARE = 1 / 8  # embeddings go to the host if that adds this much to the device's cache
+LEAST_CHUNK_TOKENS = 128  # a prompt of the longest context is still read in chunks of this size
 
 
 class TierBytes(Struct, frozen=True):
@@ -30,16 +35,28 @@ class TierBytes(Struct, frozen=True):
 
 
 def least_capacity(spec: ModelSpec, launch: Launch, device: DeviceProperties) -> Capacity:
-    """The limits of a step, with pools of one block: all but the cache."""
-    rows = launch.engine.max_running
+    """The limits of a step, with a cache of a single block.
+
+    Its context is no longer than the card could hold, since some buffers grow with the context.
+    """
+    layout = PageLayout.of(spec.cache_kinds())
+    context, room_bytes = launch.model.max_context or spec.max_context, None
+    if device.memory_bytes is not None:
+        room_bytes = estimated_gpu_bytes(Models(spec, None), launch.model, device)
+        most = layout.longest_context((room_bytes + GPU_OVERHEAD_BYTES) // layout.page_bytes, 1)
+        context = launch.model.max_context or min(context, most or context)
+    limits = step_limits(
+        launch.engine, device, layout, hidden_size=spec.hidden_size, room_bytes=room_bytes
+    )
     return Capacity(
-        pools=tuple(PoolSize(kind, 1, 0) for kind in spec.cache_kinds()),
+        layout,
+        device_pages=max(layout.block_pages),
+        host_pages=0,
         vocab_size=spec.vocab_size,
-        max_context=launch.model.max_context or spec.max_context,
-        max_rows=rows,
-        # Unless it is set, every running request has room for one token.
-        max_step_tokens=launch.engine.max_batch_tokens or max(device.step_tokens, rows),
-        max_logit_rows=max(rows, MIN_LOGIT_ROWS),
+        max_context=context,
+        max_rows=limits.rows,
+        max_step_tokens=limits.tokens,
+        max_logit_rows=limits.logit_rows,
         speculates=launch.engine.speculation != "off",
     )
 
@@ -59,6 +76,38 @@ def _cpu_dtype(spec: ModelSpec, model: ModelConfig, device: DeviceProperties) ->
     return None if device.has_own_memory else served_dtype(spec, model)
 
 
+def host_table_bytes(spec: ModelSpec, model: ModelConfig, device: DeviceProperties) -> int:
+    """The size of the input embeddings if they should stay in host memory, and otherwise 0.
+
+    A step reads only a row of them for each token. Embeddings that are also the output head are
+    read whole, and so always go to the device.
+    """
+    if device.memory_bytes is None or device.shares_host_memory:
+        return 0
+    tables = [spec.embedding] if spec.head else []
+    tables += [spec.layer_embedding.table] if spec.layer_embedding else []
+    size_bytes = 0.0
+    for table in tables:
+        form = spec.format_of(table, model.quantization)
+        row_bytes = form.row_bytes(table.inputs, on_cpu=False) if form else 2 * table.inputs
+        size_bytes += table.outputs * row_bytes
+    room = device.memory_bytes - planned_weight_bytes(spec, model, device) - GPU_OVERHEAD_BYTES
+    return round(size_bytes) if size_bytes > HOST_TABLE_SHARE * room else 0
+
+
+def device_weight_bytes(models: Models, model: ModelConfig, device: DeviceProperties) -> int:
+    """What the model's and the draft's weights take of the device's own memory."""
+    target = models.target
+    kept = planned_weight_bytes(target, model, device) - host_table_bytes(target, model, device)
+    return kept + planned_draft_bytes(models, model, device)
+
+
+def estimated_gpu_bytes(models: Models, model: ModelConfig, device: DeviceProperties) -> int:
+    """What a start would probably find free for the cache on a GPU that nothing else uses."""
+    assert device.memory_bytes is not None
+    return device.memory_bytes - device_weight_bytes(models, model, device) - GPU_OVERHEAD_BYTES
+
+
 def check_weights_fit(weight_bytes: int, free_bytes: int, where: str) -> None:
     if weight_bytes > free_bytes:
         raise ConfigError(
@@ -68,44 +117,71 @@ def check_weights_fit(weight_bytes: int, free_bytes: int, where: str) -> None:
 
 
 def divide_memory(
-    least: Capacity, cache: CacheConfig, *, ram_bytes: int, gpu_bytes: int | None
+    least: Capacity,
+    cache: CacheConfig,
+    device: DeviceProperties,
+    *,
+    ram_bytes: int,
+    gpu_bytes: int = 0,
 ) -> TierBytes:
-    """The tiers' sizes, given what is free beside the model. None: the device has only the RAM."""
-    if gpu_bytes is None:
+    """The tiers' sizes, given what is free beside the model in the RAM and on the GPU."""
+    if not device.has_own_memory:
         # The logits and the rows' tokens have not been touched yet, and so still count as free.
         words = least.max_logit_rows * least.vocab_size + least.max_rows * least.max_context
         ram_bytes = max(ram_bytes - 4 * words - RESERVE_BYTES, 0)
-        device = _choose("device_mib", cache.device_mib, ram_bytes, DEVICE_SHARE_ON_CPU)
-        host = _choose("host_mib", cache.host_mib, ram_bytes - device, HOST_SHARE_ON_CPU)
-        return TierBytes(
-            device, host if cache.host_mib else min(host, MAX_DEFAULT_HOST_BYTES_ON_CPU)
-        )
-    device = _choose("device_mib", cache.device_mib, max(gpu_bytes, 0), 1)
+        near = _choose("device_mib", cache.device_mib, ram_bytes, DEVICE_SHARE_ON_CPU)
+        host = _choose("host_mib", cache.host_mib, ram_bytes - near, HOST_SHARE_ON_CPU)
+        return TierBytes(near, host if cache.host_mib else min(host, MAX_DEFAULT_HOST_BYTES_ON_CPU))
+    if device.shares_host_memory:
+        if cache.host_mib:
+            raise ConfigError(
+                "cache.host_mib is set, but this GPU shares the host's memory, so a host tier "
+                "would only divide it: leave it out, and set cache.device_mib if need be"
+            )
+        free_bytes, share = max(gpu_bytes - RESERVE_BYTES, 0), DEVICE_SHARE_OF_SHARED_MEMORY
+        return TierBytes(_choose("device_mib", cache.device_mib, free_bytes, share), 0)
+    near = _choose("device_mib", cache.device_mib, max(gpu_bytes, 0), 1)
     host = _choose("host_mib", cache.host_mib, max(ram_bytes - RESERVE_BYTES, 0), HOST_SHARE_ON_GPU)
-    return TierBytes(min(device, gpu_bytes - host // PINNED_BYTES_PER_GPU_BYTE), host)
+    return TierBytes(min(near, gpu_bytes - host // PINNED_BYTES_PER_GPU_BYTE), host)
 
 
 def longest_context(least: Capacity, device_bytes: int) -> int:
-    kinds = [pool.kind for pool in least.pools]
-    return context_that_fits(
-        kinds, device_bytes=device_bytes, max_step_tokens=least.max_step_tokens
-    )
+    """The longest context that `plan_capacity` accepts for a device tier of that size, or 0."""
+    layout = least.layout
+    return layout.longest_context(device_bytes // layout.page_bytes, _least_chunk(least))
 
 
 def plan_capacity(least: Capacity, launch: Launch, tiers: TierBytes) -> Capacity:
-    """Fills the tiers with blocks. A context that is not set is cut to what fits."""
+    """Fills the tiers with pages. A context that is not set is cut to what fits.
+
+    Raises ConfigError if a tier is too small.
+    """
+    layout = least.layout
     context, fitting = least.max_context, longest_context(least, tiers.device)
     if launch.model.max_context is None and BLOCK_TOKENS <= fitting < context:
         context = fitting
-    pools = plan_pools(
-        [pool.kind for pool in least.pools],
-        device_bytes=tiers.device,
-        host_bytes=tiers.host,
+    needed_bytes = layout.running_pages(context, _least_chunk(least)) * layout.page_bytes
+    if needed_bytes > tiers.device:
+        raise ConfigError(
+            f"a context of {context} tokens needs {_mib(needed_bytes)} MiB of device cache and "
+            f"there are {max(tiers.device, 0) // MIB}: lower model.max_context or raise "
+            "cache.device_mib"
+        )
+    if 0 < tiers.host < (one_each := sum(layout.block_pages) * layout.page_bytes):
+        raise ConfigError(
+            f"cache.host_mib is too small for this model: give it at least {_mib(one_each)}, or 0 "
+            "to turn the host tier off"
+        )
+    return replace(
+        least,
+        device_pages=tiers.device // layout.page_bytes,
+        host_pages=tiers.host // layout.page_bytes,
         max_context=context,
-        max_rows=least.max_rows,
-        max_step_tokens=least.max_step_tokens,
     )
-    return replace(least, pools=pools, max_context=context)
+
+
+def _least_chunk(least: Capacity) -> int:
+    return min(least.max_step_tokens, LEAST_CHUNK_TOKENS)
 
 
 def _choose(key: str, wanted_mib: int | None, free_bytes: int, share: float) -> int:
@@ -117,3 +193,7 @@ def _choose(key: str, wanted_mib: int | None, free_bytes: int, share: float) -> 
             "model: lower it, or leave it out"
         )
     return wanted_mib * MIB
+
+
+def _mib(size_bytes: int) -> int:
+    return -(-size_bytes // MIB)

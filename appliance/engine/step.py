@@ -72,11 +72,11 @@ class StepResult(Struct, frozen=True, gc=False):
 
 
 class Transfer(Struct, frozen=True, gc=False):
-    """Copies between the tiers. They start after every step that was enqueued before them."""
+    """Copies between the tiers. They start after every step and move enqueued before them."""
 
     id: int
     to_host: bool
-    blocks: list[tuple[int, int, int]]  # (kind, device block, host block)
+    pages: list[tuple[int, int]]  # (on the device, on the host)
 
 
 class Runner(Protocol):
@@ -110,8 +110,14 @@ class Runner(Protocol):
     def collect(self) -> StepResult:
         """Waits for the oldest step that has not been collected."""
 
-    def host_blocks(self) -> tuple[list[int], bool]:
-        """By kind, the host blocks from 0 on that transfers may use; and whether more may come."""
+    def move(self, pages: list[tuple[int, int]]) -> None:
+        """Copies (from, to) pages within the device, after the last step and before the next.
+
+        No page is both read and written. It is never called between `forward` and `sample`.
+        """
+
+    def host_pages(self) -> tuple[int, bool]:
+        """How many of the host's first pages transfers may use, and whether more may come."""
 
     def transfer(self, transfer: Transfer) -> None: ...
 

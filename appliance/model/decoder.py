@@ -51,7 +51,7 @@ class Decoder:
     def _build(
         self, spec: ModelSpec, workspace: Workspace, taps: Sequence[int] | None, x_name: str = "x"
     ) -> None:
-        self._spec, self._ops, self.workspace = spec, workspace.ops, workspace
+        self.spec, self._ops, self.workspace = spec, workspace.ops, workspace
         weights, hidden = workspace.weights, spec.hidden_size
         self._taps = taps
         self._tapped = workspace.buffer("tapped", len(taps or ()) * hidden)
@@ -95,7 +95,7 @@ class Decoder:
         }
 
     def _places(self) -> Mapping[int, CachePlace]:
-        return self._spec.cache_layout()[1]
+        return self.spec.cache_layout()[1]
 
     def unbind(self) -> None:
         """Lets go of those tensors, so that their successors need not fit beside them."""
@@ -113,7 +113,7 @@ class Decoder:
         x, residual = self._x(tokens), self._residual(tokens)
         forward = ForwardPass(batch, tokens, residual)
 
-        ops.embed(residual, self._embedding, self._history, batch, self._spec.embedding_scale)
+        ops.embed(residual, self._embedding, self._history, batch, self.spec.embedding_scale)
         if self._inputs is not None:
             self._inputs(x, forward, self._history)
         normed = None
@@ -136,7 +136,7 @@ class Decoder:
 
     def _tap(self, block: int, forward: ForwardPass) -> None:
         """While the residual is still that block's input."""
-        hidden = self._spec.hidden_size
+        hidden = self.spec.hidden_size
         for part, tapped in enumerate(self._taps or ()):
             if tapped == block:
                 out = self._tapped(forward.tokens).narrow(1, part * hidden, hidden)
@@ -157,8 +157,8 @@ class Decoder:
         chosen = self._chosen(logits.shape[0])
         self._ops.take(chosen, self._x(batch.positions.shape[0]), batch.logit_tokens)
         self._head(logits, chosen)
-        if self._spec.logit_cap:
-            self._ops.soft_cap(logits, self._spec.logit_cap)
+        if self.spec.logit_cap:
+            self._ops.soft_cap(logits, self.spec.logit_cap)
 
 
 def _writes_cache(block: BlockSpec) -> bool:

@@ -39,10 +39,10 @@ class ModelRunner:
             device.ops.device,
             uploader,
             rows=capacity.max_rows,
-            kinds=len(capacity.pools),
+            kinds=len(capacity.kinds),
             max_context=capacity.max_context,
         )
-        self._storage = KVStorage(device, capacity.pools)
+        self._storage = KVStorage(device, capacity)
         for each in filter(None, (decoder, draft)):
             each.bind(self._storage.on_device, self._batch.tables.unbind(), self._batch.history)
         rows, tokens = capacity.max_rows, capacity.max_step_tokens
@@ -105,8 +105,11 @@ class ModelRunner:
         result, drafts = self._sampler.collect(), self._verifier.collect()
         return replace(result, drafts=drafts) if drafts else result
 
-    def host_blocks(self) -> tuple[list[int], bool]:
-        return self._storage.host_blocks()
+    def move(self, pages: list[tuple[int, int]]) -> None:
+        self._storage.move(pages)
+
+    def host_pages(self) -> tuple[int, bool]:
+        return self._storage.host_pages()
 
     def transfer(self, transfer: Transfer) -> None:
         self._storage.start(transfer)

@@ -1,12 +1,12 @@
-"""The KV tensors of the device and host tiers, and the copies of blocks between them."""
+"""The memory of the device and host tiers, and the copies of pages between and within them."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 
 from torch import Tensor
 
-from appliance.capacity.pools import PoolSize
+from appliance.capacity.pools import Capacity
 from appliance.engine.step import Transfer
 from appliance.runner.devices.interface import Device, Event, Stream
 
@@ -57,29 +57,37 @@ class _Lane:
 
 
 class KVStorage:
-    def __init__(self, device: Device, pools: Sequence[PoolSize]) -> None:
+    """Every kind of layer state sees the device's memory as an array of its own blocks."""
+
+    def __init__(self, device: Device, capacity: Capacity) -> None:
         self._device = device
-        # By kind: [blocks, block_bytes].
-        self.on_device: list[Tensor] = []
-        self._on_host: list[Tensor] = []
-        for pool in pools:
-            size = pool.kind.block_bytes
-            memory = device.device_buffer(pool.device_blocks * size)
-            self.on_device.append(memory.view(pool.device_blocks, size))
-            self._on_host.append(
-                device.host_tier(pool.host_blocks * size).view(pool.host_blocks, size)
+        page_bytes = capacity.layout.page_bytes
+        self._device_pages, self._host_pages = (
+            allocate(pages * page_bytes).view(pages, page_bytes)
+            for allocate, pages in (
+                (device.device_buffer, capacity.device_pages),
+                (device.host_tier, capacity.host_pages),
             )
+        )
+        # By kind: [blocks, bytes of a block and its padding].
+        self.on_device = [
+            self._device_pages[: capacity.device_pages // pages * pages].view(
+                -1, pages * page_bytes
+            )
+            for pages in capacity.layout.block_pages
+        ]
         self._loads, self._stores = _Lane(device.from_host), _Lane(device.to_host)
 
-    def host_blocks(self) -> tuple[list[int], bool]:
-        states = [self._device.usable_bytes(pool) for pool in self._on_host]
-        blocks = [
-            size // pool.shape[1] for (size, _), pool in zip(states, self._on_host, strict=True)
-        ]
-        return blocks, any(is_growing for _, is_growing in states)
+    def host_pages(self) -> tuple[int, bool]:
+        size_bytes, is_growing = self._device.usable_bytes(self._host_pages)
+        return size_bytes // self._host_pages.shape[1], is_growing
+
+    def move(self, pages: list[tuple[int, int]]) -> None:
+        for source, target in _runs(pages):
+            self._device.compute.copy(self._device_pages[target], self._device_pages[source])
 
     def duplicate(self, copies: list[tuple[int, int, int]]) -> None:
-        """Copies within the device, in order with the steps."""
+        """Copies blocks within the device, in order with the steps."""
         for kind, source, target in copies:
             self._device.compute.copy(self.on_device[kind][target], self.on_device[kind][source])
 
@@ -99,17 +107,16 @@ class KVStorage:
         return ids
 
     def _copies(self, transfer: Transfer) -> Iterator[Copy]:
-        for kind, device_block, host_block, count in _runs(transfer.blocks):
-            on_device = self.on_device[kind][device_block : device_block + count]
-            on_host = self._on_host[kind][host_block : host_block + count]
+        for device_run, host_run in _runs(transfer.pages):
+            on_device, on_host = self._device_pages[device_run], self._host_pages[host_run]
             yield (on_host, on_device) if transfer.to_host else (on_device, on_host)
 
 
-def _runs(blocks: list[tuple[int, int, int]]) -> Iterator[tuple[int, int, int, int]]:
-    """Joins blocks that are neighbours in both tiers: (kind, device block, host block, count)."""
-    blocks = sorted(blocks)
+def _runs(pages: list[tuple[int, int]]) -> Iterator[tuple[slice, slice]]:
+    """Joins pairs of pages that are neighbours on both sides, so that they take one copy."""
+    pages = sorted(pages)
     first = 0
-    for end, (kind, device_block, host_block) in enumerate(blocks, 1):
-        if end == len(blocks) or blocks[end] != (kind, device_block + 1, host_block + 1):
-            yield *blocks[first], end - first
+    for end, (left, right) in enumerate(pages, 1):
+        if end == len(pages) or pages[end] != (left + 1, right + 1):
+            yield slice(pages[first][0], left + 1), slice(pages[first][1], right + 1)
             first = end

@@ -6,20 +6,24 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from appliance.api.keys import KeyRing
 from appliance.api.store import check_settings
 from appliance.api.storefile import check_file
-from appliance.capacity.devices import CPU, CUDA
+from appliance.capacity.devices import CPU, CUDA, DeviceProperties
 from appliance.capacity.memory import (
     check_weights_fit,
+    device_weight_bytes,
     divide_memory,
+    estimated_gpu_bytes,
+    host_table_bytes,
     least_capacity,
     longest_context,
     plan_capacity,
     planned_draft_bytes,
     planned_weight_bytes,
 )
-from appliance.capacity.pools import tokens_held
 from appliance.capacity.rules import check_draft, check_rules, launched_models
 from appliance.config import Config, ResponsesConfig
 from appliance.server import source
@@ -34,7 +38,6 @@ from appliance.system.resources import MIB, free_ram_bytes
 from appliance.wire import Launch
 
 GIB = 1 << 30
-GPU_OVERHEAD_BYTES = 3 * GIB  # an estimate of the CUDA context, activations and graphs
 COMMON_GPU_GIB = (24, 48, 80)
 
 Finding = tuple[str, str]
@@ -109,19 +112,16 @@ def _describe_cache(spec: ModelSpec) -> Iterator[Finding]:
 
 def _plan(launch: Launch, models: Models) -> Iterator[Finding]:
     """Asks `appliance.capacity` what a start would, with estimates in place of measurements."""
-    spec, named = models.target, launch.engine.device
-    gpu_bytes = None if named == "cpu" else _gpu_bytes(named)
-    device = CUDA if gpu_bytes is not None or named.startswith("cuda") else CPU
-    weight_bytes = planned_weight_bytes(spec, launch.model, device)
-    yield "weights", _size(weight_bytes)
-    if draft_bytes := planned_draft_bytes(models, launch.model, device):
+    spec, model, ram_bytes = models.target, launch.model, free_ram_bytes()
+    device = _find_device(launch.engine.device, ram_bytes)
+    yield "weights", _size(planned_weight_bytes(spec, model, device))
+    if draft_bytes := planned_draft_bytes(models, model, device):
         yield "draft's weights", _size(draft_bytes)
-        weight_bytes += draft_bytes
     yield from _describe_cache(spec)
     check_rules(spec, launch, device)
     check_draft(models, launch, device)
-    least = least_capacity(spec, launch, device)
-    ram_bytes = free_ram_bytes()
+    least, gpu_bytes = least_capacity(spec, launch, device), 0
+    weight_bytes = device_weight_bytes(models, model, device)
 
     def fitting(device_bytes: int, where: str = "") -> Finding:
         longest = min(longest_context(least, device_bytes), spec.max_context)
@@ -133,12 +133,19 @@ def _plan(launch: Launch, models: Models) -> Iterator[Finding]:
             yield fitting(launch.cache.device_mib * MIB, " in cache.device_mib")
             return
         for gib in COMMON_GPU_GIB:
-            yield fitting(gib * GIB - weight_bytes - GPU_OVERHEAD_BYTES, f" on a GPU of {gib} GiB")
+            card = replace(CUDA, memory_bytes=gib * GIB)
+            yield fitting(estimated_gpu_bytes(models, model, card), f" on a GPU of {gib} GiB")
 
-    if gpu_bytes is not None:
-        yield "device", f"a GPU of {_size(gpu_bytes)}; the start measures what is left exactly"
-        check_weights_fit(weight_bytes, gpu_bytes, "the GPU")
-        gpu_bytes -= weight_bytes + GPU_OVERHEAD_BYTES
+    if device.memory_bytes is not None:
+        size = _size(device.memory_bytes)
+        gpu = f"that shares the {size} of RAM free" if device.shares_host_memory else f"of {size}"
+        yield "device", f"a GPU {gpu}; the start measures what is left exactly"
+        check_weights_fit(weight_bytes, device.memory_bytes, "the GPU")
+        gpu_bytes = estimated_gpu_bytes(models, model, device)
+        if table_bytes := host_table_bytes(spec, model, device):
+            yield "input embeddings", f"{_size(table_bytes)} of the weights stay in host memory"
+            ram_bytes -= table_bytes
+        yield "step", f"up to {least.max_rows:,} sequences and {least.max_step_tokens:,} tokens"
     elif device.has_own_memory:
         yield "device", "no GPU is visible here, so these are estimates"
         yield from elsewhere()
@@ -149,29 +156,41 @@ def _plan(launch: Launch, models: Models) -> Iterator[Finding]:
         check_weights_fit(weight_bytes, ram_bytes, "this machine's RAM")
         ram_bytes -= weight_bytes
 
-    tiers = divide_memory(least, launch.cache, ram_bytes=ram_bytes, gpu_bytes=gpu_bytes)
+    tiers = divide_memory(least, launch.cache, device, ram_bytes=ram_bytes, gpu_bytes=gpu_bytes)
     yield fitting(tiers.device)
-    device_tokens, host_tokens = tokens_held(plan_capacity(least, launch, tiers).pools)
-    yield "device cache", f"up to {_size(tiers.device)}, {device_tokens:,} tokens"
+    capacity = plan_capacity(least, launch, tiers)
+    yield "device cache", f"up to {_size(tiers.device)}, {capacity.device_tokens:,} tokens"
     yield (
         "host cache",
-        f"up to {_size(tiers.host)}, {host_tokens:,} tokens" if tiers.host else "off",
+        f"up to {_size(tiers.host)}, {capacity.host_tokens:,} tokens" if tiers.host else "off",
     )
 
 
-def _gpu_bytes(device: str) -> int | None:
-    """The memory of the configured GPU, from the driver's own tool. None if there is none."""
+def _find_device(name: str, ram_bytes: int) -> DeviceProperties:
+    """The device that `engine.device` means here. A GPU that is not here has no known size."""
+    total = "" if name == "cpu" else _gpu_memory(name)
+    if total.isdigit():
+        return replace(CUDA, memory_bytes=int(total) * MIB)
+    if total in ("[N/A]", "[Not Supported]"):  # it has no memory of its own
+        return replace(CUDA, memory_bytes=ram_bytes, shares_host_memory=True)
+    return CUDA if name.startswith("cuda") else CPU
+
+
+def _gpu_memory(device: str) -> str:
+    """What the driver's own tool says of the GPU's memory, in MiB. Empty if there is no GPU."""
     tool = shutil.which("nvidia-smi")
     gpu = device.partition(":")[2] or "0"
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         gpu = dict(enumerate(visible.split(","))).get(int(gpu), "").strip()
     if tool is None or not gpu:
-        return None
+        return ""
     query = [tool, f"--id={gpu}", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     try:
-        return int(subprocess.run(query, capture_output=True, check=True, timeout=30).stdout) * MIB
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return None
+        return subprocess.check_output(
+            query, stderr=subprocess.DEVNULL, text=True, timeout=30
+        ).strip()
+    except (OSError, subprocess.SubprocessError):
+        return ""
 
 
 def _size(size_bytes: int) -> str:

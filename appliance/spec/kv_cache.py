@@ -21,7 +21,7 @@ def kv_block_bytes(kv_heads: int, head_size: int, *, fp8: bool) -> int:
 
 
 class CacheKind(Struct, frozen=True):
-    """The layers whose state lives in one pool. A block is contiguous across all of them."""
+    """The layers whose state is kept by one rule. A block is contiguous across all of them."""
 
     state: ClassVar[str]  # its name
     # Whether a block holds each position apart. If not, no rejected draft can be taken back.
@@ -38,10 +38,6 @@ class CacheKind(Struct, frozen=True):
         """What one sequence needs to reach `context` tokens, `step_tokens` at a time."""
         raise NotImplementedError
 
-    def typical_blocks(self, tokens: int) -> int:
-        """What a conversation of that length holds, so that its next turn is a hit."""
-        raise NotImplementedError
-
 
 class FullAttention(CacheKind, frozen=True):
     """Entry i of a row's block table holds the KV of positions 16i to 16i + 15."""
@@ -53,9 +49,6 @@ class FullAttention(CacheKind, frozen=True):
 
     def least_blocks(self, context: int, step_tokens: int = 1) -> int:
         return blocks_for(context)
-
-    def typical_blocks(self, tokens: int) -> int:
-        return blocks_for(tokens)
 
 
 class SlidingWindow(CacheKind, frozen=True):
@@ -72,15 +65,11 @@ class SlidingWindow(CacheKind, frozen=True):
     def least_blocks(self, context: int, step_tokens: int = 1) -> int:
         return min(blocks_for(context), blocks_for(self.window - 1) + blocks_for(step_tokens))
 
-    def typical_blocks(self, tokens: int) -> int:
-        """A window after the prompt, and one after the answer."""
-        return self.least_blocks(tokens, step_tokens=self.window + BLOCK_TOKENS)
-
 
 class Recurrent(CacheKind, frozen=True):
     """Entry 0 is the row's live state. A step updates it in place, and at position 0 it is zero.
 
-    A checkpoint is a copy of it in another block of the pool.
+    A checkpoint is a copy of it in another block.
     """
 
     state = "recurrent"
@@ -91,6 +80,3 @@ class Recurrent(CacheKind, frozen=True):
 
     def least_blocks(self, context: int, step_tokens: int = 1) -> int:
         return 2  # the live state, and the checkpoint that it starts from
-
-    def typical_blocks(self, tokens: int) -> int:
-        return 3  # the live state, and checkpoints after the prompt and after the answer

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from appliance.capacity.memory import (
     check_weights_fit,
+    device_weight_bytes,
+    host_table_bytes,
     least_capacity,
-    planned_draft_bytes,
-    planned_weight_bytes,
 )
 from appliance.capacity.rules import check_draft, check_rules, launched_models, served_dtype
 from appliance.config import EngineConfig
@@ -155,8 +155,8 @@ def _load(
     launch: Launch, models: Models, device: Device, dtype: torch.dtype, enter: Announce
 ) -> tuple[Weights, Draft | None]:
     quantization = launch.model.quantization
-    needed = planned_weight_bytes(models.target, launch.model, device.properties)
-    needed += planned_draft_bytes(models, launch.model, device.properties)
+    needed = device_weight_bytes(models, launch.model, device.properties)
+    on_host = host_table_bytes(models.target, launch.model, device.properties)
     check_weights_fit(needed, device.free_bytes(), device.name)
     began = logged = time.monotonic()
 
@@ -169,10 +169,12 @@ def _load(
 
     progress()
     folder, draft = Path(launch.folder), None
-    weights = load_weights(folder, models.target, device.ops, dtype, quantization, progress)
+    place = device.keep_on_host if on_host else None
+    weights = load_weights(folder, models.target, device.ops, dtype, quantization, progress, place)
     if models.draft is not None:
         folder = Path(launch.draft_folder or folder)
         draft = load_draft(folder, models, device.ops, dtype, quantization, progress)
     seconds = round(time.monotonic() - began, 2)
-    log.info("weights_loaded", extra={"weights_mib": needed // MIB, "seconds": seconds})
+    sizes = {"weights_mib": (needed + on_host) // MIB, "host_embeddings_mib": on_host // MIB}
+    log.info("weights_loaded", extra={**sizes, "seconds": seconds})
     return weights, draft

@@ -4,7 +4,7 @@ import gc
 import logging
 
 from appliance.capacity.memory import divide_memory, plan_capacity
-from appliance.capacity.pools import Capacity, tokens_held
+from appliance.capacity.pools import Capacity
 from appliance.engine.step import NewSequence, Step
 from appliance.model.decoder import Decoder
 from appliance.model.drafts.decoder import DraftDecoder
@@ -26,30 +26,31 @@ def measure_capacity(
     device: Device, decoder: Decoder, draft: DraftDecoder | None, least: Capacity, launch: Launch
 ) -> Capacity:
     """`least` with the cache that fits beside it."""
-    ram_bytes, gpu_bytes = free_ram_bytes(), None
+    ram_bytes, gpu_bytes = free_ram_bytes(), 0
     if device.properties.has_own_memory:
         gpu_bytes = _free_beside(ModelRunner(device, decoder, least, draft), device)
         gpu_bytes -= GPU_MARGIN_BYTES
         for each in filter(None, (decoder, draft)):
             each.unbind()
         gc.collect()  # the trial runner's buffers and graphs
-    tiers = divide_memory(least, launch.cache, ram_bytes=ram_bytes, gpu_bytes=gpu_bytes)
+    tiers = divide_memory(
+        least, launch.cache, device.properties, ram_bytes=ram_bytes, gpu_bytes=gpu_bytes
+    )
     capacity = plan_capacity(least, launch, tiers)
 
-    context = capacity.max_context
-    if context < least.max_context:
-        log.warning(
-            "context_cut", extra={"max_context": context, "model_context": least.max_context}
-        )
-    device_tokens, host_tokens = tokens_held(capacity.pools)
+    context, model_context = capacity.max_context, decoder.spec.max_context
+    if launch.model.max_context is None and context < model_context:
+        log.warning("context_cut", extra={"max_context": context, "model_context": model_context})
     log.info(
         "cache_planned",
         extra={
             "max_context": context,
             "device_mib": tiers.device // MIB,
-            "device_tokens": device_tokens,
+            "device_tokens": capacity.device_tokens,
             "host_mib": tiers.host // MIB,
-            "host_tokens": host_tokens,
+            "host_tokens": capacity.host_tokens,
+            "max_running": capacity.max_rows,
+            "max_batch_tokens": capacity.max_step_tokens,
         },
     )
     if device.properties.has_own_memory and 0 < tiers.host < tiers.device * SMALL_HOST_SHARE:

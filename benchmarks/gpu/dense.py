@@ -122,16 +122,16 @@ def _time_idle(rig, name, served):
 def _time_host_loads(rig, name, served):
     plan, runner, device = rig.plan, served.runner, served.device
     # Every other block, as after long use, so that no two copies are joined.
-    (pool,) = runner.capacity.pools
+    capacity = runner.capacity
     served.wait_until_pinned()
-    blocks = [(0, n, n) for n in range(0, min(pool.device_blocks, pool.host_blocks), 2)]
+    pages = [(n, n) for n in range(0, min(capacity.device_pages, capacity.host_pages), 2)]
 
     def load():
-        runner.transfer(Transfer(0, False, blocks))
+        runner.transfer(Transfer(0, False, pages))
         while not runner.finished_transfers():
             pass
 
-    loaded = len(blocks) * pool.kind.block_bytes / best_seconds(load)
+    loaded = len(pages) * capacity.layout.page_bytes / best_seconds(load)
     show(f"{name}: host loads, % of the link", 100 * loaded / rig.link, "80")
     host = device.host_buffer(len(served.spare))
     for _ in range(plan.new_tokens):

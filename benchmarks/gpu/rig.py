@@ -83,7 +83,7 @@ class Rig:
         context = plan.cached_tokens + 2 * plan.long_prompt
         model = ModelConfig("random", max_context=context, quantization=quantization)
         launch = Launch("", model, replace(plan.engine, **engine), cache)
-        return device, spec, launch, choose_kernels(device, spec, launch).timings
+        return device, spec, launch, choose_kernels(device, spec, launch)
 
     def start(self, config, quantization="none", **options):
         began = time.perf_counter()
@@ -119,7 +119,7 @@ class Served:
         self._requests = 0
 
     def wait_until_pinned(self):
-        while self.runner.host_blocks()[1]:
+        while self.runner.host_pages()[1]:
             time.sleep(0.01)
 
     def step_bytes(self):

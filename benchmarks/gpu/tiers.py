@@ -4,7 +4,6 @@ import time
 from statistics import median
 
 from appliance.config import CacheConfig
-from appliance.spec.kv_cache import BLOCK_TOKENS
 from benchmarks.gpu.rig import GREEDY, show
 
 FILL = 0.85  # of both tiers together
@@ -26,8 +25,8 @@ def _measure(rig, cache):
     """The time of the first turns; and on their return, the share of hits and a first token's."""
     plan, served = rig.plan, rig.start(rig.plan.dense, cache=cache)
     served.wait_until_pinned()
-    (pool,) = served.runner.capacity.pools
-    count = int(FILL * 2 * pool.device_blocks * BLOCK_TOKENS / (plan.long_prompt + plan.new_tokens))
+    tokens = 2 * served.runner.capacity.device_tokens
+    count = int(FILL * tokens / (plan.long_prompt + plan.new_tokens))
     prompts = served.prompts(2 if plan.dry else count, plan.long_prompt)
     began = time.perf_counter()
     for first in range(0, len(prompts), AT_ONCE):

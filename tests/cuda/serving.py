@@ -5,7 +5,8 @@ from collections import defaultdict
 
 import torch
 
-from appliance.capacity.pools import Capacity, PoolSize
+from appliance.capacity.pages import PageLayout
+from appliance.capacity.pools import Capacity
 from appliance.engine.core import EngineCore
 from appliance.model.decoder import Decoder
 from appliance.model.loader.weights import load_weights
@@ -15,7 +16,7 @@ from appliance.spec import load_spec
 from appliance.wire import Request, Sampling
 
 CONTEXT, ROWS, STEP_TOKENS = 160, 4, 96
-BLOCKS = {"full": 11, "window": 16, "recurrent": 5}
+BLOCKS = {"full": 11, "window": 12, "recurrent": 4}
 GREEDY = Sampling(temperature=0)
 
 
@@ -29,9 +30,12 @@ def make_runner(
     weights = load_weights(folder, spec, device.ops, dtype, quantization, lambda: None)
     limits = {"max_tokens": STEP_TOKENS, "max_logit_rows": 8, "max_context": CONTEXT}
     decoder = Decoder(spec, weights, device.ops, max_drafted_tokens=8, **limits)
-    pools = tuple(PoolSize(kind, BLOCKS[kind.state], 48) for kind in spec.cache_kinds())
+    layout = PageLayout.of(spec.cache_kinds())
+    pages = zip(layout.kinds, layout.block_pages, strict=True)
     capacity = Capacity(
-        pools,
+        layout,
+        sum(BLOCKS[kind.state] * count for kind, count in pages),
+        48 * sum(layout.block_pages),
         spec.vocab_size,
         CONTEXT,
         ROWS,

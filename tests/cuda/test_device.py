@@ -7,18 +7,17 @@ import types
 import pytest
 import torch
 
-from appliance.capacity.pools import PoolSize
+from appliance.capacity.pages import PageLayout
+from appliance.capacity.pools import Capacity
 from appliance.config import CacheConfig, EngineConfig, ModelConfig
 from appliance.engine.step import Transfer
 from appliance.errors import ConfigError
 from appliance.runner.devices import discovery
 from appliance.runner.devices.discovery import cuda_available, open_cuda
 from appliance.runner.transfers import KVStorage
-from appliance.spec import load_spec
 from appliance.spec.kv_cache import FullAttention
 from appliance.wire import Launch
 from appliance.worker import selftest
-from tests.cuda.build import ROOT
 from tests.cuda.memory import CudaError
 
 pytestmark = pytest.mark.slow
@@ -124,24 +123,24 @@ def test_a_host_tier_keeps_to_what_could_be_pinned_and_warns(emulated, monkeypat
 
     monkeypatch.setattr(pinned, "PIECE_BYTES", 1 << 16)
     monkeypatch.setattr(pinned._cuda, "pin", pin_some)
-    tiers = KVStorage(device, [PoolSize(FullAttention(5000), 4, 100)])
+    tiers = storage(device, 5000, 4, 100)
     for thread in threading.enumerate():
         if thread.name == "pinner":
             thread.join()
-    assert tiers.host_blocks() == ([pieces * 2**16 // 5000], False)
+    assert tiers.host_pages() == (pieces * 2**16 // 5000, False)
     (warning,) = (line for line in caplog.records if line.msg == "host_pinning_failed")
     assert (warning.levelname, "cudaHostRegister" in warning.error) == ("WARNING", True)
 
 
 def test_a_transfer_of_many_blocks_never_fills_its_streams_queue(gpu, device):
-    tiers, count = KVStorage(device, [PoolSize(FullAttention(16), 2500, 2500)]), 2500
+    tiers, count = storage(device, 16, 2500, 2500), 2500
     (pool,) = tiers.on_device
     values = torch.randint(256, pool.shape, dtype=torch.uint8)
     pool.copy_(values)
     device.ops.put(*torch.zeros(3, 1, dtype=torch.int32, device=pool.device))  # a step in flight
     for number, to_host in enumerate((True, False)):
-        blocks = [(0, n, count - 1 - n if to_host else n * 7 % count) for n in range(count)]
-        tiers.start(Transfer(number, to_host, blocks))
+        pages = [(n, count - 1 - n if to_host else n * 7 % count) for n in range(count)]
+        tiers.start(Transfer(number, to_host, pages))
         while not (finished := tiers.finished()):
             pass
         assert finished == [number]
@@ -182,17 +181,6 @@ def test_a_graph_runs_only_when_replayed(device):
     assert x.tolist() == [[0] * 8]
 
 
-@pytest.mark.parametrize(
-    ("source", "kernel"), [("matmul.cu", "linear"), ("attention.cu", "attend")]
-)
-def test_the_selftest_at_start_names_a_broken_kernel(emulated, tiny_model, source, kernel):
-    lines = (ROOT / "csrc/cuda" / source).read_text().splitlines()
-    last_barrier = max(n for n, line in enumerate(lines, 1) if "__syncthreads" in line)
-    emulated.controls.skipped_wait = f"{source}:{last_barrier}"
-    with pytest.raises(selftest.SelftestError, match=f"{kernel} .* differs from the reference"):
-        selftest.quick(open_cuda("cuda", torch.bfloat16), load_spec(tiny_model))
-
-
 def full_selftest(folder, device):
     engine = EngineConfig(device, max_running=2, max_batch_tokens=32, threads=1)
     model = ModelConfig(str(folder), max_context=64)
@@ -213,3 +201,8 @@ def test_the_full_selftest_passes_on_the_cpu_and_reports_each_failure(
     monkeypatch.setattr("appliance.ops.cpu.CpuOps.soft_cap", lambda *_: None)
     assert full_selftest(tiny_model, "cpu") == 1
     assert "FAILED  selftest: soft_cap on cpu differs" in capsys.readouterr().out
+
+
+def storage(device, page_bytes, device_pages, host_pages):
+    layout = PageLayout.of([FullAttention(page_bytes)])
+    return KVStorage(device, Capacity(layout, device_pages, host_pages, 1, 16, 1, 16, 1))

@@ -42,12 +42,12 @@ def logprobs(folder):
     room = {"spare": 0, "host": 8, "rows": 3, "step_tokens": 16, "draws": 4}
     runner = make_runner(**room, upload_page_words=8)  # a ring that wraps within a step
     prompt(runner, row=0, block=1, seed=0)
-    finish(runner, Transfer(0, True, [(0, 1, 5)]))
+    finish(runner, Transfer(0, True, [(1, 5)]))
     results = [runner.collect()]
     prompt(runner, row=1, block=1, seed=1)  # the stored block is free for another
     results.append(runner.collect())
     prompt(runner, row=2, block=2, seed=2)  # this one is aborted, and its block is loaded into
-    finish(runner, Transfer(1, False, [(0, 2, 5)]))
+    finish(runner, Transfer(1, False, [(2, 5)]))
     tables, drafts = [(0, 0, 0, 2), (0, 0, 1, 3)], {0: [UNDRAWN]}
     runner.forward(Step([0], [16], [2], [2], tables=tables, drafts=drafts, catch_up=[(0, 0, 15)]))
     drafts = runner.drafts()

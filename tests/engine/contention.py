@@ -16,7 +16,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from random import Random
 
-from appliance.capacity.pools import PoolSize
+from appliance.capacity.pages import PageLayout
 from appliance.engine.tenants import RECENT_SECONDS
 from appliance.wire import Grammar
 from tests.engine.model import END, VOCAB
@@ -43,16 +43,19 @@ class Key:
 
 
 def random_rig(random, keys):
-    """The pools hold little more than one longest request. There may be fewer rows than keys."""
+    """The device holds little more than one longest request. There may be fewer rows than keys."""
     kinds = random.choice(list(MIXES.values()))
     hosted = random.random() < 0.6
-    pools = []
-    for kind in kinds:
-        blocks = max(kind.least_blocks(CONTEXT), 24) + random.choice((0, 1, 10, 60))
-        pools.append(PoolSize(kind, blocks, random.choice((blocks // 2, 3 * blocks)) * hosted))
+    layout = PageLayout.of(kinds)
+    each = sum(layout.block_pages)
+    least = max(layout.running_pages(CONTEXT), 24, 8 * each)
+    device = least + random.choice((0, 1, 10, 60)) * each
+    host = random.choice((device // 2, 3 * device)) * hosted
     rows = random.choice((len(keys) - 1, len(keys), 8, 8, 16, 16, 48))
     return Rig(
-        pools=tuple(pools),
+        kinds,
+        device,
+        host,
         rows=rows,
         step_tokens=16 if rows == 16 else random.choice((48, 64, 256)),
         context=CONTEXT,
@@ -100,8 +103,8 @@ class Contest:
         preemptions = rig.report.stats.preemptions_total
         output = sum(len(answer.tokens) for answer in rig.answers.values())
         assert preemptions <= len(rig.starts) + output // 16, "it thrashes"
-        host_blocks = min(pool.host_blocks for pool in self.capacity.pools)
-        if host_blocks / (self.shares + 1) >= 2 and rig.runner.now < RECENT_SECONDS:
+        share = self.capacity.host_pages / (self.shares + 1)
+        if share >= self.capacity.layout.cached_pages(32) and rig.runner.now < RECENT_SECONDS:
             assert rig.serve(conversation, owner="resident") == 32, "a conversation is flushed"
             self.events["conversations kept"] += 1
         self.events.update(steps=len(rig.runner.steps), preemptions=preemptions)
@@ -140,7 +143,7 @@ class Contest:
         fraction, tokens = key.share / self.shares, capacity.max_step_tokens
         if (
             capacity.max_rows >= len(self.keys)
-            and fraction * min(pool.device_blocks for pool in capacity.pools) >= 2
+            and fraction * capacity.device_pages >= capacity.layout.running_pages(32)
             and (capacity.max_rows < tokens or length <= fraction * (tokens - len(self.keys)))
             and key.tokens_ahead <= 0
         ):

@@ -26,10 +26,13 @@ class Row:
 class FakeRunner:
     """A KV block holds a stamp for each position, and a recurrent one the stamp of its last.
 
-    With `overlaps`, a step runs at some time before it is collected. A transfer's blocks are
-    copied one by one, in any order among all transfers, after the steps enqueued before it. The
-    first `stuck_polls` calls see none copied. The host's pools are pinned a block at each call of
-    `host_blocks` if `pins_slowly`, and only their `pinnable` share ever is.
+    Memory is kept by page. Each page of a block refers to the block's contents, so a block reads as
+    nothing if any of its pages has been overwritten, by whatever kind, or has not yet been copied.
+
+    With `overlaps`, a step runs at some time before it is collected. A transfer's pages are copied
+    a few at a time, in any order among all transfers, after the steps and moves enqueued before
+    it. The first `stuck_polls` calls see none copied. The host is pinned a page at each call of
+    `host_pages` if `pins_slowly`, and only its `pinnable` share ever is.
 
     A `draft_model` guesses right at `draft_odds`. One that lags has its own stamps, in the second
     half of the first kind's blocks.
@@ -44,16 +47,17 @@ class FakeRunner:
         self.random, self.scopes = random, scopes  # scopes: by seed
         self.haste = haste  # the odds that pending work moves on at each chance
         self.stuck_polls = stuck_polls
-        self.pinned = [0 for _ in capacity.pools]
-        self.device = [{} for _ in capacity.pools]
-        self.host = [{} for _ in capacity.pools]
+        self.pinned = 0
+        self.device, self.host = {}, {}  # by page: (kind, which page of its block, contents)
+        self.moves = deque()  # (the steps that it waits for, its pages)
+        self.moves_given = self.moves_run = 0
         self.rows, self.kept = {}, {}
         self.begun = None  # the next step to run, once its drafts have been drawn
         self.steps, self.transfers = [], []  # all that it was given
         self.sampling = False  # a forward pass awaits its `sample`
         self.queue, self.results = deque(), deque()
         self.steps_run = self.collected = 0
-        self.copies = []  # (transfer, the steps that it waits for, the blocks left)
+        self.copies = []  # (transfer, the steps and moves that it waits for, the pages left)
         self.now = 0.0
         self.step_seconds = lambda step: 0.005 + 0.001 * sum(step.counts)
 
@@ -99,16 +103,22 @@ class FakeRunner:
         self.collected += 1
         return result
 
-    def host_blocks(self):
-        most = [int(self.pinnable * pool.host_blocks) for pool in self.capacity.pools]
-        step = 1 if self.pins_slowly else max(most)
-        self.pinned = [min(done + step, end) for done, end in zip(self.pinned, most, strict=True)]
+    def move(self, pages):
+        assert not self.sampling
+        assert len({page for pair in pages for page in pair}) == 2 * len(pages)
+        assert all(0 <= page < self.capacity.device_pages for pair in pages for page in pair)
+        self.moves.append((len(self.steps), pages))
+        self.moves_given += 1
+
+    def host_pages(self):
+        most = int(self.pinnable * self.capacity.host_pages)
+        self.pinned = min(self.pinned + 1, most) if self.pins_slowly else most
         return self.pinned, self.pinned != most
 
     def transfer(self, transfer):
-        assert transfer.blocks
+        assert transfer.pages
         self.transfers.append(transfer)
-        self.copies.append((transfer, len(self.steps), list(transfer.blocks)))
+        self.copies.append((transfer, (len(self.steps), self.moves_given), list(transfer.pages)))
         self._copy_some()
 
     def finished_transfers(self):
@@ -119,35 +129,56 @@ class FakeRunner:
         self.random.shuffle(done)
         return [transfer.id for transfer, _, _ in done]
 
-    def may_copy(self, steps_before):
+    def may_copy(self, steps_before, moves_before):
+        if steps_before <= self.steps_run and moves_before > self.moves_run:
+            self._run_moves()
         return steps_before <= self.steps_run
+
+    def _run_moves(self):
+        while self.moves and self.moves[0][0] <= self.steps_run:
+            for source, target in self.moves.popleft()[1]:
+                self.device[target] = self.device.get(source)
+            self.moves_run += 1
 
     def _copy_some(self):
         if self.stuck_polls:
             return
-        for transfer, steps_before, left in self.copies[:: self.random.choice((1, -1))]:
-            if not left or not self.may_copy(steps_before) or self.random.random() >= self.haste:
+        for transfer, before, left in self.copies[:: self.random.choice((1, -1))]:
+            if not left or self.random.random() >= self.haste or not self.may_copy(*before):
                 continue
             whole = self.random.random() < self.haste
             for _ in range(len(left) if whole else (len(left) + 1) // 2):
-                kind, on_device, on_host = left.pop()
-                pool = self.capacity.pools[kind]
-                assert 0 <= on_device < pool.device_blocks, "outside the memory plan"
-                assert 0 <= on_host < self.pinned[kind], "outside the pinned memory"
+                on_device, on_host = left.pop()
+                assert 0 <= on_device < self.capacity.device_pages, "outside the memory plan"
+                assert 0 <= on_host < self.pinned, "outside the pinned memory"
                 if transfer.to_host:
-                    self.host[kind][on_host] = self.device[kind].get(on_device, [])[:]
+                    self.host[on_host] = self.device.get(on_device)
                 else:
-                    self.device[kind][on_device] = self.host[kind].get(on_host, [])[:]
+                    self.device[on_device] = self.host.get(on_host)
+
+    def _read(self, kind, block):
+        pages = self.capacity.layout.block_pages[kind]
+        first = block is not None and self.device.get(block * pages)
+        is_whole = first and all(
+            self.device.get(block * pages + at) == (kind, at, first[2]) for at in range(pages)
+        )
+        return first[2] if is_whole else ()
+
+    def _store(self, kind, block, contents):
+        pages = self.capacity.layout.block_pages[kind]
+        assert 0 <= block < self.capacity.device_pages // pages, "outside the memory plan"
+        for at in range(pages):
+            self.device[block * pages + at] = kind, at, contents
 
     def _begin(self, step, joined):
         """All that comes before the pass. Returns its spans and drafts."""
         if self.begun:
             return self.begun
         self._copy_some()
+        self._run_moves()
         for row in joined:
             self.rows[row.join.row] = row
         for kind, row, entry, block in step.tables:
-            assert 0 <= block < self.capacity.pools[kind].device_blocks
             self.rows[row].table[kind, entry] = block
         self._copy_states(step.restores)
         for row, start, count in step.catch_up:
@@ -187,12 +218,12 @@ class FakeRunner:
         step, joined, allowed, last_draws = self.queue.popleft()
         spans, drafts = self._begin(step, joined)
         self.begun = None
-        for kind, pool in enumerate(self.capacity.pools):
-            if pool.kind.per_token:
+        for kind, layers in enumerate(self.capacity.kinds):
+            if layers.per_token:
                 for span in spans:
                     self._write(kind, *span)
                 for span in spans:
-                    self._prefill(kind, pool.kind.window, *span)
+                    self._prefill(kind, layers.window, *span)
         result = StepResult([], {}, drafts)
         for (row, start, end), logit_rows in zip(spans, step.logit_rows, strict=True):
             stamps, first = row.stamps[:], len(result.tokens)
@@ -202,8 +233,8 @@ class FakeRunner:
                 refused = (at for at, (a, b) in drawn if a != b or first + at in last_draws)
                 self.kept[row.join.row] = 1 + next(refused, len(draft))
                 end = start + self.kept[row.join.row]
-            for kind, pool in enumerate(self.capacity.pools):
-                if not pool.kind.per_token:
+            for kind, layers in enumerate(self.capacity.kinds):
+                if not layers.per_token:
                     self._recur(kind, row.table[kind, 0], stamps, start, end)
         self._copy_states(step.snapshots)
         self.results.append((self.step_seconds(step), result))
@@ -211,26 +242,24 @@ class FakeRunner:
 
     def _copy_states(self, copies):
         for kind, source, target in copies:
-            assert 0 <= target < self.capacity.pools[kind].device_blocks
-            self.device[kind][target] = self.device[kind].get(source, [])[:]
+            self._store(kind, target, self._read(kind, source))
 
     def _recur(self, kind, block, stamps, start, end):
-        assert not start or self.device[kind].get(block) == [stamps[start]], "wrong state read"
-        self.device[kind][block] = [stamps[end]]
+        assert not start or self._read(kind, block) == [stamps[start]], "wrong state read"
+        self._store(kind, block, [stamps[end]])
 
     def _write(self, kind, row, start, end, half=0):
         for entry in range(start // BLOCK_TOKENS, blocks_for(end)):
             base = entry * BLOCK_TOKENS
             low, high = max(start, base), min(end, base + BLOCK_TOKENS)
-            block = self.device[kind].setdefault(row.table[kind, entry], [])
-            block += [None] * (2 * BLOCK_TOKENS - len(block))
+            block = list(self._read(kind, row.table[kind, entry])) or [None] * 2 * BLOCK_TOKENS
             block[half + low - base : half + high - base] = row.stamps[low + 1 : high + 1]
+            self._store(kind, row.table[kind, entry], block)
 
     def _prefill(self, kind, window, row, start, end, half=0):
-        low = max(0, start - window + 1) if window else 0
-        memory, table, found = self.device[kind], row.table, []
+        low, found = max(0, start - window + 1) if window else 0, []
         for entry in range(low // BLOCK_TOKENS, blocks_for(end)):
-            found += memory.get(table.get((kind, entry)), ())[half : half + BLOCK_TOKENS]
+            found += self._read(kind, row.table.get((kind, entry)))[half : half + BLOCK_TOKENS]
         skipped = low % BLOCK_TOKENS
         assert found[skipped : skipped + end - low] == row.stamps[low + 1 : end + 1], (
             "wrong KV read"

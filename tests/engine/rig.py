@@ -5,19 +5,21 @@ from concurrent.futures import Future
 from itertools import chain
 from random import Random
 
-from appliance.capacity.pools import Capacity, PoolSize
+from appliance.capacity.pages import PageLayout
+from appliance.capacity.pools import Capacity
 from appliance.engine.core import EngineCore
+from appliance.engine.kv_cache.block import UNPLACED
 from appliance.engine.kv_cache.groups import SequenceCache
 from appliance.engine.sequence import Sequence, SequenceGroup
 from appliance.engine.step import ConstraintError, DraftModel
-from appliance.spec.kv_cache import FullAttention, Recurrent, SlidingWindow, blocks_for
+from appliance.spec.kv_cache import FullAttention, Recurrent, SlidingWindow
 from appliance.wire import Abort, Request, Sampling
 from tests.engine.fake_runner import FakeRunner
 from tests.engine.model import VOCAB, Answer, Rule, right_answer, scope_stamp
 
-FULL = FullAttention(1000)
-WINDOW = SlidingWindow(3000, window=40)
-RECURRENT = Recurrent(50_000)
+FULL = FullAttention(1024)
+WINDOW = SlidingWindow(2048, window=40)
+RECURRENT = Recurrent(6144)
 MIXES = {
     "full": (FULL,),
     "window": (WINDOW,),
@@ -45,14 +47,33 @@ def words(count, seed):
     return Random(seed).choices(range(1, VOCAB), k=count)
 
 
+def pages_of(kinds, **blocks):
+    """What so many blocks of each kind take, such as `full=3, recurrent=1`."""
+    layout = PageLayout.of(kinds)
+    return sum(blocks[k.state] * pages for k, pages in zip(kinds, layout.block_pages, strict=True))
+
+
+def tight_capacity(kinds, spare, states, host, vocab_size, context, *limits):
+    """The device holds one longest sequence, `spare` more blocks and so many more `states`.
+
+    The host holds `host` blocks of each kind.
+    """
+    layout = PageLayout.of(kinds)
+    each = sum(layout.block_pages)
+    more = pages_of(kinds, full=spare, window=spare, recurrent=states)
+    device = layout.running_pages(context) + more
+    return Capacity(layout, device, host * each, vocab_size, context, *limits)
+
+
 class Rig:
+    """`device` and `host` are the sizes of the tiers in pages. The smallest kind's block is one."""
+
     def __init__(
         self,
         kinds=(FULL,),
         device=1000,
         host=0,
         *,
-        pools=None,
         rows=8,
         step_tokens=256,
         draws=None,
@@ -68,10 +89,8 @@ class Rig:
         pinnable=1.0,
         random=None,
     ):
-        pools = pools or tuple(PoolSize(kind, device, host) for kind in kinds)
-        capacity = Capacity(
-            pools, VOCAB, context, rows, step_tokens, draws or max(rows, 32), speculate
-        )
+        limits = VOCAB, context, rows, step_tokens, draws or max(rows, 32), speculate
+        capacity = Capacity(PageLayout.of(kinds), device, host, *limits)
         self.runner = FakeRunner(capacity, overlaps, random or Random(0), {}, haste, stuck_polls)
         self.runner.pins_slowly, self.runner.pinnable = pins_slowly, pinnable
         self.runner.draft_model, self.runner.draft_odds = draft_model, draft_odds
@@ -91,7 +110,7 @@ class Rig:
         self.aborted, self.announced = set(), set()
         self.report = None
         self.idle_turns = 0
-        self.followers = set()  # transfers that have had to wait for another
+        self._was_copying = False  # when the last turn began
 
     def ask(self, prompt, max_tokens=1, *, temperature=1.0, top_k=0, logit_bias=None, **fields):
         """Submits a request, and returns its first sequence."""
@@ -121,11 +140,10 @@ class Rig:
 
     def step(self):
         steps_before = self.runner.collected
+        self._was_copying = self.engine._cache.offload.busy
         self.report = report = self.engine.step()
         self.idle_turns = 0 if report.progressed else self.idle_turns + 1
         assert self.idle_turns < MAX_IDLE_TURNS, "no progress"
-        unfinished = self.engine._cache.offload._copies.unfinished
-        self.followers.update(number for number, plan in unfinished.items() if plan.follows)
         if self.idle_turns > 1:
             self._check_that_nothing_can_run()
         for output in report.outputs:
@@ -183,40 +201,20 @@ class Rig:
         assert got == right, "wrong answer"
 
     def check_books(self):
-        """Counts every reference again, from the sequences and the transfers that own them."""
+        """Counts every reference and page again, from the sequences and transfers that own them."""
         cache = self.engine._cache
-        holds, pins = Counter(), Counter()
+        offload = cache.offload
+        holds, pins = ({offload.device: Counter(), offload.host: Counter()} for _ in range(2))
         for sequence in self.engine._outputs.sequences.values():
             for group in cache.groups if sequence.row >= 0 else ():
-                holds.update(
-                    (group.device, block) for block in group.held(cache._records[sequence])
-                )
-        for planned in cache.offload._copies.unfinished.values():
-            for kind, on_device, on_host in planned.transfer.blocks:
-                pins[cache.groups[kind].device, on_device] += 1
-                pins[cache.groups[kind].host, on_host] += 1
-        for tier in (tier for group in cache.groups for tier in (group.device, group.host)):
-            blocks = range(len(tier.hashes))
-            assert tier._holds == [holds.get((tier, b), 0) for b in blocks], "leaked or lost"
-            assert tier._pins == [pins.get((tier, b), 0) for b in blocks], "leaked or lost"
-            free = [block for block in blocks if not tier._holds[block] + tier._pins[block]]
-            partitions = tier._policy.partitions.values()
-            ranked = {
-                part: [b for queue in part.queues.values() for b in chain(*queue.values())]
-                for part in partitions
-            }
-            idle = [*tier._spare, *chain(*ranked.values())]
-            assert tier.ready == tier.available - len(idle) + len(tier._spare)
-            assert sorted([*idle, *tier._empty]) == free, "leaked or lost"
-            for part in partitions:
-                own = [block for block in blocks if tier._partitions[block] is part]
-                assert set(ranked[part]) <= set(own)
-                assert part.ranked == len(ranked[part])
-                assert part.held == sum(tier._holds[block] > 0 for block in own)
-                assert part.busy == len(set(own) - set(free))
-            assert tier.available == len(free) + tier.size - len(blocks)
-            assert tier.held == len(blocks) - tier._holds.count(0)
-            assert tier.index == {name: block for block, name in enumerate(tier.hashes) if name}
+                holds[offload.device].update(group.held(cache._records[sequence]))
+        holds[offload.host].update(source for _, source in offload._unplaced_loads)
+        for copies in offload._copies.unfinished.values():
+            for on_device, on_host in copies.blocks:
+                pins[offload.device][on_device] += 1
+                pins[offload.host][on_host] += 1
+        for tier in holds:
+            check_tier(tier, holds[tier], pins[tier])
 
     def _records_left(self):
         """The containers, of any part of the engine, that still know of a sequence."""
@@ -242,29 +240,20 @@ class Rig:
         ]
 
     def _check_that_nothing_can_run(self):
-        """A transfer may hold up those that need its blocks, and nobody else."""
-        sequences = self.engine._outputs.sequences.values()
-        phases = {
-            sequence.phase.name for sequence in sequences if not self._awaits_a_store(sequence)
-        }
-        if phases & {"PREFILL", "DECODE"}:
-            pools = [group.device for group in self.engine._cache.groups]
-            tenants = self.engine._tenants.active
-            assert any(
-                pool.available <= pool.reserved_from(tenant) for pool in pools for tenant in tenants
-            ), "waits for the host"
+        """A transfer may hold up those that need its pages, and nobody else."""
+        cache = self.engine._cache
+        for sequence in self.engine._outputs.sequences.values():
+            if sequence.phase.name in ("PREFILL", "DECODE") and not cache.is_exhausted(sequence):
+                assert self.waits_for_the_host(sequence), "waits for the host"
 
     def waits_for_the_host(self, sequence):
-        return sequence.phase.name == "LOADING" or self._awaits_a_store(sequence)
-
-    def _awaits_a_store(self, sequence):
-        """Whether the last contents of its next block are still on their way to the host."""
-        cache, entry = self.engine._cache, blocks_for(sequence.scheduled)
-        return sequence.row >= 0 and any(
-            block in group.pool.device_transfers
-            for group in cache._growing
-            for block in group.tables[cache._records[sequence]].blocks[entry : entry + 1]
-        )
+        """Whether a load is under way for it, or a copy whose end will give its blocks memory."""
+        cache = self.engine._cache
+        if sequence.row < 0 or sequence.phase.name == "LOADING":
+            return sequence.row >= 0
+        held = chain(*(group.held(cache._records[sequence]) for group in cache.groups))
+        was_busy = cache.offload.busy or self._was_copying
+        return was_busy and any(block.page == UNPLACED for block in held)
 
     def _compile(self, grammar):
         self.compiling.append((grammar, Future()))
@@ -295,3 +284,31 @@ class Rig:
         if output.finish:
             answer.finish, self.errors[sequence] = output.finish, output.error
             self.ended.append(sequence)
+
+
+def check_tier(tier, holds, pins):
+    indexed = [block for index in tier.indexes for block in index.values()]
+    blocks = {*holds, *pins, *indexed}
+    assert all((b.holds, b.pins) == (holds[b], pins[b]) for b in blocks), "leaked or lost"
+    assert all(tier.indexes[block.kind][block.hash] is block for block in blocks if block.hash)
+
+    def pages(some):
+        return sum(block.pages for block in some)
+
+    idle = blocks - set(holds)
+    placed = [block for block in blocks if block.page != UNPLACED]
+    spare = {block for block in idle if not (block.standing or block.pins)}
+    assert spare == set(chain(*tier._spare)), "leaked or lost"
+    assert (tier.held, tier.unplaced) == (pages(holds), pages(blocks) - pages(placed)), "leaked"
+    assert tier.held <= tier.size, "over budget"
+    assert tier.draining == pages(block for block in idle if block.pins and not block.standing)
+    assert tier.arena.free == tier.size - pages(placed), "leaked or lost"
+    assert tier.ready == tier.arena.free + pages(spare)
+    for tenant, partition in tier.policy.partitions.items():
+        ranked = {block for block in idle if block.standing and block.tenant is tenant}
+        assert ranked == set(chain(*partition.queues.values())), "leaked or lost"
+        assert partition.ranked == pages(ranked)
+        assert partition.held == pages(block for block in holds if block.tenant is tenant)
+    pages_of_block = getattr(tier.arena, "pages_of", lambda b: range(b.page, b.page + b.pages))
+    used = [page for block in placed for page in pages_of_block(block)]
+    assert len(set(used)) == len(used) == pages(placed), "two blocks share a page"

@@ -4,8 +4,9 @@ import sys
 from collections import Counter
 from random import Random
 
-from appliance.capacity.pools import PoolSize
-from appliance.spec.kv_cache import SlidingWindow
+from msgspec.structs import replace
+
+from appliance.capacity.pages import PageLayout
 from appliance.wire import Grammar
 from tests.engine.model import END, VOCAB
 from tests.engine.rig import FULL, MIXES, Rig, any_speculation
@@ -13,23 +14,25 @@ from tests.engine.rig import FULL, MIXES, Rig, any_speculation
 
 def random_rig(random):
     context = random.choice((64, 112, 200))
+    # Any kind may have the smallest blocks, or the largest, and some are padded.
     kinds = [
-        SlidingWindow(3000, random.choice((2, 16, 17, 40, 64))) if kind.window else kind
-        for kind in random.choice([*MIXES.values(), (FULL,)])
-    ]
-    tight = random.random() < 0.7
-    hosted = random.random() < 0.8
-    pools = tuple(
-        PoolSize(
+        replace(
             kind,
-            kind.least_blocks(context) + random.choice((0, 1, 3, 6) if tight else (2, 12, 40)),
-            random.choice((1, 4, 8, 12, 60)) if hosted else 0,
+            block_bytes=random.choice((kind.block_bytes,) * 3 + (1024, 3000, 4096)),
+            window=kind.window and random.choice((2, 16, 17, 40, 64)),
         )
-        for kind in kinds
-    )
+        for kind in random.choice([*MIXES.values(), (FULL,), MIXES["all"]])
+    ]
+    layout = PageLayout.of(kinds)
+    each = sum(layout.block_pages)
+    spare = random.choice((0, 1, 3, 6) if random.random() < 0.7 else (2, 12, 40))
+    device = layout.running_pages(context) + random.randint(spare, spare * each)
+    host = random.choice((1, 4, 8, 12, 60)) * each * (random.random() < 0.8)
     rows = random.choice((1, 3, 8, 20))
     return Rig(
-        pools=pools,
+        kinds,
+        device,
+        host,
         rows=rows,
         step_tokens=random.choice((16, 23, 64, 256)),
         draws=rows + random.choice((2, 8, 40)),
@@ -40,6 +43,22 @@ def random_rig(random):
         stuck_polls=random.choice((0, 0, 0, 40)),
         pins_slowly=random.random() < 0.2,
         pinnable=random.choice((1, 1, 1, 1, 0.5, 0)),
+        random=random,
+    )
+
+
+def fragmenting_rig(random):
+    """Many streams interleave their small blocks, so that a large one seldom finds a gap."""
+    kinds = random.choice((MIXES["full+recurrent"], MIXES["full+window"], MIXES["all"]))
+    device = PageLayout.of(kinds).running_pages(112) + random.randint(12, 40)
+    return Rig(
+        kinds,
+        device,
+        random.choice((device, 4 * device)),
+        step_tokens=random.choice((16, 64)),
+        context=112,
+        overlaps=random.random() < 0.8,
+        haste=random.choice((0.2, 0.5, 1.0)),
         random=random,
     )
 
@@ -88,11 +107,12 @@ def ask_something(rig, random, load):
 def simulate(seed):
     """Runs one schedule with every check, and counts what happened in it."""
     random = Random(seed)
-    rig = random_rig(random)
+    fragments = seed % 4 == 0
+    rig = fragmenting_rig(random) if fragments else random_rig(random)
     events = Counter()
     abort_odds = random.choice((0, 0.03, 0.3))
     load = random.choice(("mixed", "mixed", "crowded", "returning", "returning"))
-    for _ in range(random.randint(3, 9) + 4 * (load == "returning")):
+    for _ in range(random.randint(3, 9) + 4 * (load == "returning") + 6 * fragments):
         ask_something(rig, random, load)
         for _ in range(random.choice((0, 0, 1, 3, 10, 30))):
             if rig.compiling and random.random() < 0.4:
@@ -118,7 +138,7 @@ def simulate(seed):
             "host hits": stats.host.hit_tokens_total,
             "device evictions": stats.device.evictions_total,
             "host evictions": stats.host.evictions_total,
-            "swaps": sum(transfer.id in rig.followers for transfer in rig.runner.transfers),
+            "compactions": rig.runner.moves_given,
             "tails hit": sum(start.cached_tokens % 16 > 0 for start in rig.starts.values()),
             "restores": sum(len(step.restores) for step in rig.runner.steps),
             "accepted drafts": stats.accepted_tokens_total,

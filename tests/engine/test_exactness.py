@@ -6,7 +6,6 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from appliance.capacity.pools import Capacity, PoolSize
 from appliance.engine.core import EngineCore
 from appliance.model.decoder import Decoder
 from appliance.model.loader.weights import load_weights
@@ -16,6 +15,7 @@ from appliance.runner.model_runner import ModelRunner
 from appliance.spec import load_spec
 from appliance.wire import Request, Sampling
 from tests.checkpoints import random_tokens, save_checkpoint, some_of
+from tests.engine.rig import tight_capacity
 
 pytestmark = pytest.mark.slow
 
@@ -44,13 +44,10 @@ class Model:
         self.decoder = Decoder(self.spec, weights, ops, max_context=CONTEXT, **limits)
         self.cold = [serve(self.engine(), [request])[0][0] for request in REQUESTS]
 
-    def engine(self, *, spare=100, host=0, step_tokens=128, speculate=False):
+    def engine(self, *, spare=100, states=100, host=0, step_tokens=128, speculate=False):
         """A new engine with empty caches, which takes the decoder over from the last."""
-        pools = tuple(
-            PoolSize(kind, kind.least_blocks(CONTEXT) + spare, host)
-            for kind in self.spec.cache_kinds()
-        )
-        capacity = Capacity(pools, self.spec.vocab_size, CONTEXT, 8, step_tokens, 32, speculate)
+        limits = self.spec.vocab_size, CONTEXT, 8, step_tokens, 32, speculate
+        capacity = tight_capacity(self.spec.cache_kinds(), spare, states, host, *limits)
         runner = ModelRunner(self.device, self.decoder, capacity)
         ticks = count()  # every step takes a millisecond, so that the schedule is always the same
         return EngineCore(
@@ -96,7 +93,7 @@ def test_batched_and_then_hit_on_the_device(model):
 
 
 def test_loaded_from_the_host(model):
-    engine = model.engine(spare=1, host=100)
+    engine = model.engine(spare=1, states=0, host=100)
     for _ in range(2):
         served = [serve(engine, [request]) for request in REQUESTS]
         assert [answers[0] for answers, _ in served] == model.cold
@@ -106,9 +103,11 @@ def test_loaded_from_the_host(model):
 @pytest.mark.parametrize("host", [0, 100])
 def test_preempted(model, host):
     # Short prompts all fit at first, even in a window's pool.
-    requests = [replace(request, prompt=request.prompt[:7]) for request in REQUESTS]
+    requests = [replace(request, prompt=request.prompt[:7], max_tokens=240) for request in REQUESTS]
     roomy, _ = serve(model.engine(), requests)
-    answers, stats = serve(model.engine(spare=5, host=host), requests)
+    # A recurrent state is first saved after 64 tokens, so with those there must be room for more.
+    spare = 2 if all(kind.per_token for kind in model.spec.cache_kinds()) else 14
+    answers, stats = serve(model.engine(spare=spare, states=3, host=host), requests)
     assert answers == roomy
     assert stats.preemptions_total > 0
     assert (stats.host.hit_tokens_total > 0) == bool(host)

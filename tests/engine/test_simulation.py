@@ -3,12 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
+from appliance.engine.kv_cache.arenas import DeviceArena, HostArena
 from appliance.engine.kv_cache.block_hash import BlockHasher
 from appliance.engine.kv_cache.block_pool import BlockPool
-from appliance.engine.kv_cache.copies import CopyQueue
-from appliance.engine.kv_cache.groups import AttentionGroup
+from appliance.engine.kv_cache.groups import AttentionGroup, StepBlocks
 from appliance.engine.kv_cache.manager import KVCacheManager
-from appliance.engine.kv_cache.offload import OffloadManager, TieredPool
+from appliance.engine.kv_cache.offload import OffloadManager
 from appliance.engine.scheduler.admission import Admission
 from appliance.engine.scheduler.prefix_waits import PrefixWaits
 from appliance.engine.scheduler.scheduler import Scheduler
@@ -20,6 +20,8 @@ from tests.engine.simulation import simulate_all
 
 pytestmark = pytest.mark.slow
 
+RARE_SEEDS = (637, 724)  # each is the first to show one of the faults, so they are tried first
+
 
 def test_random_schedules_read_no_wrong_block_leak_nothing_and_end():
     events = simulate_all(range(1000))
@@ -27,7 +29,7 @@ def test_random_schedules_read_no_wrong_block_leak_nothing_and_end():
     expected = [f"aborted while {phase}" for phase in phases]
     expected += [f"ended by {finish}" for finish in ("stop", "length", "rejected", "error")]
     expected += ["preemptions", "host hits", "host evictions", "restores", "rejected drafts"]
-    expected += ["tails hit", "swaps"]
+    expected += ["tails hit", "compactions"]
     assert [event for event in expected if events[event] < 5] == []
 
 
@@ -35,27 +37,27 @@ def transfers_do_not_wait_for_compute(patch):
     patch.setattr(FakeRunner, "may_copy", lambda *_: True)
 
 
-def a_device_block_is_reused_during_a_transfer(patch):
-    """Transfers hold no reference there. The books would tell; the contents have to."""
-    build = TieredPool.__init__
+def a_block_is_reused_during_a_transfer(patch):
+    """Transfers hold no reference. The books would tell; the contents have to."""
+    copy = OffloadManager._copy
 
-    def build_unpinned(tiered, *args):
-        build(tiered, *args)
-        tiered.device.pin = tiered.device.unpin = lambda block: None
+    def copy_unpinned(offload, on_device, on_host, **way):
+        copy(offload, on_device, on_host, **way)
+        on_device.pins = on_host.pins = 0
 
-    patch.setattr(TieredPool, "__init__", build_unpinned)
+    patch.setattr(OffloadManager, "_copy", copy_unpinned)
+    patch.setattr(BlockPool, "unpin", lambda *_: None)
     patch.setattr(Rig, "check_books", lambda rig: None)
 
 
-def a_host_slot_is_freed_twice(patch):
-    finish = OffloadManager._finish
+def a_host_page_is_freed_twice(patch):
+    deallocate = HostArena.deallocate
 
-    def finish_and_free(offload, transfer):
-        finish(offload, transfer)
-        kind, _, block = transfer.blocks[0]
-        offload.pools[kind].host._empty.append(block)
+    def deallocate_twice(arena, block):
+        deallocate(arena, block)
+        arena._loose.append(block.page)
 
-    patch.setattr(OffloadManager, "_finish", finish_and_free)
+    patch.setattr(HostArena, "deallocate", deallocate_twice)
 
 
 def a_sequence_runs_before_its_load_is_done(patch):
@@ -64,7 +66,9 @@ def a_sequence_runs_before_its_load_is_done(patch):
 
 def aborted_sequences_keep_their_blocks(patch):
     release = KVCacheManager.release
-    patch.setattr(KVCacheManager, "release", lambda c, s: c.is_loading(s) or release(c, s))
+    patch.setattr(
+        KVCacheManager, "release", lambda c, s, **how: c.is_loading(s) or release(c, s, **how)
+    )
 
 
 def ended_sequences_are_remembered(patch):
@@ -99,21 +103,21 @@ def a_reused_block_is_taken_to_have_a_drafts_kv(patch):
     take = BlockPool.take
 
     def take_as_drafted(pool, *arguments):
-        pool.drafted.add(block := take(pool, *arguments))
+        block = take(pool, *arguments)
+        block.drafted = True
         return block
 
     patch.setattr(BlockPool, "take", take_as_drafted)
 
 
 def a_state_is_not_restored(patch):
-    map_blocks = KVCacheManager.map
+    move_into = StepBlocks.move_into
 
-    def map_without_restores(cache, sequence, end, step):
-        mapped = map_blocks(cache, sequence, end, step)
-        step.restores.clear()
-        return mapped
+    def move_without_restores(blocks, step):
+        blocks.restores.clear()
+        move_into(blocks, step)
 
-    patch.setattr(KVCacheManager, "map", map_without_restores)
+    patch.setattr(StepBlocks, "move_into", move_without_restores)
 
 
 def a_window_is_one_token_short(patch):
@@ -139,38 +143,94 @@ def a_hit_skips_prompt_scores(patch):
 def a_tail_counts_a_token_that_was_only_sampled(patch):
     release = KVCacheManager.release
 
-    def release_late(cache, sequence):
+    def release_late(cache, sequence, **how):
         if sequence.computed % 16 and sequence.computed == len(sequence.tokens) - 1:
             sequence.computed += 1
-        release(cache, sequence)
+        release(cache, sequence, **how)
 
     patch.setattr(KVCacheManager, "release", release_late)
 
 
 def the_host_is_used_before_it_is_pinned(patch):
-    grow = TieredPool.grow_host
-    patch.setattr(TieredPool, "grow_host", lambda pool, blocks: grow(pool, blocks + 1))
+    grow = HostArena.grow_to
+    patch.setattr(HostArena, "grow_to", lambda arena, pages: grow(arena, pages + 1))
 
 
 def steps_wait_for_transfers(patch):
     schedule = Scheduler.schedule
 
-    def schedule_when_copied(scheduler):
+    def schedule_when_copied(scheduler, resting):
         offload = scheduler._cache.offload
-        return None if offload.busy and offload._runner.stuck_polls else schedule(scheduler)
+        return (
+            None if offload.busy and offload._runner.stuck_polls else schedule(scheduler, resting)
+        )
 
     patch.setattr(Scheduler, "schedule", schedule_when_copied)
 
 
-def a_prompt_overwrites_a_block_that_is_still_leaving(patch):
-    patch.setattr(AttentionGroup, "writable", lambda group, owner, start, entries: entries)
+def a_prompt_runs_before_its_blocks_are_placed(patch):
+    place = OffloadManager.place
+    patch.setattr(OffloadManager, "place", lambda *block, **how: place(*block, **how) or True)
 
 
-def a_transfer_does_not_follow_the_last_one_of_its_blocks(patch):
-    add = CopyQueue.add
-    patch.setattr(
-        CopyQueue, "add", lambda queue, blocks, _, **way: add(queue, blocks, set(), **way)
-    )
+def compaction_copies_nothing(patch):
+    patch.setattr(FakeRunner, "move", lambda *_: None)
+
+
+def tables_do_not_follow_a_moved_block(patch):
+    patch.setattr(KVCacheManager, "_follow_moves", lambda _: None)
+
+
+def compaction_moves_a_block_during_its_transfer(patch):
+    compact = DeviceArena._compact
+
+    def compact_blindly(arena, pages):
+        pins = {block: block.pins for block in arena._blocks.values()}
+        for block in pins:
+            block.pins = 0
+        first = compact(arena, pages)
+        for block, count in pins.items():
+            block.pins = count
+        return first
+
+    patch.setattr(DeviceArena, "_compact", compact_blindly)
+
+
+def transfers_do_not_wait_for_moves(patch):
+    patch.setattr(FakeRunner, "may_copy", lambda runner, steps, _: steps <= runner.steps_run)
+
+
+def a_load_moves_blocks_after_the_step_is_complete(patch):
+    send, complete = OffloadManager.send, KVCacheManager.complete
+
+    def complete_without_loads(cache, sequences, step):
+        cache.offload.make_room = lambda *_: None
+        complete(cache, sequences, step)
+        del cache.offload.make_room
+
+    patch.setattr(KVCacheManager, "complete", complete_without_loads)
+    patch.setattr(OffloadManager, "send", lambda offload: offload.make_room() or send(offload))
+
+
+def scattered_pages_are_never_gathered(patch):
+    patch.setattr(DeviceArena, "_compact", lambda *_: None)
+
+
+def gaps_merge_while_one_is_still_in_use(patch):
+    add_gap = DeviceArena._add_gap
+
+    def add_and_merge(arena, page, pages):
+        add_gap(arena, page, pages)
+        larger = arena._next_size.get(pages)
+        if larger and page < arena._end and arena._gaps[pages].pop(page // larger, None):
+            add_gap(arena, page - page % larger, larger)
+
+    patch.setattr(DeviceArena, "_add_gap", add_and_merge)
+
+
+def a_chunk_is_counted_as_one_page(patch):
+    lacking = AttentionGroup.lacking
+    patch.setattr(AttentionGroup, "lacking", lambda *group: min(lacking(*group), 1))
 
 
 def a_block_is_taken_for_clean_without_a_copy(patch):
@@ -186,8 +246,8 @@ def a_block_is_taken_for_clean_without_a_copy(patch):
     ("plant", "symptom"),
     [
         (transfers_do_not_wait_for_compute, "wrong (KV|state) read"),
-        (a_device_block_is_reused_during_a_transfer, "wrong (KV|state) read"),
-        (a_host_slot_is_freed_twice, "leaked or lost|wrong"),
+        (a_block_is_reused_during_a_transfer, "wrong (KV|state) read"),
+        (a_host_page_is_freed_twice, "share a page|wrong"),
         (a_sequence_runs_before_its_load_is_done, "wrong (KV|state) read"),
         (aborted_sequences_keep_their_blocks, "leaked or lost|no progress"),
         (ended_sequences_are_remembered, "outlives its sequence"),
@@ -203,12 +263,19 @@ def a_block_is_taken_for_clean_without_a_copy(patch):
         (a_tail_counts_a_token_that_was_only_sampled, "wrong KV read"),
         (the_host_is_used_before_it_is_pinned, "outside the pinned memory"),
         (steps_wait_for_transfers, "waits for the host"),
-        (a_prompt_overwrites_a_block_that_is_still_leaving, "wrong (KV|state) read"),
-        (a_transfer_does_not_follow_the_last_one_of_its_blocks, "wrong (KV|state) read"),
+        (a_prompt_runs_before_its_blocks_are_placed, "outside the memory plan"),
+        (compaction_copies_nothing, "wrong (KV|state) read"),
+        (tables_do_not_follow_a_moved_block, "wrong (KV|state) read"),
+        (compaction_moves_a_block_during_its_transfer, "wrong (KV|state) read"),
+        (transfers_do_not_wait_for_moves, "wrong (KV|state) read"),
+        (a_load_moves_blocks_after_the_step_is_complete, "wrong (KV|state) read"),
+        (scattered_pages_are_never_gathered, "waits for the host"),
+        (gaps_merge_while_one_is_still_in_use, "share a page|wrong"),
+        (a_chunk_is_counted_as_one_page, "over budget|waits for the host"),
         (a_block_is_taken_for_clean_without_a_copy, "wrong (KV|state) read"),
     ],
 )
 def test_a_planted_fault_is_caught(monkeypatch, plant, symptom):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=symptom):
-        simulate_all(range(1000))
+        simulate_all([*RARE_SEEDS, *range(1000)])

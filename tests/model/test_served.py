@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from appliance.capacity.pages import PageLayout
 from appliance.config import CacheConfig, EngineConfig, ModelConfig
 from appliance.spec import load_spec
 from appliance.wire import Launch, Request, Sampling
@@ -34,10 +35,8 @@ def folder(request, tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(folder):
     """Its device cache holds little more than one longest sequence."""
-    least = sum(
-        kind.block_bytes * kind.least_blocks(CONTEXT, STEP_TOKENS)
-        for kind in load_spec(folder).cache_kinds()
-    )
+    layout = PageLayout.of(load_spec(folder).cache_kinds())
+    least = layout.running_pages(CONTEXT, STEP_TOKENS) * layout.page_bytes
     with Server(
         folder,
         # Some processors round activations to bfloat16 for such weights, and none to float16.

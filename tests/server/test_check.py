@@ -1,5 +1,6 @@
 """`appliance check` sizes a model from its config.json alone."""
 
+import os
 import re
 import subprocess
 
@@ -46,6 +47,23 @@ def check(folder, model=(), engine=()):
 )
 def test_it_prints_the_plan(name, outer, lines, tmp_path):
     printed = re.sub(" +", " ", check(write_config(tmp_path, name, outer=outer)).stdout)
+    assert [line for line in lines if line not in printed] == [], printed
+
+
+@pytest.mark.parametrize(
+    ("name", "total", "lines"),
+    [
+        ("Qwen3.5-27B", 24_564, ["2.4 GiB of the weights stay in host", "64 sequences and 2,048"]),
+        ("gemma-4-E2B", "[N/A]", ["a GPU that shares the", "host cache off"]),
+    ],
+)
+def test_it_plans_for_the_gpu_that_the_driver_reports(name, total, lines, tmp_path, monkeypatch):
+    (tool := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{total}'\n")
+    tool.chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    gptq = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128}}
+    printed = re.sub(" +", " ", check(write_config(tmp_path, name, outer=gptq)).stdout)
     assert [line for line in lines if line not in printed] == [], printed
 
 

@@ -186,6 +186,18 @@ CONFIGS = {
         "hybrid_override_pattern": "M-M-M-MM-M-M-M*-M-M-M*-M-M-M-M*-M-M-M-M*-M-MM-M-M-M-M-M-",
         "mamba_head_dim": 80,
     },
+    "Nemotron-3-Nano": _NEMOTRON
+    | _sizes(2688, 52, 32, 2)
+    | {
+        "hybrid_override_pattern": "E".join("ME" * count + "M*" for count in (2, 2, 2, 2, 2, 3))
+        + "EMEMEMEME",
+        "max_position_embeddings": 262_144,
+        "mamba_num_heads": 64,
+        "n_routed_experts": 128,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712,
+    },
     "Nemotron-3-Super": _NEMOTRON
     | _sizes(4096, 88, 32, 2)
     | {

@@ -1,40 +1,42 @@
-"""Chooses the cached block to evict: of those beyond their key's share, the one worth least."""
+"""Chooses the block to evict: the least recently used, among the keys beyond their share."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
+from math import ceil
+from typing import NamedTuple
 
-from appliance.engine.kv_cache.returns import Habit, Standing
+from appliance.engine.kv_cache.block import Block, Standing
 from appliance.engine.tenants import Tenant, Tenants
 
-MAX_RUN = 32  # evictions, before the tenants are ranked again
-
-Blocks = OrderedDict[int, None]  # of one sequence, tail first
-Queue = OrderedDict[Standing, Blocks]  # of one habit, the longest idle first
+RANKING_PAGES = 32  # how many are evicted before the tenants are ranked again
+MAX_VICTIMS = 256  # at a time
 
 
 @dataclass(slots=True, eq=False)
 class Partition:
-    """One tenant's blocks in one pool. Keys share no block, so each block is in one partition."""
+    """One tenant's pages in one tier. Keys share no block, so each block is in one partition."""
 
     tenant: Tenant
     held: int = 0  # by sequences
-    busy: int = 0  # held, or pinned by a transfer
-    ranked: int = 0  # idle, and in a queue
-    queues: dict[Habit, Queue] = field(default_factory=dict)
-    reserved: int = 0  # the ranked blocks within its share, when they were last counted
-    losing: Standing | None = None  # that of the sequence whose blocks go at the moment
+    ranked: int = 0  # cached, and in a queue
+    reserved: int = 0  # the ranked pages within its share, when they were last counted
+    # A queue for each pace of ageing, with the blocks of every kind in the order of their last use.
+    queues: dict[int, OrderedDict[Block, Standing]] = field(
+        default_factory=lambda: defaultdict(OrderedDict)
+    )
 
-    def is_beyond_share(self, size: int, more: int = 0) -> bool:
-        """Of a pool of that size, once it has so many more blocks."""
-        return self.ranked + self.busy + more > self.tenant.cache_fraction * size
+    def oldest(self, now: float) -> Standing:
+        heads = [next(iter(queue.values())) for queue in self.queues.values()]
+        return heads[0] if len(heads) == 1 else max(heads, key=lambda head: head.age(now))
 
-    def weakest(self, now: float) -> tuple[int, Standing]:
-        """A habit's blocks are worth most around its usual pause, so both ends of a queue count."""
-        if self.losing is None:
-            queues = [queue for queue in self.queues.values() if queue]
-            ends = [next(end(queue)) for queue in queues for end in (iter, reversed)]
-            self.losing = min(ends, key=lambda standing: standing.worth(now))
-        return next(iter(self.queues[self.losing.habit][self.losing])), self.losing
+
+class Victims(NamedTuple):
+    """Blocks of one tenant that were last used together, in the order of their eviction."""
+
+    blocks: list[Block]
+    standing: Standing
 
 
 class Partitions(dict[Tenant, Partition]):
@@ -43,94 +45,105 @@ class Partitions(dict[Tenant, Partition]):
 
 
 class EvictionPolicy:
-    """Orders a pool's ranked blocks.
+    """Orders the ranked blocks of a tier. All amounts are in pages.
 
-    A tenant that takes no more than `reserved_from` leaves it evicts none within another's share.
+    A tenant that leaves free what `reserved_from` says evicts nothing within another's share.
     """
 
-    def __init__(self, size: int, max_reserved: int, tenants: Tenants) -> None:
+    def __init__(self, tenants: Tenants) -> None:
         self.partitions = Partitions()
-        self.size = size
-        self.max_reserved = max_reserved
+        self.size = 0  # the pages that are divided into shares
+        self.max_reserved = 0  # the most that is kept for other tenants' return
         self.ranked = 0
         self._tenants = tenants
-        self._victims: list[Partition] = []
-        self._run = 0
+        self._losers: list[Partition] = []  # the next to lose a block comes last
+        self._until_ranking = 0
         self._reserved = 0
         self._uncounted: set[Partition] = set()
         self._epoch = 0
 
-    @property
-    def run_length(self) -> int:
-        return min(1 + self.size // 128, MAX_RUN)
-
-    def count_busy(self, partition: Partition, change: int) -> None:
-        partition.busy += change
+    def count_held(self, tenant: Tenant, change: int) -> None:
+        partition = self.partitions[tenant]
+        partition.held += change
         self._uncounted.add(partition)
 
-    def add(self, block: int, partition: Partition, standing: Standing) -> None:
-        """It goes after the others of its habit."""
-        if (queue := partition.queues.get(standing.habit)) is None:
-            queue = partition.queues[standing.habit] = Queue()
-        if (blocks := queue.get(standing)) is None:
-            blocks = queue[standing] = Blocks()
-            partition.losing = None
-        blocks[block] = None
-        partition.ranked += 1
-        self.ranked += 1
-        self._uncounted.add(partition)
+    def add(self, blocks: Sequence[Block], standing: Standing) -> None:
+        """Puts blocks of one tenant after its others of that pace."""
+        partition, pages = self.partitions[blocks[0].tenant], 0
+        queue = partition.queues[standing.pace]
+        for block in blocks:
+            queue[block] = standing
+            pages += block.pages
+        self._count_ranked(partition, pages)
 
-    def remove(self, block: int, partition: Partition, standing: Standing) -> None:
-        queue = partition.queues[standing.habit]
-        blocks = queue[standing]
-        del blocks[block]
-        if not blocks:
-            del queue[standing]
-            partition.losing = None
-        partition.ranked -= 1
-        self.ranked -= 1
-        self._uncounted.add(partition)
+    def remove(self, blocks: Sequence[Block], standing: Standing) -> None:
+        partition, pages = self.partitions[blocks[0].tenant], 0
+        queue = partition.queues[standing.pace]
+        for block in blocks:
+            del queue[block]
+            pages += block.pages
+        if not queue:
+            del partition.queues[standing.pace]
+        self._count_ranked(partition, -pages)
 
-    def victim(self, taker: Partition) -> int:
-        """The block that should make way for one of the taker's. There must be a ranked one."""
-        victims = self._victims
-        while victims and not self._exceeds(victims[-1], taker):
-            victims.pop()
-        self._run -= 1
-        if self._run <= 0 or not (victims or self._exceeds(taker, taker)):
-            victims = self._victims = self._rank(taker)
-            self._run = self.run_length
-        return (victims[-1] if victims else taker).weakest(self._tenants.now)[0]
+    def victims(
+        self, pages: int, taker: Tenant | None, *, is_needed: bool = True
+    ) -> Victims | None:
+        """The next blocks to evict, towards room for so many that `taker` already counts as held.
 
-    def next_to_lose(self, size: int) -> Partition | None:
-        """The one to evict from to bring the pool down to `size`, unless all are within shares."""
-        now, partitions = self._tenants.now, [p for p in self.partitions.values() if p.ranked]
-        beyond = [p for p in partitions if p.is_beyond_share(size)]
-        if not beyond and self.ranked > self.max_reserved:
-            return max(partitions, key=lambda p: (p.ranked + p.busy) / p.tenant.share)
-        return min(beyond, key=lambda other: other.weakest(now)[1].worth(now), default=None)
+        If every tenant that has a ranked block is within its share, the taker gives up its own.
+        Unless the room `is_needed`, nobody then gives up any, as far as `max_reserved` allows.
+        """
+        if loser := self._next_loser():
+            pages = min(pages, ceil(self._excess(loser)))
+        elif self.ranked <= (0 if is_needed else self.max_reserved):
+            return None
+        elif is_needed and taker and self.partitions[taker].ranked:
+            loser = self.partitions[taker]
+        else:
+            loser = max(self.partitions.values(), key=lambda p: p.ranked / p.tenant.share)
+            pages = pages if is_needed else min(pages, self.ranked - self.max_reserved)
+        victims = Victims([], loser.oldest(self._tenants.now))
+        self._until_ranking -= pages
+        for block, standing in islice(loser.queues[victims.standing.pace].items(), MAX_VICTIMS):
+            if pages <= 0 or standing != victims.standing:
+                break
+            victims.blocks.append(block)
+            pages -= block.pages
+        self._until_ranking += pages
+        return victims
 
     def reserved_from(self, tenant: Tenant) -> int:
-        """How many idle blocks are kept for the other tenants."""
+        """How many ranked pages are kept for the other tenants."""
         if self._epoch != self._tenants.epoch:
             self._epoch = self._tenants.epoch
             self._uncounted.update(self.partitions.values())
         while self._uncounted:
             partition = self._uncounted.pop()
-            unused = int(partition.tenant.cache_fraction * self.size) - partition.busy
+            unused = int(partition.tenant.cache_fraction * self.size) - partition.held
             self._reserved -= partition.reserved
             partition.reserved = min(partition.ranked, max(unused, 0))
             self._reserved += partition.reserved
         return min(self._reserved - self.partitions[tenant].reserved, self.max_reserved)
 
-    def _exceeds(self, partition: Partition, taker: Partition) -> bool:
-        """Whether it has ranked blocks, and more than its share once the taker has its block."""
-        return partition.ranked > 0 and partition.is_beyond_share(self.size, partition is taker)
+    def _count_ranked(self, partition: Partition, change: int) -> None:
+        partition.ranked += change
+        self.ranked += change
+        self._uncounted.add(partition)
 
-    def _rank(self, taker: Partition) -> list[Partition]:
-        """Those to evict from before the taker itself. The first to lose a block comes last."""
-        now, partitions = self._tenants.now, self.partitions.values()
-        beyond = [partition for partition in partitions if self._exceeds(partition, taker)]
-        if beyond or taker.ranked:
-            return sorted(beyond, key=lambda other: other.weakest(now)[1].worth(now), reverse=True)
-        return [max(partitions, key=lambda other: other.ranked / other.tenant.share)]
+    def _next_loser(self) -> Partition | None:
+        """Of the tenants beyond their share, the one whose oldest block was lately the oldest."""
+        losers, now = self._losers, self._tenants.now
+        while losers and self._excess(losers[-1]) <= 0:
+            losers.pop()
+        if self._until_ranking <= 0 or not losers:
+            losers = self._losers = [p for p in self.partitions.values() if self._excess(p) > 0]
+            if len(losers) > 1:
+                losers.sort(key=lambda partition: partition.oldest(now).age(now))
+            self._until_ranking = min(1 + self.size // 128, RANKING_PAGES)
+        return losers[-1] if losers else None
+
+    def _excess(self, partition: Partition) -> float:
+        """How many of its ranked pages are beyond its share."""
+        unused = partition.tenant.cache_fraction * self.size - partition.held
+        return partition.ranked - unused if unused > 0 else partition.ranked

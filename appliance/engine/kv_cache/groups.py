@@ -1,12 +1,12 @@
 """A cache group for each kind of layer state, with its rules for holding and keeping blocks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from appliance.engine.kv_cache.block import UNPLACED, Block, Standing
 from appliance.engine.kv_cache.block_hash import BlockHash
-from appliance.engine.kv_cache.offload import OffloadManager, TieredPool
-from appliance.engine.kv_cache.returns import Standing, Visit
+from appliance.engine.kv_cache.offload import OffloadManager
 from appliance.engine.step import Step
 from appliance.engine.tenants import Tenant
 from appliance.spec.kv_cache import (
@@ -31,26 +31,40 @@ class SequenceCache:
     hashes: list[BlockHash] = field(default_factory=list)
     published: int = 0  # the boundary up to which its blocks can be hit
     resume_points: set[int] = field(default_factory=set)  # boundaries that others may go on from
-    loads: set[int] = field(default_factory=set)  # the transfers that it waits for
-    visit: Visit | None = None  # from its first admission on
-    standing: Standing | None = None  # of its own blocks, once it has ended
+    anchor: int = 0  # the first of them from which its own next turn will probably go on
+    seen: int = 0  # the boundary up to which earlier requests had the same tokens
+    loads: list[Block] = field(default_factory=list)  # the blocks that it waits for
+
+
+@dataclass(slots=True)
+class StepBlocks:
+    """The blocks that the next step names. They get numbers last, since they may still move."""
+
+    tables: dict[tuple[int, Block], None] = field(default_factory=dict)  # a set of (row, block)
+    restores: list[tuple[Block, Block]] = field(default_factory=list)  # (from, to)
+    snapshots: list[tuple[Block, Block]] = field(default_factory=list)
+
+    def move_into(self, step: Step) -> None:
+        if self.tables:
+            step.tables.extend([(b.kind, row, b.entry, b.number) for row, b in self.tables])
+            self.tables.clear()
+        for pairs, copies in ((self.restores, step.restores), (self.snapshots, step.snapshots)):
+            while pairs:
+                source, target = pairs.pop()
+                copies.append((source.kind, source.number, target.number))
 
 
 class CacheGroup(ABC):
-    """The layers of one kind: their blocks in both tiers, and those that each sequence holds."""
+    """The layers of one kind, and the blocks of that kind that each sequence holds."""
 
-    def __init__(self, pool: TieredPool, offload: OffloadManager) -> None:
-        self.pool = pool
-        self.number, self.kind, self.device, self.host = (
-            pool.number,
-            pool.kind,
-            pool.device,
-            pool.host,
-        )
-        self._offload = offload
+    def __init__(self, number: int, kind: CacheKind, pages: int, offload: OffloadManager) -> None:
+        self.number, self.kind, self.pages = number, kind, pages
+        self.on_device = offload.device.indexes[number]
+        self.on_host = offload.host.indexes[number]
+        self._offload, self._device = offload, offload.device
 
     def needed(self, hashes: list[BlockHash], boundary: int) -> list[BlockHash]:
-        """Those that it takes to go on from a boundary."""
+        """The hashes of the blocks that it takes to go on from a boundary."""
         return hashes[self.kind.first_needed(boundary) : boundary]
 
     def first_missing(self, hashes: list[BlockHash], boundary: int) -> int:
@@ -58,7 +72,7 @@ class CacheGroup(ABC):
 
         No boundary between the two can be resumed from, since each needs that block too.
         """
-        device, host = self.device.index, self.host.index
+        device, host = self.on_device, self.on_host
         for entry in range(self.kind.first_needed(boundary), boundary):
             if hashes[entry] not in device and hashes[entry] not in host:
                 return entry
@@ -66,195 +80,219 @@ class CacheGroup(ABC):
 
     @abstractmethod
     def fresh_blocks(self, hit: int, tokens: int) -> int:
-        """What a sequence takes at admission besides its hit."""
+        """How many blocks a sequence takes at admission besides its hit."""
 
     @abstractmethod
     def headroom(self, running: int, step_blocks: int) -> int:
-        """What admission leaves free, for so many running sequences to grow."""
+        """How many pages admission leaves free, for so many running sequences to grow."""
 
     @abstractmethod
-    def attach(self, owner: SequenceCache, hit: int, cached: list[int], fresh: list[int]) -> None:
+    def attach(
+        self, owner: SequenceCache, hit: int, cached: list[Block], fresh: list[Block]
+    ) -> None:
         """Gives a sequence these blocks, which are held for it."""
 
     @abstractmethod
-    def held(self, owner: SequenceCache) -> Iterable[int]: ...
+    def held(self, owner: SequenceCache) -> Iterable[Block]: ...
 
     @abstractmethod
-    def map(self, owner: SequenceCache, row: int, entries: range, step: Step) -> None:
-        """Tells the runner of the blocks for these entries of a row's block table."""
+    def map(self, owner: SequenceCache, row: int, entries: range, step: StepBlocks) -> None:
+        """Names the blocks for these entries of a row's block table."""
+
+    @abstractmethod
+    def uses(self, owner: SequenceCache, blocks: list[Block]) -> list[Block]:
+        """Those of the blocks that the sequence has at their `entry` of its table."""
 
     @abstractmethod
     def publish(self, owner: SequenceCache, start: int) -> None:
         """Makes what steps have filled since boundary `start` a hit for others."""
 
     @abstractmethod
-    def release(self, owner: SequenceCache, tail: BlockHash | None, resume_at: list[int]) -> None:
-        """Takes back its blocks. Those needed at these boundaries stay cached for longest."""
+    def release(
+        self, owner: SequenceCache, tail: BlockHash | None, standings: dict[int, Standing]
+    ) -> None:
+        """Takes back its blocks. Those needed at a boundary get that boundary's standing."""
 
-    def _retain(self, owner: SequenceCache, boundaries: list[int], tail: BlockHash | None) -> None:
-        """Ranks them tail first, since a block is of no use without those before it."""
-        in_use, rank = self.device.standing_in_use(), self.pool.rank
-        own = owner.standing or in_use
-        shared = owner.visit.shared_blocks if owner.visit else 0
-        if tail is not None:
-            rank(tail, own)
-        covered = len(owner.hashes)
-        for boundary in sorted(boundaries, reverse=True):
-            first = self.kind.first_needed(boundary)
-            for entry in reversed(range(first, min(boundary, covered))):
-                rank(owner.hashes[entry], in_use if entry < shared else own)
-            covered = min(covered, first)
+    def _awaited(self) -> Standing:
+        """The standing of a block that a running sequence leaves behind."""
+        return Standing(self._offload.tenants.now, is_awaited=True)
+
+    def _ranks(self, standings: dict[int, Standing]) -> Iterator[tuple[int, Standing]]:
+        """The entries that the boundaries need, each with the slowest standing of those that do.
+
+        They come tail first, since a block is of no use without those before it.
+        """
+        ranks: dict[int, Standing] = {}
+        for boundary, standing in sorted(standings.items(), key=lambda item: -item[1].pace):
+            ranks.update(dict.fromkeys(range(self.kind.first_needed(boundary), boundary), standing))
+        return iter(sorted(ranks.items(), reverse=True))
 
 
 @dataclass(slots=True)
 class BlockTable:
-    blocks: list[int]  # by entry
+    blocks: list[Block]  # from entry `first` on
     first: int  # earlier entries have left the window, and are not held
 
 
 class AttentionGroup(CacheGroup):
     """A sequence grows by a block for every 16 positions."""
 
-    def __init__(self, pool: TieredPool, offload: OffloadManager) -> None:
-        super().__init__(pool, offload)
+    def __init__(self, number: int, kind: CacheKind, pages: int, offload: OffloadManager) -> None:
+        super().__init__(number, kind, pages, offload)
         self.tables: dict[SequenceCache, BlockTable] = {}
 
     def fresh_blocks(self, hit: int, tokens: int) -> int:
         most = self.kind.first_needed(hit) + self.kind.least_blocks(tokens)
         return min(blocks_for(tokens), most) - hit
 
-    def attach(self, owner: SequenceCache, hit: int, cached: list[int], fresh: list[int]) -> None:
-        first = self.kind.first_needed(hit)
-        self.tables[owner] = BlockTable([-1] * first + cached + fresh, first)
+    def attach(
+        self, owner: SequenceCache, hit: int, cached: list[Block], fresh: list[Block]
+    ) -> None:
+        self.tables[owner] = BlockTable(cached + fresh, self.kind.first_needed(hit))
 
-    def held(self, owner: SequenceCache) -> Iterable[int]:
+    def held(self, owner: SequenceCache) -> Iterable[Block]:
+        return self.tables[owner].blocks
+
+    def lacking(self, owner: SequenceCache, entries: int) -> int:
+        """How many more pages it takes for a sequence's table to have that many entries."""
         table = self.tables[owner]
-        return table.blocks[table.first :]
+        return max(entries - table.first - len(table.blocks), 0) * self.pages
 
-    def reachable(self, owner: SequenceCache, entries: int) -> int:
-        """How many of these entries there are blocks for."""
-        have = len(self.tables[owner].blocks)
-        if entries <= have or self.device.can_take(owner.tenant, entries - have):
-            return entries
-        return min(entries, have + max(self.device.available - self._reserved(owner.tenant), 0))
+    def grow(self, owner: SequenceCache, start: int, stop: int) -> list[Block]:
+        """Returns the blocks between two entries. Those that are new have yet to be placed."""
+        table = self.tables[owner]
+        blocks, first = table.blocks, table.first
+        while first + len(blocks) < stop:
+            blocks.append(self._device.take(self.number, owner.tenant))
+        return blocks[start - first : stop - first]
 
-    def grow(self, owner: SequenceCache, entries: int, *, decodes: bool) -> None:
-        blocks = self.tables[owner].blocks
-        if not decodes and len(blocks) < entries:
-            blocks += self._offload.take(self.pool, owner.tenant, entries - len(blocks))
-        while len(blocks) < entries:
-            blocks.append(self._offload.take_for_stream(self.pool, owner.tenant))
-
-    def writable(self, owner: SequenceCache, start: int, entries: int) -> int:
-        """Up to which of these entries its blocks' last contents have left for the host."""
-        if transfers := self.pool.device_transfers:
-            blocks = self.tables[owner].blocks
-            return next((at for at in range(start, entries) if blocks[at] in transfers), entries)
-        return entries
-
-    def is_exhausted(self, owner: SequenceCache, position: int) -> bool:
-        """Whether it has no block for that position, even once the transfers in flight are done."""
-        taken = self.device.held + self._reserved(owner.tenant)
-        return (
-            len(self.tables[owner].blocks) * BLOCK_TOKENS <= position and taken >= self.device.size
-        )
-
-    def map(self, owner: SequenceCache, row: int, entries: range, step: Step) -> None:
+    def map(self, owner: SequenceCache, row: int, entries: range, step: StepBlocks) -> None:
         table = self.tables[owner]
         for entry in range(max(entries.start, table.first), entries.stop):
-            step.tables.append((self.number, row, entry, table.blocks[entry]))
+            block = table.blocks[entry - table.first]
+            block.entry = entry
+            step.tables[row, block] = None
+
+    def uses(self, owner: SequenceCache, blocks: list[Block]) -> list[Block]:
+        own, first = self.tables[owner].blocks, self.tables[owner].first
+        end = first + len(own)
+        return [b for b in blocks if first <= b.entry < end and own[b.entry - first] is b]
 
     def publish(self, owner: SequenceCache, start: int) -> None:
         table = self.tables[owner]
         for entry in range(start, owner.published):
-            self.device.publish(table.blocks[entry], owner.hashes[entry])
-            self.host.rank(owner.hashes[entry], None)
+            block_hash = owner.hashes[entry]
+            self._device.publish(table.blocks[entry - table.first], block_hash)
+            if block_hash in self.on_host:
+                self._offload.demote_host_copy(self.number, block_hash)
 
-    def release(self, owner: SequenceCache, tail: BlockHash | None, resume_at: list[int]) -> None:
-        table, device, boundary = self.tables.pop(owner), self.device, owner.published
+    def release(
+        self, owner: SequenceCache, tail: BlockHash | None, standings: dict[int, Standing]
+    ) -> None:
+        table, device, boundary = self.tables.pop(owner), self._device, owner.published
+        blocks, first = table.blocks, table.first
         if tail is not None:
-            device.publish(table.blocks[boundary], tail)
-        for entry in range(len(table.blocks) - 1, table.first - 1, -1):
-            block = table.blocks[entry]
-            if entry < boundary and device.hashes[block] is None:
-                device.publish(block, owner.hashes[entry])  # its twin may have been evicted by now
-            device.release(block)
-        self._retain(owner, [*resume_at, boundary], tail)
-
-    def _reserved(self, tenant: Tenant) -> int:
-        """A tenant's only running sequence may evict anything, or a long one might never end."""
-        return self.device.reserved_from(tenant) if len(tenant.running) > 1 else 0
+            device.publish(blocks[boundary - first], tail)
+        while len(blocks) > boundary - first:
+            device.release(blocks.pop(), standings[boundary])
+        for entry, standing in self._ranks(standings):
+            block_hash = owner.hashes[entry]
+            if entry >= first:
+                block = blocks[entry - first]
+                if block.hash is None:
+                    device.publish(block, block_hash)  # its twin may have been evicted by now
+                device.release(block, standing)
+                if block.hash is not None:
+                    continue
+            self._offload.rank(self.number, block_hash, standing)
 
 
 class FullAttentionGroup(AttentionGroup):
     def drafted_blocks(self, owner: SequenceCache) -> int:
         """How many of its first blocks hold a draft model's KV as well."""
-        blocks, drafted = self.tables[owner].blocks, self.device.drafted
-        return next((at for at, block in enumerate(blocks) if block not in drafted), len(blocks))
+        blocks = self.tables[owner].blocks
+        return next((at for at, block in enumerate(blocks) if not block.drafted), len(blocks))
 
     def note_drafted(self, owner: SequenceCache, entries: slice) -> None:
-        self.device.drafted.update(self.tables[owner].blocks[entries])
+        for block in self.tables[owner].blocks[entries]:
+            block.drafted = True
 
     def headroom(self, running: int, step_blocks: int) -> int:
-        return running
+        return running * self.pages
 
 
 class SlidingWindowGroup(AttentionGroup):
     def headroom(self, running: int, step_blocks: int) -> int:
-        return running + min(step_blocks, self.device.size // 8)
+        return running * self.pages + min(step_blocks * self.pages, self._device.size // 32)
 
     def publish(self, owner: SequenceCache, start: int) -> None:
-        """Also releases what has left the window. That is evicted first, but at a resume point."""
+        """Also releases what has left the window. That is spare, except at a resume point."""
         super().publish(owner, start)
         table, first_needed = self.tables[owner], self.kind.first_needed
-        first = first_needed(owner.published)
+        count = first_needed(owner.published) - table.first
         kept = [range(first_needed(at), at) for at in owner.resume_points if at > table.first]
-        for entry in range(table.first, first):
-            block = table.blocks[entry]
-            block_hash = self.device.hashes[block]
-            if block_hash is not None and not any(entry in window for window in kept):
-                self.device.rank(block_hash, None)
-            self.device.release(block)
-        table.first = first
+        for entry, block in enumerate(table.blocks[:count], table.first):
+            is_kept = kept and any(entry in window for window in kept)
+            self._device.release(block, self._awaited() if is_kept else None)
+        del table.blocks[:count]
+        table.first += count
 
 
 @dataclass(slots=True)
 class StateBlocks:
-    live: int
-    source: int | None  # the checkpoint that its first step restores
+    live: Block
+    source: Block | None  # the checkpoint that its first step restores
     latest: int  # the boundary of its newest checkpoint
-    snapshots: list[tuple[int, int]] = field(default_factory=list)  # in flight: (boundary, block)
+    upcoming: Block | None = None  # taken for the checkpoint at its next resume point
+    snapshots: list[tuple[int, Block]] = field(default_factory=list)  # in flight, by boundary
 
 
 class RecurrentGroup(CacheGroup):
     """A sequence has one live state. Others can go on only from a checkpoint of it."""
 
-    def __init__(self, pool: TieredPool, offload: OffloadManager) -> None:
-        super().__init__(pool, offload)
+    def __init__(self, number: int, kind: CacheKind, pages: int, offload: OffloadManager) -> None:
+        super().__init__(number, kind, pages, offload)
         self.states: dict[SequenceCache, StateBlocks] = {}
 
     def fresh_blocks(self, hit: int, tokens: int) -> int:
         return 1
 
     def headroom(self, running: int, step_blocks: int) -> int:
-        return self.device.size // 8  # for checkpoints
+        return (1 + running // 8) * self.pages  # for checkpoints
 
-    def attach(self, owner: SequenceCache, hit: int, cached: list[int], fresh: list[int]) -> None:
+    def attach(
+        self, owner: SequenceCache, hit: int, cached: list[Block], fresh: list[Block]
+    ) -> None:
         self.states[owner] = StateBlocks(fresh[0], cached[0] if hit else None, hit)
-        if transfer := self.pool.device_transfers.get(fresh[0]):
-            owner.loads.add(transfer)
 
-    def held(self, owner: SequenceCache) -> Iterable[int]:
+    def held(self, owner: SequenceCache) -> Iterable[Block]:
         state = self.states[owner]
-        sources = [] if state.source is None else [state.source]
-        return [state.live, *sources, *(block for _, block in state.snapshots)]
+        snapshots = (block for _, block in state.snapshots)
+        return [state.live, *filter(None, (state.source, state.upcoming)), *snapshots]
 
-    def map(self, owner: SequenceCache, row: int, entries: range, step: Step) -> None:
+    def unplaced(self, owner: SequenceCache, end: int) -> list[Block]:
+        """The blocks that must get memory before a chunk that ends at that position can run.
+
+        A prompt waits for the checkpoint at a resume point, since without it no later turn hits.
+        """
+        state = self.states[owner]
+        needed = [state.live]
+        if not end % BLOCK_TOKENS and end // BLOCK_TOKENS in owner.resume_points:
+            if state.upcoming is None and self._device.can_take(owner.tenant, self.pages):
+                state.upcoming = self._device.take(self.number, owner.tenant)
+            needed += filter(None, [state.upcoming])
+        return [block for block in needed if block.page == UNPLACED]
+
+    def map(self, owner: SequenceCache, row: int, entries: range, step: StepBlocks) -> None:
         if entries.start == 0:
             state = self.states[owner]
-            step.tables.append((self.number, row, 0, state.live))
+            step.tables[row, state.live] = None
             if state.source is not None:
-                step.restores.append((self.number, state.source, state.live))
+                step.restores.append((state.source, state.live))
+
+    def uses(self, owner: SequenceCache, blocks: list[Block]) -> list[Block]:
+        live = self.states[owner].live
+        return [live] if live in blocks else []
 
     def is_due(self, owner: SequenceCache, boundary: int) -> bool:
         state = self.states[owner]
@@ -262,38 +300,48 @@ class RecurrentGroup(CacheGroup):
         return boundary in owner.resume_points or boundary - latest >= CHECKPOINT_BLOCKS
 
     def drop_snapshots(self, owner: SequenceCache) -> None:
-        """Those in flight: they were planned for positions that their steps will not end at."""
+        """Drops those in flight, which were planned for positions that their steps will miss."""
         snapshots = self.states[owner].snapshots
         while snapshots:
-            self.device.release(snapshots.pop()[1])
+            self._device.release(snapshots.pop()[1], None)
 
-    def checkpoint(self, owner: SequenceCache, boundary: int, step: Step, *, last: bool) -> None:
-        """Saves the state after a step that ends on a boundary, if that is worth it."""
-        state, due = self.states[owner], last or self.is_due(owner, boundary)
-        if due and (block := self._offload.take_at_once(self.pool, owner.tenant)) is not None:
+    def checkpoint(self, owner: SequenceCache, boundary: int, step: StepBlocks) -> None:
+        """Saves the state after a step that ends on a boundary, if there is room for it at once."""
+        state, device = self.states[owner], self._device
+        block, state.upcoming = state.upcoming, None
+        if block is None:
+            if not device.can_take(owner.tenant, self.pages):
+                return
+            block = device.take(self.number, owner.tenant)
+        if block.page != UNPLACED or self._offload.place(block, is_short=True):
             state.snapshots.append((boundary, block))
-            step.snapshots.append((self.number, state.live, block))
+            step.snapshots.append((state.live, block))
+        else:
+            device.release(block, None)
 
     def publish(self, owner: SequenceCache, start: int) -> None:
         """A checkpoint that is not at a resume point gives way to the sequence's next."""
-        state, device = self.states[owner], self.device
+        state, device = self.states[owner], self._device
         if state.source is not None:
-            device.release(state.source)
+            device.release(state.source, self._awaited())
             state.source = None
         while state.snapshots and state.snapshots[0][0] <= owner.published:
             boundary, block = state.snapshots.pop(0)
             device.publish(block, owner.hashes[boundary - 1])
-            device.release(block)
-            self.host.rank(owner.hashes[boundary - 1], None)
+            self._offload.rank(self.number, owner.hashes[boundary - 1], self._awaited())
+            device.release(block, block.standing)
             if state.latest and state.latest not in owner.resume_points:
-                device.rank(owner.hashes[state.latest - 1], None)
+                self._offload.rank(self.number, owner.hashes[state.latest - 1], None)
             state.latest = boundary
 
-    def release(self, owner: SequenceCache, tail: BlockHash | None, resume_at: list[int]) -> None:
+    def release(
+        self, owner: SequenceCache, tail: BlockHash | None, standings: dict[int, Standing]
+    ) -> None:
         for block in self.held(owner):
-            self.device.release(block)
+            self._device.release(block, block.standing)
         del self.states[owner]
-        self._retain(owner, resume_at, None)
+        for entry, standing in self._ranks(standings):
+            self._offload.rank(self.number, owner.hashes[entry], standing)
 
 
 GROUPS: dict[type[CacheKind], type[CacheGroup]] = {

@@ -1,27 +1,24 @@
 """The KV cache manager: prefix lookups, and each sequence's blocks in every cache group."""
 
-from collections import OrderedDict
-from collections.abc import Iterable
+from bisect import bisect_right
 
+from appliance.engine.kv_cache.block import UNPLACED, Block, Standing
 from appliance.engine.kv_cache.block_hash import BlockHash, BlockHasher
-from appliance.engine.kv_cache.block_pool import BlockPool
 from appliance.engine.kv_cache.groups import (
-    CHECKPOINT_BLOCKS,
     GROUPS,
     AttentionGroup,
     FullAttentionGroup,
     RecurrentGroup,
     SequenceCache,
+    StepBlocks,
 )
-from appliance.engine.kv_cache.offload import OffloadManager
-from appliance.engine.kv_cache.returns import Returns, Standing
+from appliance.engine.kv_cache.offload import SHORT_BLOCKS, OffloadManager
+from appliance.engine.kv_cache.resume_points import RecentHashes, ResumePoints
 from appliance.engine.sequence import Phase, Sequence
 from appliance.engine.step import Runner, Step
-from appliance.engine.tenants import Tenants
+from appliance.engine.tenants import Tenant, Tenants
 from appliance.spec.kv_cache import BLOCK_TOKENS, blocks_for
-from appliance.wire import Request, TierStats
-
-REMEMBERED_HASHES = 1 << 16
+from appliance.wire import TierStats
 
 
 class KVCacheManager:
@@ -36,7 +33,12 @@ class KVCacheManager:
 
     def __init__(self, runner: Runner, tenants: Tenants) -> None:
         self.offload = OffloadManager(runner, tenants)
-        self.groups = [GROUPS[type(pool.kind)](pool, self.offload) for pool in self.offload.pools]
+        self.device = self.offload.device
+        self._layout = layout = runner.capacity.layout
+        self.groups = [
+            GROUPS[type(kind)](number, kind, layout.block_pages[number], self.offload)
+            for number, kind in enumerate(layout.kinds)
+        ]
         self._growing = [group for group in self.groups if isinstance(group, AttentionGroup)]
         self._recurrent = [group for group in self.groups if isinstance(group, RecurrentGroup)]
         self._complete = [group for group in self.groups if isinstance(group, FullAttentionGroup)]
@@ -44,15 +46,16 @@ class KVCacheManager:
         self._step_blocks = blocks_for(runner.capacity.max_step_tokens)
         self._hasher = BlockHasher()
         self._tenants = tenants
-        self._returns = Returns()
+        self._resume_points = ResumePoints(self.groups, self.offload)
+        self._next_step = StepBlocks()
         self._records: dict[Sequence, SequenceCache] = {}
         # Complete groups show where a prompt leaves earlier ones. With none, bare hashes have to.
-        self._remembered: OrderedDict[BlockHash, None] = OrderedDict()
+        self._remembered = RecentHashes()
         self._device_hits = 0
         self._host_hits = 0
 
     def could_hold(self, positions: int) -> bool:
-        return all(group.kind.least_blocks(positions) <= group.device.size for group in self.groups)
+        return self._layout.running_pages(positions) <= self.device.size
 
     def add(self, choices: list[Sequence]) -> None:
         """Opens a record for each choice of a request."""
@@ -63,11 +66,11 @@ class KVCacheManager:
             self._records[sequence] = SequenceCache(group.tenant, root, prompt_hashes)
 
     def forget(self, sequence: Sequence) -> None:
-        """Of a sequence that has ended, and holds nothing."""
+        """Closes the record of a sequence that has ended, and holds nothing."""
         del self._records[sequence]
 
     def hashes(self, sequence: Sequence) -> list[BlockHash]:
-        """Of its whole blocks. A prompt is hashed only when it nears the head of the queue."""
+        """The hashes of its whole blocks. A prompt is hashed when it nears the queue's head."""
         record, prompt = self._records[sequence], sequence.group.request.prompt
         if not record.hashes:
             self._hasher.extend(
@@ -93,121 +96,115 @@ class KVCacheManager:
                 seen -= 1
         return hit, seen
 
-    def demand(self, sequence: Sequence, hit: int) -> list[int]:
-        """By group, how many available blocks `attach` would use up."""
-        counts, hashes = [], self._records[sequence].hashes
+    def demand(self, sequence: Sequence, hit: int) -> int:
+        """How many available pages `attach` would use up."""
+        pages, hashes = 0, self._records[sequence].hashes
         for group in self.groups:
-            found = map(group.device.index.get, group.needed(hashes, hit))
-            reused = sum(block is None or group.device.is_idle(block) for block in found)
-            counts.append(reused + group.fresh_blocks(hit, len(sequence.tokens)))
-        return counts
+            found = map(group.on_device.get, group.needed(hashes, hit))
+            reused = sum(block is None or not block.holds for block in found)
+            pages += (reused + group.fresh_blocks(hit, len(sequence.tokens))) * group.pages
+        return pages
 
-    def with_headroom(self, demand: list[int], running: int) -> list[int]:
-        """By group, a demand and the room that so many running sequences need to grow."""
+    def headroom(self, running: int) -> int:
+        """The pages that admission leaves free, for so many running sequences to grow."""
         if not running:
-            return demand
-        return [
-            blocks + group.headroom(running, self._step_blocks)
-            for group, blocks in zip(self.groups, demand, strict=True)
-        ]
+            return 0
+        return sum(group.headroom(running, self._step_blocks) for group in self.groups)
 
-    def freed_without(self, sequence: Sequence, hit: int, staying: list[Sequence]) -> list[int]:
-        """By group, what a sequence would gain if only these others of its tenant went on."""
-        record, freed = self._records[sequence], []
+    def freed_without(self, sequence: Sequence, hit: int, staying: list[Sequence]) -> int:
+        """The pages that a sequence would gain if only these others of its tenant went on."""
+        record, kept = self._records[sequence], set[Block]()
         for group in self.groups:
-            found = map(group.device.index.get, group.needed(record.hashes, hit))
-            kept = {block for block in found if block is not None and group.device.is_held(block)}
+            found = map(group.on_device.get, group.needed(record.hashes, hit))
+            kept.update(block for block in found if block and block.holds)
             for other in staying:
                 kept.update(group.held(self._records[other]))
-            freed.append(group.device.held_by(record.tenant) - len(kept))
-        return freed
+        return self.device.held_by(record.tenant) - sum(block.pages for block in kept)
 
     def attach(self, sequence: Sequence, hit: int, reusable: int) -> int:
         """Gives a sequence its hit and room for all its tokens, and returns the cached tokens.
 
         A tail may carry the hit on, up to position `reusable`.
         """
-        record = self._records[sequence]
+        record, offload = self._records[sequence], self.offload
         end, tails = self._claim_tail(sequence, hit, reusable)
         needed = [group.needed(record.hashes, hit) for group in self.groups]
         absent: list[list[BlockHash]] = [[] for _ in self.groups]
         from_host = 0
-        # Hold all that is here before taking anything, which might evict it.
+        # Hold all that is here before placing anything, which might evict it.
         for group, hashes, missing in zip(self.groups, needed, absent, strict=True):
             for block_hash in hashes:
-                block = group.device.index.get(block_hash)
-                if block is None:
-                    missing.append(block_hash)
+                if block := group.on_device.get(block_hash):
+                    self.device.hold(block)
+                    offload.demote_host_copy(group.number, block_hash)
                 else:
-                    group.device.hold(block)
-                    group.host.rank(block_hash, None)
+                    missing.append(block_hash)
             if hashes:
                 from_host = max(from_host, hit * len(missing) // len(hashes))
-        for group, missing in zip(self.groups, absent, strict=True):
-            self.offload.load(group.pool, missing, record.tenant)
         self._host_hits += from_host * BLOCK_TOKENS
         self._device_hits += end - from_host * BLOCK_TOKENS
 
-        for group, hashes in zip(self.groups, needed, strict=True):
-            cached = [group.device.index[block_hash] for block_hash in hashes]
-            if arriving := group.pool.arriving:
-                record.loads.update(arriving[block] for block in cached if block in arriving)
+        for group, hashes, missing in zip(self.groups, needed, absent, strict=True):
+            offload.load(group.number, missing, record.tenant)
+            cached = [group.on_device[block_hash] for block_hash in hashes]
+            record.loads += filter(offload.arriving.__contains__, cached)
             fresh = [tails[group.number]] if tails else []
             count = group.fresh_blocks(hit, len(sequence.tokens)) - len(fresh)
-            fresh += self.offload.take(group.pool, record.tenant, count)
+            fresh += (self.device.take(group.number, record.tenant) for _ in range(count))
             group.attach(record, hit, cached, fresh)
-        self.offload.end_start()
+        offload.make_room(record.tenant)
         record.published = hit
         return end
 
     def choose_resume_points(self, sequence: Sequence, hit: int, seen: int) -> None:
-        """At its first admission, with what `match` gave. Windows and checkpoints stay there."""
-        request = sequence.group.request
-        points = {hit, *_likely_returns(request)}
-        if (system := (request.shared_length or 0) // BLOCK_TOKENS) - hit >= CHECKPOINT_BLOCKS:
-            points.add(system)  # other conversations will branch off there
-        if seen - hit >= CHECKPOINT_BLOCKS:
-            points.add(seen)  # it branches off an earlier prompt
-        record = self._records[sequence]
-        record.resume_points = points
-        record.visit = self._returns.begin(record.tenant, record.hashes, seen, self._tenants.now)
+        """Call this at its first admission, with what `match` gave."""
+        self._resume_points.choose(self._records[sequence], sequence.group.request, hit, seen)
 
     def add_resume_point(self, sequence: Sequence, boundary: int) -> None:
-        self._records[sequence].resume_points.add(boundary)
+        self._resume_points.add_branch(self._records[sequence], boundary)
 
-    def is_loading(self, sequence: Sequence, finished_transfers: Iterable[int] = ()) -> bool:
-        """Whether it still waits for the host tier, now that these transfers have finished."""
+    def is_loading(self, sequence: Sequence) -> bool:
+        """Whether it still waits for blocks from the host tier."""
         loads = self._records[sequence].loads
-        loads.difference_update(finished_transfers)
+        while loads and loads[-1] not in self.offload.arriving:
+            loads.pop()
         return bool(loads)
 
     # While it runs
 
     def grow(self, sequence: Sequence, end: int) -> int:
-        """Takes blocks for the positions before `end`, and returns how far it may write."""
-        record, entries = self._records[sequence], blocks_for(end)
+        """Takes and places blocks for the positions before `end`. Returns how far it may write."""
+        record, offload, start = self._records[sequence], self.offload, sequence.scheduled
+        first, entries = blocks_for(start), self._reachable(record, blocks_for(end))
+        decodes = sequence.phase is Phase.DECODE
+        is_short = len(sequence.tokens) - start <= SHORT_BLOCKS * BLOCK_TOKENS
         for group in self._growing:
-            entries = group.reachable(record, entries)
-        for group in self._growing:
-            group.grow(record, entries, decodes=sequence.phase is Phase.DECODE)
-        for group in self._growing:
-            entries = group.writable(record, blocks_for(sequence.scheduled), entries)
-        return min(end, entries * BLOCK_TOKENS)
+            for entry, block in enumerate(group.grow(record, first, entries), first):
+                if block.page == UNPLACED and not (
+                    offload.place_for_stream(block)
+                    if decodes
+                    else offload.place(block, is_short=is_short)
+                ):
+                    entries = entry
+                    break
+        end = min(end, entries * BLOCK_TOKENS)
+        for states in () if decodes or end == start else self._recurrent:
+            for block in states.unplaced(record, end):
+                if not offload.place(block, is_short=is_short):
+                    return start
+        return end
 
-    def exhausted_pool(self, sequence: Sequence) -> BlockPool | None:
-        """One with no room for its next token, even once the transfers in flight are done."""
+    def is_exhausted(self, sequence: Sequence) -> bool:
+        """Whether there is no room for its next token, even once all transfers are done."""
+        entries = blocks_for(sequence.scheduled + 1)
+        return self._reachable(self._records[sequence], entries) < entries
+
+    def map(self, sequence: Sequence, end: int) -> int:
+        """Has the next step name the blocks before position `end`. Returns how far they reach."""
         record = self._records[sequence]
-        full = (group for group in self._growing if group.is_exhausted(record, sequence.scheduled))
-        return next((group.device for group in full), None)
-
-    def map(self, sequence: Sequence, end: int, step: Step) -> int:
-        """Tells the runner of the blocks before position `end`. Returns how far it now knows."""
-        record, entries = (
-            self._records[sequence],
-            range(blocks_for(sequence.mapped), blocks_for(end)),
-        )
+        entries = range(blocks_for(sequence.mapped), blocks_for(end))
         for group in self.groups:
-            group.map(record, sequence.row, entries, step)
+            group.map(record, sequence.row, entries, self._next_step)
         return min(max(entries.start, entries.stop) * BLOCK_TOKENS, sequence.limit)
 
     def chunk_end(self, sequence: Sequence, start: int, end: int) -> int:
@@ -218,14 +215,14 @@ class KVCacheManager:
         return min((point for point in points if start < point < end), default=end)
 
     def draft_end(self, sequence: Sequence, start: int, end: int) -> int:
-        """And drafts end where a checkpoint is due."""
+        """For the same reason, drafts end where a checkpoint is due."""
         boundary, record = blocks_for(start), self._records[sequence]
         is_last = boundary == sequence.limit // BLOCK_TOKENS
         due = any(is_last or group.is_due(record, boundary) for group in self._recurrent)
         return min(end, boundary * BLOCK_TOKENS) if due else end
 
     def drop_unreached_checkpoints(self, sequence: Sequence) -> None:
-        """Once a draft has been rejected, and all that came before it is published."""
+        """Call this once a draft has been rejected, and all that came before it is published."""
         for group in self._recurrent:
             group.drop_snapshots(self._records[sequence])
 
@@ -238,14 +235,22 @@ class KVCacheManager:
         entries = slice(start // BLOCK_TOKENS, end // BLOCK_TOKENS)
         self._complete[0].note_drafted(self._records[sequence], entries)
 
-    def checkpoint(self, sequences: list[Sequence], step: Step) -> None:
-        """Lets the sequences of a step that end on a boundary save their recurrent state."""
+    def complete(self, sequences: list[Sequence], step: Step) -> None:
+        """Adds the checkpoints that are due to a step, and then tells it where its blocks are.
+
+        No block may move between this call and the step's forward pass.
+        """
+        blocks = self._next_step
         for group in self._recurrent:
             for sequence in sequences:
                 if not sequence.scheduled % BLOCK_TOKENS:
-                    boundary = sequence.scheduled // BLOCK_TOKENS
-                    last = boundary == sequence.limit // BLOCK_TOKENS
-                    group.checkpoint(self._records[sequence], boundary, step, last=last)
+                    record, boundary = self._records[sequence], sequence.scheduled // BLOCK_TOKENS
+                    if boundary == sequence.limit // BLOCK_TOKENS or group.is_due(record, boundary):
+                        group.checkpoint(record, boundary, blocks)
+        self.offload.make_room()
+        if self.offload.moved and sequences:
+            self._follow_moves()
+        blocks.move_into(step)
 
     def publish(self, sequence: Sequence) -> None:
         """Hashes what committed steps have filled, and lets go of what no later step reads."""
@@ -255,25 +260,25 @@ class KVCacheManager:
         for group in self.groups:
             group.publish(record, start)
         if not self._complete:
-            self._remember(record.hashes[start : record.published])
+            self._remembered.add(record.hashes[start : record.published])
 
-    def note_end(self, sequence: Sequence) -> None:
-        """Before its release, which without this is a preemption."""
-        record, now = self._records[sequence], self._tenants.now
-        if record.visit is not None:
-            points = {*_likely_returns(sequence.group.request), record.published}
-            ends = (record.hashes[point - 1] for point in points if 0 < point <= record.published)
-            self._returns.end(record.visit, ends, now)
-            record.standing = Standing(record.visit.habit, now)
-
-    def release(self, sequence: Sequence) -> None:
+    def release(self, sequence: Sequence, *, has_ended: bool) -> None:
         """Takes back a sequence's blocks. Those that others can resume from stay cached."""
         record = self._records[sequence]
-        resume_at = [point for point in record.resume_points if point < record.published]
-        resume_at += [group.states[record].latest for group in self._recurrent]
-        tail = self._tail_hash(sequence, record.published, sequence.computed)
-        for group in self.groups:
-            group.release(record, tail, resume_at)
+        end, usual = record.published, Standing(self._tenants.now, is_awaited=not has_ended)
+        points = {end, *(point for point in record.resume_points if point < end)}
+        points.update(group.states[record].latest for group in self._recurrent)
+        standings = dict.fromkeys(points, usual)
+        if has_ended:
+            standings = self._resume_points.standings(record, points, usual)
+        tail = self._tail_hash(sequence, end, sequence.computed)
+        # Windows and checkpoints are evicted first: the blocks that remain still show a branch.
+        for group in self._partial:
+            group.release(record, tail, standings)
+        # A prefix that earlier requests had too may be part of a longer conversation.
+        shared = max(min(record.seen, end), *(p for p in points if standings[p].pace == 1))
+        for group in self._complete:
+            group.release(record, tail, {end: standings[end], shared: usual})
         record.loads.clear()
 
     def offload_all(self) -> None:
@@ -284,54 +289,76 @@ class KVCacheManager:
         self.offload.store_all()
 
     def stats(self) -> tuple[TierStats, TierStats]:
-        """Of the device and the host. A ratio is that of the tier's fullest pool."""
-        held = filled = pinned = stored = 0.0
-        device_evictions = host_evictions = 0
-        for group in self.groups:
-            device, host = group.device, group.host
-            held = max(held, device.held / device.size)
-            filled = max(filled, device.filled / device.size)
-            device_evictions += device.evictions
-            if host.size:
-                pinned = max(pinned, host.draining / host.size)
-                stored = max(stored, host.filled / host.size)
-                host_evictions += host.evictions
+        """The device's and the host's."""
+        offload, device, host = self.offload, self.device, self.offload.host
+        device_size, host_size = device.size, host.size or 1
         return (
-            TierStats(held, filled, self._device_hits, device_evictions, self.offload.loaded_bytes),
-            TierStats(pinned, stored, self._host_hits, host_evictions, self.offload.stored_bytes),
+            TierStats(
+                device.held / device_size,
+                1 - device.arena.free / device_size,
+                self._device_hits,
+                device.evictions,
+                offload.loaded_bytes,
+            ),
+            TierStats(
+                min(offload.copying / host_size, 1),
+                (host.size - host.arena.free) / host_size,
+                self._host_hits,
+                host.evictions,
+                offload.stored_bytes,
+            ),
         )
 
+    def _reachable(self, record: SequenceCache, entries: int) -> int:
+        """How many of these entries there is room for. A prefill chunk shrinks to that."""
+        device, tenant, pages = self.device, record.tenant, 0
+        for group in self._growing:
+            pages += group.lacking(record, entries)
+        if not pages:
+            return entries
+        # Room for a checkpoint is left, or a sequence that is preempted would lose all its work.
+        left = 0
+        for states in self._recurrent:
+            left += states.pages if len(states.states) > 1 else 0
+        if device.can_take(tenant, pages + left):
+            return entries
+        # A tenant's only running sequence may evict anything, or a long one might never end.
+        room = device.available - (device.reserved_from(tenant) if len(tenant.running) > 1 else 0)
+        return bisect_right(
+            range(1, entries + 1),
+            max(room - left, 0),
+            key=lambda count: sum(group.lacking(record, count) for group in self._growing),
+        )
+
+    def _follow_moves(self) -> None:
+        """Has the next step point every table at the blocks that have moved since it named them."""
+        moved: dict[tuple[Tenant, int], list[Block]] = {}
+        for block in self.offload.moved:
+            moved.setdefault((block.tenant, block.kind), []).append(block)
+        self.offload.moved.clear()
+        for (tenant, kind), blocks in moved.items():
+            for sequence in tenant.running:
+                for block in self.groups[kind].uses(self._records[sequence], blocks):
+                    if block.entry < blocks_for(sequence.mapped):
+                        self._next_step.tables[sequence.row, block] = None
+
     def _tail_hash(self, sequence: Sequence, boundary: int, end: int) -> BlockHash | None:
-        """For the positions from a boundary to `end`. A recurrent state cannot resume there."""
+        """The hash of the positions from a boundary to `end`. A recurrent state has no tail."""
         start = boundary * BLOCK_TOKENS
         if self._recurrent or not 0 < start < end:
             return None
         parent = self._records[sequence].hashes[boundary - 1]
         return self._hasher.tail(parent, sequence.tokens[start:end])
 
-    def _claim_tail(self, sequence: Sequence, hit: int, reusable: int) -> tuple[int, list[int]]:
+    def _claim_tail(self, sequence: Sequence, hit: int, reusable: int) -> tuple[int, list[Block]]:
         """Takes over the longest tail after a hit. Returns its end, and its block in each group."""
         start = hit * BLOCK_TOKENS
         for end in range(min(reusable, start + BLOCK_TOKENS - 1), start, -1):
             tail = self._tail_hash(sequence, hit, end)
-            if tail and all(tail in group.device.index for group in self.groups):
-                return end, [group.device.claim(tail) for group in self.groups]
+            if tail and all(tail in group.on_device for group in self.groups):
+                blocks = [group.on_device[tail] for group in self.groups]
+                for block in blocks:
+                    self.device.hold(block)
+                    self.device.unpublish(block)
+                return end, blocks
         return start, []
-
-    def _remember(self, hashes: list[BlockHash]) -> None:
-        for block_hash in hashes:
-            self._remembered[block_hash] = None
-            self._remembered.move_to_end(block_hash)
-        while len(self._remembered) > REMEMBERED_HASHES:
-            self._remembered.popitem(last=False)
-
-
-def _likely_returns(request: Request) -> list[int]:
-    """The boundaries in a prompt from which a later request will probably go on."""
-    last = (len(request.prompt) - 1) // BLOCK_TOKENS  # the same prompt again
-    if request.stable_length is None:
-        # Nothing says how much of its end the next turn will rewrite. Allow for a sixteenth.
-        margin = min(last // 16, 16)
-        return [last - margin, last] if margin > 1 else [last]
-    stable = min(request.stable_length // BLOCK_TOKENS, last)
-    return [stable, last] if last - stable >= CHECKPOINT_BLOCKS else [stable]

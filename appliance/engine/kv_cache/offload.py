@@ -1,274 +1,299 @@
-"""KV offload: moves blocks to the host tier as the device evicts them, and back on a hit."""
+"""KV offload: makes room on the device by storing blocks on the host, and loads them on a hit."""
 
-from collections import OrderedDict
+from collections import deque
+from itertools import takewhile
 
-from appliance.capacity.pools import PoolSize, tokens_held
+from appliance.engine.kv_cache.arenas import DeviceArena, HostArena
+from appliance.engine.kv_cache.block import Block, Standing
 from appliance.engine.kv_cache.block_hash import BlockHash, is_tail
 from appliance.engine.kv_cache.block_pool import BlockPool
 from appliance.engine.kv_cache.copies import CopyQueue
-from appliance.engine.kv_cache.returns import IN_USE, Standing
-from appliance.engine.step import Runner, Transfer
+from appliance.engine.kv_cache.eviction import Victims
+from appliance.engine.step import Runner
 from appliance.engine.tenants import Tenant, Tenants
 from appliance.spec.kv_cache import blocks_for
 
-RUNWAY_SHARE = 0.05  # of both tiers: the most that is kept twice
-RUNWAY_STEPS = 4  # more than these steps' worth of blocks would not help
+RUNWAY_SHARE = 0.015  # of both tiers: the most that is kept twice
+RUNWAY_STEPS = 4  # more than these steps' worth of pages would not help
 SHORT_BLOCKS = 4  # a request that needs no more may use up the runway
 
 
-class TieredPool:
-    """The device's and the host's pool for one kind of layer state.
-
-    The tiers hold different blocks, but for the runway: the device's next blocks to be evicted are
-    written behind, so that taking one needs no wait.
-    """
-
-    def __init__(self, number: int, size: PoolSize, step_blocks: int, tenants: Tenants) -> None:
-        self.number = number
-        self.kind = size.kind
-        # What the device keeps for one key's return, another's requests cannot run in. So it keeps
-        # at most half, and little where the host has room for as much.
-        reserved = size.device_blocks // (8 if size.host_blocks >= size.device_blocks else 2)
-        self.device = BlockPool(size.device_blocks, reserved, tenants)
-        self.host = BlockPool(0, 0, tenants)
-        self.runway = 0
-        self._step_blocks = step_blocks
-        # By block, the last transfer that uses it. Whatever writes to the block must follow that.
-        self.device_transfers: dict[int, int] = {}
-        self.host_transfers: dict[int, int] = {}
-        self.arriving: dict[int, int] = {}  # device block: the load that is filling it
-        self.leaving: set[int] = set()  # device blocks that are being written behind
-        # Host blocks that are being loaded from. A store may follow the load, and replace one.
-        self.vacated: OrderedDict[int, None] = OrderedDict()
-
-    def grow_host(self, blocks: int) -> None:
-        self.host.grow_to(blocks)
-        share = int(RUNWAY_SHARE * (self.device.size + blocks))
-        most = min(share, RUNWAY_STEPS * self._step_blocks, self.device.size // 2, blocks // 2)
-        self.runway = max(most, 1)
-
-    @property
-    def can_swap(self) -> bool:
-        """With fewer blocks at a time, a long conversation would take too many turns to return."""
-        return len(self.vacated) >= max(self.runway // 2, 1)
-
-    def rank(self, block_hash: BlockHash, standing: Standing) -> None:
-        """A block that both tiers have counts on the device, and is spare on the host."""
-        self.host.rank(block_hash, None if self.device.rank(block_hash, standing) else standing)
-
-
 class OffloadManager:
-    """A transfer pins both of its blocks, so it is safe whatever becomes of any sequence.
+    """Keeps the two tiers' pools, which hold different blocks except for the runway.
 
-    The books run ahead of the copies: a target has its hash from the start, and a source may have
-    its next owner. That comes true since each use of a block follows its last transfer.
+    The runway is the device's next pages to be evicted. They are stored ahead of time, so that a
+    running stream can place a block with no wait. Prompts and loads leave half of it to the
+    streams, and wait for further stores if they need more.
+
+    A transfer pins both of its blocks, so it is safe whatever becomes of any sequence, and no two
+    transfers ever write the same page at once.
     """
 
     def __init__(self, runner: Runner, tenants: Tenants) -> None:
-        self._runner, self._tenants = runner, tenants
+        self._runner, self.tenants = runner, tenants
         capacity = runner.capacity
-        step_blocks = blocks_for(capacity.max_step_tokens) + capacity.max_rows // RUNWAY_STEPS
-        self.pools = [
-            TieredPool(number, size, step_blocks, tenants)
-            for number, size in enumerate(capacity.pools)
-        ]
-        self._copies = CopyQueue(runner)
-        self._is_host_growing = True
-        self.host_tokens: int | None = None  # once its size is settled
+        self._layout = layout = capacity.layout
+        self._host_arena = HostArena()
+        arena = DeviceArena(capacity.device_pages, layout.block_pages, self._move)
+        self.device = BlockPool(arena, layout.block_pages, tenants)
+        self.host = BlockPool(self._host_arena, layout.block_pages, tenants)
+        # What the device keeps for one key's return, another's requests cannot run in. So it keeps
+        # at most half, and little where the host has room for as much.
+        self.device.policy.size = arena.size
+        self.device.policy.max_reserved = arena.size // (
+            8 if capacity.host_pages >= arena.size else 2
+        )
+        self.arriving: set[Block] = set()  # device blocks whose load has not finished
+        self.moved: set[Block] = set()  # held blocks that the runner's tables have yet to follow
+        self.host_tokens: int | None = None  # once the host's size is settled
+        self.copying = 0  # pages
         self.stored_bytes = 0
         self.loaded_bytes = 0
+        self._copies = CopyQueue(runner)
+        self._unplaced_loads: deque[tuple[Block, Block]] = deque()  # target and source
+        self._leaving: set[Block] = set()  # device blocks to evict as soon as they are stored
+        self._runway = 0
+        self._kept = 0  # the part of the runway that only streams and short requests may use
         self._grow_host()
 
     @property
     def busy(self) -> bool:
         return bool(self._copies.unfinished)
 
-    def take(self, pool: TieredPool, tenant: Tenant, count: int) -> list[int]:
-        """Holds available device blocks, which must not be written before their `device_transfers`.
+    def rank(self, kind: int, block_hash: BlockHash, standing: Standing | None) -> None:
+        """A block that both tiers have is ranked on the device, and is spare on the host."""
+        on_device = self.device.indexes[kind].get(block_hash)
+        if on_device:
+            self.device.rank(on_device, standing)
+        if on_host := self.host.indexes[kind].get(block_hash):
+            self.host.rank(on_host, None if on_device else standing)
 
-        Half of the runway is left to the running sequences, which do not wait.
-        """
-        kept = 0 if count <= SHORT_BLOCKS else pool.runway // 2
-        # Victims come tail first. If the host cannot take them all, it should get the last ones.
-        room = pool.host.available + len(pool.vacated)
-        return [self._take(pool, tenant, kept, saves=left <= room) for left in range(count, 0, -1)]
+    def demote_host_copy(self, kind: int, block_hash: BlockHash) -> None:
+        """Makes it spare, now that the device holds the block. One that a load awaits is left."""
+        if (on_host := self.host.indexes[kind].get(block_hash)) and not on_host.holds:
+            self.host.rank(on_host, None)
 
-    def take_for_stream(self, pool: TieredPool, tenant: Tenant) -> int:
-        """With no runway left it drops a block that it may, sooner than wait for its store."""
-        if pool.device.ready:
-            return pool.device.take(tenant)
-        return self._evict(pool, tenant, saves=False)
+    def load(self, kind: int, hashes: list[BlockHash], tenant: Tenant) -> None:
+        """Takes a device block for each of these on the host. Call `make_room` afterwards."""
+        for block_hash in hashes:
+            source, target = self.host.indexes[kind][block_hash], self.device.take(kind, tenant)
+            self.host.hold(source)
+            self.device.publish(target, block_hash)
+            target.drafted = source.drafted
+            self.arriving.add(target)
+            if len(hashes) <= SHORT_BLOCKS and self.device.place(target):
+                self._start_load(target, source)
+            else:
+                self._unplaced_loads.append((target, source))
 
-    def take_at_once(self, pool: TieredPool, tenant: Tenant) -> int | None:
-        """A block that the step being made can write to, if there is one to be had."""
-        device = pool.device
-        if not device.can_take(tenant, 1):
-            return None
-        if device.ready or not pool.host.size:
-            return device.take(tenant)
-        victim = device.victim(tenant)
-        return device.take(tenant, victim) if _may_drop(pool, victim, tenant) else None
+    def place(self, block: Block, *, is_short: bool) -> bool:
+        """Places a block for a prompt, unless that has to wait for a transfer."""
+        if self.host.size and self._place(block, 0 if is_short else self._kept):
+            return True
+        self.make_room(block.tenant)
+        return self._place(block, 0 if is_short else self._kept)
 
-    def load(self, pool: TieredPool, hashes: list[BlockHash], tenant: Tenant) -> None:
-        """Brings these from the host into new device blocks, which the caller then holds.
+    def place_for_stream(self, block: Block) -> bool:
+        """With no runway left, a stream drops its key's own blocks sooner than wait for a store."""
+        device, tenant = self.device, block.tenant
+        if not self.host.size:
+            self._evict_ahead(tenant)
+        while (missing := block.pages - device.ready) > 0:
+            victims = device.policy.victims(missing, tenant)
+            if victims is None:
+                return False
+            if not self._demote_clean(victims):
+                if victims.blocks[0].tenant is not tenant or victims.standing.is_awaited:
+                    return False
+                device.demote(self._dirty(victims))
+        return device.place(block)
 
-        Where the host is full too, the two tiers swap blocks, half a runway at a time.
-        """
-        device, host = pool.device, pool.host
-        sources = [host.index[block_hash] for block_hash in hashes]
-        for source in sources:
-            host.hold(source)  # or a victim might replace it
-        kept = 0 if len(hashes) <= SHORT_BLOCKS else pool.runway // 2
-        for block_hash, source in zip(hashes, sources, strict=True):
-            target = self._take(pool, tenant, kept if host.ready or pool.can_swap else 0)
-            device.publish(target, block_hash)
-            pool.arriving[target] = self._copy(pool, target, source, to_host=False)
-            host.rank(block_hash, None)
-            host.release(source)
-            pool.vacated[source] = None
+    def make_room(self, taker: Tenant | None = None) -> None:
+        """Works towards memory for every unplaced block. This may move blocks on the device."""
+        if self.device.unplaced or self._unplaced_loads:
+            self._start_loads()
+            self._evict_ahead(taker)
+            self._start_loads()
 
     def store_all(self) -> None:
-        """Stores every idle block that the host has room for, and drops it from the device."""
+        """Stores every idle block that the host has room for, and then evicts it."""
         self._grow_host()
-        for pool in self.pools:
-            device = pool.device
-            for block_hash, block in list(device.index.items()):
-                if device.is_idle(block):
-                    if device.standings[block]:
-                        self._save(pool, block)
-                    if block_hash in pool.host.index:
-                        device.release(device.take(device.owner(block), block))
+        for kind, index in enumerate(self.device.indexes):
+            for block_hash, block in reversed(list(index.items())):
+                if block.standing and not (block.holds or is_tail(block_hash)):
+                    victims = Victims([block], block.standing)
+                    if not self._demote_clean(victims):
+                        self._make_host_room(victims, block.pages, block.pages)
+                        self._store(victims)
+                if not (block.holds or block.standing) and block_hash in self.host.indexes[kind]:
+                    (self._leaving.add if block.pins else self.device.evict)(block)
         self._copies.send()
 
-    def end_start(self) -> None:
-        """A sequence has all its blocks."""
-        self._copies.close()
-
     def send(self) -> None:
-        """Fills the runways, and starts what has gathered."""
-        if self._is_host_growing:
+        """Fills the runway, and starts the transfers that have gathered. It moves no block."""
+        if self.host_tokens is None:
             self._grow_host()
-        for pool in self.pools:
-            if (missing := pool.runway - len(pool.leaving) - pool.device.ready) > 0:
-                self._write_behind(pool, missing)
+        self._evict_ahead(None)
         self._copies.send()
 
     def poll(self) -> list[int]:
         """Sends what has gathered, and returns the ids of the transfers that have finished."""
         self._copies.send()
         finished = []
-        for transfer in self._copies.finished():
-            self._finish(transfer)
+        for transfer, blocks in self._copies.finished():
+            for on_device, on_host in blocks:
+                self.device.unpin(on_device)
+                self.host.unpin(on_host)
+            self.copying -= len(transfer.pages)
+            size_bytes = len(transfer.pages) * self._layout.page_bytes
+            if transfer.to_host:
+                self.stored_bytes += size_bytes
+            else:
+                self.loaded_bytes += size_bytes
+                self.arriving.difference_update(on_device for on_device, _ in blocks)
             finished.append(transfer.id)
+        for block in [block for block in self._leaving if not block.pins]:
+            self._leaving.remove(block)
+            if not (block.holds or block.standing):
+                self.device.evict(block)
         return finished
 
     def _grow_host(self) -> None:
         """Only memory that is pinned is used, so the tier stays smaller if the rest cannot be."""
-        usable, self._is_host_growing = self._runner.host_blocks()
-        for pool, blocks in zip(self.pools, usable, strict=True):
-            if blocks > pool.host.size:
-                pool.grow_host(blocks)
-        if not self._is_host_growing:
-            sizes = [PoolSize(pool.kind, pool.device.size, pool.host.size) for pool in self.pools]
-            self.host_tokens = tokens_held(sizes)[1]
+        pages, is_growing = self._runner.host_pages()
+        layout, capacity, device = self._layout, self._runner.capacity, self.device
+        if not is_growing:
+            self.host_tokens = layout.tokens_in(pages)
+        if pages > self.host.size:
+            self._host_arena.grow_to(pages)
+            self.host.policy.size = self.host.policy.max_reserved = pages
+            step_blocks = RUNWAY_STEPS * blocks_for(capacity.max_step_tokens) + capacity.max_rows
+            wanted = min(RUNWAY_SHARE * (device.size + pages), step_blocks * layout.growth_pages)
+            least = min(2 * sum(layout.block_pages), device.size // 4)
+            self._runway = max(min(max(int(wanted), least), device.size // 2, pages // 2), 1)
+            device.policy.size = device.size - self._runway
 
-    def _take(self, pool: TieredPool, tenant: Tenant, kept: int, *, saves: bool = True) -> int:
-        device = pool.device
-        ready = device.ready
-        if ready > kept or not pool.host.size or (ready and not device.can_take(tenant, ready + 1)):
-            return device.take(tenant)
-        return self._evict(pool, tenant, saves=saves)
+    def _place(self, block: Block, kept: int) -> bool:
+        return self.device.ready >= block.pages + kept and self.device.place(block)
 
-    def _evict(self, pool: TieredPool, tenant: Tenant, *, saves: bool) -> int:
-        device = pool.device
-        victim = device.victim(tenant)
-        is_clean = device.hashes[victim] in pool.host.index
-        if saves or is_clean or not _may_drop(pool, victim, tenant):
-            self._save(pool, victim)
-        return device.take(tenant, victim)
-
-    def _write_behind(self, pool: TieredPool, count: int) -> None:
-        self._copies.close()  # these must not hold up a sequence that waits for its own
-        for block in pool.device.next_victims(count, pool.device.size - pool.runway):
-            if self._save(pool, block):
-                pool.leaving.add(block)
-            pool.device.rank(pool.device.hashes[block] or b"", None)
-
-    def _save(self, pool: TieredPool, block: int) -> bool:
-        """Gives a ranked block's place to the host, if it earns one. Whether that takes a copy."""
-        device, host = pool.device, pool.host
-        block_hash, standing = device.hashes[block], device.standings[block]
-        assert block_hash is not None
-        assert standing is not None
-        if is_tail(block_hash) or host.rank(block_hash, standing):
-            return False
-        target = self._host_block(pool, device.owner(block), standing)
-        if target is None:
-            return False
-        host.publish(target, block_hash)
-        self._copy(pool, block, target, to_host=True)
-        host.release(target)
-        host.rank(block_hash, standing)
-        return True
-
-    def _host_block(self, pool: TieredPool, owner: Tenant, standing: Standing) -> int | None:
-        host = pool.host
-        if host.ready:
-            return host.take(owner)
-        if pool.can_swap or (pool.vacated and not host.held):  # no more loads will follow it
-            return host.take(owner, pool.vacated.popitem(last=False)[0])
-        if not host.can_take(owner, 1):
-            return self._displace_a_store(pool, owner)
-        victim, now = host.victim(owner), self._tenants.now
-        if host.owner(victim) is owner:
-            if (displaced := self._displace_a_store(pool, owner)) is not None:
-                return displaced
-            if (weakest := host.standings[victim]) and weakest.worth(now) > standing.worth(now):
-                return None
-        return host.take(owner, victim)
-
-    def _displace_a_store(self, pool: TieredPool, owner: Tenant) -> int | None:
-        """A key within its share gets a block even while another's stores pin all the others."""
-        host = pool.host
-        for block in () if host.has_its_share(owner) else pool.host_transfers:
-            if host.has_its_share(host.owner(block)) and not host.is_held(block):
-                pool.vacated.pop(block, None)
-                return host.take(owner, block)
-        return None
-
-    def _copy(self, pool: TieredPool, on_device: int, on_host: int, *, to_host: bool) -> int:
-        earlier = pool.device_transfers.get(on_device), pool.host_transfers.get(on_host)
-        follows = {transfer for transfer in earlier if transfer is not None}
-        transfer = self._copies.add((pool.number, on_device, on_host), follows, to_host=to_host)
-        pool.device_transfers[on_device] = pool.host_transfers[on_host] = transfer
-        if to_host and on_device in pool.device.drafted:
-            pool.host.drafted.add(on_host)
-        elif not to_host and on_host in pool.host.drafted:
-            pool.device.drafted.add(on_device)
-        pool.device.pin(on_device)
-        pool.host.pin(on_host)
-        return transfer
-
-    def _finish(self, transfer: Transfer) -> None:
-        # Blocks become idle in the order of eviction: a store has the tail first, and a load last.
-        for kind, on_device, on_host in transfer.blocks[:: 1 if transfer.to_host else -1]:
-            pool = self.pools[kind]
-            pool.device.unpin(on_device)
-            pool.host.unpin(on_host)
-            if pool.device_transfers.get(on_device) == transfer.id:
-                del pool.device_transfers[on_device]
-            if pool.host_transfers.get(on_host) == transfer.id:
-                del pool.host_transfers[on_host]
-            if transfer.to_host:
-                self.stored_bytes += pool.kind.block_bytes
-                pool.leaving.discard(on_device)
+    def _start_loads(self) -> None:
+        waiting = self._unplaced_loads
+        while waiting:
+            target, source = waiting[0]
+            if not target.holds:  # its sequences have been aborted or preempted
+                self.arriving.remove(target)
+                self.host.release(source, source.standing)
+            elif self._place(target, self._kept):
+                self._start_load(target, source)
             else:
-                self.loaded_bytes += pool.kind.block_bytes
-                pool.arriving.pop(on_device, None)
-                pool.vacated.pop(on_host, None)
+                return
+            waiting.popleft()
 
+    def _start_load(self, target: Block, source: Block) -> None:
+        self._copy(target, source, to_host=False)
+        self.host.release(source, None)
 
-def _may_drop(pool: TieredPool, block: int, tenant: Tenant) -> bool:
-    """Not another key's block, nor a preempted sequence's or a shared prefix's."""
-    standing = pool.device.standings[block]
-    return pool.device.owner(block) is tenant and not (standing and standing.habit is IN_USE)
+    def _evict_ahead(self, taker: Tenant | None) -> None:
+        """Chooses victims until there will be room for the unplaced blocks and for the runway."""
+        device, runway = self.device, self._runway
+        missing = runway + device.unplaced - device.ready - device.draining
+        self._kept = runway // 2
+        while missing > 0:
+            is_needed = missing > runway
+            victims = device.policy.victims(
+                missing - runway * is_needed, taker, is_needed=is_needed
+            )
+            if victims is None:  # the runway stays short, and nothing should wait for it to grow
+                self._kept = max(min(self._kept, runway - missing), 0)
+                return
+            if not self.host.size:
+                missing -= device.demote(victims)
+            elif pages := self._demote_clean(victims) or self._offload(
+                self._dirty(victims), missing
+            ):
+                missing -= pages
+            else:
+                return
+
+    def _is_clean(self, block: Block) -> bool:
+        """Whether it needs no store, because the host has it or because it is a tail."""
+        assert block.hash is not None
+        return block.hash in self.host.indexes[block.kind] or is_tail(block.hash)
+
+    def _dirty(self, victims: Victims) -> Victims:
+        """The victims before the first clean one."""
+        blocks = list(takewhile(lambda block: not self._is_clean(block), victims.blocks))
+        return Victims(blocks, victims.standing)
+
+    def _demote_clean(self, victims: Victims) -> int:
+        """Demotes those before the first dirty one. Their host copies take their standing."""
+        clean = list(takewhile(self._is_clean, victims.blocks))
+        for block in clean:
+            if on_host := self.host.indexes[block.kind].get(block.hash or b""):
+                self.host.rank(on_host, victims.standing)
+        return self.device.demote(Victims(clean, victims.standing)) if clean else 0
+
+    def _offload(self, victims: Victims, missing: int) -> int:
+        """Stores or drops dirty victims, and returns their pages. 0 means wait for a transfer."""
+        blocks, standing = victims
+        pages = sum(block.pages for block in blocks)
+        if self._make_host_room(victims, pages, missing):
+            return self._store(victims)
+        # Victims come tail first, so if the host cannot take them all, it gets the last ones.
+        dropped = 0
+        while pages > self.host.ready:
+            pages -= blocks[dropped].pages
+            dropped += 1
+        pages = self.device.demote(Victims(blocks[:dropped], standing))
+        return pages + self._store(Victims(blocks[dropped:], standing))
+
+    def _make_host_room(self, incoming: Victims, pages: int, missing: int) -> bool:
+        """Evicts for so many pages. Returns whether they are ready, or are worth waiting for."""
+        host, tenant, now = self.host, incoming.blocks[0].tenant, self.tenants.now
+        if host.ready >= pages:
+            return True
+        if self._is_swapping() and host.ready + host.draining + host.held >= max(missing, pages):
+            return True
+        # What is draining is left to the later victims, or steady loads would hold these up.
+        wanted = min(pages + host.draining, max(missing, pages))
+        allowed = min(wanted, host.available - host.reserved_from(tenant))
+        host.policy.count_held(tenant, pages)  # for its share, they count as there already
+        while (lacking := allowed - host.ready - host.draining) > 0:
+            victims = host.policy.victims(lacking, tenant)
+            if victims is None or (
+                victims.blocks[0].tenant is tenant
+                and victims.standing.age(now) < incoming.standing.age(now)
+            ):
+                break
+            host.demote(victims)
+        host.policy.count_held(tenant, -pages)
+        return host.ready >= pages or (self.busy and host.draining + host.held > 0)
+
+    def _store(self, victims: Victims) -> int:
+        """Starts to store as many as the host has memory ready for, and returns their pages."""
+        copies = self.host.receive(*victims)
+        for on_device, on_host in zip(victims.blocks, copies, strict=False):
+            self._copy(on_device, on_host, to_host=True)
+        stored = Victims(victims.blocks[: len(copies)], victims.standing)
+        return self.device.demote(stored) if copies else 0
+
+    def _is_swapping(self) -> bool:
+        """Whether stores can wait for the host pages that loads will leave, and so evict nothing.
+
+        With too few pages going round, a long conversation would take too many turns to return.
+        """
+        device, host = self.device, self.host
+        circling = max(device.ready - self._kept, 0) + device.draining + host.ready + host.draining
+        return self.busy and 4 * circling >= self._runway
+
+    def _copy(self, on_device: Block, on_host: Block, *, to_host: bool) -> None:
+        self._copies.add(on_device, on_host, self._host_arena.pages_of(on_host), to_host=to_host)
+        on_device.pins += 1
+        on_host.pins += 1
+        self.copying += on_device.pages
+
+    def _move(self, moved: list[tuple[Block, int]]) -> None:
+        self.moved.update(block for block, _ in moved if block.holds)
+        self._runner.move(
+            [(was + at, block.page + at) for block, was in moved for at in range(block.pages)]
+        )

@@ -7,9 +7,8 @@ from itertools import count
 from typing import NamedTuple
 
 from appliance.capacity.pools import Capacity
-from appliance.engine.kv_cache.block_pool import BlockPool
 from appliance.engine.kv_cache.manager import KVCacheManager
-from appliance.engine.scheduler.preemption import PreemptionPolicy, elders
+from appliance.engine.scheduler.preemption import PreemptionPolicy, Resource, elders
 from appliance.engine.scheduler.prefix_waits import PrefixWaits
 from appliance.engine.scheduler.waiting import WaitingQueue
 from appliance.engine.sequence import NOT_ADMITTED, FirstAdmission, Phase, Sequence
@@ -24,9 +23,9 @@ LOOKUP_BLOCKS = 32  # what a lookup costs besides its blocks
 
 
 class _Shortfall(NamedTuple):
-    """Of a sequence that did not fit."""
+    """What is remembered of a sequence that did not fit."""
 
-    demand: list[int]  # by cache group
+    demand: int  # in pages
     retry_round: int  # when to look its prefix up again
 
 
@@ -52,13 +51,10 @@ class Admission:
         # Every running sequence must be able to have a token in every step.
         self._row_count = min(capacity.max_rows, capacity.max_step_tokens)
         self._free_rows = list(reversed(range(self._row_count)))
-        self._pools = [group.device for group in cache.groups]
-        self.policy = PreemptionPolicy(tenants, self._pools, self._row_count)
+        self._pool = cache.device
+        self.policy = PreemptionPolicy(tenants, self._pool, self._row_count)
         self.prefix_waits = PrefixWaits(cache, self.enqueue)
         self._shortfalls: dict[Sequence, _Shortfall] = {}
-        # It has preempted others, whose blocks a transfer still pins. Until its retry, those
-        # are kept from its own tenant and from any that is beyond its share.
-        self._claimant: Sequence | None = None
         self._admitted = 0
         self._round = 0
         self._effort: Counter[Tenant] = Counter()
@@ -77,15 +73,13 @@ class Admission:
         self._round += 1
         self._effort.clear()
         policy.begin_round(self.waiting)
-        if self._claimant and self._round >= self._shortfalls[self._claimant].retry_round:
-            self._claimant = None
         if (sliced := policy.sliced) and sliced.phase is Phase.QUEUED:
             if not self._place(sliced):
                 return
             yield sliced
 
         tenants = [tenant for tenant in lines if self._free_rows or policy.owed_a_row(tenant)]
-        if not tenants or not (self._free_rows or policy.beyond_share(None, tenants[0])):
+        if not tenants or not (self._free_rows or policy.beyond_share(Resource.ROWS, tenants[0])):
             return
         effort, lookahead = ROUND_BLOCKS / len(tenants), max(LOOKAHEAD // len(tenants), 2)
         turns = count()
@@ -99,7 +93,7 @@ class Admission:
                 if tenant in lines:
                     heappush(heap, (policy.load(tenant), next(turns), tenant))
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence, *, has_ended: bool) -> None:
         """Takes a sequence out of wherever it waits, or takes back its row and its blocks."""
         self.policy.end_slice(sequence)
         if sequence.phase is Phase.QUEUED:
@@ -108,7 +102,7 @@ class Admission:
             self.prefix_waits.unfollow(sequence)
         elif sequence.row >= 0:
             self.prefix_waits.stop_leading(sequence)
-            self._cache.release(sequence)
+            self._cache.release(sequence, has_ended=has_ended)
             self._free_rows.append(sequence.row)
             del sequence.group.tenant.running[sequence]
             sequence.row = -1
@@ -134,7 +128,7 @@ class Admission:
         recent = last.demand if last and self.running and self._round < last.retry_round else None
         if recent and not self._fits(sequence, recent) and not self._victim(sequence, recent):
             return False
-        group, hashes, preempted = sequence.group, self._cache.hashes(sequence), False
+        group, hashes = sequence.group, self._cache.hashes(sequence)
         while True:
             self._effort[group.tenant] += LOOKUP_BLOCKS + len(hashes)
             # The last token is always computed, for its logits; so is any that lacks a score.
@@ -155,71 +149,56 @@ class Admission:
             victim = self._victim(sequence, demand, by_age=by_age)
             if victim is None:
                 break
-            while victim:
+            while victim:  # after which its hit may have changed
                 self._preempt(victim)
                 victim = self._victim(sequence, demand, by_age=by_age)
-            preempted = True  # which may have changed its hit
         self._shortfalls[sequence] = _Shortfall(demand, self._round + RETRY_ROUNDS)
-        if preempted:
-            self._claimant = sequence
         return False
 
-    def _lacking(self, tenant: Tenant, needs: list[int]) -> BlockPool | None:
-        """A pool that has too few blocks. A tenant's first sequence may evict anything."""
-        for pool, blocks in zip(self._pools, needs, strict=True):
-            if blocks > pool.available or (tenant.running and not pool.can_take(tenant, blocks)):
-                return pool
-        return None
+    def _has_room(self, tenant: Tenant, pages: int) -> bool:
+        """A tenant's first sequence may evict anything."""
+        pool = self._pool
+        return pool.can_take(tenant, pages) if tenant.running else pages <= pool.available
 
-    def _fits(self, sequence: Sequence, demand: list[int]) -> bool:
-        return bool(self._free_rows) and self._has_blocks(sequence, demand)
+    def _fits(self, sequence: Sequence, demand: int) -> bool:
+        return bool(self._free_rows) and self._has_pages(sequence, demand)
 
-    def _has_blocks(self, sequence: Sequence, demand: list[int]) -> bool:
-        """One that may preempt other tenants leaves no room for them to grow."""
-        tenant, claimant = sequence.group.tenant, self._claimant
-        needs = self._cache.with_headroom(demand, len(tenant.running))
-        if self._lacking(tenant, needs):
-            return False
-        if sequence is self.policy.sliced or sequence is claimant:
-            return True
-        if self.policy.within_share(tenant, needs):
-            return not (claimant and claimant.group.tenant is tenant)
-        if sequence is self.waiting.lines[tenant].overdue:
-            return not claimant
-        return not claimant and not self._lacking(
-            tenant, self._cache.with_headroom(demand, self.running)
+    def _has_pages(self, sequence: Sequence, demand: int) -> bool:
+        """One that may preempt other tenants need not leave room for them to grow."""
+        tenant = sequence.group.tenant
+        needs = demand + self._cache.headroom(len(tenant.running))
+        return self._has_room(tenant, needs) and (
+            sequence is self.policy.sliced
+            or self.policy.within_share(tenant, needs)
+            or sequence is self.waiting.lines[tenant].overdue
+            or self._has_room(tenant, demand + self._cache.headroom(self.running))
         )
 
-    def _victim(
-        self, sequence: Sequence, demand: list[int], *, by_age: bool = False
-    ) -> Sequence | None:
-        """The next to preempt for the row or the blocks that a sequence lacks, if it may."""
+    def _victim(self, sequence: Sequence, demand: int, *, by_age: bool = False) -> Sequence | None:
+        """The next to preempt for the row or the pages that a sequence lacks, if it may."""
         policy, tenant = self.policy, sequence.group.tenant
-        needs = self._cache.with_headroom(demand, len(tenant.running))
-        pool = self._lacking(tenant, needs)
-        if pool is None and self._free_rows:
+        needs = demand + self._cache.headroom(len(tenant.running))
+        lacking = Resource.ROWS if self._has_room(tenant, needs) else Resource.PAGES
+        if lacking is Resource.ROWS and self._free_rows:
             return None
         if sequence is policy.sliced:
-            return policy.victim(pool)
-        if pool is None:
-            owed = policy.owed_a_row(tenant) and self._has_blocks(sequence, demand)
-            return policy.victim(None, policy.beyond_share(None, tenant)) if owed else None
+            return policy.victim(lacking)
+        if lacking is Resource.ROWS:
+            owed = policy.owed_a_row(tenant) and self._has_pages(sequence, demand)
+            return policy.victim(lacking, policy.beyond_share(lacking, tenant)) if owed else None
         if policy.within_share(tenant, needs):
-            return policy.victim(pool, policy.beyond_share(pool, tenant))
-        return policy.victim(pool, [tenant], sequence.arrival) if by_age else None
+            return policy.victim(lacking, policy.beyond_share(lacking, tenant))
+        return policy.victim(lacking, [tenant], sequence.arrival) if by_age else None
 
-    def _only_juniors_in_the_way(self, sequence: Sequence, hit: int, demand: list[int]) -> bool:
+    def _only_juniors_in_the_way(self, sequence: Sequence, hit: int, demand: int) -> bool:
         """Whether it is overdue, and would fit but for its tenant's younger sequences."""
-        tenant = sequence.group.tenant
-        if sequence is not self.waiting.lines[tenant].overdue or self._claimant:
+        tenant, pool = sequence.group.tenant, self._pool
+        if sequence is not self.waiting.lines[tenant].overdue:
             return False
         staying = elders(sequence)
-        needs = self._cache.with_headroom(demand, len(staying))
-        freed = self._cache.freed_without(sequence, hit, staying)
-        return not any(
-            blocks - gain > pool.available - (pool.reserved_from(tenant) if staying else 0)
-            for pool, blocks, gain in zip(self._pools, needs, freed, strict=True)
-        )
+        room = pool.available + self._cache.freed_without(sequence, hit, staying)
+        reserved = pool.reserved_from(tenant) if staying else 0
+        return demand + self._cache.headroom(len(staying)) <= room - reserved
 
     def _start(self, sequence: Sequence, hit: int, seen: int, reusable: int) -> None:
         group = sequence.group
@@ -238,5 +217,3 @@ class Admission:
     def _dequeue(self, sequence: Sequence, *, served: bool) -> None:
         self.waiting.remove(sequence, served=served)
         self._shortfalls.pop(sequence, None)
-        if sequence is self._claimant:
-            self._claimant = None

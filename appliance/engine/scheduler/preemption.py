@@ -1,7 +1,8 @@
 """Preemption: which running sequence gives way, to one that waits or one that has to grow."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from enum import Enum, auto
 
 from appliance.engine.kv_cache.block_pool import BlockPool
 from appliance.engine.scheduler.waiting import WaitingQueue
@@ -13,6 +14,11 @@ STALL_ROUNDS = 256  # before a time slice, and between two
 SLICE_TOKENS = 64
 
 
+class Resource(Enum):
+    ROWS = auto()
+    PAGES = auto()  # of the device
+
+
 class PreemptionPolicy:
     """A waiting sequence may preempt on three grounds, none of which lets its victim strike back:
 
@@ -22,10 +28,10 @@ class PreemptionPolicy:
            It preempts anybody, and nobody preempts it until it has made SLICE_TOKENS.
     """
 
-    def __init__(self, tenants: Tenants, pools: list[BlockPool], row_count: int) -> None:
+    def __init__(self, tenants: Tenants, pool: BlockPool, row_count: int) -> None:
         self.sliced: Sequence | None = None  # it has the time slice
         self._tenants = tenants
-        self._pools = pools
+        self._pool = pool
         self._row_count = row_count
         self._slice_end = 0  # its length then
         self._pause = 0  # the rounds until the next slice
@@ -65,46 +71,49 @@ class PreemptionPolicy:
         self._stalled.pop(sequence, None)
 
     def load(self, tenant: Tenant) -> float:
-        """The most that it has of the rows or of any pool, for its share."""
-        most = len(tenant.running) / self._row_count
-        for pool in self._pools:
-            most = max(most, pool.held_by(tenant) / pool.size)
-        return most / tenant.share
+        """Its fraction of the rows or of the pages, whichever is larger, over its share."""
+        rows, pages = len(tenant.running), self._pool.held_by(tenant)
+        return max(rows / self._row_count, pages / self._pool.size) / tenant.share
 
     def owed_a_row(self, tenant: Tenant) -> bool:
         tenants = self._tenants
         return tenant.fraction < 1 and len(tenant.running) < tenants.quota(tenant, self._row_count)
 
-    def within_share(self, tenant: Tenant, needs: list[int]) -> bool:
-        """Whether it would be with one more row and these blocks of each kind."""
-        return self.owed_a_row(tenant) and all(
-            pool.held_by(tenant) + blocks <= tenant.fraction * _contested(pool, tenant)
-            for pool, blocks in zip(self._pools, needs, strict=True)
-        )
+    def within_share(self, tenant: Tenant, pages: int) -> bool:
+        """Whether it would be within its share with one more row and so many more pages."""
+        share = tenant.fraction * self._contested(tenant)
+        return self.owed_a_row(tenant) and self._pool.held_by(tenant) + pages <= share
 
-    def beyond_share(self, pool: BlockPool | None, claimant: Tenant) -> list[Tenant]:
-        """The others that have more than their share of a pool, or of the rows if it is None."""
+    def beyond_share(self, resource: Resource, claimant: Tenant) -> list[Tenant]:
+        """The other tenants that have more than their share of a resource."""
         tenants = self._tenants
         others = (tenant for tenant in tenants.active if tenant is not claimant)
-        if pool is None:
+        if resource is Resource.ROWS:
             return [t for t in others if len(t.running) > tenants.quota(t, self._row_count)]
-        blocks = _contested(pool, claimant)
-        return [tenant for tenant in others if pool.held_by(tenant) > tenant.fraction * blocks]
+        pages = self._contested(claimant)
+        return [tenant for tenant in others if self._pool.held_by(tenant) > tenant.fraction * pages]
 
     def victim(
-        self, pool: BlockPool | None, tenants: Iterable[Tenant] | None = None, younger_than: int = 0
+        self, resource: Resource, tenants: Iterable[Tenant] | None = None, younger_than: int = 0
     ) -> Sequence | None:
-        """Of the tenant with the most of a pool or of the rows, the least urgent, then the newest.
+        """The least urgent and then the newest sequence of the tenant with most of a resource.
 
         It comes from among `tenants`, or from any.
         """
-        amount: Callable[[Tenant], int] = pool.held_by if pool else lambda t: len(t.running)
+
+        def amount(tenant: Tenant) -> int:
+            return len(tenant.running) if resource is Resource.ROWS else self._pool.held_by(tenant)
+
         candidates = self._tenants.active if tenants is None else tenants
         for tenant in sorted(candidates, key=lambda t: -amount(t) / t.share):
             found = (s for s in tenant.running if s.arrival > younger_than and s is not self.sliced)
             if victim := max(found, key=self._expendability, default=None):
                 return victim
         return None
+
+    def _contested(self, claimant: Tenant) -> int:
+        """The pages that running sequences share. A tenant's first may evict anything."""
+        return self._pool.size - (self._pool.reserved_from(claimant) if claimant.running else 0)
 
     def _expendability(self, sequence: Sequence) -> tuple[bool, int, int]:
         if self._preemptions[sequence] >= MAX_PREEMPTIONS:
@@ -115,8 +124,3 @@ class PreemptionPolicy:
 def elders(sequence: Sequence) -> list[Sequence]:
     """The running sequences of its tenant that came before it."""
     return [other for other in sequence.group.tenant.running if other.arrival < sequence.arrival]
-
-
-def _contested(pool: BlockPool, claimant: Tenant) -> int:
-    """The blocks that running sequences share. A tenant's first may evict anything."""
-    return pool.size - (pool.reserved_from(claimant) if claimant.running else 0)

@@ -8,6 +8,7 @@ from appliance.engine.drafting.proposer import Proposer
 from appliance.engine.drafting.trained import TrainedProposer
 from appliance.engine.kv_cache.manager import KVCacheManager
 from appliance.engine.scheduler.admission import Admission
+from appliance.engine.scheduler.preemption import Resource
 from appliance.engine.scheduler.prefill_budget import ALONE_SECONDS, SHARED_SECONDS, PrefillBudget
 from appliance.engine.scheduler.prefill_queue import PrefillQueue
 from appliance.engine.scheduler.scheduled_step import ScheduledStep
@@ -69,7 +70,7 @@ class Scheduler:
             batch = self._decode(decoding)
             if self.proposer and batch.decodes and not self._short:
                 self._add_drafts(batch, self.proposer.propose(batch))
-        self._cache.checkpoint(batch.sequences, batch.step)
+        self._cache.complete(batch.sequences, batch.step)
         return batch if batch.sequences else None
 
     def observe(self, batch: ScheduledStep, seconds: float) -> None:
@@ -80,8 +81,9 @@ class Scheduler:
             self.proposer.observe(batch, seconds)
 
     def resume(self, finished_transfers: list[int]) -> None:
+        """Lets the sequences whose blocks have all arrived from the host go on."""
         for sequence in list(self._loading):
-            if not self._cache.is_loading(sequence, finished_transfers):
+            if not self._cache.is_loading(sequence):
                 del self._loading[sequence]
                 self._prefilling[sequence] = None
                 sequence.phase = Phase.PREFILL
@@ -102,8 +104,7 @@ class Scheduler:
 
     def finish(self, sequence: Sequence) -> None:
         """Ends a sequence in any phase. A step in flight may still compute it, to no effect."""
-        self._cache.note_end(sequence)
-        self._remove(sequence)
+        self._remove(sequence, has_ended=True)
         sequence.phase = Phase.DONE
         self.admission.policy.forget(sequence)
         self.admission.prefix_waits.forget(sequence)
@@ -113,12 +114,12 @@ class Scheduler:
 
         The caller enqueues it again once that step is committed.
         """
-        self._remove(sequence)
+        self._remove(sequence, has_ended=False)
         sequence.phase = Phase.COMPILING
         self.preemptions += 1
 
-    def _remove(self, sequence: Sequence) -> None:
-        self.admission.remove(sequence)
+    def _remove(self, sequence: Sequence, *, has_ended: bool) -> None:
+        self.admission.remove(sequence, has_ended=has_ended)
         for phase in (self._loading, self._prefilling, self._decoding):
             phase.pop(sequence, None)
         if self.proposer:
@@ -126,34 +127,30 @@ class Scheduler:
             self._unsettled.discard(sequence)
 
     def _decode(self, decoding: Iterable[Sequence]) -> ScheduledStep:
-        step = Step([], [], [], [], [], [], {}, [], [], [], [])
-        sequences, rows, starts = [], step.rows, step.starts
-        for sequence in decoding:
-            start = sequence.scheduled
-            if start == sequence.mapped and (
-                start == sequence.limit or self._extend(sequence, start + 1, step) == start
-            ):
-                continue
-            sequence.scheduled = start + 1
-            sequences.append(sequence)
-            rows.append(sequence.row)
-            starts.append(start)
+        sequences = [
+            sequence
+            for sequence in decoding
+            if (start := sequence.scheduled) != sequence.mapped
+            or (start != sequence.limit and self._extend(sequence, start + 1) != start)
+        ]
+        rows = [sequence.row for sequence in sequences]
+        starts = [sequence.scheduled for sequence in sequences]
+        for sequence in sequences:
+            sequence.scheduled += 1
+        step = Step(rows, starts, [1] * len(rows), [1] * len(rows), [], [], {}, [], [], [], [])
         if self._unsettled:
             for index, sequence in enumerate(sequences):
                 if sequence in self._unsettled:
                     starts[index] = sequence.computed
                     step.unsettled.append(sequence.row)
-        ones = [1] * len(rows)
-        step.counts.extend(ones)
-        step.logit_rows.extend(ones)
         return ScheduledStep(step, sequences, len(rows))
 
-    def _extend(self, sequence: Sequence, end: int, step: Step) -> int:
+    def _extend(self, sequence: Sequence, end: int) -> int:
         """Finds blocks for the positions before `end`, and returns how far it got."""
         end = self._cache.grow(sequence, end)
         if end > sequence.scheduled:
-            sequence.mapped = self._cache.map(sequence, end, step)
-        else:
+            sequence.mapped = self._cache.map(sequence, end)
+        elif self._cache.is_exhausted(sequence):
             self._short.append(sequence)
         return end
 
@@ -185,7 +182,7 @@ class Scheduler:
         if end < length and end - start >= 2 * BLOCK_TOKENS:
             end -= end % BLOCK_TOKENS  # whole blocks can be shared, and can have a checkpoint
         is_new = not sequence.mapped
-        end = self._extend(sequence, self._cache.chunk_end(sequence, start, end), step)
+        end = self._extend(sequence, self._cache.chunk_end(sequence, start, end))
         if end == start:
             return 0, 0
 
@@ -217,18 +214,18 @@ class Scheduler:
             end = min(start + len(draft), start + spare - batch.drafted, sequence.limit)
             end = self._cache.grow(sequence, self._cache.draft_end(sequence, start, end))
             if end > start:
-                sequence.mapped = self._cache.map(sequence, end, step)
+                sequence.mapped = self._cache.map(sequence, end)
                 step.drafts[sequence.row] = draft[: end - start]
                 step.counts[index] = step.logit_rows[index] = 1 + end - start
                 batch.drafted += end - start
                 sequence.scheduled = end
 
     def _make_room(self) -> None:
-        """Preempts until each sequence that was short has a block, or will when a transfer ends."""
+        """Preempts until there is room for the next token of each sequence that was short."""
         self._commit()
         for sequence in sorted(self._short, key=lambda sequence: sequence.admitted.order):
-            while sequence.row >= 0 and (pool := self._cache.exhausted_pool(sequence)):
-                self._preempt(self.admission.policy.victim(pool) or sequence)
+            while sequence.row >= 0 and self._cache.is_exhausted(sequence):
+                self._preempt(self.admission.policy.victim(Resource.PAGES) or sequence)
             if sequence.row >= 0:
                 self._cache.grow(sequence, sequence.scheduled + 1)
         self._short = []
@@ -238,7 +235,7 @@ class Scheduler:
         if victim.phase is Phase.DONE:
             return
         self.admission.policy.note_preempted(victim)
-        self._remove(victim)
+        self._remove(victim, has_ended=False)
         self.admission.enqueue(victim)
         self.preemptions += 1
 

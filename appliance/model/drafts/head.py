@@ -90,7 +90,7 @@ class HeadDecoder(DraftDecoder):
         """Makes the input of the first block, from `state` and the tokens at `at`'s positions."""
         ops, tokens, residual = self._ops, forward.tokens, forward.residual
         joined, floats, width = self._joined(tokens), self._floats(tokens), self._embedding_width
-        ops.embed(floats[:, :width], self._embedding, history, at, self._spec.embedding_scale)
+        ops.embed(floats[:, :width], self._embedding, history, at, self.spec.embedding_scale)
         ops.add_norm(joined[:, :width], floats[:, :width], None, self._embedding_norm)
         ops.clear(residual)
         if self._join:

@@ -31,6 +31,7 @@ class DeviceMatrix:
     output_scales: Tensor | None = None  # float32, padded to whole strips
     wide_bias: Tensor | None = None  # the same
     bias: Tensor | None = None  # a lone matrix's, as activations, for cuBLAS
+    mapped_codes: int = 0  # the address by which kernels know `codes`, if those are on the host
     native: _cuda.Weights = field(init=False)
 
     def __post_init__(self) -> None:
@@ -41,7 +42,7 @@ class DeviceMatrix:
             self.outputs,
             self.inputs,
             self.groups,
-            address(self.codes, self.codes.dtype),
+            self.mapped_codes or address(self.codes, self.codes.dtype),
             address(self.scales, torch.uint8 if form in _FP4 else torch.float32),
             address(self.output_scales, torch.float32),
             address(self.wide_bias, torch.float32),

@@ -8,6 +8,7 @@ from torch import Tensor
 from appliance.capacity.devices import CPU
 from appliance.ops.cpu import CpuOps
 from appliance.ops.cpu.arena import huge_pages, populate
+from appliance.ops.interface import Linear
 from appliance.runner.devices.interface import Event
 from appliance.system.resources import free_ram_bytes
 
@@ -54,6 +55,9 @@ class CpuDevice:
 
     def usable_bytes(self, tier: Tensor) -> tuple[int, bool]:
         return tier.nbytes, False
+
+    def keep_on_host(self, table: Linear) -> Linear:
+        return table
 
     def free_bytes(self) -> int:
         return free_ram_bytes()

@@ -1,19 +1,24 @@
 """Streams, events, graphs and memory on one GPU."""
 
 import contextlib
+import dataclasses
 import gc
 import logging
 from collections.abc import Callable
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from appliance.capacity.devices import CUDA
 from appliance.errors import ConfigError
 from appliance.ops import _cuda
 from appliance.ops.cuda import CudaOps
+from appliance.ops.cuda.weights import DeviceMatrix
+from appliance.ops.interface import Linear
 from appliance.runner.devices.interface import Event
 from appliance.runner.devices.pinned import PinnedMemory
+from appliance.system.resources import free_ram_bytes
 
 HEAD_START_CYCLES = 1_000_000  # about half a millisecond
 
@@ -82,8 +87,6 @@ class CudaDevice:
     filling it to reading it back, is in order with the operators.
     """
 
-    properties = CUDA
-
     def __init__(self, index: int, dtype: torch.dtype) -> None:
         self.name = f"cuda:{index}"
         self._device = torch.device(self.name)
@@ -100,6 +103,9 @@ class CudaDevice:
         self._first_graph: torch.cuda.CUDAGraph | None = None
         torch.cuda.set_stream(self.compute.native)
         gpu = torch.cuda.get_device_properties(index)
+        self.properties = replace(
+            CUDA, memory_bytes=gpu.total_memory, shares_host_memory=bool(gpu.is_integrated)
+        )
         self.ops = CudaOps(self._device, dtype, self.compute.handle, gpu.multi_processor_count)
         self.choices = self.ops.choices
         self.choices.has_fp8 = (gpu.major, gpu.minor) >= (8, 9)
@@ -137,11 +143,27 @@ class CudaDevice:
     def usable_bytes(self, tier: Tensor) -> tuple[int, bool]:
         return self._pinned.progress(tier)
 
+    def keep_on_host(self, table: Linear) -> Linear:
+        assert isinstance(table, DeviceMatrix)
+        codes = table.codes.view(torch.uint8).flatten()
+        try:
+            memory, address = self._pinned.allocate_mapped(codes.nbytes)
+        except (OSError, RuntimeError) as error:
+            raise ConfigError(
+                f"cannot pin {codes.nbytes >> 20} MiB of host memory for the input embeddings "
+                f"({error}): free some RAM"
+            ) from None
+        memory.copy_(codes)
+        return dataclasses.replace(table, codes=memory, mapped_codes=address)
+
     def free_bytes(self) -> int:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
+        # In shared memory CUDA counts the page cache as used, though it gives way.
+        is_shared = self.properties.shares_host_memory
+        free = free_ram_bytes() if is_shared else torch.cuda.mem_get_info(self._device)[0]
         # Twice: a smaller block of torch's may still be in use when a larger one is asked for.
-        return torch.cuda.mem_get_info(self._device)[0] - 2 * self.ops.borrowed_bytes
+        return free - 2 * self.ops.borrowed_bytes
 
     def synchronize(self) -> None:
         """Raises if a kernel has failed, after which nothing runs in this process any more."""

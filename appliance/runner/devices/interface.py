@@ -11,7 +11,7 @@ from torch import Tensor
 
 from appliance.capacity.devices import DeviceProperties
 from appliance.ops.choices import KernelChoices
-from appliance.ops.interface import Ops
+from appliance.ops.interface import Linear, Ops
 
 
 class Event(Protocol):
@@ -72,6 +72,9 @@ class Device(Protocol):
 
     def usable_bytes(self, tier: Tensor) -> tuple[int, bool]:
         """With whether they may still become more."""
+
+    def keep_on_host(self, table: Linear) -> Linear:
+        """Moves a matrix that only `Ops.embed` will read into host memory."""
 
     def free_bytes(self) -> int:
         """Device memory that can still be allocated, less what the operators may yet need."""

@@ -25,23 +25,23 @@ log = logging.getLogger(__name__)
 
 
 class _Buffer:
-    def __init__(self, size_bytes: int) -> None:
+    def __init__(self, size_bytes: int, piece_bytes: int) -> None:
         pages = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):  # not every kernel has them
             pages.madvise(mmap.MADV_HUGEPAGE)
         self.memory = torch.frombuffer(pages, dtype=torch.uint8)
         self.start = self.memory.data_ptr()
         self.end = self.start + size_bytes
-        self.pieces = range(self.start, self.end, PIECE_BYTES)
+        self.pieces = range(self.start, self.end, piece_bytes)
         self.pinned: dict[int, int] = {}  # the address that kernels know each piece by
         self.is_pinning = True
 
     def pin(self, piece: int) -> None:
-        self.pinned[piece] = _cuda.pin(piece, min(PIECE_BYTES, self.end - piece))
+        self.pinned[piece] = _cuda.pin(piece, min(self.pieces.step, self.end - piece))
 
     @property
     def pinned_bytes(self) -> int:
-        return min(len(self.pinned) * PIECE_BYTES, self.end - self.start)
+        return min(len(self.pinned) * self.pieces.step, self.end - self.start)
 
 
 class PinnedMemory:
@@ -59,16 +59,17 @@ class PinnedMemory:
     def allocate(self, size_bytes: int) -> Tensor:
         if size_bytes == 0:
             return torch.empty(0, dtype=torch.uint8)
-        buffer = _Buffer(size_bytes)
-        self._buffers.append(buffer)
-        for piece in buffer.pieces:
-            buffer.pin(piece)
-        return buffer.memory
+        return self._allocate(size_bytes, PIECE_BYTES).memory
+
+    def allocate_mapped(self, size_bytes: int) -> tuple[Tensor, int]:
+        """Memory that a kernel can read as one array, with the address that kernels know it by."""
+        buffer = self._allocate(size_bytes, piece_bytes=size_bytes)
+        return buffer.memory, buffer.pinned[buffer.start]
 
     def allocate_in_background(self, size_bytes: int) -> Tensor:
         if size_bytes == 0:
             return torch.empty(0, dtype=torch.uint8)
-        buffer = _Buffer(size_bytes)
+        buffer = _Buffer(size_bytes, PIECE_BYTES)
         self._buffers.append(buffer)
         pin_all = partial(_pin_all, buffer, self._device_index, self._closing)
         if len(buffer.pieces) == 1:
@@ -91,13 +92,20 @@ class PinnedMemory:
         end = address + size_bytes
         for buffer in self._buffers:
             if buffer.start <= address and end <= buffer.start + buffer.pinned_bytes:
-                first = address - (address - buffer.start) % PIECE_BYTES
-                for piece in range(first, end, PIECE_BYTES):
+                step = buffer.pieces.step
+                for piece in range(address - (address - buffer.start) % step, end, step):
                     start = max(piece, address)
-                    size = min(piece + PIECE_BYTES, end) - start
+                    size = min(piece + step, end) - start
                     yield start - address, size, buffer.pinned[piece] + start - piece
                 return
         raise ValueError("the host side of a copy is not in pinned memory")
+
+    def _allocate(self, size_bytes: int, piece_bytes: int) -> _Buffer:
+        buffer = _Buffer(size_bytes, piece_bytes)
+        self._buffers.append(buffer)
+        for piece in buffer.pieces:
+            buffer.pin(piece)
+        return buffer
 
 
 def _pin_all(buffer: _Buffer, device_index: int, closing: threading.Event) -> None:

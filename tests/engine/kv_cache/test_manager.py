@@ -2,8 +2,7 @@
 
 import pytest
 
-from appliance.capacity.pools import PoolSize
-from tests.engine.rig import FULL, MIXES, RECURRENT, WINDOW, Rig, words
+from tests.engine.rig import FULL, MIXES, RECURRENT, WINDOW, Rig, pages_of, words
 
 any_mix = pytest.mark.parametrize("kinds", MIXES.values(), ids=MIXES)
 either_loop = pytest.mark.parametrize("overlaps", [False, True])
@@ -11,8 +10,9 @@ either_loop = pytest.mark.parametrize("overlaps", [False, True])
 
 def tight(kinds, tokens, **options):
     """The device has room for little more than one sequence, and the host for many."""
-    blocks = {"full": tokens // 16 + 4, "window": 12, "recurrent": 8}
-    return Rig(pools=tuple(PoolSize(kind, blocks[kind.state], 2000) for kind in kinds), **options)
+    return Rig(
+        kinds, pages_of(kinds, full=tokens // 16 + 4, window=12, recurrent=4), 9000, **options
+    )
 
 
 @any_mix
@@ -73,7 +73,11 @@ def test_a_next_turn_that_rewrites_the_end_of_the_prompt_hits(kinds, stable_leng
 
 @any_mix
 def test_a_branch_point_serves_those_that_come_after(kinds):
-    rig = tight(kinds, 2000) if FULL in kinds else Rig(kinds, device=30)
+    rig = (
+        tight(kinds, 2000)
+        if FULL in kinds
+        else Rig(kinds, device=pages_of(kinds, window=30, recurrent=30))
+    )
     hits = [rig.serve(words(500, 0) + words(1000, 1 + user)) for user in range(3)]
     assert hits[2] == 496
 
@@ -108,10 +112,10 @@ def test_every_stored_conversation_comes_back_from_the_host(kinds, overlaps):
     stats = rig.report.stats
     assert stats.host.hit_tokens_total + stats.device.hit_tokens_total == 6 * 688
     assert stats.host.hit_tokens_total >= 5 * 640
-    sizes = [pool.kind.block_bytes for pool in rig.runner.capacity.pools]
+    page_bytes = rig.runner.capacity.layout.page_bytes
     for tier, to_host in ((stats.host, True), (stats.device, False)):
-        moved = [b for t in rig.runner.transfers if t.to_host == to_host for b in t.blocks]
-        assert tier.received_bytes_total == sum(sizes[kind] for kind, _, _ in moved)
+        pages = sum(len(t.pages) for t in rig.runner.transfers if t.to_host == to_host)
+        assert tier.received_bytes_total == pages * page_bytes
 
 
 @pytest.mark.parametrize(("device", "host"), [(30, 0), (21, 10)])
@@ -135,7 +139,7 @@ def test_requests_that_need_one_load_share_it_while_others_run():
     rig.abort(sharers[0])  # the one that began the load
     rig.runner.haste = 1
     rig.finish()
-    loaded = [block for t in rig.runner.transfers if not t.to_host for block in t.blocks]
+    loaded = [page for t in rig.runner.transfers if not t.to_host for page in t.pages]
     assert 30 < len(loaded) <= 600 // 16
     assert rig.times[sharers[1]] == rig.times[sharers[2]]
 
@@ -152,15 +156,14 @@ def test_a_window_layer_holds_only_its_window(overlaps):
 
 @pytest.mark.parametrize("host", [0, 40])
 def test_a_long_prompt_does_not_flush_the_windows_of_others(host):
-    window = PoolSize(WINDOW, 10 if host else 40, host)
-    rig = Rig(pools=(PoolSize(FULL, 1000, 25 * host), window), step_tokens=32)
+    rig = Rig((FULL, WINDOW), device=370 - host, host=host, step_tokens=32)
     rig.serve(words(300, 1))
     rig.serve(words(5000, 2))
     assert rig.serve(words(300, 1)) == 288
 
 
 def test_a_long_answer_does_not_flush_the_checkpoints_of_others():
-    rig = Rig(pools=(PoolSize(FULL, 1000, 0), PoolSize(RECURRENT, 8, 0)))
+    rig = Rig((FULL, RECURRENT), device=200)
     rig.serve(words(300, 1))
     rig.serve(words(20, 2), 2000)
     assert rig.serve(words(300, 1)) == 288

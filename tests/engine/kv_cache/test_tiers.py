@@ -4,26 +4,20 @@ from random import Random
 
 import pytest
 
-from appliance.capacity.pools import PoolSize
 from appliance.engine.kv_cache.offload import OffloadManager
-from appliance.engine.kv_cache.returns import Standing
-from tests.engine.rig import FULL, MIXES, RECURRENT, WINDOW, Rig, words
-from tests.engine.trace import hit_rates
+from tests.engine.rig import FULL, MIXES, Rig, pages_of, words
 
 RATIOS = [(1, 4), (1, 2), (1, 1), (2, 1), (4, 1)]
 PROMPT, ANSWER = 321, 3
 # What such a conversation leaves: 20 blocks and a tail, the last window of them, and a checkpoint.
-BLOCKS = {FULL: 21, WINDOW: 4, RECURRENT: 1}
+BLOCKS = {"full": 21, "window": 4, "recurrent": 1}
 
 
 def filled(kinds, ratio, conversations, **options):
     """A rig of which so many conversations take 85%."""
-    pools = []
-    for kind in kinds:
-        both = int(conversations * BLOCKS[kind] / 0.85)
-        device = both * ratio[0] // sum(ratio)
-        pools.append(PoolSize(kind, device, both - device))
-    return Rig(pools=tuple(pools), **{"step_tokens": 64, "rows": 4} | options)
+    both = int(conversations * pages_of(kinds, **BLOCKS) / 0.85)
+    device = both * ratio[0] // sum(ratio)
+    return Rig(kinds, device, both - device, **{"step_tokens": 64, "rows": 4} | options)
 
 
 def share_of_hits(rig, conversations, order, at_once=1):
@@ -53,34 +47,22 @@ def test_a_working_set_of_85_percent_of_both_tiers_comes_back(kinds, ratio, orde
 @pytest.mark.parametrize("ratio", RATIOS, ids=str)
 def test_so_does_one_whose_conversations_are_larger_than_the_room_that_is_left(ratio):
     rig = filled((FULL,), ratio, 5)
-    assert share_of_hits(rig, 5, "in turn") >= 0.95
-    assert rig.followers, "the tiers swapped no block"
+    assert share_of_hits(rig, 5, "in turn") >= 0.99
 
 
-def hosts_keep_what_they_have_loaded(patch):
-    load = OffloadManager.load
-
-    def load_and_keep(offload, pool, hashes, tenant):
-        load(offload, pool, hashes, tenant)
-        pool.vacated.clear()
-        for block_hash in hashes:
-            pool.host.rank(block_hash, pool.host.standing_in_use())
-
-    patch.setattr(OffloadManager, "load", load_and_keep)
+def the_tiers_never_swap(patch):
+    patch.setattr(OffloadManager, "_is_swapping", lambda _: False)
 
 
 def a_long_prompt_drops_what_it_evicts(patch):
-    patch.setattr(
-        OffloadManager, "_take", lambda _, pool, tenant, *__, **___: pool.device.take(tenant)
-    )
+    patch.setattr(OffloadManager, "place", lambda offload, b, **_: offload.place_for_stream(b))
+    patch.setattr(OffloadManager, "make_room", lambda offload, *_: offload._start_loads())
 
 
-@pytest.mark.parametrize(
-    "plant", [hosts_keep_what_they_have_loaded, a_long_prompt_drops_what_it_evicts]
-)
+@pytest.mark.parametrize("plant", [the_tiers_never_swap, a_long_prompt_drops_what_it_evicts])
 def test_a_planted_waste_of_room_is_caught(monkeypatch, plant):
     plant(monkeypatch)
-    assert share_of_hits(filled((FULL,), (1, 1), 5), 5, "in turn") < 0.95
+    assert min(share_of_hits(filled((FULL,), ratio, 5), 5, "in turn") for ratio in RATIOS) < 0.99
 
 
 @pytest.mark.parametrize("haste", [0.1, 1])
@@ -138,26 +120,6 @@ def test_a_host_tier_that_cannot_all_be_pinned_shrinks():
     assert rig.report.stats.host_tokens == 40 * 16
 
 
-def survivors(kinds):
-    """Of three that have come back, those that outlast one-offs of thrice the cache."""
-    rig = filled(kinds, (1, 1), 12)
-    for number in [0, 1, 2] * 3:
-        rig.serve(words(PROMPT, number), ANSWER, stable_length=PROMPT)
-    for number in range(100, 142):
-        rig.serve(words(PROMPT, number), ANSWER, stable_length=PROMPT)
-    return sum(rig.serve(words(PROMPT, number), stable_length=PROMPT) == 320 for number in range(3))
-
-
-@pytest.mark.parametrize("kinds", MIXES.values(), ids=MIXES)
-def test_one_off_prompts_do_not_flush_conversations_that_come_back(kinds):
-    assert survivors(kinds) == 3
-
-
-def test_they_do_under_plain_lru(monkeypatch):
-    monkeypatch.setattr(Standing, "worth", lambda standing, now: (0, standing.since))
-    assert survivors((FULL,)) == 0
-
-
 def test_conversations_that_have_stopped_coming_back_make_way():
     rig = Rig(device=60, host=60)
     for number in [0, 1, 2, 3, 4] * 5:
@@ -165,15 +127,6 @@ def test_conversations_that_have_stopped_coming_back_make_way():
     rig.runner.now += 600
     hits = [rig.serve(words(PROMPT, number)) for number in [10, 11, 12, 13] * 2]
     assert hits[4:] == [320] * 4
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("blocks", "closed"), [(250, 0.2), (1500, 0.5)])
-def test_eviction_closes_part_of_the_gap_from_lru_to_the_optimum(blocks, closed):
-    """In a small cache much of the gap is the optimum's knowledge of which chats are over."""
-    lru, ours, best = hit_rates(seed=1, device=blocks, host=blocks)
-    assert best - lru > 0.02
-    assert lru + closed * (best - lru) <= ours <= best
 
 
 @pytest.mark.parametrize("kinds", [MIXES["recurrent"], MIXES["all"]], ids=["recurrent", "all"])

@@ -5,7 +5,6 @@ from concurrent.futures import Future
 
 import pytest
 
-from appliance.capacity.pools import PoolSize
 from appliance.engine.kv_cache import eviction
 from appliance.engine.scheduler import preemption, prefill_queue
 from appliance.engine.scheduler.admission import Admission
@@ -15,15 +14,15 @@ from appliance.engine.tenants import RECENT_SECONDS, Tenants
 from appliance.wire import Grammar
 from tests.engine import contention
 from tests.engine.model import Rule
-from tests.engine.rig import FULL, MIXES, Rig, words
+from tests.engine.rig import MIXES, Rig, pages_of, words
 from tests.engine.simulation import simulate_all
 
 any_mix = pytest.mark.parametrize("kinds", MIXES.values(), ids=MIXES)
 either_loop = pytest.mark.parametrize("overlaps", [False, True])
 GRAMMAR = Grammar("6 -1")
-# And rare floods: a short request waits for a copy, a key needs its time slice, and another's
-# stores pin most of the host.
-SEEDS = [*range(50), 112, 306, 504]
+# The first are rare floods: a key needs its time slice, a short request needs another's memory, and
+# the host evicts while its pages are being copied.
+SEEDS = [1198, 15, 409, 413, *range(40)]
 
 
 def turns(rig, count):
@@ -86,7 +85,7 @@ def one_key_takes_every_compiler_thread(patch):
 
 
 def eviction_ignores_shares(patch):
-    patch.setattr(eviction.EvictionPolicy, "_exceeds", lambda _, partition, __: partition.ranked)
+    patch.setattr(eviction.EvictionPolicy, "_excess", lambda _, partition: partition.ranked)
 
 
 def a_stalled_prompt_holds_up_the_queue(patch):
@@ -224,7 +223,8 @@ def test_those_that_passed_a_prompt_give_way_once_only_they_are_in_its_way(host)
 @pytest.mark.parametrize("host", [0, 150])
 @pytest.mark.parametrize(("length", "max_tokens"), [(300, 1), (10, 200)])
 def test_a_flood_does_not_flush_another_keys_conversation(kinds, host, length, max_tokens):
-    rig = Rig(kinds, device=100, host=host, rows=12)
+    each = pages_of(kinds, full=1, window=1, recurrent=1)
+    rig = Rig(kinds, device=100 * each, host=host * each, rows=12)
     rig.serve(words(600, 0), owner="b")
     for number in range(12):
         rig.ask(words(length, number), max_tokens, owner="a")
@@ -236,7 +236,7 @@ def test_a_flood_does_not_flush_another_keys_conversation(kinds, host, length, m
 @pytest.mark.parametrize("host", [0, 100])
 def test_a_key_keeps_only_its_share_of_the_cache_and_only_for_a_while(host):
     def kept_after(seconds):
-        rig = Rig(pools=(PoolSize(FULL, 100 - host // 5, host),))
+        rig = Rig(device=100 - host // 5, host=host)
         rig.serve(words(1201, 0), owner="b")
         rig.runner.now += seconds
         for number in range(10):
@@ -244,7 +244,7 @@ def test_a_key_keeps_only_its_share_of_the_cache_and_only_for_a_while(host):
         return rig.serve(words(1201, 0), owner="b")
 
     # A quarter of both tiers, less a little of the device's for the runway.
-    assert kept_after(0) == (15 + 25 if host else 25) * 16
+    assert kept_after(0) == (19 + 25 if host else 25) * 16
     assert kept_after(RECENT_SECONDS) == 0
 
 

@@ -4,8 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from appliance.capacity.pools import PoolSize
-from tests.engine.rig import FULL, RECURRENT, WINDOW, Rig, words
+from tests.engine.rig import FULL, RECURRENT, WINDOW, Rig, pages_of, words
 
 
 def flood(rig, victim, ask, most=300):
@@ -94,7 +93,7 @@ def test_a_long_prompt_does_not_starve_for_time():
 @pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("kinds", [(FULL,), (FULL, WINDOW), (FULL, RECURRENT)])
 def test_a_preempted_sequence_resumes_from_the_host(kinds, overlaps):
-    rig = Rig(pools=tuple(PoolSize(kind, 90, 2000) for kind in kinds), overlaps=overlaps)
+    rig = Rig(kinds, pages_of(kinds, full=90, window=30, recurrent=12), 9000, overlaps=overlaps)
     for number in range(8):
         rig.ask(words(60, number), 260)
     rig.finish()

@@ -1,11 +1,11 @@
 """The real runner on a model and its draft."""
 
 from functools import partial
+from itertools import count
 from unittest import mock
 
 import torch
 
-from appliance.capacity.pools import Capacity, PoolSize
 from appliance.engine.step import UNDRAWN, NewSequence, Step
 from appliance.model.drafts.build import build_decoders, load_draft
 from appliance.model.loader.weights import load_weights
@@ -13,6 +13,7 @@ from appliance.runner.model_runner import ModelRunner
 from appliance.spec.drafts.models import check_checkpoints, load_models
 from appliance.spec.kv_cache import blocks_for
 from appliance.wire import Sampling
+from tests.engine.rig import tight_capacity
 from tests.model.drafts.heads import (
     DEPTH,
     KNOWN,
@@ -42,12 +43,8 @@ def runner_maker(pair, device, dtype, cache="auto"):
     draft = load_draft(pair.draft_folder or pair.folder, models, *loading)
 
     def make(*, spare=100, states=8, host=0, rows=4, step_tokens=128, draws=32, **options):
-        pools = tuple(
-            PoolSize(kind, kind.least_blocks(CONTEXT) + (spare if kind.per_token else states), host)
-            for kind in models.target.cache_kinds()
-        )
-        vocabulary = models.target.vocab_size
-        capacity = Capacity(pools, vocabulary, CONTEXT, rows, step_tokens, draws, speculates=True)
+        limits = models.target.vocab_size, CONTEXT, rows, step_tokens, draws, True
+        capacity = tight_capacity(models.target.cache_kinds(), spare, states, host, *limits)
         decoder, drafter = build_decoders(models.target, weights, draft, device.ops, capacity)
         return ModelRunner(device, decoder, capacity, drafter, **options)
 
@@ -57,10 +54,12 @@ def runner_maker(pair, device, dtype, cache="auto"):
 def draft_logits(runner):
     """For each of KNOWN. All of TOKENS count as a prompt, so every draw gives its token there."""
     step = partial(Step, rows=[1])
+    # The kinds share the pages, so each block gets an extent of the largest size to itself.
+    layout, extents = runner.capacity.layout, count(1)
     tables = [
-        (number, 1, entry, entry + 1)
-        for number, pool in enumerate(runner.capacity.pools)
-        for entry in range(blocks_for(len(TOKENS)) if pool.kind.per_token else 1)
+        (number, 1, entry, next(extents) * max(layout.block_pages) // layout.block_pages[number])
+        for number, kind in enumerate(layout.kinds)
+        for entry in range(blocks_for(len(TOKENS)) if kind.per_token else 1)
     ]
     join, first = NewSequence(1, TOKENS, len(TOKENS), Sampling(0), 0, None), KNOWN[0] - 1
     drafting = partial(
@@ -75,9 +74,9 @@ def draft_logits(runner):
     found, sampler = [], runner._sampler
     draw = sampler.draw
 
-    def noting(count):
+    def noting(rows):
         found.append(sampler._logits[0].cpu().clone())
-        draw(count)
+        draw(rows)
 
     with mock.patch.object(sampler, "draw", noting):
         for each in steps:

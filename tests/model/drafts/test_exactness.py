@@ -62,8 +62,8 @@ def test_batched_and_then_with_prefix_hits(served, overlaps):
 
 
 def test_preempted_and_offloaded(served):
-    requests = [replace(request, prompt=request.prompt[:7]) for request in ALL]
-    answers, stats = serve(served.engine(spare=0, host=100, overlaps=True), requests)
+    requests = [replace(request, prompt=request.prompt[:7], max_tokens=240) for request in ALL]
+    answers, stats = serve(served.engine(spare=14, states=3, host=100, overlaps=True), requests)
     assert answers == serve(served.engine(speculate=False), requests)[0]
     assert min(stats.preemptions_total, stats.host.hit_tokens_total) > 0
     assert stats.accepted_tokens_total > 20
