@@ -1,5 +1,6 @@
 """Turns the engine's outputs for one job into the stream of events that every API renders."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from msgspec import Struct
@@ -22,7 +23,7 @@ class TokenEvent(Struct, gc=False):
     score: Score | None
     pieces: list[Piece]
     first: bool = False
-    prompt_scores: list[Score] | None = None  # with the first, if asked for
+    prompt_scores: Collection[Score] | None = None  # with the first, if asked for
     finish: Reason | None = None
 
 
