@@ -14,7 +14,7 @@ class SchemaError(Exception):
 
 
 class UnenforceableError(SchemaError):
-    """A keyword cannot be enforced, which a lenient shape would have dropped."""
+    """Neither a grammar nor a check can enforce a keyword. A lenient shape would leave it out."""
 
 
 class TooLongError(Exception):

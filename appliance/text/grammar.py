@@ -1,4 +1,4 @@
-"""The grammar of a whole reply: free reasoning, and then calls or a constrained answer."""
+"""Builds the grammar of a whole reply: free reasoning, and then calls or a constrained answer."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

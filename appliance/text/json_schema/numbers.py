@@ -108,7 +108,7 @@ def _unsigned(low: Fraction, high: Fraction | None, is_integer: bool) -> str:
 
 def constant_regex(number: Number, *, is_integer: bool) -> str:
     """Matches a listed number. A whole one may end in `.0` if it may be read as a float."""
-    if is_integer or (isinstance(number, int) and abs(number) > LARGEST_EXACT):
+    if is_integer or (isinstance(number, int) and abs(number) > 2**53):
         return str(number)
     size = abs(exact(number))
     options = [*_decimals(size, size)]

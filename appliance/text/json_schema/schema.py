@@ -1,4 +1,4 @@
-"""Walks clients' JSON schemas: their parts, their limits, and the types that a parser expects."""
+"""Walks clients' JSON schemas: their parts, their pointers and their limits."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,6 @@ from appliance.text.errors import SchemaError
 
 MAX_SUBSCHEMAS = 10_000
 MAX_MEMBERS = {"properties": 1000, "required": 1000, "patternProperties": 32}
-MAX_WALK_STEPS = 20_000
 MAX_WALK_DEPTH = 32
 
 TYPES = ("string", "number", "boolean", "null", "array", "object")
@@ -28,7 +27,7 @@ def to_json(value: object) -> str:
 
 
 def check(schema: Schema) -> None:
-    """Refuses what is too large, or speaks to llguidance."""
+    """Refuses a schema that is too large, or that has options for llguidance."""
     for count, part in enumerate(subschemas(schema)):
         if count == MAX_SUBSCHEMAS:
             raise SchemaError(f"it has more than {MAX_SUBSCHEMAS} parts")
@@ -40,7 +39,7 @@ def check(schema: Schema) -> None:
 
 
 def arguments_schema(tool: Tool) -> Schema:
-    """The tool's parameters as an object that, unless it says so, has no undeclared ones."""
+    """Returns the tool's parameters as an object that has no undeclared ones unless it says so."""
     schema = {"type": "object"} | tool.parameters
     declared, required = schema.get("properties"), schema.get("required", [])
     if (
@@ -54,7 +53,7 @@ def arguments_schema(tool: Tool) -> Schema:
 
 
 def children(schema: Schema) -> Iterator[Schema]:
-    """The objects in it that may be schemas. A `$ref` can point under any keyword."""
+    """Yields the objects in it that may be schemas. A `$ref` can point under any keyword."""
     for keyword, value in schema.items():
         if keyword in NAMED_SCHEMAS and isinstance(value, dict):
             value = list(value.values())
