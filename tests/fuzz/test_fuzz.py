@@ -5,14 +5,21 @@ import pytest
 from tests.fuzz.run import Fuzzer, fuzzed_server
 
 ROUNDS = [
-    (0, "grammar: rule chain"),
+    (1, "grammar: rule chain"),
+    (1, "grammar: slow second mask"),
+    (1, "regex: folded classes"),
+    (1, "schema: enum"),
+    (1, "tools: lookaheads"),
+    (1, "echoes"),
+    (1, "items"),
+    (1, "stored_history"),
 ]
 
 
 @pytest.fixture(scope="module")
 def fuzzer():
     with fuzzed_server() as server:
-        yield Fuzzer(server, most_connections=16, crowd_seconds=1)
+        yield Fuzzer(server, most_connections=16, crowd_seconds=0.6)
 
 
 @pytest.mark.slow
