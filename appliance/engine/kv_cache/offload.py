@@ -200,9 +200,10 @@ class OffloadManager:
         self._kept = runway // 2
         while missing > 0:
             is_needed = missing > runway
-            victims = device.policy.victims(
-                missing - runway * is_needed, taker, is_needed=is_needed
-            )
+            pages = missing - runway if is_needed else missing
+            if self._unplaced_loads and not self._is_swapping():
+                pages = min(pages, runway)  # enough to begin a swap, after which nothing is lost
+            victims = device.policy.victims(pages, taker, is_needed=is_needed)
             if victims is None:  # the runway stays short, and nothing should wait for it to grow
                 self._kept = max(min(self._kept, runway - missing), 0)
                 return

@@ -50,6 +50,13 @@ def test_so_does_one_whose_conversations_are_larger_than_the_room_that_is_left(r
     assert share_of_hits(rig, 5, "in turn") >= 0.99
 
 
+@pytest.mark.parametrize("host", [45, 91])
+def test_a_return_that_finds_the_runway_half_used_pushes_nothing_out(host):
+    rig, count = Rig(device=91, host=host, step_tokens=1024), (91 + host) // 34
+    hits = [rig.serve(words(464, turn % count), 4, temperature=0) for turn in range(3 * count)]
+    assert hits[count:] == [448] * 2 * count
+
+
 def the_tiers_never_swap(patch):
     patch.setattr(OffloadManager, "_is_swapping", lambda _: False)
 
