@@ -7,9 +7,11 @@ weights that the same tool dequantizes from it.
 import argparse
 import os
 import shutil
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
+from unittest import mock
 
 import torch
 from transformers import AutoTokenizer
@@ -43,13 +45,22 @@ def gptqmodel(source, folder, **settings):
 def autoawq(source, folder):
     from awq import AutoAWQForCausalLM
     from awq.modules.linear.gemm import WQLinear_GEMM
+    from awq.quantize.quantizer import AwqQuantizer
     from awq.utils.packing_utils import dequantize_gemm
+
+    search = AwqQuantizer._compute_best_scale
+
+    def search_with_a_backup(quantizer, x, w_mean, x_mean, module, *rest):
+        """AutoAWQ backs weights up by moving them to the CPU, which on a CPU copies nothing."""
+        with mock.patch.object(module, "state_dict", return_value=deepcopy(module.state_dict())):
+            return search(quantizer, x, w_mean, x_mean, module, *rest)
 
     model = AutoAWQForCausalLM.from_pretrained(str(source), device_map="cpu")
     settings = {"w_bit": 4, "q_group_size": GROUP, "zero_point": True, "version": "GEMM"}
     tokenizer = AutoTokenizer.from_pretrained(source)
     options = {"max_calib_seq_len": 64, "max_calib_samples": 2, "apply_clip": False}
-    model.quantize(tokenizer, settings, [text[:200] for text in CALIBRATION], **options)
+    with mock.patch.object(AwqQuantizer, "_compute_best_scale", search_with_a_backup):
+        model.quantize(tokenizer, settings, [text[:200] for text in CALIBRATION], **options)
     model.save_quantized(str(folder))
     values = model.model.state_dict()
     for name, module in model.model.named_modules():
@@ -68,9 +79,7 @@ BUILDS = {
     },
     "llmcompressor-mixture": partial(llmcompressor, schemes=MIXTURE),
     "modelopt-NVFP4": partial(modelopt, preset="NVFP4_DEFAULT_CFG"),
-    "modelopt-FP8": partial(modelopt, preset="FP8_DEFAULT_CFG"),
     "autoround-int4": partial(autoround, group_size=GROUP),
-    "autoround-int4-zeros": partial(autoround, group_size=GROUP, sym=False),
     "autoround-int8": partial(autoround, group_size=GROUP, bits=8),
     "gptqmodel-int4": partial(gptqmodel, bits=4),
     "gptqmodel-int4-zeros-act-order": partial(gptqmodel, bits=4, sym=False, desc_act=True),

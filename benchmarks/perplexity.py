@@ -18,7 +18,7 @@ from typing import get_args
 from appliance.config import Quantization
 from benchmarks.contenders import GGUF_TYPES, QUANTIZATIONS
 from benchmarks.folders import model_folder
-from tests.serving import Server
+from tests.serving import NAME, Server
 
 PIECE_TOKENS = 512
 TOLERANCE = 0.01
@@ -28,16 +28,25 @@ def perplexity(logprobs):
     return math.exp(-statistics.fmean(logprobs))
 
 
-def served_logprobs(folder, text, pieces, cache="auto", **model):
-    model["max_context"] = 2 * PIECE_TOKENS
+@contextlib.contextmanager
+def serving(folder, cache="auto", **model):
+    model |= {"max_context": 2 * PIECE_TOKENS, "sanity_check": True}
     with Server(folder, model=model, engine={"threads": None}, cache={"dtype": cache}) as server:
-        tokens = server.start().post("/tokenize", prompt=text).json["tokens"]
-        scores = []
-        for first in range(0, pieces * PIECE_TOKENS, PIECE_TOKENS):
-            piece = tokens[first : first + PIECE_TOKENS]
-            (choice,) = server.complete(piece, max_tokens=0, echo=True, logprobs=0).json["choices"]
-            scores += choice["logprobs"]["token_logprobs"][PIECE_TOKENS // 2 + 1 :]
+        yield server.start()
+
+
+def logprobs_from(server, text, pieces):
+    tokens, scores = server.post("/tokenize", prompt=text).json["tokens"], []
+    for first in range(0, pieces * PIECE_TOKENS, PIECE_TOKENS):
+        piece = tokens[first : first + PIECE_TOKENS]
+        (choice,) = server.complete(piece, max_tokens=0, echo=True, logprobs=0).json["choices"]
+        scores += choice["logprobs"]["token_logprobs"][PIECE_TOKENS // 2 + 1 :]
     return scores
+
+
+def served_logprobs(folder, text, pieces, **settings):
+    with serving(folder, **settings) as server:
+        return logprobs_from(server, text, pieces)
 
 
 def ours(folder, text, pieces, **settings):
@@ -105,17 +114,25 @@ def compare_with_transformers(folder, text, pieces):
         raise SystemExit(f"the perplexity is more than {TOLERANCE:.0%} from that of transformers")
 
 
-def compare_compressed(root, text, pieces):
-    worst = 0
-    for folder in sorted(root.iterdir()):
+def compare_compressed(folders, text, pieces):
+    """Each build must pass the sanity check, answer the OpenAI SDK, and match its own tool."""
+    failed = []
+    for folder in folders:
         theirs = perplexity(transformers_logprobs(folder, folder / "dequantized", text, pieces))
-        served = ours(folder, text, pieces)
-        worst = max(worst, abs(served / theirs - 1))
-        print(
-            f"{folder.name:10} {theirs:7.3f} {served:7.3f}  {served / theirs - 1:+.2%}", flush=True
-        )
-    if worst > TOLERANCE:
-        raise SystemExit(f"a format is more than {TOLERANCE:.0%} from its dequantized weights")
+        with serving(folder) as server:
+            served = perplexity(logprobs_from(server, text, pieces))
+            question = [{"role": "user", "content": "What is the capital of France?"}]
+            reply = server.sdk.chat.completions.create(
+                model=NAME, messages=question, temperature=0, max_tokens=16
+            )
+            loss = server.logged("sanity_check_passed")[0]["copy_loss"]
+        answer, gap = reply.choices[0].message.content, served / theirs - 1
+        row = f"{folder.name:32} {theirs:7.3f} {served:7.3f} {gap:+.2%}, copy loss {loss}"
+        print(f"{row}: {answer!r}", flush=True)
+        if abs(gap) > TOLERANCE or "Paris" not in answer:
+            failed.append(folder.name)
+    if failed:
+        raise SystemExit(f"wrong, or over {TOLERANCE:.0%} from the tool: {', '.join(failed)}")
 
 
 def llama_cpp(program, gguf, text, pieces):
@@ -137,7 +154,9 @@ def main():
     parser.add_argument("--gguf", help="its models; {type} is f16, Q8_0 or Q4_0")
     parser.add_argument("--cuda", choices=["gpu", "emulator"], help="score FP8 on CUDA instead")
     parser.add_argument("--cache", action="store_true", help="score the FP8 cache instead")
-    parser.add_argument("--compressed", type=Path, help="score what `benchmarks.compress` wrote")
+    parser.add_argument(
+        "--compressed", type=Path, nargs="+", help="builds that `benchmarks.compress` wrote"
+    )
     parser.add_argument("--transformers", action="store_true", help="compare with it in float16")
     options = parser.parse_args()
     text = "\n".join(topics.values())[: 8 * PIECE_TOKENS * options.pieces]

@@ -31,12 +31,13 @@ def repaired_pre_tokenizer(
     folder: Path, pre_tokenizer: dict[str, Any] | None, added_tokens: Container[str]
 ) -> dict[str, Any] | None:
     """Returns the pre-tokenizer with the right pattern, or None if it needs no repair."""
-    match pre_tokenizer:
-        case {"pretokenizers": [{"pattern": {"Regex": str(stored)}} as split, *others], **rest}:
+    pre_tokenizer = pre_tokenizer or {}
+    match pre_tokenizer.get("pretokenizers"):
+        case [{"pattern": {"Regex": str(stored)}} as split, *others]:
             right = _right_pattern(folder, stored, added_tokens)
             if right != stored:
                 steps = [{**split, "pattern": {"Regex": right}}, *others]
-                return {**rest, "pretokenizers": steps}
+                return {**pre_tokenizer, "pretokenizers": steps}
     return None
 
 

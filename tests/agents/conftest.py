@@ -22,6 +22,7 @@ def server():
         "model": {
             "quantization": "int8",
             "max_context": 32768,
+            "sanity_check": True,
             "template_defaults": {"enable_thinking": False},
         },
         "engine": {"threads": None},

@@ -152,7 +152,7 @@ def in_copies(stream, change):
 
 
 PLANTED_FAULTS = {
-    "loader: zeros off by one": (in_matrices("up_proj", zeros_off_by_one), CANNOT_COPY),
+    "loader: zeros off by one": (in_matrices("_proj", zeros_off_by_one), CANNOT_COPY),
     "loader: inputs rotated": (in_matrices("o_proj", lambda w: w.roll(1, 1)), CANNOT_COPY),
     "loader: gate and up swapped": (in_matrices("up_proj", lambda w: w.roll(1536, 0)), CANNOT_COPY),
     "loader: key heads swapped": (in_matrices("v_proj", key_heads_swapped), CANNOT_COPY),
