@@ -11,11 +11,12 @@ import torch
 from appliance.runner.kernel_checks.compare import compare
 from benchmarks.gpu.dense import dense, peer
 from benchmarks.gpu.drafts import drafts
+from benchmarks.gpu.long_context import gemma, gpt_oss_long, qwen, qwen_mixture
 from benchmarks.gpu.plans import DRY, FULL
 from benchmarks.gpu.rig import Rig
 from benchmarks.gpu.sparse import delta_net, gpt_oss, mixture, nemotron
 from benchmarks.gpu.tiers import tiers
-from benchmarks.gpu.tuning import counters, profile, sweep
+from benchmarks.gpu.tuning import counters, profile, trials
 
 
 def saturated(rig):
@@ -27,8 +28,9 @@ def saturated(rig):
 PARTS = {
     part.__name__: part
     for part in (
+        *(qwen, qwen_mixture, gpt_oss_long, gemma),
         *(dense, delta_net, gpt_oss, nemotron, mixture, drafts, saturated, tiers, peer),
-        *(sweep, profile, counters),
+        *(trials, profile, counters),
     )
 }
 

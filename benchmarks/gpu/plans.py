@@ -13,6 +13,7 @@ MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}  # of the experts
 NVFP4 = {
     "quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 }  # of the layers
+BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 
 
 def shape(model_type, layers, hidden, inner, heads, kv_heads, vocabulary=128_256, **more):
@@ -65,6 +66,10 @@ class Plan:
     gpt_oss: dict
     nemotron: dict
     drafted: dict
+    current: dict  # the four models that are timed at a long context, by name
+    long_context: int = 30_000
+    long_turn: int = 2000
+    long_streams: int = 16
     streams: tuple[int, ...] = (1, 8, 16, 32, 64, 128, 256)
     many: int = 64  # the streams that most goals name
     new_tokens: int = 128
@@ -78,14 +83,30 @@ class Plan:
     dry: bool = False
 
 
+_QWEN_27B = shape("qwen3_5_text", 64, 5120, 17_408, 24, 4, 248_320, linear_num_value_heads=48)
+_QWEN_35B = shape("qwen3_5_moe_text", 40, 2048, 512, 16, 2, 248_320, **experts(256, 8, 512))
+_GPT_OSS_20B = shape("gpt_oss", 24, 2880, 2880, 64, 8, 201_088, num_local_experts=32) | MXFP4
+_GEMMA4 = {
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 30.0,
+    "hidden_size_per_layer_input": 0,
+    "tie_word_embeddings": True,
+}
+_GEMMA_31B = shape("gemma4_text", 60, 5376, 21_504, 32, 16, 262_144, sliding_window=1024)
 FULL = Plan(
+    current={
+        "Qwen3.5-27B": _QWEN_27B | BLOCK_FP8,
+        "Qwen3.5-35B-A3B": _QWEN_35B | {"shared_expert_intermediate_size": 512} | BLOCK_FP8,
+        "gpt-oss-20b": _GPT_OSS_20B,
+        "Gemma 4 31B": _GEMMA_31B | _GEMMA4 | {"num_global_key_value_heads": 4} | NVFP4,
+    },
     small=shape("llama", 16, 2048, 8192, 32, 8, tie_word_embeddings=True),  # Llama 3.2 1B
     dense=shape("llama", 32, 4096, 14_336, 32, 8),  # Llama 3.1 8B
     mixture=shape(  # Qwen3-30B-A3B
         "qwen3_moe", 48, 2048, 6144, 32, 4, 151_936, head_dim=128, **experts(128, 8, 768)
     ),
     hybrid=shape("qwen3_5_text", 4, 2560, 9216, 16, 4),  # four layers of Qwen3.5-4B
-    gpt_oss=shape("gpt_oss", 24, 2880, 2880, 64, 8, 201_088, num_local_experts=32) | MXFP4,  # 20b
+    gpt_oss=_GPT_OSS_20B,
     nemotron=nemotron(  # Nemotron 3 Nano 30B-A3B
         "MEMEM*E" * 5 + "MEMEMEM*E" + "ME" * 4,
         2688,
@@ -95,9 +116,7 @@ FULL = Plan(
         mamba=(64, 8),
         routed=(128, 6, 1856),
     ),
-    drafted=shape(
-        "qwen3_5_text", 64, 5120, 17_408, 24, 4, 248_320, linear_num_value_heads=48
-    ),  # Qwen3.5-27B
+    drafted=_QWEN_27B,
 )
 _TINY = shape("llama", 1, 64, 64, 1, 1, vocabulary=288)
 _TINY_HYBRID = (
@@ -105,24 +124,42 @@ _TINY_HYBRID = (
     | {"model_type": "qwen3_5_text", "num_hidden_layers": 4, "head_dim": 64}
     | {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
 )
+_TINY_QWEN = (
+    _TINY_HYBRID
+    | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+)
+_TINY_GPT_OSS = (
+    _TINY
+    | {"model_type": "gpt_oss", "num_hidden_layers": 2}
+    | {"num_local_experts": 4, "num_experts_per_tok": 2}
+    | MXFP4
+)
 DRY = Plan(
+    current={
+        "Qwen3.5-27B": _TINY_QWEN | BLOCK_FP8,
+        "Qwen3.5-35B-A3B": _TINY_QWEN
+        | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 64}
+        | experts(4, 2, 64)
+        | BLOCK_FP8,
+        "gpt-oss-20b": _TINY_GPT_OSS,
+        "Gemma 4 31B": _TINY
+        | _GEMMA4
+        | {"model_type": "gemma4_text", "num_hidden_layers": 2, "sliding_window": 16}
+        | {"head_dim": 64, "global_head_dim": 64}
+        | NVFP4,
+    },
+    long_context=32,
+    long_turn=16,
+    long_streams=2,
     small=_TINY,
     dense=_TINY,
     mixture=_TINY | {"model_type": "qwen3_moe", "head_dim": 64, **experts(4, 2, 64)},
     hybrid=_TINY_HYBRID,
-    gpt_oss=_TINY
-    | {
-        "model_type": "gpt_oss",
-        "num_hidden_layers": 2,
-        "num_local_experts": 4,
-        "num_experts_per_tok": 2,
-    }
-    | MXFP4,
+    gpt_oss=_TINY_GPT_OSS,
     nemotron=nemotron("M*E", 64, 1, 1, 288, mamba=(1, 1), routed=(4, 2, 64))
     | {"head_dim": 64, "ssm_state_size": 32},
-    drafted=_TINY_HYBRID
-    | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-    | {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
+    drafted=_TINY_QWEN,
     streams=(1, 2),
     many=2,
     new_tokens=6,

@@ -28,11 +28,12 @@ def nemotron(rig):
 
 
 def delta_net(rig):
-    *_, duels = rig.contest(rig.plan.hybrid)
-    duel = max((d for d in duels if isinstance(d.work, DeltaNetWork)), key=lambda d: d.tokens)
-    name = f"{duel.work}, {duel.tokens} tokens"
-    show(f"{name}: one by one, ms", 1000 * duel.holder_seconds)
-    show(f"{name}: in chunks, ms", 1000 * duel.challenger_seconds, "0.4")
+    timings = rig.contest(rig.plan.hybrid)[-1].timings
+    own = (timing for timing in timings if isinstance(timing.work, DeltaNetWork))
+    timing = max(own, key=lambda timing: timing.tokens)
+    name = f"{timing.work}, {timing.tokens} tokens"
+    show(f"{name}: one by one, ms", 1000 * timing.holder_seconds)
+    show(f"{name}: in chunks, ms", 1000 * timing.challenger_seconds, "0.4")
 
 
 def _time_mixture(rig, model, config, quantization="none"):
@@ -41,10 +42,10 @@ def _time_mixture(rig, model, config, quantization="none"):
     for streams, sampling, goal in ((1, GREEDY, "55"), (plan.many, USUAL, "75")):
         prompts = served.prompts(streams, 32)
         rate = served.run(prompts, plan.new_tokens, sampling).tokens_a_second
-        visited = _experts_visited(served, prompts, sampling)
+        visited = experts_visited(served, prompts, sampling)
         show(f"{name}: {streams} streams, tokens/s", rate)
         show(f"{name}: {streams} streams, experts read in a layer", visited)
-        share = 100 * rate / streams * _moved_bytes(served, streams, visited) / rig.bandwidth
+        share = 100 * rate / streams * moved_bytes(served, streams, visited) / rig.bandwidth
         show(f"{name}: {streams} streams, % of the bandwidth", share, goal)
     for _ in range(2):  # the first lets the scheduler know the pace
         timing = served.run(served.prompts(1, plan.long_prompt), 1, GREEDY)
@@ -52,9 +53,12 @@ def _time_mixture(rig, model, config, quantization="none"):
     show(f"{name}: prefill of {plan.long_prompt}, tokens/s", prefill)
 
 
-def _moved_bytes(served, streams, visited):
+def moved_bytes(served, streams, visited):
     """A step skips the experts that are not visited, and reads and writes each recurrent state."""
     spec, quantization = served.spec, served.quantization
+    state = sum(kind.block_bytes for kind in spec.cache_kinds() if isinstance(kind, Recurrent))
+    if visited is None:
+        return served.step_bytes() + 2 * streams * state
     count = next(part.count for part in parts(spec) if isinstance(part, ExpertsSpec))
     one_fewer = tuple(
         replace(b, body=replace(b.body, count=count - 1)) if isinstance(b.body, ExpertsSpec) else b
@@ -63,11 +67,10 @@ def _moved_bytes(served, streams, visited):
     expert = spec.weight_bytes(quantization) - replace(spec, blocks=one_fewer).weight_bytes(
         quantization
     )
-    state = sum(kind.block_bytes for kind in spec.cache_kinds() if isinstance(kind, Recurrent))
     return served.step_bytes() - (count - visited) * expert + 2 * streams * state
 
 
-def _experts_visited(served, prompts, sampling):
+def experts_visited(served, prompts, sampling):
     """In a decode step, run without its graph so that the routing can be seen."""
     ops, counts = served.device.ops, []
     mix = ops.mix_experts

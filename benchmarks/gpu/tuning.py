@@ -11,28 +11,37 @@ from benchmarks.gpu.rig import GREEDY, USUAL, own_seconds, profiled
 SHOWN_KERNELS = 12
 
 
-def sweep(rig):
-    """Microseconds, from the trials that a start runs. A head is cut to 32,768 outputs there."""
+def trials(rig):
+    """Prints the microseconds of a start's trials, and fails if any kernel was rejected."""
     plan = rig.plan
-    models = [(plan.dense, form) for form in ("none", "int8", "int4", "fp8")]
-    models += [(plan.mixture, "none"), (plan.mixture, "int4"), (plan.hybrid, "none")]
-    models += [
-        (config, "none") for config in (plan.dense | NVFP4, plan.gpt_oss, plan.nemotron | NVFP4)
-    ]
-    shown = set()
-    for config, quantization in models[2:3] if plan.dry else models:
-        table = defaultdict(lambda: defaultdict(dict))
-        for duel in rig.contest(config, quantization)[-1]:
-            table[duel.work][duel.holder][duel.tokens] = duel.holder_seconds
-            table[duel.work][duel.challenger][duel.tokens] = duel.challenger_seconds
-        for work in [work for work in table if str(work) not in shown]:
-            shown.add(str(work))
-            sizes = sorted({tokens for times in table[work].values() for tokens in times})
-            note = ", with a small norm before it" if isinstance(work, MatrixWork) else ""
-            print(f"\n{work}{note}\n{'tokens':20}" + "".join(f"{n:9}" for n in sizes))
-            for kernel, times in table[work].items():
-                cells = (f"{times[n] * 1e6:9.1f}" if n in times else " " * 9 for n in sizes)
-                print(f"{kernel:20}" + "".join(cells))
+    models = [(name, config, "none") for name, config in plan.current.items()]
+    models += [(f"8B {form}", plan.dense, form) for form in ("int4", "none", "fp8", "int8")]
+    shown, verdicts, is_sound = set(), [], True
+    for name, config, quantization in models[4:5] if plan.dry else models:
+        timings, rejections = rig.contest(config, quantization)[-1]
+        _show_timings(timings, shown)
+        own = [f"{name}: {kernel} was rejected: {cause}" for kernel, cause in rejections.items()]
+        verdicts += own or [f"{name}: every kernel that had a trial is sound"]
+        is_sound &= not rejections
+        print("", *verdicts, sep="\n", flush=True)
+    if not is_sound:
+        raise SystemExit(1)
+
+
+def _show_timings(timings, shown):
+    """Prints a table for each work that is not in `shown`. An output head is cut to 32,768 rows."""
+    table = defaultdict(lambda: defaultdict(dict))
+    for timing in timings:
+        table[timing.work][timing.holder][timing.tokens] = timing.holder_seconds
+        table[timing.work][timing.challenger][timing.tokens] = timing.challenger_seconds
+    for work in [work for work in table if str(work) not in shown]:
+        shown.add(str(work))
+        sizes = sorted({tokens for times in table[work].values() for tokens in times})
+        note = ", with a small norm before it" if isinstance(work, MatrixWork) else ""
+        print(f"\n{work}{note}\n{'tokens':20}" + "".join(f"{n:9}" for n in sizes))
+        for kernel, times in table[work].items():
+            cells = (f"{times[n] * 1e6:9.1f}" if n in times else " " * 9 for n in sizes)
+            print(f"{kernel:20}" + "".join(cells))
 
 
 def profile(rig):
@@ -94,16 +103,22 @@ def _profile_steps(rig, model, served):
     shares = Counter()
     for kind, begin in _kinds_of_step(rig.plan, served):
         begin()
-        seconds, launches = Counter(), Counter()
-        for symbol, own in own_seconds(profiled(rig, served.step)):
-            ours = re.search(r"appliance::.*?(\w+_kernel)", symbol)
-            name = ours[1] if ours else symbol[:60]
-            seconds[name] += own
-            launches[name] += 1
-        served.stop()
-        print(f"\n{model} {served.name}, {kind}: {1000 * seconds.total():.3f} ms in kernels")
-        for name, own in seconds.most_common(SHOWN_KERNELS):
-            shares[name] += own / seconds.total()
-            each = f"{launches[name]:5} x {1e6 * own / launches[name]:8.1f} us"
-            print(f"{own / seconds.total():7.1%} {each}  {name}")
+        shares += show_profile(rig, served, f"{model} {served.name}, {kind}")
+    return shares
+
+
+def show_profile(rig, served, title):
+    """Prints the next step's time by kernel, ends all requests, and returns each kernel's share."""
+    seconds, launches = Counter(), Counter()
+    for symbol, own in own_seconds(profiled(rig, served.step)):
+        ours = re.search(r"appliance::.*?(\w+_kernel)", symbol)
+        name = ours[1] if ours else symbol[:60]
+        seconds[name] += own
+        launches[name] += 1
+    served.stop()
+    print(f"\n{title}: {1000 * seconds.total():.3f} ms in kernels")
+    shares = Counter({name: own / seconds.total() for name, own in seconds.items()})
+    for name, share in shares.most_common(SHOWN_KERNELS):
+        each = f"{launches[name]:5} x {1e6 * seconds[name] / launches[name]:8.1f} us"
+        print(f"{share:7.1%} {each}  {name}", flush=True)
     return shares

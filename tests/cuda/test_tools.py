@@ -1,5 +1,6 @@
 """The GPU check's dry run, the choice of nvcc, and the real module without a GPU."""
 
+import math
 import runpy
 import shutil
 import subprocess
@@ -7,36 +8,77 @@ import sys
 
 import pytest
 
-from tests.cuda.build import FOLDER, LACKS_NVCC, ROOT, emulated_kernels, in_python
+from tests.cuda import gpu_check
+from tests.cuda.bare_machine import BareMachine
+from tests.cuda.build import LACKS_NVCC, ROOT, emulated_kernels, in_python
 
 pytestmark = pytest.mark.slow
 
+CURRENT_MODELS = "27B fp8", "35B-A3B fp8", "gpt-oss-20b mxfp4", "Gemma 4 31B nvfp4"
+
 
 @pytest.mark.skipif(LACKS_NVCC, reason="needs nvcc")
-def test_the_gpu_checks_dry_run_passes(emulator):
-    output = in_python("-m", "tests.cuda.gpu_check", "--dry-run", "--folder", FOLDER / "gpu-check")
-    assert output.count(" passed in ") == 11
-    assert "logprobs over HTTP" in output
+@pytest.mark.parametrize(
+    ("command", "rows"),
+    [
+        ("answers", ["sanity check of its", "SDK got", "logprobs over HTTP", "trial is sound"]),
+        ("speed", [f"{model} at 32: 2 streams, % of" for model in CURRENT_MODELS]),
+        ("tests", ["tests-sanitizers passed"]),
+    ],
+)
+def test_each_command_of_the_gpu_check_passes_a_dry_run(emulator, tmp_path, command, rows):
+    output = in_python("-m", "tests.cuda.gpu_check", command, "--dry-run", "--logs", tmp_path)
+    assert [row for row in rows if row not in output] == []
+    assert output.endswith("Nothing ran on a GPU.\n")
+    assert (tmp_path / f"{command}-build.log").read_text().startswith("$ cmake")
+
+
+@pytest.mark.parametrize("command", gpu_check.COMMANDS.values())
+def test_each_commands_steps_fit_into_nine_minutes(command):
+    machine = BareMachine(None, dry_run=False)
+    steps = [gpu_check.build(machine), *command(machine)]
+    assert sum(step.seconds for step in steps) <= gpu_check.COMMAND_SECONDS < 9 * 60
+
+
+def test_a_program_that_overruns_is_ended_and_the_next_one_still_runs(tmp_path):
+    programs = [["sleep", "600"], ["echo", "the next"]]
+    step, log = gpu_check.Step("step", 0, programs, program_seconds=1), tmp_path / "log"
+    assert not gpu_check.run_step(BareMachine(None, dry_run=False), step, log, deadline=math.inf)
+    assert log.read_text().split() == [
+        "$",
+        "sleep",
+        "600",
+        "It",
+        "ran",
+        "out",
+        "of",
+        "time.",
+        "$",
+        "echo",
+        "the",
+        "next",
+        "the",
+        "next",
+    ]
+
+
+def test_the_other_benchmarks_pass_a_dry_run(emulator):
+    parts = ["dense", "delta_net", "mixture", "drafts", "saturated", "tiers", "peer", "counters"]
+    output = in_python("-m", "benchmarks.gpu", "--dry-run", *parts)
     rows = (
         "8B bf16: one stream, % of the bandwidth",
-        "8B int4: 1 streams, tokens/s",
-        "8B fp8: 2 streams, times bf16",
         "8B fp8: prefill, times bf16",
         "8B fp8 over HTTP",
         "8B, fp8 cache: % of returning tokens that hit",
         "times sooner than by flash",
         "30B-A3B int4: 2 streams, % of the bandwidth",
         "8B nvfp4: 2 streams, times bf16",
-        "gpt-oss-20b mxfp4: 2 streams, % of the bandwidth",
-        "Nemotron Nano nvfp4: prefill of 32",
         "MTP drafts, times that",
         "in chunks, ms",
         "% GPU idle, one stream with drafts",
         "8B transformers: prefill",
     )
     assert [row for row in rows if row not in output] == []
-    assert "pipelined_matmul" in (FOLDER / "gpu-check" / "tune.log").read_text()
-    assert output.endswith("Nothing ran on a GPU.\n")
 
 
 @pytest.mark.parametrize(
