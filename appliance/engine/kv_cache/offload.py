@@ -253,10 +253,10 @@ class OffloadManager:
         host, tenant, now = self.host, incoming.blocks[0].tenant, self.tenants.now
         if host.ready >= pages:
             return True
-        if self._is_swapping() and host.ready + host.draining + host.held >= max(missing, pages):
-            return True
         # What is draining is left to the later victims, or steady loads would hold these up.
-        wanted = min(pages + host.draining, max(missing, pages))
+        # In a swap, the pages that loads have yet to leave need not be evicted either.
+        vacating = host.held if self._is_swapping() else 0
+        wanted = min(pages + host.draining, max(missing, pages) - vacating)
         allowed = min(wanted, host.available - host.reserved_from(tenant))
         host.policy.count_held(tenant, pages)  # for its share, they count as there already
         while (lacking := allowed - host.ready - host.draining) > 0:
