@@ -15,7 +15,7 @@ from statistics import median
 
 from tests import serving
 
-ROUNDS = 60
+ROUNDS = 200
 WORDS = ("read", "write", "list", "search", "move", "delete", "run", "fetch", "plan", "ask")
 CASES = {
     "familiar, not strict": (False, False),
@@ -61,9 +61,11 @@ def main():
         numbers = itertools.count(1000)
         for name, (strict, changes) in CASES.items():
             rounds = []
-            for _ in range(ROUNDS // 3 if changes else ROUNDS):
+            for turn in range(ROUNDS // 8 if changes else ROUNDS):
                 stated = tools(strict, next(numbers) if changes else 999)
-                rounds.append([first_token_seconds(server, stated) for server in servers])
+                order = 1 if turn % 2 else -1  # neither server always goes first
+                seconds = [first_token_seconds(server, stated) for server in servers[::order]]
+                rounds.append(seconds[::order])
             times = [f"{median(each) * 1000:6.1f} ms" for each in zip(*rounds, strict=True)]
             ratio = f"{median(ours / theirs for ours, theirs in rounds):.2f}x" if other else ""
             print(f"{name:22}", *times, ratio, flush=True)
