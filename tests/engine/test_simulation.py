@@ -20,7 +20,7 @@ from tests.engine.simulation import simulate_all
 
 pytestmark = pytest.mark.slow
 
-RARE_SEEDS = (637, 724)  # each is the first to show one of the faults, so they are tried first
+RARE_SEEDS = (637, 452)  # each is the first to show one of the faults, so they are tried first
 
 
 def test_random_schedules_read_no_wrong_block_leak_nothing_and_end():
