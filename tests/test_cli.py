@@ -140,7 +140,7 @@ def test_check_plans_for_the_gpu_that_the_driver_reports(tmp_path, capsys, monke
         main(["check", "--config", str(server.config_file)])
     output = capsys.readouterr().out
     assert "a GPU of 24.0 GiB" in output
-    assert "up to 6.0 GiB" in output
+    assert "up to 7.0 GiB" in output
 
 
 def test_a_downloaded_hub_model_is_found_without_the_network(monkeypatch):

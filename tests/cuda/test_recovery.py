@@ -54,6 +54,7 @@ def test_a_planted_fault_fails_the_start(emulator, copier, fault, error, message
             boot_checked(copier, device="cuda", safe_mode=safe_mode)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the SDK on /v1/completions
 def test_a_server_whose_gpu_fails_the_sanity_check_serves_in_safe_mode(emulator, copier):
     model = {"sanity_check": None, "max_context": 128}
     engine = {"device": "cuda", "max_running": 4, "max_batch_tokens": 96, "stall_seconds": 600}

@@ -98,12 +98,12 @@ def test_cold_cached_and_offloaded_runs_agree_exactly(server):
 
 
 def test_batched_and_preempted_runs_agree_exactly_with_lone_ones(server):
-    # Two of the long prompts fit together, and their answers do not.
-    length = device_tokens(server) // 2 - 32
-    prompts = [random_tokens(size, seed=size) for size in (length, length - 1, 3, 50)]
-    alone = [sample(server, prompt, "alone", 96)[0][0] for prompt in prompts]
+    # Several prompts fit together. Their answers would not, even if all pages held full attention.
+    share = device_tokens(server) // 8
+    prompts = [random_tokens(size, seed=size) for size in (3, 50, *range(share - 207, share - 200))]
+    alone = [sample(server, prompt, "alone", 384)[0][0] for prompt in prompts]
     before = server.metric("appliance_preemptions_total")
-    assert sample(server, prompts, "together", 96)[0] == alone
+    assert sample(server, prompts, "together", 384)[0] == alone
     assert server.metric("appliance_preemptions_total") > before
 
 
