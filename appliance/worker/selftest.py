@@ -11,7 +11,7 @@ from appliance.wire import Launch, Passage
 from appliance.worker.boot import boot, model_dtype, open_device
 
 
-def main(launch: Launch, passages: Sequence[Passage] = ()) -> int:
+def main(launch: Launch, passages: Sequence[Passage]) -> int:
     """Prints a line for each check, and returns the exit status."""
     spec = launched_models(launch).target
     half = model_dtype(spec, launch)

@@ -184,7 +184,7 @@ def test_a_graph_runs_only_when_replayed(device):
 def full_selftest(folder, device):
     engine = EngineConfig(device, max_running=2, max_batch_tokens=32, threads=1)
     model = ModelConfig(str(folder), max_context=64)
-    return selftest.main(Launch(str(folder), model, engine, CacheConfig(2, 1)))
+    return selftest.main(Launch(str(folder), model, engine, CacheConfig(2, 1)), passages=())
 
 
 def test_the_full_selftest_passes_on_the_gpu(gpu, tiny_model, capsys):
