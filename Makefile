@@ -69,8 +69,8 @@ fuzz: build
 	$(BIN)/python -m tests.fuzz.run $(ARGS)
 
 soak: build
-	$(BIN)/python -m tests.soak $(ARGS)
-	$(BIN)/python -m tests.soak_store
+	$(BIN)/python -m tests.soak.load $(ARGS)
+	$(BIN)/python -m tests.soak.store
 
 # As root, with systemd-container and debootstrap: see docs/deploy.md.
 systemd: build

@@ -46,7 +46,7 @@ def start(config_file: Path) -> int:
     except Exception as error:
         failure = error
 
-    from appliance.server import logs
+    from appliance.front.telemetry import logs
 
     status = 0
     if failure is not None:
@@ -59,12 +59,12 @@ def start(config_file: Path) -> int:
 
 
 def _serve(config_file: Path, blocked_signals: set[int]) -> None:
-    from appliance.api.keys import KeyRing
-    from appliance.api.storefile import check_header
-    from appliance.server.configfile import load_config
-    from appliance.server.launcher import Launcher
-    from appliance.server.listener import load_tls, open_listener
-    from appliance.server.pinning import pin_model
+    from appliance.front.tenancy.keys import KeyRing
+    from appliance.front.api.store.file import check_header
+    from appliance.front.service.configfile import load_config
+    from appliance.front.ipc.launcher import Launcher
+    from appliance.front.http.listener import load_tls, open_listener
+    from appliance.hub.fingerprint import pin_model
 
     set_title(f"appliance-front start --config {config_file}")
     forbid_core_dumps()
@@ -82,11 +82,11 @@ def _serve(config_file: Path, blocked_signals: set[int]) -> None:
 
         import asyncio
 
-        from appliance.server import logs
+        from appliance.front.telemetry import logs
 
         logs.configure()
 
-        from appliance.server.service import Service
+        from appliance.front.service.service import Service
 
         async def run() -> None:
             service = Service(config_file, config, keys, listener, tls, launcher)
@@ -98,7 +98,7 @@ def _serve(config_file: Path, blocked_signals: set[int]) -> None:
 
 def reload(pid: int) -> int:
     """Have a running server reload its keys, policy and certificate, and fail if that does."""
-    from appliance.server.reload_request import request_reload
+    from appliance.front.service.reload_request import request_reload
 
     request_reload(pid)
     return 0
@@ -106,8 +106,8 @@ def reload(pid: int) -> int:
 
 def check(config_file: Path) -> int:
     """Validate config, keys, TLS, store and model, loading no weights; print the memory plan."""
-    from appliance.server.check import check_all
-    from appliance.server.configfile import load_config
+    from appliance.commands.check import check_all
+    from appliance.front.service.configfile import load_config
 
     for subject, finding in check_all(load_config(config_file)):
         print(f"{subject:<18}{finding}", flush=True)
@@ -116,17 +116,17 @@ def check(config_file: Path) -> int:
 
 def selftest(config_file: Path) -> int:
     """Compare this device's kernels with the reference, and check the model's answers."""
-    from appliance.server.configfile import load_config
-    from appliance.server.launcher import ENGINE_SETTINGS, launch_of
-    from appliance.server.source import download, find_draft, find_model
+    from appliance.front.service.configfile import load_config
+    from appliance.front.ipc.launcher import ENGINE_SETTINGS, launch_of
+    from appliance.hub.source import download, find_draft, find_model
 
     config = load_config(config_file)
     folder = find_model(config.model) or download(config.model)
     os.environ.update(ENGINE_SETTINGS)
 
     from appliance.spec import load_spec
-    from appliance.text.model import load_text
-    from appliance.text.passages import sanity_passages
+    from appliance.front.text.model import load_text
+    from appliance.front.text.passages import sanity_passages
     from appliance.worker.selftest import main as run_selftest
 
     launch = launch_of(config, folder, find_draft(config.model, downloads=True))
@@ -136,8 +136,8 @@ def selftest(config_file: Path) -> int:
 
 def fetch(hub_id: str, folder: Path, revision: str | None) -> int:
     """Download a model's safetensors, config and tokenizer, and write SHA256SUMS."""
-    from appliance.server.fetching import fetch_revision
-    from appliance.server.source import SUMS_FILE
+    from appliance.hub.fetching import fetch_revision
+    from appliance.hub.source import SUMS_FILE
 
     names = fetch_revision(hub_id, folder, revision)
     print(f"{len(names)} files of {hub_id} are in {folder}, and listed in its {SUMS_FILE}.")
@@ -146,7 +146,7 @@ def fetch(hub_id: str, folder: Path, revision: str | None) -> int:
 
 def keygen(name: str, keys_file: Path) -> int:
     """Print a new secret once, and append its digest to the key file."""
-    from appliance.api.keys import add_key
+    from appliance.front.tenancy.keys import add_key
 
     print(add_key(keys_file, name))
     if sys.stdout.isatty():

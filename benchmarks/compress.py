@@ -17,7 +17,7 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks.folders import model_folder
-from tests.checkpoints import load_model
+from tests.support.checkpoints import load_model
 from tests.model.loader.make_exported import (
     MIXTURE,
     autoround,

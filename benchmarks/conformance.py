@@ -11,8 +11,8 @@ from collections import Counter
 from pathlib import Path
 
 from appliance.engine.step import ConstraintError
-from appliance.text.errors import SchemaError
-from tests.text.json_schema.judging import Judge, in_schema_order
+from appliance.front.text.errors import SchemaError
+from tests.front.text.grammar.json_schema.judging import Judge, in_schema_order
 
 DRAFTS = {
     **{f"draft{n}": f"http://json-schema.org/draft-0{n}/schema#" for n in (3, 4, 6, 7)},

@@ -10,8 +10,8 @@ from collections import Counter
 
 import jsonschema
 
-from tests.serving import SMALL_MODEL, Server
-from tests.text.schemas import SCHEMAS
+from tests.support.serving import SMALL_MODEL, Server
+from tests.front.text.schemas import SCHEMAS
 
 
 def outcome(choice, schema):

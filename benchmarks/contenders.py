@@ -4,7 +4,7 @@ import contextlib
 import subprocess
 
 from benchmarks.workloads import Endpoint
-from tests.serving import KEY, NAME, Client, Server, eventually, free_port
+from tests.support.serving import KEY, NAME, Client, Server, eventually, free_port
 
 QUANTIZATIONS = {16: "none", 8: "int8", 4: "int4"}
 GGUF_TYPES = {16: "f16", 8: "Q8_0", 4: "Q4_0"}

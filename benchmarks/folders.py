@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from appliance.config import ModelConfig
-from appliance.server.source import download
+from appliance.hub.source import download
 
 
 def model_folder(source):

@@ -17,7 +17,7 @@ import types
 
 from appliance.capacity.devices import CUDA
 from appliance.wire import Abort, Output, Ready, Report, Start, Stats
-from tests.serving import KEY, NAME, Server
+from tests.support.serving import KEY, NAME, Server
 
 ROUTES = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Go"}]},
@@ -69,7 +69,7 @@ def run_engine(step_seconds):
 
 def run_front(step_seconds, *command):
     from appliance import cli
-    from appliance.server import launcher
+    from appliance.front.ipc import launcher
 
     launcher._COMMAND = [sys.executable, "-m", "benchmarks.front", "as-engine", step_seconds]
     cli.main(command[command.index("start") :])

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from tests.serving import NAME, Server
+from tests.support.serving import NAME, Server
 
 SHARES = {"simple_python": 0.55, "multiple": 0.2, "parallel": 0.2, "parallel_multiple": 0.05}
 TYPES = {"dict": "object", "float": "number", "tuple": "array", "any": "string"}

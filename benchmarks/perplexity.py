@@ -18,7 +18,7 @@ from typing import get_args
 from appliance.config import Quantization
 from benchmarks.contenders import GGUF_TYPES, QUANTIZATIONS
 from benchmarks.folders import model_folder
-from tests.serving import NAME, Server
+from tests.support.serving import NAME, Server
 
 PIECE_TOKENS = 512
 TOLERANCE = 0.01
@@ -91,7 +91,7 @@ def transformers_logprobs(folder, weights, text, pieces):
     """In float32, with the tokenizer in `folder` and the model in `weights`."""
     from tokenizers import Tokenizer
 
-    from tests.checkpoints import load_model, reference_logprobs
+    from tests.support.checkpoints import load_model, reference_logprobs
 
     tokens = Tokenizer.from_file(f"{folder}/tokenizer.json").encode(text).ids
     model, half, scores = load_model(weights), PIECE_TOKENS // 2, []

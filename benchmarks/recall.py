@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 from random import Random
 
 from benchmarks.folders import model_folder
-from tests.serving import Server
+from tests.support.serving import Server
 
 PLACES = ("harbour", "library", "bakery", "stadium", "garage", "museum", "hospital", "airport")
 

@@ -19,7 +19,7 @@ from appliance.config import Quantization
 from appliance.wire import MAX_TOP_LOGPROBS, Score
 from appliance.worker import sanity
 from benchmarks.folders import model_folder
-from tests.checkpoints import load_model, reference_logprobs
+from tests.support.checkpoints import load_model, reference_logprobs
 from tests.worker.checked import boot_checked, passages_of
 
 SHORTEST_CONTEXT = 16

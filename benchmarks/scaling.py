@@ -13,7 +13,7 @@ from appliance.spec import load_spec
 from appliance.system.resources import MIB
 from benchmarks.folders import model_folder
 from benchmarks.workloads import Endpoint, Prompts, complete, decode
-from tests.serving import KEY, NAME, SMALL_MODEL, Server
+from tests.support.serving import KEY, NAME, SMALL_MODEL, Server
 
 # At the usual size: requests at once, tokens in, tokens out, and how many may run.
 JOBS = {

@@ -14,13 +14,13 @@ from statistics import median
 import jsonschema
 
 from appliance.engine.step import ConstraintError
-from appliance.text.chat import Expectation, OutputShape, Tool
-from appliance.text.errors import InputError, SchemaError
-from appliance.text.grammar import build_grammar
-from appliance.text.json_schema.check import violation
+from appliance.front.text.chat import Expectation, OutputShape, Tool
+from appliance.front.text.errors import InputError, SchemaError
+from appliance.front.text.formats.reply_grammar import build_grammar
+from appliance.front.text.grammar.json_schema.check import violation
 from tests.engine.structured_output.test_compiler import compiled
-from tests.text.json_schema.walks import errors_in, random_reply
-from tests.text.models import sample
+from tests.front.text.grammar.json_schema.walks import errors_in, random_reply
+from tests.front.text.models import sample
 
 
 def main():

@@ -11,7 +11,7 @@ import zmq
 
 from appliance.wire import Output, Report, Spawn, Stats
 from appliance.worker.channel import Channel
-from tests.serving import SMALL_MODEL, Server
+from tests.support.serving import SMALL_MODEL, Server
 
 IDLE_SECONDS = 10
 TURNS = 2000

@@ -9,9 +9,9 @@ from statistics import median
 
 from appliance.config import ModelConfig
 from appliance.spec import load_spec
-from appliance.text.chat import Chat, ChatMessage
-from appliance.text.model import load_text
-from appliance.text.token_cache import Scope
+from appliance.front.text.chat import Chat, ChatMessage
+from appliance.front.text.model import load_text
+from appliance.front.text.tokenizer.token_cache import Scope
 from benchmarks.folders import model_folder
 
 MESSAGE_CHARACTERS = 370  # about 100 tokens

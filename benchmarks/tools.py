@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from tests import serving
+from tests.support import serving
 
 ROUNDS = 200
 WORDS = ("read", "write", "list", "search", "move", "delete", "run", "fetch", "plan", "ask")

@@ -15,7 +15,7 @@ os.environ["no_proxy"] = (
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A folder with a small random Llama, a byte tokenizer and a ChatML template."""
-    from tests.checkpoints import save_checkpoint
+    from tests.support.checkpoints import save_checkpoint
 
     folder = tmp_path_factory.mktemp("tiny-model")
     save_checkpoint(folder, "llama")
@@ -25,7 +25,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_server(tiny_model):
     """Shared between tests: leave it running and its settings as they are."""
-    from tests.serving import Server
+    from tests.support.serving import Server
 
     with Server(tiny_model) as server:
         yield server.start()
@@ -34,7 +34,7 @@ def tiny_server(tiny_model):
 @pytest.fixture(scope="session")
 def small_server():
     """SmolLM2-135M-Instruct, shared likewise."""
-    from tests.serving import SMALL_MODEL, Server
+    from tests.support.serving import SMALL_MODEL, Server
 
     with Server(SMALL_MODEL, model={"max_context": 4096}, engine={"threads": None}) as server:
         yield server.start()

@@ -14,7 +14,7 @@ from appliance.spec.blocks import VectorSpec, tensors
 from benchmarks.gpu.plans import folder_with
 from benchmarks.gpu.rig import DTYPE, show
 from tests.cuda.served import engine_environment
-from tests.serving import Server
+from tests.support.serving import Server
 
 FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
 REQUESTS_A_STREAM = 2

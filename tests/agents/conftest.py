@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.serving import Server
+from tests.support.serving import Server
 
 CLIENTS = os.environ.get("APPLIANCE_CLIENTS")  # the folder that has them, and the model
 CLIENT_SECONDS = 3600

@@ -7,7 +7,7 @@ import json
 
 import pytest
 
-from tests.serving import KEY, NAME
+from tests.support.serving import KEY, NAME
 
 WORD = "marzipan"
 TASK = "Run the shell command `cat word.txt` with your tool, then tell me the word that it prints."

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.agents.conftest import CLIENTS
-from tests.serving import KEY, NAME
+from tests.support.serving import KEY, NAME
 
 WEATHER = {
     "name": "weather",

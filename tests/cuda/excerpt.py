@@ -12,7 +12,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
-from tests.serving import SMALL_MODEL, SMALL_REVISION
+from tests.support.serving import SMALL_MODEL, SMALL_REVISION
 
 LAYERS, TOKENS = 3, 8192
 COPIED = ("generation_config.json", "special_tokens_map.json", "tokenizer_config.json")

@@ -17,14 +17,14 @@ import torch
 import transformers
 
 from appliance.config import CacheConfig, EngineConfig, ModelConfig
-from appliance.text.passages import SENTENCE
+from appliance.front.text.passages import SENTENCE
 from appliance.wire import Launch
 from appliance.worker.selftest import main as run_selftest
-from tests.checkpoints import reference_logprobs
-from tests.copier import save_copier
+from tests.support.checkpoints import reference_logprobs
+from tests.support.copier import save_copier
 from tests.cuda.double import ON_REAL_GPU, EmulatedGpu
 from tests.cuda.excerpt import write_excerpt
-from tests.serving import NAME, Server
+from tests.support.serving import NAME, Server
 from tests.worker.checked import passages_of
 
 EXCERPT = Path(__file__).parents[2] / "build" / "excerpt"

@@ -6,7 +6,7 @@ from appliance.config import CacheConfig, EngineConfig, ModelConfig
 from appliance.system.resources import MIB
 from appliance.wire import Launch
 from appliance.worker.boot import boot
-from tests.checkpoints import random_tokens, save_checkpoint
+from tests.support.checkpoints import random_tokens, save_checkpoint
 from tests.cuda.serving import Client
 
 pytestmark = pytest.mark.slow

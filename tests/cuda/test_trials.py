@@ -19,7 +19,7 @@ from appliance.runner.devices.discovery import open_cuda
 from appliance.spec import load_spec
 from appliance.wire import Launch
 from appliance.worker.boot import boot
-from tests.checkpoints import make_model, random_tokens, reference_logprobs, save_model
+from tests.support.checkpoints import make_model, random_tokens, reference_logprobs, save_model
 from tests.cuda.double import MILLISECONDS
 from tests.cuda.serving import Client
 from tests.model.driver import Driver

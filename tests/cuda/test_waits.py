@@ -11,7 +11,7 @@ import torch
 import appliance.runner
 from appliance.engine.step import UNDRAWN, NewSequence, Step, Transfer
 from appliance.runner.devices.discovery import open_cuda
-from tests.checkpoints import random_tokens
+from tests.support.checkpoints import random_tokens
 from tests.cuda.double import EmulatedGpu
 from tests.cuda.serving import GREEDY
 from tests.model.drafts.heads import Pair

@@ -14,7 +14,7 @@ from appliance.runner.devices.cpu import CpuDevice
 from appliance.runner.model_runner import ModelRunner
 from appliance.spec import load_spec
 from appliance.wire import Request, Sampling
-from tests.checkpoints import random_tokens, save_checkpoint, some_of
+from tests.support.checkpoints import random_tokens, save_checkpoint, some_of
 from tests.engine.rig import tight_capacity
 
 pytestmark = pytest.mark.slow

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.checkpoints import random_tokens, save_checkpoint
-from tests.serving import Server
+from tests.support.checkpoints import random_tokens, save_checkpoint
+from tests.support.serving import Server
 
 pytestmark = pytest.mark.slow
 

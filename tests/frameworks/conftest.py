@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests import serving
+from tests.support import serving
 
 SERVER_PYTHON = os.environ.get("APPLIANCE_PYTHON")
 # Nothing but the server under test is to be reached.

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from tests.frameworks.shop import FOLLOW_UP, QUESTION, Shelf, stock_tool
-from tests.serving import NAME
+from tests.support.serving import NAME
 
 agents.set_tracing_disabled(True)
 

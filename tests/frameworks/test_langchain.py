@@ -11,7 +11,7 @@ from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 
 from tests.frameworks.shop import FOLLOW_UP, QUESTION, Shelf, stock_tool
-from tests.serving import NAME
+from tests.support.serving import NAME
 
 
 @pytest.fixture(params=["chat", "responses"])

@@ -6,7 +6,7 @@ import lm_eval
 import pytest
 from lm_eval.tasks import TaskManager
 
-from tests.serving import KEY, NAME, SMALL_MODEL
+from tests.support.serving import KEY, NAME, SMALL_MODEL
 
 QUESTIONS = [
     ("The capital of France is", ["Paris", "Rome", "a river"]),

@@ -8,7 +8,7 @@ from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from tests.frameworks.shop import FOLLOW_UP, QUESTION, Shelf, stock_tool
-from tests.serving import NAME
+from tests.support.serving import NAME
 
 SETTINGS = {"temperature": 0, "max_tokens": 200, "parallel_tool_calls": False}
 

@@ -6,8 +6,8 @@ import string
 from dataclasses import dataclass
 
 from appliance import wire
-from appliance.api import limits
-from appliance.text.client_grammar import MAX_GRAMMAR_CHARACTERS
+from appliance.front import limits
+from appliance.front.text.grammar.client_grammar import MAX_GRAMMAR_CHARACTERS
 
 CONTEXT = 8192
 BODY_BYTES = (16 << 20) - (256 << 10)  # leaves room for the other fields

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tests.checkpoints import edit_config
+from tests.support.checkpoints import edit_config
 
 GROUP = 32
 CONFIGS = {

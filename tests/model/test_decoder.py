@@ -8,9 +8,9 @@ from tokenizers import Tokenizer
 from appliance.config import ModelConfig
 from appliance.model.loader.weights import random_weights
 from appliance.ops.cpu import CpuOps
-from appliance.server.source import download
+from appliance.hub.source import download
 from appliance.spec import load_spec
-from tests.checkpoints import (
+from tests.support.checkpoints import (
     FAMILIES,
     QWEN_TOWER,
     WINDOW,
@@ -23,7 +23,7 @@ from tests.checkpoints import (
     save_model,
 )
 from tests.model.driver import Driver
-from tests.serving import SMALL_MODEL, SMALL_REVISION
+from tests.support.serving import SMALL_MODEL, SMALL_REVISION
 
 # The cache holds 16-bit KV, and transformers float32.
 TOLERANCE = {"atol": 1.5e-2, "rtol": 0}

@@ -6,7 +6,7 @@ import torch
 from appliance.errors import ConfigError
 from appliance.ops.cpu import CpuOps
 from appliance.spec import load_spec
-from tests.checkpoints import random_tokens, save_checkpoint
+from tests.support.checkpoints import random_tokens, save_checkpoint
 from tests.model.driver import Driver
 from tests.model.loader.test_weights import edit_tensors
 

@@ -8,7 +8,7 @@ from appliance.config import CacheConfig, EngineConfig, ModelConfig
 from appliance.spec import load_spec
 from appliance.wire import Launch, Request, Sampling
 from appliance.worker.boot import boot
-from tests.checkpoints import (
+from tests.support.checkpoints import (
     WINDOW,
     load_model,
     random_tokens,
@@ -16,7 +16,7 @@ from tests.checkpoints import (
     save_checkpoint,
     some_of,
 )
-from tests.serving import Server
+from tests.support.serving import Server
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ from appliance.errors import ConfigError
 from appliance.spec import check_checkpoint, load_spec
 from appliance.spec.checkpoint import tensor_names
 from appliance.spec.safetensors import read_headers
-from tests.checkpoints import edit_config, make_model, save_checkpoint, save_model
+from tests.support.checkpoints import edit_config, make_model, save_checkpoint, save_model
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 

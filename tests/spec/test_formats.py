@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from appliance.errors import ConfigError
-from appliance.server.source import is_downloaded
+from appliance.hub.source import is_downloaded
 from appliance.spec import check_checkpoint, load_spec
-from tests.checkpoints import edit_config
+from tests.support.checkpoints import edit_config
 from tests.spec.published import write_config
 
 PACKED = Path(__file__).parents[1] / "model/loader/packed"

@@ -9,7 +9,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN2
 
 from appliance.spec.tokenizer_file import read_tokenizer
-from tests.checkpoints import save_tokenizer
+from tests.support.checkpoints import save_tokenizer
 
 LLAMA3 = TikTokenConverter().pattern
 TEXT = "नमस्ते दुनिया, สวัสดีครับ! It's camelCase 12345 a/b.\n/ 'The' END"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from appliance.helpers import confinement
+from appliance.front.helpers import confinement
 from appliance.system import libc, sandbox
 
 PROBE = """

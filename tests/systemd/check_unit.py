@@ -9,9 +9,9 @@ import subprocess
 
 import pytest
 
-from appliance.server.source import SUMS_FILE
-from tests.checkpoints import save_checkpoint
-from tests.serving import eventually
+from appliance.hub.source import SUMS_FILE
+from tests.support.checkpoints import save_checkpoint
+from tests.support.serving import eventually
 from tests.systemd.machine import booted
 
 URL = "http://127.0.0.1:8000"

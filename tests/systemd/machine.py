@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 import appliance
-from tests.serving import eventually
+from tests.support.serving import eventually
 
 ROOT = Path(__file__).parents[2]
 IMAGE = ROOT / "build/systemd/root"

@@ -2,8 +2,8 @@
 
 from appliance.config import CacheConfig, EngineConfig, ModelConfig
 from appliance.spec import load_spec
-from appliance.text.model import load_text
-from appliance.text.passages import sanity_passages
+from appliance.front.text.model import load_text
+from appliance.front.text.passages import sanity_passages
 from appliance.wire import Launch
 from appliance.worker.boot import boot
 

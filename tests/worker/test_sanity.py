@@ -15,9 +15,9 @@ from appliance.ops.cpu import CpuOps
 from appliance.runner.devices.cpu import CpuDevice
 from appliance.wire import Passage, Request, Stats
 from appliance.worker import sanity
-from tests.checkpoints import random_tokens, save_checkpoint
-from tests.copier import save_copier
-from tests.serving import SMALL_MODEL, SMALL_REVISION, Server
+from tests.support.checkpoints import random_tokens, save_checkpoint
+from tests.support.copier import save_copier
+from tests.support.serving import SMALL_MODEL, SMALL_REVISION, Server
 from tests.worker.checked import boot_checked, passages_of, passed
 
 pytestmark = pytest.mark.slow

@@ -17,7 +17,7 @@ from appliance.wire import Grammar, Output, Request, Sampling, ToEngine, bundle
 from tests.engine.model import END, Rule
 from tests.engine.rig import MIXES, Rig, words
 from tests.engine.simulation import simulate_all
-from tests.serving import eventually
+from tests.support.serving import eventually
 
 GOOD, BAD = Grammar("30 -1", (END,)), Grammar("31 -1", (END,))
 

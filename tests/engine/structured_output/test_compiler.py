@@ -9,13 +9,13 @@ import pytest
 
 from appliance.engine.step import ConstraintError
 from appliance.engine.structured_output.compiler import GrammarCompiler
-from appliance.text.chat import Expectation, OutputShape, Tool
-from appliance.text.errors import InputError, SchemaError
+from appliance.front.text.chat import Expectation, OutputShape, Tool
+from appliance.front.text.errors import InputError, SchemaError
 from appliance.wire import Grammar
-from tests.text.json_schema.walks import allowed
-from tests.text.models import EFFORT, OWN, TEMPLATES, sample
-from tests.text.schemas import SCHEMAS, record
-from tests.text.test_parser import ARGUMENTS, NOTE, PING, TOOLS, written
+from tests.front.text.grammar.json_schema.walks import allowed
+from tests.front.text.models import EFFORT, OWN, TEMPLATES, sample
+from tests.front.text.schemas import SCHEMAS, record
+from tests.front.text.parsing.test_parser import ARGUMENTS, NOTE, PING, TOOLS, written
 
 
 @functools.cache

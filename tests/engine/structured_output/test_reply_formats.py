@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from appliance.text.chat import Expectation, OutputShape, Tool, ToolCall
+from appliance.front.text.chat import Expectation, OutputShape, Tool, ToolCall
 from appliance.wire import Grammar
 from tests.engine.structured_output.test_compiler import (
     accepts,
@@ -14,10 +14,10 @@ from tests.engine.structured_output.test_compiler import (
     validate,
 )
 from tests.engine.structured_output.test_thought_budget import forced_after
-from tests.text import test_messages as written
-from tests.text.models import EFFORT, sample
-from tests.text.schemas import record
-from tests.text.test_parser import ARGUMENTS, NOTE, TOOLS, calls_of
+from tests.front.text.parsing import test_messages as written
+from tests.front.text.models import EFFORT, sample
+from tests.front.text.schemas import record
+from tests.front.text.parsing.test_parser import ARGUMENTS, NOTE, TOOLS, calls_of
 
 COUNT = record(n={"type": "integer", "minimum": 1, "maximum": 9}, text={"type": "string"})
 # The last two begin as Muse's own recipients do.

@@ -3,10 +3,10 @@
 import pytest
 
 from appliance.engine.step import ConstraintError
-from appliance.text.chat import Expectation, OutputShape
+from appliance.front.text.chat import Expectation, OutputShape
 from appliance.wire import Grammar, ThoughtBudget
 from tests.engine.structured_output.test_compiler import accepts, allowed, grammars
-from tests.text.models import sample
+from tests.front.text.models import sample
 
 KINDS = ["bytes", "spelt"]
 

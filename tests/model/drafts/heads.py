@@ -15,7 +15,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpLayer
 
-from tests.checkpoints import (
+from tests.support.checkpoints import (
     VOCAB_SIZE,
     WINDOW,
     make_config,

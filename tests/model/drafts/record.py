@@ -14,7 +14,7 @@ from speculators import SpeculatorsConfig, VerifierConfig
 from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
 from speculators.proposals import GreedyTokenProposalConfig
 
-from tests.checkpoints import VOCAB_SIZE, make_config, make_model
+from tests.support.checkpoints import VOCAB_SIZE, make_config, make_model
 from tests.model.drafts.heads import (
     DEPTH,
     KNOWN,

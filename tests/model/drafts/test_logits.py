@@ -8,7 +8,7 @@ import torch
 from appliance.ops.cpu import CpuOps
 from appliance.runner.devices.cpu import CpuDevice
 from appliance.spec.drafts.models import load_models
-from tests.checkpoints import VOCAB_SIZE, edit_config
+from tests.support.checkpoints import VOCAB_SIZE, edit_config
 from tests.model.drafts.heads import (
     KNOWN,
     TOKENS,

@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.checkpoints import load_model, make_model, reference_logprobs, save_model
+from tests.support.checkpoints import load_model, make_model, reference_logprobs, save_model
 from tests.model.loader.make_packed import FOLDER, TOKENS
 
 KEPT_WIDE = ["lm_head", "re:.*[.](gate|router|shared_expert_gate)$", "re:.*visual.*"]

@@ -17,7 +17,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests.checkpoints import make_model, reference_logprobs
+from tests.support.checkpoints import make_model, reference_logprobs
 
 FOLDER = Path(__file__).with_name("packed")
 TOKENS = [3, 14, 15, 9, 2, 6]

@@ -11,7 +11,7 @@ import torch
 from appliance.errors import ConfigError
 from appliance.model.loader.weights import random_weights
 from appliance.ops.cpu import CpuOps
-from tests.checkpoints import (
+from tests.support.checkpoints import (
     make_model,
     random_tokens,
     reference_logprobs,

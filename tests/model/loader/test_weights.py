@@ -14,7 +14,7 @@ from appliance.ops.interface import Quantized
 from appliance.ops.reference import ReferenceOps
 from appliance.spec import load_spec
 from appliance.spec.blocks import AttentionSpec
-from tests.checkpoints import (
+from tests.support.checkpoints import (
     edit_config,
     make_model,
     random_tokens,

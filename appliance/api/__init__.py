@@ -1,1 +1,0 @@
-"""The HTTP API: middleware, and a schema and a route for each endpoint."""

@@ -1,0 +1,1 @@
+"""The subcommands of the `appliance` program, one in each module."""

@@ -1,0 +1,31 @@
+"""Reduces the path of a refused field to the API's own names, so that the log can show it."""
+
+import re
+
+from appliance.front.api.decoding.body import Strict
+
+MAX_PATH_PARTS = 8
+_INDEX = re.compile(r"\[[0-9.]*\]")
+
+
+def loggable_param(param: str | None) -> str | None:
+    """The path, with no indexes, as far as it is made of the API's own names; then a `*`.
+
+    The rest is a client's text: an unknown field, say, or a key of `metadata`.
+    """
+    if param is None:
+        return None
+    known = _field_names(Strict)
+    shown: list[str] = []
+    for part in _INDEX.sub("[]", param).split(".")[:MAX_PATH_PARTS]:
+        name, bracket, _ = part.partition("[")
+        if name not in known:
+            return ".".join([*shown, "*"])
+        shown.append(f"{name}[]" if bracket else name)
+    return ".".join(shown)
+
+
+def _field_names(kind: type[Strict]) -> set[str]:
+    """Of a kind of object in a request, and of all that derive from it."""
+    own = {"type", *kind.__struct_encode_fields__, *getattr(kind, "refused", ())}
+    return own.union(*map(_field_names, kind.__subclasses__()))

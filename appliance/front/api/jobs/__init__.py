@@ -1,0 +1,1 @@
+"""Turns a decoded request into a job: its prompts, its sampling settings and its grammar."""

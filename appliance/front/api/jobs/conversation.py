@@ -1,0 +1,257 @@
+"""Turns the messages, tools and formats of chat and responses into the same types."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import msgspec
+
+from appliance.front import limits
+from appliance.front.api.decoding.body import excess_of, invalid, parse_json
+from appliance.front.api.schemas import chat, common, responses
+from appliance.front.api.jobs.toolbox import CUSTOM_INPUT, qualified
+from appliance.front.text.chat import ChatMessage, Expectation, OutputShape, Schema, Tool, ToolCall
+from appliance.front.text.grammar.json_schema.schema import subschemas
+
+Mode = Literal["none", "auto", "required", "named"]
+
+
+def from_messages(messages: Iterable[chat.AnyMessage]) -> tuple[ChatMessage, ...]:
+    arguments = _ArgumentDecoder("messages")
+    result = []
+    for message in messages:
+        text, name = _text(message.content), message.name or ""
+        if isinstance(message, chat.AssistantMessage):
+            calls = tuple(
+                arguments.call(call.id, call.function.name, call.function.arguments)
+                for call in message.tool_calls or ()
+            )
+            thought = message.reasoning or message.reasoning_content or ""
+            text = text or message.refusal or ""
+            result.append(ChatMessage("assistant", text, thought, calls, name=name))
+        elif isinstance(message, chat.ToolMessage):
+            result.append(ChatMessage("tool", text, call_id=message.tool_call_id, name=name))
+        else:
+            is_user = isinstance(message, chat.UserMessage)
+            result.append(ChatMessage("user" if is_user else "system", text, name=name))
+    return tuple(result)
+
+
+def from_items(items: Iterable[responses.Item]) -> tuple[ChatMessage, ...]:
+    """The reasoning, text and calls of one turn are separate items, and become one message."""
+    arguments, unanswered = _ArgumentDecoder("input"), _UnansweredCalls()
+    result: list[ChatMessage | _Turn] = []
+
+    def turn(*, for_text: bool) -> _Turn:
+        # A second text is a message of its own, unless that would part calls from their results.
+        last = result[-1] if result else None
+        if not isinstance(last, _Turn) or (for_text and last.texts and not last.calls):
+            result.append(last := _Turn())
+        return last
+
+    for item in items:
+        if isinstance(item, responses.ReasoningItem):
+            if thought := _thought(item):
+                result.append(_Turn(thought))
+        elif isinstance(item, responses.CallItem | responses.CustomCallItem):
+            name = qualified(item.name, item.namespace)
+            if isinstance(item, responses.CallItem):
+                call = arguments.call(item.call_id, name, item.arguments)
+            else:
+                call = ToolCall(item.call_id, name, {CUSTOM_INPUT: item.input})
+            turn(for_text=False).calls.append(call)
+            unanswered.add(call)
+        elif isinstance(item, responses.ResultItem):
+            name = qualified(item.name, item.namespace) if item.name else ""
+            call_id = unanswered.answer(item.call_id, name)
+            result.append(ChatMessage("tool", _text(item.output), call_id=call_id, name=name))
+        elif item.role == "assistant":
+            turn(for_text=True).texts += filter(None, [_text(item.content)])
+        else:
+            role: Literal["user", "system"] = "user" if item.role == "user" else "system"
+            result.append(ChatMessage(role, _text(item.content)))
+            unanswered = _UnansweredCalls()
+    return tuple(each.message() if isinstance(each, _Turn) else each for each in result)
+
+
+@dataclass(slots=True)
+class _Turn:
+    """The items of one assistant message, which are joined once they are all known."""
+
+    reasoning: str = ""
+    texts: list[str] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
+
+    def message(self) -> ChatMessage:
+        return ChatMessage("assistant", "\n".join(self.texts), self.reasoning, tuple(self.calls))
+
+
+class _UnansweredCalls:
+    """Finds the call of a result that has no `call_id`: the oldest that it can be an answer to."""
+
+    def __init__(self) -> None:
+        self._ids: defaultdict[str, deque[str]] = defaultdict(deque)  # by tool, and all under ""
+        self._open: set[str] = set()
+
+    def add(self, call: ToolCall) -> None:
+        self._open.add(call.id)
+        for name in ("", call.name):
+            self._ids[name].append(call.id)
+
+    def answer(self, call_id: str | None, name: str) -> str:
+        waiting = self._ids.get(name) or self._ids[""]
+        while call_id is None and waiting:
+            if (oldest := waiting.popleft()) in self._open:
+                call_id = oldest
+        self._open.discard(call_id or "")
+        return call_id or ""
+
+
+def essence_of(item: responses.Item) -> responses.Item:
+    """Returns an item with only what `from_items` reads."""
+    if isinstance(item, responses.ReasoningItem):
+        return responses.ReasoningItem(content=[responses.ReasoningText(_thought(item))])
+    if isinstance(item, responses.CallItem):
+        return responses.CallItem(item.call_id, item.name, item.arguments, namespace=item.namespace)
+    if isinstance(item, responses.CustomCallItem):
+        return responses.CustomCallItem(item.call_id, item.name, item.input, item.namespace)
+    if isinstance(item, responses.ResultItem):
+        return responses.ResultItem(
+            _text(item.output), item.call_id, name=item.name, namespace=item.namespace
+        )
+    return responses.MessageItem(item.role, _text(item.content))
+
+
+def _thought(item: responses.ReasoningItem) -> str:
+    """Falls back on the summary, since a client that reads only that sends only that back."""
+    return "\n".join(part.text for part in item.content or item.summary or ())
+
+
+def _text(content: chat.Content | responses.Content) -> str:
+    if isinstance(content, str):
+        return content
+    refusals = (chat.RefusalPart, responses.Refusal)
+    return "\n".join(part.refusal if isinstance(part, refusals) else part.text for part in content)
+
+
+class _ArgumentDecoder:
+    """Decodes the arguments of a request's calls. Together they get the bounds of one body."""
+
+    def __init__(self, param: str) -> None:
+        self._param = param
+        self._marks = 0
+
+    def call(self, call_id: str, name: str, text: str) -> ToolCall:
+        return ToolCall(call_id, name, self._decode(text), text)
+
+    def _decode(self, text: str) -> dict[str, Any]:
+        raw = text.encode()
+        self._marks += raw.count(b"{") + raw.count(b"[") + raw.count(b",")
+        if self._marks > limits.MAX_KEYS:
+            raise invalid(self._param, "the arguments of the tool calls hold too many values")
+        if not excess_of(raw):
+            with suppress(msgspec.DecodeError):
+                if isinstance(values := parse_json(raw.strip() or b"{}"), dict):
+                    return values
+        # A call that was cut short or malformed must not make its conversation unusable.
+        return {"arguments": text}
+
+
+def tools_of(functions: Sequence[common.Function]) -> tuple[Tool, ...]:
+    tools: dict[str, Tool] = {}
+    for i, function in enumerate(functions):
+        if function.name in tools:
+            raise invalid(f"tools[{i}].function.name", f"two tools are named {function.name}")
+        tools[function.name] = function.tool(f"tools[{i}].function")
+    return tuple(tools.values())
+
+
+def expectation(
+    tools: tuple[Tool, ...],
+    mode: Mode,
+    names: Sequence[str] | None,
+    parallel: bool | None,
+    shape: OutputShape | None,
+) -> Expectation:
+    """`names` are the only tools that may be called, if the request narrows them."""
+    allowed = () if mode == "none" else tools
+    if names is not None:
+        chosen = set(names)
+        if unknown := chosen - {tool.name for tool in tools}:
+            raise invalid("tool_choice", f"no tool in tools is named {min(unknown)}")
+        allowed = tuple(tool for tool in allowed if tool.name in chosen)
+    must_call = mode in ("required", "named")
+    if must_call and not allowed:
+        raise invalid("tool_choice", "a call is required, but there is no tool to call")
+    return Expectation(
+        tools=allowed,
+        must_call=must_call,
+        one_call=mode == "named" or parallel is False,
+        narrowed=0 < len(allowed) < len(tools),
+        shape=None if must_call else shape,
+        is_chat=True,
+    )
+
+
+def shape_of(
+    form: common.ResponseFormat | responses.SchemaFormat | None,
+    param: str,
+    structured: common.StructuredOutputs | None,
+    *,
+    lenient: bool,
+) -> tuple[OutputShape | None, str]:
+    """Returns what the text has to match, and the field that says so."""
+    schema = _schema_of(form, param)
+    lenient = lenient and not is_strict(form)
+    structured = structured or common.StructuredOutputs()
+    stated = [structured.json, structured.regex, structured.choice, structured.grammar]
+    count = sum(part is not None for part in stated) + bool(structured.json_object)
+    if count > 1:
+        problem = "give only one of json, json_object, regex, choice and grammar"
+        raise invalid("structured_outputs", problem)
+    if count and schema is not None:
+        raise invalid("structured_outputs", f"give either this or {param}")
+    param = "structured_outputs" if count else param
+    if structured.json_object:
+        schema = {"type": "object"}
+    elif structured.json is not None:
+        schema = _decoded_schema(structured.json, "structured_outputs.json")
+    if schema is not None:
+        if structured.disable_additional_properties:
+            for part in [part for part in subschemas(schema) if "properties" in part]:
+                part.setdefault("additionalProperties", False)
+        return OutputShape(schema, lenient=lenient), param
+    if structured.choice is not None:
+        return OutputShape(choices=tuple(structured.choice)), param
+    return OutputShape(regex=structured.regex, grammar=structured.grammar) if count else None, param
+
+
+def is_strict(form: common.ResponseFormat | responses.SchemaFormat | None) -> bool:
+    named = form.json_schema if isinstance(form, common.JsonSchemaFormat) else form
+    return isinstance(named, common.NamedSchema) and bool(named.strict)
+
+
+def _schema_of(
+    form: common.ResponseFormat | responses.SchemaFormat | None, param: str
+) -> Schema | None:
+    if isinstance(form, common.JsonObjectFormat):
+        return {"type": "object"}
+    named = form.json_schema if isinstance(form, common.JsonSchemaFormat) else form
+    if not isinstance(named, common.NamedSchema):
+        return None
+    if named.schema is None:
+        raise invalid(param, "the type json_schema needs a schema")
+    return common.bounded_schema(named.schema, param)
+
+
+def _decoded_schema(schema: Schema | str, param: str) -> Schema:
+    if isinstance(schema, dict):
+        return common.bounded_schema(schema, param)
+    if excess := excess_of(schema.encode()):
+        raise invalid(param, excess)
+    try:
+        return common.bounded_schema(msgspec.json.decode(schema, type=Schema), param)
+    except msgspec.DecodeError as error:
+        raise invalid(param, f"not a JSON object: {error}") from None

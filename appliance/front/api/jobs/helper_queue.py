@@ -1,0 +1,54 @@
+"""The queue at which keys take turns at the helper processes."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from msgspec import msgpack
+
+from appliance.front.backend import HttpCall
+from appliance.front.errors import ApiError
+from appliance.front.tenancy.executor import FairExecutor
+from appliance.front.helpers.pool import Helpers
+from appliance.front.helpers.tasks import Task
+from appliance.front.text.errors import AbandonedError
+
+T = TypeVar("T")
+
+HELPERS = 2  # that run at once; one more lets a key with little work pass the others
+
+
+class HelperQueue:
+    def __init__(self, helpers: Helpers) -> None:
+        self._helpers = helpers
+        self._executor = FairExecutor(HELPERS, "helper")
+
+    async def run(
+        self,
+        call: HttpCall,
+        task: Task,
+        result: "msgpack.Decoder[T]",
+        seconds: float,
+        at_turn: Callable[[], None] = lambda: None,
+    ) -> T:
+        """Raises HelperError. The helper is ended if the client leaves.
+
+        `at_turn` runs on the event loop just before the helper starts, and may raise.
+        """
+        abandoned = threading.Event()
+
+        def check_wanted() -> None:
+            if abandoned.is_set():
+                raise AbandonedError
+
+        work = partial(self._helpers.run, task, result, seconds, check_wanted)
+        try:
+            return await self._executor.run(call, work, at_turn)
+        except OSError as error:
+            message = f"The server could not start a helper process: {error}."
+            raise ApiError(
+                503, message, code="helper_unavailable", headers={"Retry-After": "1"}
+            ) from None
+        finally:
+            abandoned.set()

@@ -1,0 +1,223 @@
+"""The kinds of output item in a response, each with its streaming events."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from msgspec import Raw
+from msgspec.json import encode
+
+from appliance.front.api.replies.base import new_id
+from appliance.front.api.jobs.toolbox import CUSTOM_INPUT, Origin
+
+Json = dict[str, Any]
+
+
+class EventWriter:
+    """Numbers and encodes a response's events. It drops them if the response is not streamed."""
+
+    def __init__(self, *, streams: bool) -> None:
+        self.streams = streams
+        self._number = 0
+        self._written: list[bytes] = []
+
+    def emit(self, kind: str, members: Json) -> None:
+        if self.streams:
+            data = encode({"type": kind, "sequence_number": self._number, **members})
+            self._written.append(b"event: %b\ndata: %b\n\n" % (kind.encode(), data))
+            self._number += 1
+
+    def delta_writer(self, kind: str, members: Json) -> Callable[[str], None]:
+        """Emits such an event for each text that it is given, and encodes the rest only once."""
+        head = b'event: %b\ndata: {"type":%b,"sequence_number":' % (kind.encode(), encode(kind))
+        middle = b',%b,"delta":' % encode(members)[1:-1]
+
+        def write(text: str) -> None:
+            if self.streams:
+                self._written.append(b"%b%d%b%b}\n\n" % (head, self._number, middle, encode(text)))
+                self._number += 1
+
+        return write
+
+    def drain(self) -> bytes:
+        written, self._written = self._written, []
+        return b"".join(written)
+
+
+class OutputItem:
+    """The item being written. `stem` begins its id, and `index` is its place in the output."""
+
+    id_prefix: str
+
+    def __init__(self, stem: str, index: int, events: EventWriter) -> None:
+        self.id = new_id(self.id_prefix + stem)
+        self.index = index
+        self._events = events
+        self._texts: list[str] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(self._texts)
+
+    def json(self, status: str) -> Json:
+        raise NotImplementedError
+
+    def so_far(self) -> Json:
+        """Returns the item as a client has built it from the events so far."""
+        return self.json("incomplete") | {"status": "in_progress"}
+
+    def begin(self) -> None:
+        """Tells of its parts, after `output_item.added`."""
+
+    def add(self, text: str) -> None:
+        self._texts.append(text)
+
+    def end(self) -> None:
+        """Tells of its finished parts, before `output_item.done`."""
+
+    def _tell(self, event: str, **members: object) -> None:
+        self._events.emit(f"response.{event}", self._own(members))
+
+    def _deltas(self, event: str, **members: object) -> Callable[[str], None]:
+        return self._events.delta_writer(f"response.{event}", self._own(members))
+
+    def _own(self, members: Json) -> Json:
+        return {"item_id": self.id, "output_index": self.index, **members}
+
+
+class MessageOutput(OutputItem):
+    id_prefix = "msg_"
+
+    def __init__(self, stem: str, index: int, events: EventWriter) -> None:
+        super().__init__(stem, index, events)
+        self._logprobs: list[Raw] = []
+        self._tell_text = self._deltas("output_text.delta", content_index=0, logprobs=())
+
+    def json(self, status: str) -> Json:
+        content = [] if status == "in_progress" else [self._part()]
+        common = {"type": "message", "id": self.id, "status": status}
+        return {**common, "role": "assistant", "content": content}
+
+    def begin(self) -> None:
+        self._tell("content_part.added", content_index=0, part=self._part())
+
+    def add(self, text: str, logprobs: list[Raw] | None = None) -> None:
+        self._texts.append(text)
+        if logprobs:
+            self._logprobs += logprobs
+            self._tell("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
+        else:
+            self._tell_text(text)
+
+    def end(self) -> None:
+        self._tell("output_text.done", content_index=0, text=self.text, logprobs=self._logprobs)
+        self._tell("content_part.done", content_index=0, part=self._part())
+
+    def _part(self) -> Json:
+        part = {"type": "output_text", "text": self.text}
+        return {**part, "annotations": [], "logprobs": self._logprobs}
+
+
+class _ThoughtForm(NamedTuple):
+    """The names in one of the two ways to stream reasoning."""
+
+    part: str
+    part_event: str
+    text_event: str
+    index_key: str
+
+
+CONTENT = _ThoughtForm("reasoning_text", "content_part", "reasoning_text", "content_index")
+SUMMARY = _ThoughtForm(
+    "summary_text", "reasoning_summary_part", "reasoning_summary_text", "summary_index"
+)
+
+
+class ReasoningOutput(OutputItem):
+    """The finished item has the text as its content and its summary, for clients that read one.
+
+    It is streamed only once, since other clients show both: as the summary if `as_summary`.
+    """
+
+    id_prefix = "rs_"
+
+    def __init__(self, stem: str, index: int, events: EventWriter, *, as_summary: bool) -> None:
+        super().__init__(stem, index, events)
+        self._form = SUMMARY if as_summary else CONTENT
+        self._place = {self._form.index_key: 0}
+        self._tell_text = self._deltas(f"{self._form.text_event}.delta", **self._place)
+
+    def json(self, status: str) -> Json:
+        done = status != "in_progress"
+        return {
+            "type": "reasoning",
+            "id": self.id,
+            "status": status,
+            "summary": [self._part("summary_text")] if done else [],
+            "content": [self._part("reasoning_text")] if done else [],
+        }
+
+    def begin(self) -> None:
+        form = self._form
+        self._tell(f"{form.part_event}.added", **self._place, part=self._part(form.part))
+
+    def add(self, text: str) -> None:
+        self._texts.append(text)
+        self._tell_text(text)
+
+    def end(self) -> None:
+        form = self._form
+        self._tell(f"{form.text_event}.done", **self._place, text=self.text)
+        self._tell(f"{form.part_event}.done", **self._place, part=self._part(form.part))
+
+    def _part(self, kind: str) -> Json:
+        return {"type": kind, "text": self.text}
+
+
+class CallOutput(OutputItem):
+    id_prefix = "fc_"
+
+    def __init__(self, stem: str, index: int, events: EventWriter, tool: Origin) -> None:
+        super().__init__(stem, index, events)
+        self._call = {"id": self.id, "call_id": new_id("call_"), "name": tool.name}
+        self._tell_arguments = self._deltas("function_call_arguments.delta")
+        if tool.namespace:
+            self._call["namespace"] = tool.namespace
+
+    def json(self, status: str) -> Json:
+        return {"type": "function_call", **self._call, "status": status, "arguments": self.text}
+
+    def add(self, text: str) -> None:
+        self._texts.append(text)
+        self._tell_arguments(text)
+
+    def end(self) -> None:
+        self._tell("function_call_arguments.done", name=self._call["name"], arguments=self.text)
+
+
+class CustomCallOutput(CallOutput):
+    """The model writes a function's arguments, so the input is sent once they are whole."""
+
+    id_prefix = "ctc_"
+
+    def json(self, status: str) -> Json:
+        return {"type": "custom_tool_call", **self._call, "status": status, "input": self._input()}
+
+    def add(self, text: str) -> None:
+        self._texts.append(text)
+
+    def end(self) -> None:
+        self._tell("custom_tool_call_input.delta", delta=self._input())
+        self._tell("custom_tool_call_input.done", input=self._input())
+
+    def _input(self) -> str:
+        """Arguments that are cut short give none: part of a patch would look like a whole one."""
+        with suppress(ValueError):
+            arguments = json.loads(self.text)
+            values = [arguments[CUSTOM_INPUT]] if CUSTOM_INPUT in arguments else arguments.values()
+            match list(values):
+                case [str(text)]:
+                    return text.encode(errors="replace").decode()
+            return self.text
+        return ""

@@ -1,0 +1,112 @@
+"""POST /v1/responses"""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from appliance.front.api.jobs import conversation
+from appliance.front.api.decoding.body import invalid
+from appliance.front.api.endpoint import PreparedCall
+from appliance.front.api.jobs.jobs import GenerationParams, Preprocessor
+from appliance.front.api.replies.responses import ResponseReply
+from appliance.front.api.schemas.responses import (
+    LOGPROBS_INCLUDE,
+    FlatAllowedChoice,
+    Item,
+    NamedChoice,
+    ResponseBody,
+)
+from appliance.front.api.routes.stored import StoredResponses
+from appliance.front.api.jobs.strictness import strict_by_default
+from appliance.front.api.jobs.toolbox import Toolbox
+from appliance.front.text.chat import Chat, ChatMessage, Thoughts, Tool
+
+
+class Responses:
+    def __init__(self, stored: StoredResponses) -> None:
+        self._stored = stored
+
+    def prepare(self, raw: bytes, preprocessor: Preprocessor) -> PreparedCall:
+        body = preprocessor.decode(raw, ResponseBody)
+        preprocessor.check_model(body.model)
+        ignored = preprocessor.ignored if preprocessor.policy.lenient else None
+        items = self._stored.items(body, preprocessor.owner, preprocessor.hold, ignored)
+        messages = conversation.from_items(items)
+        if body.instructions:
+            messages = (ChatMessage("system", body.instructions), *messages)
+        if not messages:
+            raise invalid("input", "give a text or at least one item")
+        effort = body.reasoning.effort if body.reasoning else None
+        toolbox = Toolbox(body.tools or ())
+        preprocessor.ignored.extend(toolbox.unenforced)
+        chat = Chat(
+            messages,
+            toolbox.tools,
+            preprocessor.variables(body.chat_template_kwargs, effort),
+            thoughts=_thoughts(body, preprocessor),
+        )
+        enforced = set(strict_by_default(body.tools or ()))
+        return self._planned(body, items, chat, toolbox, preprocessor, enforced)
+
+    def _planned(
+        self,
+        body: ResponseBody,
+        items: list[Item],
+        chat: Chat,
+        toolbox: Toolbox,
+        preprocessor: Preprocessor,
+        enforced: set[str],
+    ) -> PreparedCall:
+        """`enforced` names the tools that are strict by default. They never cause a refusal."""
+        tools = tuple(replace(tool, enforced=tool.name in enforced) for tool in chat.tools)
+        job = preprocessor.chat_job(body, chat, _params(body, tools, toolbox, preprocessor))
+        keep = self._stored.keeper(body, preprocessor.owner, items)
+        unenforced = partial(self._planned, body, items, chat, toolbox, preprocessor, set())
+        return PreparedCall(
+            job,
+            ResponseReply(body, job, toolbox, preprocessor.text.tokenizer, keep, chat.thoughts),
+            bool(body.stream),
+            self._stored.conclude if keep else None,
+            fallback=unenforced if enforced else None,
+        )
+
+
+def _params(
+    body: ResponseBody, tools: tuple[Tool, ...], toolbox: Toolbox, preprocessor: Preprocessor
+) -> GenerationParams:
+    form = body.text.format if body.text else None
+    shape, shape_param = conversation.shape_of(
+        form, "text.format", body.structured_outputs, lenient=preprocessor.policy.lenient
+    )
+    mode, names = _tool_choice(body, toolbox)
+    scored = LOGPROBS_INCLUDE in (body.include or ()) or bool(body.top_logprobs)
+    return GenerationParams(
+        prompt_param="input",
+        max_tokens=0 if body.only_prewarms else body.max_output_tokens,
+        max_tokens_param="max_output_tokens",
+        logprobs=(body.top_logprobs or 0) if scored else None,
+        expected=conversation.expectation(tools, mode, names, body.parallel_tool_calls, shape),
+        shape_param=shape_param,
+        strict_shape=conversation.is_strict(form),
+    )
+
+
+def _thoughts(body: ResponseBody, preprocessor: Preprocessor) -> Thoughts:
+    """Returns the `reasoning.context` that holds. Some templates always drop earlier thoughts."""
+    wanted = (body.reasoning and body.reasoning.context) or "auto"
+    builder = preprocessor.text.prompt_builder
+    if wanted == "all_turns" and builder and not builder.can_keep_thoughts:
+        preprocessor.ignored.append("reasoning.context")
+        return "current_turn"
+    return wanted
+
+
+def _tool_choice(
+    body: ResponseBody, toolbox: Toolbox
+) -> tuple[conversation.Mode, list[str] | None]:
+    choice = body.tool_choice
+    if isinstance(choice, NamedChoice):
+        return "named", toolbox.names(choice)
+    if isinstance(choice, FlatAllowedChoice):
+        return choice.mode, [name for tool in choice.tools for name in toolbox.names(tool)]
+    return choice or "auto", None

@@ -1,0 +1,1 @@
+"""The response store, which keeps responses in memory or in a file."""

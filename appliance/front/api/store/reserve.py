@@ -1,0 +1,52 @@
+"""Disk space that the response store holds back, so that it can delete when the disk is full."""
+
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+
+from appliance.front.api.store.file import store_files
+
+# A write puts a conversation's bytes into the log, and its checkpoint puts them into the file.
+# Removing the conversation then logs each freed page, and each page that moves to fill a gap.
+COPIES = 4
+SLACK_BYTES = 64 << 10  # for the pages of the indexes
+
+
+class DiskReserve:
+    """A nameless file beside the store, with room to remove the store's largest conversation.
+
+    SQLite needs free space to delete, since it writes each change to its log first.
+    """
+
+    def __init__(self, store_path: Path, largest_bytes: int) -> None:
+        path, self._log, *_ = store_files(store_path)
+        self._folder = path.parent
+        self._largest_bytes = largest_bytes
+        self._held = contextlib.ExitStack()
+        self._held_bytes = 0
+        self._descriptor: int | None = None
+
+    def hold(self, conversation_bytes: int = 0) -> None:
+        """Grows to cover a conversation of that size too. Raises OSError if there is no room."""
+        largest_bytes = max(self._largest_bytes, conversation_bytes)
+        # A checkpoint may add as much to the file as the log holds.
+        log_bytes = self._log.stat().st_size if self._log.exists() else 0
+        wanted_bytes = COPIES * largest_bytes + log_bytes + SLACK_BYTES
+        if wanted_bytes > self._held_bytes:
+            if self._descriptor is None:
+                file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+                self._descriptor = self._held.enter_context(file).fileno()
+            try:
+                os.posix_fallocate(
+                    self._descriptor, self._held_bytes, wanted_bytes - self._held_bytes
+                )
+            except OSError:
+                os.ftruncate(self._descriptor, self._held_bytes)  # it may have got a part
+                raise
+            self._held_bytes = wanted_bytes
+        self._largest_bytes = largest_bytes
+
+    def release(self) -> None:
+        self._held.close()
+        self._descriptor, self._held_bytes = None, 0

@@ -1,0 +1,1 @@
+"""Accepts connections, reads HTTP/1.1, and authenticates each request before it is routed."""

@@ -1,0 +1,1 @@
+"""Launches and supervises the engine process, and exchanges messages with it."""

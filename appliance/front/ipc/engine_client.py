@@ -1,0 +1,290 @@
+"""The front's client of the engine: submits requests, and routes each one's outputs to it."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from appliance.front.backend import HttpCall
+from appliance.front.errors import ApiError, engine_error
+from appliance.front.tenancy.memory import Accumulation
+from appliance.config import Config
+from appliance.front.tenancy.admission import QueueLimits
+from appliance.front.telemetry.metrics import Metrics
+from appliance.wire import Abort, Output, Ready, Request, Start, ToEngine, bundle
+
+MAX_UNREAD_OUTPUTS = 1 << 16
+# Waking a request and writing to its socket costs several times what a token does. So many streams
+# are served in rounds: this far apart for each stream, but too often for a reader to notice.
+ROUND_SECONDS_A_STREAM = 80e-6
+MAX_ROUND_SECONDS = 0.02
+MAX_RETRY_SECONDS = 60  # OpenAI's SDK ignores a longer Retry-After
+
+
+class EngineClient:
+    """The `Backend` of the routes. The supervisor attaches and detaches engines."""
+
+    def __init__(self, config: Config, metrics: Metrics) -> None:
+        self._limits = config.limits
+        self._queue = QueueLimits(config)
+        self._metrics = metrics
+        self._engine: tuple[Ready, Callable[[ToEngine], None]] | None = None
+        self._outage = ("The model is still loading.", "starting")
+        self._outage_began = time.monotonic()
+        self._load_seconds = 0.0  # how long the last engine took to become ready
+        self._next_id = 0
+        self._sequences: dict[int, _Sequence] = {}
+        self.finished_sequences = 0
+        self._unwoken: dict[_Generation, None] = {}  # those with tokens for the next round
+        self._round_began = 0.0
+        self._next_round: asyncio.TimerHandle | None = None
+
+    def ready(self) -> Ready:
+        if self._engine is None:
+            raise self._outage_error()
+        return self._engine[0]
+
+    def check_room(self, call: HttpCall) -> None:
+        self._queue.check_room(call)
+
+    def submit(self, requests: Sequence[Request], call: HttpCall) -> "_Generation":
+        self.ready()
+        self._queue.admit(requests, call)
+        generation = _Generation(self, requests, call, self._limits.request_seconds)
+        first_id, numbered = self._next_id, []
+        for request in requests:
+            numbered.append(replace(request, id=self._next_id, share=call.policy.share))
+            for choice in range(request.choices):
+                prompt_tokens = 0 if choice else len(request.prompt)
+                sequence = _Sequence(generation, self._next_id - first_id, prompt_tokens)
+                self._sequences[self._next_id] = sequence
+                generation.open_ids[sequence.index] = self._next_id
+                self._next_id += 1
+        try:
+            self._send(bundle(numbered))
+        except BaseException:
+            generation.close()
+            raise
+        return generation
+
+    def attach(self, ready: Ready, send: Callable[[ToEngine], None]) -> None:
+        self._engine = (ready, send)
+        self._load_seconds = time.monotonic() - self._outage_began
+
+    def detach(self, message: str, code: str) -> None:
+        """Fails every open request with a 503, and refuses new ones with the same error."""
+        if self._engine is not None:
+            self._outage_began = time.monotonic()
+        self._engine = None
+        self._outage = (message, code)
+        for generation in {sequence.generation for sequence in self._sequences.values()}:
+            generation.fail(self._outage_error())
+
+    def lose_engine(self, first_unread_id: int) -> None:
+        """Fails every open request, because the engine has died or hung. None is replayed.
+
+        Any request that the engine had read may be what ended it, and would then end the next
+        engine or another replica too. Its error therefore tells clients not to send it again.
+        """
+        read = {
+            sequence.generation
+            for sequence_id, sequence in self._sequences.items()
+            if sequence_id - sequence.index < first_unread_id
+        }
+        for generation in read:
+            generation.fail(
+                engine_error("The engine failed while it had this request, and is being restarted.")
+            )
+        self.detach("The engine failed and is being restarted.", "restarting")
+
+    def route(self, outputs: list[Output]) -> None:
+        """Runs for every token that the server makes. A first or last one never waits."""
+        now = time.monotonic()
+        sequences, unwoken = self._sequences, self._unwoken
+        earlier_tokens_at = []
+        for output in outputs:
+            sequence = sequences.get(output.sequence)
+            if sequence is None:
+                continue  # aborted while this was on its way
+            generation = sequence.generation
+            if output.start is None and output.tokens:
+                earlier_tokens_at.append(sequence.last_token_at)
+                unwoken[generation] = None
+            else:
+                if output.start is not None:
+                    self._note_start(sequence, output.start, now)
+                generation.wake()
+            sequence.last_token_at = now
+            if output.finish is not None:
+                self._forget(output.sequence)
+                self.finished_sequences += 1
+                generation.wake()
+            generation.put(sequence.index, output)
+        for moment, count in Counter(earlier_tokens_at).items():  # mostly all at the last report
+            self._metrics.inter_token.observe(now - moment, count)
+        if unwoken:
+            self._plan_round(now)
+
+    def abort(self, ids: list[int]) -> None:
+        for sequence_id in ids:
+            self._forget(sequence_id)
+        self._send(Abort(ids))
+
+    def _outage_error(self) -> ApiError:
+        """Its Retry-After is the time that is left if this load takes as long as the last one."""
+        seconds = 1.0
+        if self._outage[1] == "restarting":
+            remaining = self._outage_began + self._load_seconds - time.monotonic()
+            seconds = min(max(seconds, remaining), MAX_RETRY_SECONDS)
+        message, code = self._outage
+        return ApiError(503, message, code=code, headers={"Retry-After": str(math.ceil(seconds))})
+
+    def _plan_round(self, now: float) -> None:
+        seconds = min(len(self._unwoken) * ROUND_SECONDS_A_STREAM, MAX_ROUND_SECONDS)
+        if now >= self._round_began + seconds:
+            self._run_round()
+        elif self._next_round is None:
+            remaining = self._round_began + seconds - now
+            self._next_round = asyncio.get_running_loop().call_later(remaining, self._run_round)
+
+    def _run_round(self) -> None:
+        if self._next_round is not None:
+            self._next_round.cancel()
+        self._next_round, self._round_began = None, time.monotonic()
+        for generation in self._unwoken:
+            generation.wake()
+        self._unwoken.clear()
+
+    def _note_start(self, sequence: "_Sequence", start: Start, now: float) -> None:
+        call = sequence.generation.call
+        if (charge := sequence.generation.charge) is not None:
+            prompt_tokens = sequence.waiting_tokens  # only a prompt's first choice has any
+            charge.add_prompt(prompt_tokens, min(start.cached_tokens, prompt_tokens))
+        self._queue.waiting_tokens.release(call, sequence.waiting_tokens)
+        sequence.waiting_tokens = 0
+        if call.first_token_seconds is None:
+            call.first_token_seconds = now - call.began
+            call.first_token_steps = start.steps
+            call.queue_seconds = start.queued_seconds
+            self._metrics.count_first_token(call.key_name, now - call.began, start.queued_seconds)
+
+    def _forget(self, sequence_id: int) -> None:
+        sequence = self._sequences.pop(sequence_id)
+        call = sequence.generation.call
+        self._queue.sequences.release(call, 1)
+        self._queue.waiting_tokens.release(call, sequence.waiting_tokens)
+        del sequence.generation.open_ids[sequence.index]
+
+    def _send(self, message: ToEngine) -> None:
+        if self._engine is not None:
+            self._engine[1](message)
+
+
+class _Sequence:
+    __slots__ = ("generation", "index", "last_token_at", "waiting_tokens")
+
+    def __init__(self, generation: "_Generation", index: int, waiting_tokens: int) -> None:
+        self.generation = generation
+        self.index = index
+        self.waiting_tokens = waiting_tokens
+        self.last_token_at = 0.0
+
+
+class _Generation:
+    """See `appliance.front.backend.Generation`."""
+
+    def __init__(
+        self,
+        engine_client: EngineClient,
+        requests: Sequence[Request],
+        call: HttpCall,
+        seconds: float,
+    ) -> None:
+        self.call = call
+        self.charge = call.rate_limiter.charge(requests)
+        self.open_ids: dict[int, int] = {}  # the engine's id of each unfinished sequence, by index
+        self._engine_client = engine_client
+        self._unread: list[Output] = []
+        self._unread_count = 0  # of outputs as they came, before any were joined
+        self._unread_scores = Accumulation(call)
+        self._failure: ApiError | None = None
+        self._loop = asyncio.get_running_loop()
+        self._reader: asyncio.Future[None] | None = None
+        remaining = call.began + seconds - time.monotonic()
+        self._deadline = self._loop.call_later(remaining, self._time_out, seconds)
+        # Even a route that is cancelled before its stream begins leaves nothing running.
+        call.on_end.append(self.close)
+
+    async def read(self) -> list[Output]:
+        while not self._unread:
+            if self._failure is not None:
+                raise self._failure
+            if not self.open_ids:
+                return []
+            self._reader = self._loop.create_future()
+            await self._reader
+        outputs, self._unread, self._unread_count = self._unread, [], 0
+        if self._unread_scores.entries:
+            self._unread_scores.clear()
+        return outputs
+
+    def stop(self, sequence: int) -> None:
+        self._unread = [output for output in self._unread if output.sequence != sequence]
+        if sequence in self.open_ids:
+            self._engine_client.abort([self.open_ids[sequence]])
+            self.wake()
+
+    def close(self) -> None:
+        self._deadline.cancel()
+        charge, self.charge = self.charge, None
+        if charge is not None:
+            if self._failure is not None and self._failure.status >= 500:
+                charge.cancel()
+            else:
+                charge.settle()
+        if self.open_ids:
+            self._engine_client.abort(list(self.open_ids.values()))
+            self.wake()
+
+    def put(self, index: int, output: Output) -> None:
+        """A reader that waits gets it after `wake`. Bare tokens join those before them."""
+        unread = self._unread
+        is_bare = output.scores is None and output.start is None and output.finish is None
+        if is_bare and unread and unread[-1].sequence == index and unread[-1].tokens:
+            unread[-1].tokens.extend(output.tokens)
+        else:
+            unread.append(replace(output, sequence=index, tokens=output.tokens.copy()))
+        if not is_bare:
+            self._count_scores(output)
+        if self.charge is not None:
+            self.charge.add_output(len(output.tokens))
+        self._unread_count += 1
+        if self._unread_count > MAX_UNREAD_OUTPUTS and self._reader is None:
+            self.fail(ApiError(408, "The client reads its reply too slowly.", code="slow_reader"))
+
+    def fail(self, failure: ApiError) -> None:
+        """What has already come is still read; the failure follows it."""
+        if self.open_ids:
+            self._failure = failure
+            self.close()
+
+    def _count_scores(self, output: Output) -> None:
+        """Log-probabilities that wait for their reader count against the key's memory."""
+        try:
+            for scores in (output.scores, output.start and output.start.prompt_scores):
+                if scores:
+                    self._unread_scores.add(len(scores) * (1 + len(scores[0].top)))
+        except ApiError as error:
+            self.fail(error)
+
+    def _time_out(self, seconds: float) -> None:
+        message = f"The request did not finish within {seconds:g} seconds."
+        self.fail(ApiError(408, message, code="request_timeout"))
+
+    def wake(self) -> None:
+        reader, self._reader = self._reader, None
+        if reader is not None and not reader.done():
+            reader.set_result(None)

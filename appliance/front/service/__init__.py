@@ -1,0 +1,1 @@
+"""Starts, reloads and stops the front process, and connects its parts."""

@@ -1,0 +1,260 @@
+"""The main routine of the front process: listen, load, serve, reload, drain."""
+
+import asyncio
+import contextlib
+import gc
+import resource
+import signal
+import socket
+import ssl
+import stat
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import structlog
+from msgspec.structs import replace
+from starlette.routing import Route
+
+from appliance.front.errors import ApiError
+from appliance.front.tenancy.keys import KeyRing
+from appliance.front.http.middleware import Middleware, unavailable
+from appliance.front.tenancy.policy import Policies
+from appliance.front.api.store.store import ResponseStore
+from appliance.config import Config, LimitsConfig
+from appliance.front.helpers.pool import Helpers
+from appliance.hub import source
+from appliance.front.service.app import App
+from appliance.front.http.connection import SPARE_CONNECTIONS, HttpServer
+from appliance.front.ipc.engine_client import EngineClient
+from appliance.front.ipc.launcher import Launcher
+from appliance.front.http.listener import describe, is_beyond_loopback
+from appliance.front.service.memory import trim_when_idle, tune_allocator
+from appliance.front.telemetry.metrics import Metrics
+from appliance.front.service.notify import Notifier
+from appliance.hub.fingerprint import PinnedModel, pin_model
+from appliance.front.service.reload import Reloader
+from appliance.front.service.reload_request import waiting_commands
+from appliance.front.service.storekeeping import StoreCollector, sweep_regularly
+from appliance.front.ipc.supervisor import Supervisor
+from appliance.front.service.threads import in_thread
+from appliance.spec import load_spec
+from appliance.wire import Passage
+
+if TYPE_CHECKING:
+    from appliance.front.text.model import TextModel
+
+OPEN_FILES = 65_535
+FLUSH_SECONDS = 2
+SWITCH_SECONDS = 0.001  # what each system call of the loop waits while another thread runs Python
+_OWN_FILES = 64  # descriptors that the front needs for other things than clients
+
+_log = structlog.get_logger()
+
+
+class Service:
+    """Made and run inside the main thread's event loop."""
+
+    def __init__(
+        self,
+        config_file: Path,
+        config: Config,
+        keys: KeyRing,
+        listener: socket.socket,
+        tls: ssl.SSLContext | None,
+        launcher: Launcher,
+    ) -> None:
+        tune_allocator()
+        sys.setswitchinterval(SWITCH_SECONDS)
+        self._config = config
+        self._keys = keys
+        self._url = describe(listener, tls is not None) + config.server.root_path
+        self._notifier = Notifier()
+        self._version = version("appliance")
+        self._metrics = metrics = Metrics(self._version, config.model.names[0])
+        self._engine_client = EngineClient(config, metrics)
+        self._supervisor = Supervisor(
+            config.engine, launcher, self._engine_client, metrics, self._announce
+        )
+        self._app = App(self._version, metrics, self._check_health)
+        self._policies = Policies(config.policy)
+        self._gate = Middleware(self._app, keys, self._policies, config, self._app.record)
+        limits, descriptors = _raise_file_limit(config.limits)
+        self._http = HttpServer(listener, tls, self._gate, limits, self._app.record, descriptors)
+        self._reloader = Reloader(config_file, config, keys, self._policies, self._http)
+        self._is_in_the_clear = tls is None and is_beyond_loopback(listener)
+        self._resources = contextlib.ExitStack()  # closed once the last request has ended
+        self._helpers = Helpers(config.engine.sandbox)
+        self._helpers.on_failure = metrics.count_helper_failure
+        self._resources.callback(self._helpers.close)
+        self._hangup = asyncio.Event()
+        metrics.is_healthy = self._is_healthy
+        metrics.count_connections = self._http.connections.__len__
+        self._has_served = False
+        self._stop_signals: asyncio.Queue[None] = asyncio.Queue()
+
+    async def run(self, pinned: PinnedModel | None, blocked_signals: set[int]) -> None:
+        """Returns after a drain. `pinned` is the model, unless it has yet to be downloaded."""
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._stop_signals.put_nowait, None)
+        loop.add_signal_handler(signal.SIGHUP, self._hangup.set)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked_signals)
+        _log.info("listening", url=self._url, version=self._version, keys=len(self._keys.keys))
+        self._warn_of_exposure()
+        self._reloader.warn_of_unknown_names()
+        reloading = asyncio.create_task(self._reload_when_asked())
+        watchdog = asyncio.create_task(self._notifier.feed_watchdog())
+        trimming = asyncio.create_task(trim_when_idle(lambda: not self._gate.open_requests))
+        serving = asyncio.create_task(self._serve(pinned))
+        draining = asyncio.create_task(self._drain())
+        await asyncio.wait([serving, draining], return_when=asyncio.FIRST_COMPLETED)
+        self._gate.draining = True
+        self._engine_client.detach("The server is shutting down.", "draining")
+        for task in (serving, draining, trimming, reloading):
+            task.cancel()
+        await self._http.close(FLUSH_SECONDS)
+        self._resources.close()
+        watchdog.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await serving  # raises what made it give up
+        _log.info("stopped")
+
+    async def _serve(self, pinned: PinnedModel | None) -> None:
+        """Loads the store, the engine and the API side by side, and then keeps them running."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                opening = tasks.create_task(self._open_store())
+                pinned = await self._obtain_model(pinned)
+                self._notifier.send("STATUS=Loading the model")
+                tasks.create_task(self._supervisor.run(pinned))
+                text, passages = await in_thread(lambda: self._load_text(pinned))
+                self._supervisor.check_with(passages)
+                store = await opening
+                tasks.create_task(sweep_regularly(store))
+                self._app.add_api(await in_thread(lambda: self._build_routes(text, store)))
+                # The libraries' objects stay for good: full collections need not walk them.
+                gc.collect()
+                gc.freeze()
+                self._announce()
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _open_store(self) -> ResponseStore:
+        """Opening checks the whole file, which can take minutes. /health answers meanwhile."""
+        store = await in_thread(lambda: ResponseStore(self._config.responses))
+        self._resources.enter_context(store)
+        store.share_of = lambda name: self._policies.of(name).share
+        self._metrics.add(StoreCollector(store))
+        return store
+
+    async def _obtain_model(self, pinned: PinnedModel | None) -> PinnedModel:
+        model = self._config.model
+        if pinned is None:
+            _log.info("downloading", model=model.source)
+            self._notifier.send(f"STATUS=Downloading {model.source}")
+            pinned = await in_thread(lambda: pin_model(self._config, downloads=True))
+            assert pinned is not None
+        if model.verify:
+            self._notifier.send("STATUS=Verifying the model's checksums")
+            files = await in_thread(lambda: sum(map(source.verify, pinned.folders)))
+            _log.info("model_verified", files=files)
+        return pinned
+
+    def _load_text(self, pinned: PinnedModel) -> tuple["TextModel", list[Passage]]:
+        """Returns the tokenizer and the template, and the texts of the engine's sanity check."""
+        # Imported here, while the engine boots and /health already answers: it takes a second.
+        from appliance.front.text.model import load_text
+        from appliance.front.text.passages import sanity_passages
+
+        folder = pinned.folder
+        try:
+            vocab_size = load_spec(folder, self._config.model.config_overrides).vocab_size
+            text = load_text(folder, self._config.model, vocab_size)
+        finally:
+            pinned.check_unchanged()
+        text.log_formats()
+        return text, sanity_passages(text)
+
+    def _build_routes(self, text: "TextModel", store: ResponseStore) -> list[Route]:
+        from appliance.front.api.routes.table import build_routes
+
+        self._helpers.start()
+        return build_routes(text, self._engine_client, self._config, store, self._helpers)
+
+    async def _drain(self) -> None:
+        """Waits for a signal, then for the open requests. A second signal ends the wait."""
+        await self._stop_signals.get()
+        self._gate.draining = True
+        seconds = self._config.server.drain_seconds
+        _log.info("draining", open_requests=self._gate.open_requests, seconds=seconds)
+        extension = round((seconds + 3 * FLUSH_SECONDS + 10) * 1e6)
+        self._notifier.send("STOPPING=1", "STATUS=Draining", f"EXTEND_TIMEOUT_USEC={extension}")
+        deadline = time.monotonic() + seconds
+        while self._gate.open_requests and self._stop_signals.empty():
+            if time.monotonic() >= deadline:
+                _log.warning("drain_timed_out", open_requests=self._gate.open_requests)
+                return
+            await asyncio.sleep(0.02)
+
+    async def _reload_when_asked(self) -> None:
+        while True:
+            await self._hangup.wait()
+            self._hangup.clear()
+            with waiting_commands() as answer:
+                problems = await self._reloader.reload()
+                self._metrics.reload_failed = bool(problems)
+                self._announce()
+                answer(problems)
+
+    def _check_health(self) -> None:
+        if self._gate.draining:
+            raise unavailable("The server is shutting down.", "draining")
+        self._engine_client.ready()
+        if not self._app.has_api:
+            raise unavailable("The model is still loading.", "starting")
+
+    def _is_healthy(self) -> bool:
+        try:
+            self._check_health()
+        except ApiError:
+            return False
+        return True
+
+    def _announce(self) -> None:
+        name = self._config.model.names[0]
+        if self._is_healthy():
+            warning = "; the last reload failed" if self._metrics.reload_failed else ""
+            self._notifier.send("READY=1", f"STATUS=Serving {name} at {self._url}{warning}")
+            if not self._has_served:
+                _log.info("ready", url=self._url, model=name)
+            self._has_served = True
+        elif self._has_served and not self._gate.draining:
+            self._notifier.send("STATUS=Restarting the engine")
+
+    def _warn_of_exposure(self) -> None:
+        path = self._keys.path
+        with contextlib.suppress(OSError):
+            if path.stat().st_mode & stat.S_IROTH and any(key.is_plain for key in self._keys.keys):
+                _log.warning("key_file_exposed", path=str(path), advice="chmod o-r")
+        if self._is_in_the_clear:
+            advice = (
+                "keys and prompts cross the network unencrypted; set server.tls_cert and "
+                "server.tls_key, unless a proxy ends TLS and the network behind it is trusted"
+            )
+            _log.warning("plain_http_exposed", url=self._url, advice=advice)
+
+
+def _raise_file_limit(limits: LimitsConfig) -> tuple[LimitsConfig, int]:
+    """Returns the limits, cut to the descriptors that clients may take, and the number of those."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    reserve = SPARE_CONNECTIONS + _OWN_FILES
+    wanted = max(OPEN_FILES, limits.max_connections + reserve)
+    soft = max(soft, min(wanted, hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    connections = min(limits.max_connections, max(soft - reserve, soft // 4))
+    if soft < wanted:
+        _log.warning("open_file_limit_low", limit=soft, wanted=wanted, max_connections=connections)
+    return replace(limits, max_connections=connections), max(soft - _OWN_FILES, soft // 3)

@@ -1,0 +1,1 @@
+"""The structured log and the Prometheus metrics."""

@@ -1,0 +1,107 @@
+"""A thread pool at which keys take turns: start-time fair queueing, weighted by their shares."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import TypeVar
+
+from appliance.front.backend import HttpCall
+
+T = TypeVar("T")
+
+BURST_SECONDS = 0.25  # of unbroken work, after which a key loses its claim to the spare thread
+
+
+@dataclass(slots=True)
+class _KeyQueue:
+    share: float = 1
+    virtual_seconds: float = 0  # thread time so far, divided by the share
+    burst_seconds: float = 0  # thread time since it last had no work
+    running: int = 0
+    waiting: OrderedDict[asyncio.Future[None], None] = field(default_factory=OrderedDict)
+
+
+class FairExecutor:
+    """`threads` serve all keys. A spare one lets a key with little work pass others' long work.
+
+    Work cannot be interrupted and its cost is not known before, so a key is charged afterwards.
+    """
+
+    def __init__(self, threads: int, name: str) -> None:
+        self._pool = ThreadPoolExecutor(threads + 1, name)
+        self._threads = threads
+        self._running = 0
+        self._queues: dict[str, _KeyQueue] = {}
+        self._virtual_now = 0.0
+        self.finished = 0
+
+    async def run(
+        self, call: HttpCall, work: Callable[[], T], at_turn: Callable[[], None] = lambda: None
+    ) -> T:
+        """`at_turn` runs first, on the event loop, and may raise. Cancelling drops queued work."""
+        queue = self._queues.setdefault(call.key_name, _KeyQueue())
+        queue.share = call.policy.share
+        await self._wait_for_turn(queue)
+        began = monotonic()
+        try:
+            at_turn()
+            running = asyncio.get_running_loop().run_in_executor(self._pool, work)
+        except BaseException:
+            self._release(queue, 0)
+            raise
+
+        def finish(_: object) -> None:
+            running.exception()  # nobody else asks for it if the client has left
+            self.finished += 1
+            self._release(queue, monotonic() - began)
+
+        # A thread stays taken until its work ends, also after a cancellation. In this order the
+        # caller acts on its result before the next `at_turn` runs.
+        result = asyncio.shield(running)
+        running.add_done_callback(finish)
+        return await result
+
+    async def _wait_for_turn(self, queue: _KeyQueue) -> None:
+        if not queue.running and not queue.waiting:  # being idle earns no credit
+            queue.virtual_seconds = max(queue.virtual_seconds, self._virtual_now)
+            queue.burst_seconds = 0
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        queue.waiting[turn] = None
+        self._grant_turns()
+        try:
+            await turn
+        except asyncio.CancelledError:
+            queue.waiting.pop(turn, None)
+            if not turn.cancelled():
+                self._release(queue, 0)
+            raise
+
+    def _release(self, queue: _KeyQueue, seconds: float) -> None:
+        self._running -= 1
+        queue.running -= 1
+        queue.virtual_seconds += seconds / queue.share
+        queue.burst_seconds += seconds
+        self._grant_turns()
+
+    def _grant_turns(self) -> None:
+        while self._running <= self._threads and (queue := self._next_queue()):
+            turn, _ = queue.waiting.popitem(last=False)
+            if not turn.cancelled():
+                turn.set_result(None)
+                if self._running < self._threads:
+                    self._virtual_now = max(self._virtual_now, queue.virtual_seconds)
+                self._running += 1
+                queue.running += 1
+
+    def _next_queue(self) -> _KeyQueue | None:
+        active = [queue for queue in self._queues.values() if queue.waiting or queue.running]
+        active.sort(key=lambda queue: queue.virtual_seconds)
+        for queue in active:
+            # The key that is furthest behind may have the spare too, or light keys could starve it.
+            is_due = queue.burst_seconds < BURST_SECONDS or queue is active[0]
+            if queue.waiting and (self._running < self._threads or (is_due and not queue.running)):
+                return queue
+        return None

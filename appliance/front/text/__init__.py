@@ -1,0 +1,1 @@
+"""Converts between conversations and token ids, in both directions."""

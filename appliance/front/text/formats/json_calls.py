@@ -1,0 +1,253 @@
+"""The formats whose arguments are JSON: Hermes, Llama 3, Mistral, DeepSeek, and the lists."""
+
+from collections.abc import Sequence
+
+from appliance.front.text.chat import Tool, ToolCall, tool_description
+from appliance.front.text.formats.base import (
+    NAME_CHARACTERS,
+    Calls,
+    Disguise,
+    ToolFormat,
+    checked_name,
+    end_call_unless_cut,
+    expect,
+    joined,
+    prompt_json,
+    skip,
+)
+from appliance.front.text.formats.call_objects import read_arguments, read_call
+from appliance.front.text.formats.rules import call_object, json_arguments
+from appliance.front.text.grammar.lark import Lark
+from appliance.front.text.formats.scanner import Reading, Scanner
+
+TOOL_PROMPT = """\
+To call one, write its name and its arguments as JSON, exactly like this:
+{example}
+Write one such block for each call, and then stop.{results} If no function is needed, answer in \
+plain text."""
+EXAMPLE = ToolCall("", "the_function", {"a_parameter": "its value"})
+
+
+class Hermes(ToolFormat):
+    """`<tool_call>{"name": "f", "arguments": {...}}</tool_call>`"""
+
+    name = "hermes"
+    opener = "<tool_call>"
+    closer = "</tool_call>"
+    markers = (opener, closer)
+    cues = (opener, '"name"')
+    closers = ("</function>", closer)
+    bare_by_slip = True
+    separator = "\n"
+
+    def read(self, scanner: Scanner, calls: Calls, *, opened: bool) -> Reading[None]:
+        # Models also put several calls in one block, with or without a list around them.
+        yield from skip(scanner, ["["] if opened else [])
+        yield from read_call(scanner, calls, may_be_text=not opened)
+        while True:
+            yield from scanner.skip_all("}", ",", "]")
+            if (yield from scanner.peek()) != "{":
+                break
+            scanner.anchor()
+            calls.in_call = True
+            yield from read_call(scanner, calls)
+
+    def write_call(self, call: ToolCall, disguise: Disguise) -> str:
+        return f"{disguise(self.opener)}\n{prompt_json(_named(call))}\n{disguise(self.closer)}"
+
+    def with_tools(self, system: str, tools: Sequence[Tool], disguise: Disguise) -> str:
+        results = disguise(" The results come back in <tool_response> blocks.")
+        return joined(system, _tool_prompt(tools, self.write([EXAMPLE], disguise), results))
+
+    def call_rule(self, lark: Lark, tool: Tool) -> str:
+        closing = lark.literal(f"\n{self.closer}")
+        return rf'"\n" {call_object(lark, tool, "arguments")} {closing}'
+
+
+class Llama3(ToolFormat):
+    """`{"name": "f", "parameters": {...}}`, as the whole reply or after `<|python_tag|>`"""
+
+    name = "llama3"
+    opener = "<|python_tag|>"
+    markers = (opener,)
+    cues = ('{"name": function name, "parameters":',)
+    bare = True
+    end_markers = ("<|eom_id|>",)
+
+    def read(self, scanner: Scanner, calls: Calls, *, opened: bool) -> Reading[None]:
+        while True:
+            yield from read_call(scanner, calls, may_be_text=not opened)
+            yield from scanner.skip_all("}", ";")
+            scanner.anchor()
+
+    def write(self, calls: Sequence[ToolCall], disguise: Disguise) -> str:
+        return "; ".join(prompt_json(_named(call, "parameters")) for call in calls)
+
+    def call_rule(self, lark: Lark, tool: Tool) -> str:
+        return call_object(lark, tool, "parameters")
+
+    def calls_rule(self, lark: Lark, call: str, *, several: bool) -> str:
+        return f'{call} ("; " {call})*' if several else call
+
+
+class CallList(ToolFormat):
+    """One opener, and then `[{"name": "f", "arguments": {...}}, ...]`"""
+
+    closer = ""
+
+    def __init__(self) -> None:
+        self.no_calls = "[]" + self.closer
+        self.closers = tuple(filter(None, ["]", self.closer]))
+
+    def read(self, scanner: Scanner, calls: Calls, *, opened: bool) -> Reading[None]:
+        yield from skip(scanner, ["["])
+        while True:
+            yield from read_call(scanner, calls, may_be_text=not opened)
+            yield from scanner.skip_all("}", ",")
+            if (yield from scanner.peek()) != "{":
+                break
+            scanner.anchor()
+            calls.in_call = True
+
+    def write(self, calls: Sequence[ToolCall], disguise: Disguise) -> str:
+        listed = prompt_json([_named(call) for call in calls])
+        return disguise(self.opener) + listed + disguise(self.closer)
+
+    def call_rule(self, lark: Lark, tool: Tool) -> str:
+        return call_object(lark, tool, "arguments", with_id=self.short_ids)
+
+    def calls_rule(self, lark: Lark, call: str, *, several: bool) -> str:
+        more = f"(/, ?/ {call})*" if several else ""
+        return rf"/ ?\[/ {call} {more} {lark.literal(']' + self.closer)}"
+
+
+class Mistral(CallList):
+    name = "mistral"
+    opener = "[TOOL_CALLS]"
+    markers = (opener,)
+    cues = ("[AVAILABLE_TOOLS]",)
+    short_ids = True
+
+
+class Granite(CallList):
+    name = "granite"
+    opener = "<|tool_call|>"
+    synonyms = ("<tool_call>", "<function_call>")  # Granite 3.1 spells these out
+    markers = (opener, *synonyms)
+    cues = (opener,)
+    bare_by_slip = True
+
+
+class Phi4(CallList):
+    """Phi-4-mini's. Its template takes the tools as text, in the system message."""
+
+    name = "phi4"
+    opener = "<|tool_call|>"
+    closer = "<|/tool_call|>"
+    markers = (opener, closer)
+    cues = source_cues = ("<|/tool|>",)
+    bare_by_slip = True
+
+    def with_tools(self, system: str, tools: Sequence[Tool], disguise: Disguise) -> str:
+        listed = prompt_json([tool_description(tool)["function"] for tool in tools])
+        system = system or "You are a helpful assistant with some tools."
+        return system + disguise("<|tool|>") + listed + disguise("<|/tool|>")
+
+
+class Nemotron(CallList):
+    """Up to Nemotron Nano 2. Nemotron 3 writes Qwen's XML."""
+
+    name = "nemotron"
+    opener = "<TOOLCALL>"
+    closer = "</TOOLCALL>"
+    markers = (opener, closer)
+    cues = (opener,)
+
+
+class MistralArgs(ToolFormat):
+    """`[TOOL_CALLS]f[ARGS]{...}`, as Mistral's later models write it"""
+
+    name = "mistral"
+    opener = "[TOOL_CALLS]"
+    markers = (opener, "[CALL_ID]", "[ARGS]")
+    cues = ("[ARGS]",)
+    closers = ("}",)
+    short_ids = True
+
+    def read(self, scanner: Scanner, calls: Calls, *, opened: bool) -> Reading[None]:
+        name = checked_name((yield from scanner.word(NAME_CHARACTERS)))
+        if (yield from scanner.take("[CALL_ID]")):
+            yield from scanner.word(NAME_CHARACTERS)
+        if not (name in calls.tools and (yield from scanner.peek()) == "{"):
+            yield from expect(scanner, "[ARGS]")
+        calls.begin_call(name)
+        yield from scanner.skip_space()
+        yield from read_arguments(scanner, calls.add_arguments)
+        yield from end_call_unless_cut(scanner, calls)
+
+    def write_call(self, call: ToolCall, disguise: Disguise) -> str:
+        return disguise(self.opener) + call.name + disguise("[ARGS]") + prompt_json(call.arguments)
+
+    def call_rule(self, lark: Lark, tool: Tool) -> str:
+        arguments = json_arguments(lark, tool)
+        call_id = f"({lark.literal('[CALL_ID]')} /[A-Za-z0-9]{{9}}/)?"
+        return f"{lark.literal(tool.name)} {call_id} {lark.literal('[ARGS]')} {arguments}"
+
+
+class DeepSeek(ToolFormat):
+    """R1's: one opener, and then for each call its name and a fenced block of JSON."""
+
+    name = "deepseek"
+    opener, closer, begin, sep, end = (
+        f"<\uff5ctool▁{word}\uff5c>"
+        for word in ("calls▁begin", "calls▁end", "call▁begin", "sep", "call▁end")
+    )
+    markers = (opener, closer, begin, sep, end)
+    closers = (end, closer)
+    cues = source_cues = (opener, "```json")
+
+    def read(self, scanner: Scanner, calls: Calls, *, opened: bool) -> Reading[None]:
+        yield from skip(scanner, [self.begin])
+        while True:
+            yield from expect(scanner, f"function{self.sep}")
+            calls.begin_call(checked_name((yield from scanner.word(NAME_CHARACTERS))))
+            yield from skip(scanner, ["```", "json"])
+            yield from scanner.skip_space()
+            yield from read_arguments(scanner, calls.add_arguments)
+            yield from end_call_unless_cut(scanner, calls)
+            yield from skip(scanner, ["}", "```", self.end, self.closer])
+            yield from scanner.skip_space()
+            scanner.anchor()
+            if not (yield from scanner.take(self.begin)):
+                return
+            calls.in_call = True
+
+    def write(self, calls: Sequence[ToolCall], disguise: Disguise) -> str:
+        written = "\n".join(self.write_call(call, disguise) for call in calls)
+        return disguise(self.opener) + written + disguise(self.closer)
+
+    def write_call(self, call: ToolCall, disguise: Disguise) -> str:
+        body = f"{call.name}\n```json\n{prompt_json(call.arguments)}\n```"
+        return disguise(f"{self.begin}function{self.sep}") + body + disguise(self.end)
+
+    def with_tools(self, system: str, tools: Sequence[Tool], disguise: Disguise) -> str:
+        return joined(system, _tool_prompt(tools, self.write([EXAMPLE], disguise), ""))
+
+    def call_rule(self, lark: Lark, tool: Tool) -> str:
+        opening = lark.literal(f"{self.begin}function{self.sep}{tool.name}\n```json\n")
+        closing = lark.literal(f"\n```{self.end}")
+        return f"{opening} {json_arguments(lark, tool)} {closing}"
+
+    def calls_rule(self, lark: Lark, call: str, *, several: bool) -> str:
+        more = rf'("\n" {call})*' if several else ""
+        return f"{call} {more} {lark.literal(self.closer)}"
+
+
+def _tool_prompt(tools: Sequence[Tool], example: str, results: str) -> str:
+    listed = [prompt_json(tool_description(tool)["function"]) for tool in tools]
+    instruction = TOOL_PROMPT.format(example=example, results=results)
+    return joined("\n".join(["You can call these functions:", *listed]), instruction)
+
+
+def _named(call: ToolCall, key: str = "arguments") -> dict[str, object]:
+    return {"name": call.name, key: call.arguments}

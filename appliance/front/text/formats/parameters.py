@@ -1,0 +1,259 @@
+"""Reads parameters that are plain text between tags, and gives them the types of the tool's schema.
+
+Nothing in such a value is escaped, so a file may hold the very tags that end it, and a model may
+leave those out. Where a value ends is therefore decided by what follows, and by which parameters
+the tool has. If that leaves a doubt, the call is broken: it is never cut or merged in silence.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from appliance.front.text.formats.base import (
+    NAME_CHARACTERS,
+    BrokenCallError,
+    Calls,
+    end_call_unless_cut,
+    skip,
+)
+from appliance.front.text.formats.syntax import TAG_KEY, WORDS, Tags, first_characters
+from appliance.front.text.formats.values import JsonReader, escaped
+from appliance.front.text.grammar.json_schema.schema import to_json, type_of
+from appliance.front.text.formats.scanner import Reading, Scanner, Sink
+from appliance.front.text.formats.signatures import Types
+from appliance.front.text.stops import Needles
+
+MAX_REPEATS = 3  # of a value's closing tag; more of them belong to the value
+
+
+class ParameterReader:
+    """`openers` begin a call, and `closers` end one, the innermost first."""
+
+    def __init__(
+        self,
+        scanner: Scanner,
+        calls: Calls,
+        tags: Tags,
+        openers: Sequence[str],
+        closers: Sequence[str],
+    ) -> None:
+        self._scanner = scanner
+        self._calls = calls
+        self._tags = tags
+        self._openers = openers
+        self._closers = closers
+        self._declared: Mapping[str, Types] = {}
+        # Models repeat these tags, or write one where it closes nothing.
+        self._strays = (
+            (tags.after_value, tags.after_key) if tags.before_value else (tags.after_value,)
+        )
+        self._seen: set[str] = set()
+        self._has_guessed = False  # that a value had ended without its closing tag
+
+    def read_call(self, name: str) -> Reading[None]:
+        """Reads from the end of the tool's name up to the call's closers."""
+        scanner, calls = self._scanner, self._calls
+        signature = calls.tools.get(name)
+        self._declared = signature.declared
+        calls.begin_call(name)
+        yield from scanner.skip_space()
+        if (yield from scanner.peek()) == "{":  # the model has written the arguments as JSON
+            yield from JsonReader(scanner, calls.add_arguments).contents()
+            yield from end_call_unless_cut(scanner, calls)
+            yield from scanner.skip_all("}", *self._strays)
+            return
+        calls.add_arguments("{")
+        while (yield from self._begins_parameter()):
+            if (key := (yield from self._read_key())) is None:
+                raise BrokenCallError
+            calls.add_arguments(f"{', ' if self._seen else ''}{to_json(key)}: ")
+            self._seen.add(key)
+            yield from self._read_value(key, signature.types_of(key))
+        calls.end_call()
+
+    def sees_bare_key(self) -> Reading[bool]:
+        """Whether a key comes next that lacks its opening tag, but has the two tags after it."""
+        if not self._tags.before_value:
+            return False
+        return (yield from self._scanner.look_ahead(self._is_bare_key))
+
+    def _is_bare_key(self, scanner: Scanner) -> Reading[bool]:
+        yield from scanner.take(self._openers[0])  # models write this for the key's opening tag
+        key = yield from scanner.word(NAME_CHARACTERS)
+        return bool(key) and (yield from scanner.sees(self._tags.after_key))
+
+    def _begins_parameter(self) -> Reading[bool]:
+        """Reads up to the next key. Returns False where the call ends instead."""
+        scanner, tags = self._scanner, self._tags
+        if self._seen and (yield from scanner.at_end_of_turn()):
+            return False
+        yield from scanner.skip_all(*self._strays)
+        if (yield from scanner.take(tags.before_key)):
+            while (yield from scanner.take(tags.before_key)):
+                pass
+            return True
+        if (yield from self.sees_bare_key()):
+            yield from scanner.take(self._openers[0])
+            return True
+        if (yield from scanner.sees(*self._closers, self._openers[0])):
+            return False
+        raise BrokenCallError
+
+    def _read_key(self) -> Reading[str | None]:
+        """Reads a key and the tag that ends it. Returns None if no such tag follows."""
+        scanner, tags = self._scanner, self._tags
+        key = yield from scanner.word(TAG_KEY)
+        if tags.before_value:  # any of the format's tags shows where the key ends
+            if not (yield from scanner.take_any(self._strays)):
+                yield from scanner.skip_space()
+                if not (yield from scanner.sees(tags.before_value)):
+                    return None
+        elif not (yield from scanner.take(tags.after_key)):
+            return None
+        key = key.removeprefix(tags.quote).removesuffix(tags.quote)
+        plain = key.strip(" \"'")
+        return plain if plain in self._declared and key not in self._declared else key
+
+    def _read_value(self, key: str, types: Types) -> Reading[None]:
+        scanner, calls, tags = self._scanner, self._calls, self._tags
+        if tags.before_value:
+            yield from scanner.skip_all(tags.after_key)
+            while (yield from scanner.take(tags.before_value)) and not calls.enforced:
+                pass
+        value = _TypedValue(calls.add_arguments, types)
+        padded = bool(tags.padding) and (yield from scanner.take(tags.padding))
+        if calls.enforced:
+            yield from scanner.until(Needles([tags.padding + tags.after_value]), value.add)
+        else:
+            yield from self._read_text(key, value.add, padded=padded)
+        value.end()
+
+    def _read_text(self, key: str, sink: Sink, *, padded: bool) -> Reading[None]:
+        """Reads one value and its closing tag. `padded`: its real tags each have a line."""
+        scanner, tags = self._scanner, self._tags
+        nested = tags.after_value.replace("/", "").removesuffix(">")  # how the text's own tags open
+        misnamed = f"</{key}>"  # models also close a value by its key
+        own = [nested, f"<{key}", *self._strays, misnamed, tags.before_key]
+        marks = [*own, self._openers[-1], *self._closers]
+        needles = Needles(line + mark for mark in marks for line in ("", tags.padding))
+        depth = 0  # the text's own tags that are open
+        lookalikes = 0  # those of them that could be a parameter of this call
+        quoted_calls = 0  # calls that the text quotes, and that are open
+        has_closer = names_key = False
+        while True:
+            found = yield from scanner.until(needles, sink)
+            mark = found.lstrip("\n")
+            placed = not padded or found != mark  # it stands where a real tag would
+            scanner.unread(mark)
+            if quoted_calls:
+                quoted_calls += (mark == self._openers[-1]) - (mark == self._closers[0])
+                has_closer = True  # unless this value is closed, that call may be a real one
+            elif mark == self._openers[-1]:
+                quoted_calls += placed
+            elif mark in self._strays or (mark == misnamed and not names_key):
+                in_doubt = depth > 0 or (mark == tags.after_key and lookalikes > 0)
+                if (yield from self._closes_value(mark, placed=placed, in_doubt=in_doubt)):
+                    if lookalikes:
+                        raise BrokenCallError
+                    yield from scanner.take(mark)
+                    return
+                if mark == tags.after_value:
+                    if self._has_guessed and not depth:
+                        raise BrokenCallError  # the guess was wrong: this closes the earlier value
+                    depth, lookalikes, has_closer = max(depth - 1, 0), max(lookalikes - 1, 0), True
+            elif placed and (yield from self._sees_markup()):
+                if has_closer or lookalikes:
+                    raise BrokenCallError
+                self._has_guessed = True
+                return
+            else:
+                depth += mark == nested
+                lookalikes += placed and (yield from scanner.sees(tags.before_key))
+                names_key |= mark == f"<{key}"
+            yield from scanner.take(mark)
+            sink(found)
+
+    def _closes_value(self, mark: str, *, placed: bool, in_doubt: bool) -> Reading[bool]:
+        """Whether more of the call follows this tag, or the end of the turn.
+
+        `placed`: it stands where a real tag would. `in_doubt`: it may close one of the text's own.
+        """
+        scanner = self._scanner
+        scanner.anchor()
+        yield from scanner.take(mark)
+        if (
+            not in_doubt
+            and mark == self._tags.after_value
+            and (yield from scanner.at_end_of_turn())
+        ):
+            scanner.rewind()
+            return True
+        if placed and not in_doubt:
+            yield from skip(scanner, self._strays * MAX_REPEATS)
+        yield from scanner.skip_space()
+        if in_doubt:
+            closes = yield from self._goes_on()
+        else:
+            closes = yield from scanner.sees(self._tags.before_key, *self._closers)
+            closes = closes or (yield from self.sees_bare_key())
+        scanner.rewind()
+        return closes
+
+    def _sees_markup(self) -> Reading[bool]:
+        self._scanner.anchor()
+        found = yield from self._goes_on()
+        self._scanner.rewind()
+        return found
+
+    def _goes_on(self) -> Reading[bool]:
+        """Whether a parameter comes next that the call still lacks, or else the call's very end."""
+        scanner = self._scanner
+        if (yield from scanner.take(self._tags.before_key)):
+            key = yield from self._read_key()
+            is_known = key in self._declared or not self._declared
+            return key is not None and is_known and key not in self._seen
+        closed = False
+        for closer in self._closers:
+            if (yield from scanner.take(closer)):
+                closed = True
+                yield from scanner.skip_space_if_any()
+                if (yield from scanner.at_end()):
+                    return not scanner.is_cut
+        return closed and (yield from scanner.sees(*self._openers))
+
+
+class _TypedValue:
+    """Turns one value's text into JSON. A string streams; anything else has to be seen whole."""
+
+    def __init__(self, sink: Sink, types: Types) -> None:
+        self._sink = sink
+        self._types = types
+        self._words = {word: it for kind in types for word, it in WORDS.get(kind, {}).items()}
+        self._held: list[str] = []
+        self._undecided = "string" in types
+        self._streams = False
+
+    def add(self, text: str) -> None:
+        self._held.append(text)
+        if self._undecided:
+            start = "".join(self._held)
+            if not any(word.startswith(start) for word in self._words):
+                self._undecided = False
+                self._streams = start[0] not in first_characters(self._types)
+                self._sink('"' if self._streams else "")
+        if self._streams:
+            self._sink(escaped("".join(self._held)))
+            self._held.clear()
+
+    def end(self) -> None:
+        self._sink('"' if self._streams else self._typed("".join(self._held)))
+
+    def _typed(self, text: str) -> str:
+        """The JSON that `text` is, unless the schema would rather have a string."""
+        types = self._types
+        if word := self._words.get(text if "string" in types else text.strip()):
+            return word
+        value = JsonReader.mend(text)
+        if value is None or ("string" in types and value != text.strip()):
+            return to_json(text)
+        kind = type_of(json.loads(value, parse_int=lambda _: 0))  # JSON sets numbers no length
+        return value if kind in types or "string" not in types else to_json(text)

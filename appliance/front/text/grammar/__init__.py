@@ -1,0 +1,1 @@
+"""Translates JSON schemas, regular expressions and GBNF into grammars for llguidance."""

@@ -1,0 +1,1 @@
+"""Renders a conversation with the model's chat template, and tokenizes it."""

@@ -1,0 +1,223 @@
+"""Renders a chat with the operator's Jinja template, in transformers' sandbox."""
+
+import re
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from jinja2 import Environment, meta, nodes
+
+# The private one is for the environment, which has to be asked and watched.
+from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
+
+from appliance.front.text.chat import Chat, ChatMessage, TemplateValue, tool_description
+from appliance.front.text.errors import AbandonedError, InputError
+from appliance.front.text.tokenizer.markers import Aliases, any_of, random_digits
+from appliance.front.text.tokenizer.tokenizer import Check, no_check
+
+T = TypeVar("T")
+
+MAX_CAUSE_CHARACTERS = 200
+LOOKUPS_A_CHECK = 512
+# What some templates call the variables that a request's reasoning effort sets.
+SYNONYMS = {"enable_thinking": "thinking", "reasoning_effort": "reasoning_strength"}
+# Gemma 4's first templates take a property with one of these names for a keyword, and drop it.
+KEYWORD_NAMES = ("description", "type", "properties", "required", "nullable")
+
+
+class RenderError(Exception):
+    """The template has refused a chat or failed on it."""
+
+
+class Template:
+    """A chat template whose output has aliases in place of markers: see `text.markers`."""
+
+    def __init__(
+        self,
+        source: str,
+        tool_source: str,
+        named_tokens: Mapping[str, str],
+        defaults: Mapping[str, TemplateValue],
+        aliases: Aliases,
+    ) -> None:
+        self._aliases = aliases
+        self._plain = (source, tool_source), {**named_tokens, **defaults}
+        self._synonyms: dict[str, str] = {}
+        self._sources = (aliases.disguise(source), aliases.disguise(tool_source))
+        named = {name: aliases.disguise(text) for name, text in named_tokens.items()}
+        self._variables = {**named, **defaults}
+        self._composed: re.Pattern[str] | None = None
+        self._break = random_digits()  # it is put into some inputs, and removed from the output
+        self._hides_keyword_names = False
+
+    def trust(self, composed: Iterable[str]) -> None:
+        """Names the markers that the template puts together itself, as in `'<|' + role + '|>'`."""
+        self._composed = any_of(composed) if composed else None
+
+    def hide_keyword_names(self) -> None:
+        """From now on, the template cannot tell that a tool's property is named like a keyword."""
+        self._hides_keyword_names = True
+
+    def learn_synonyms(self) -> None:
+        """From now on, a variable also reaches the template under the name that it reads."""
+        options = self.options()
+        self._synonyms = {
+            name: other
+            for name, other in SYNONYMS.items()
+            if other in options and name not in options
+        }
+        self._variables = self._with_synonyms(self._variables)
+
+    def _with_synonyms(self, variables: dict[str, T]) -> dict[str, T]:
+        known = self._synonyms.items()
+        return {other: variables[name] for name, other in known if name in variables} | variables
+
+    def value_of(self, variable: str, chat: Chat) -> TemplateValue | None:
+        return chat.variables.get(variable, self._variables.get(variable))
+
+    def options(self) -> set[str]:
+        """The variables that the template takes from its caller."""
+        found = set()
+        for source in self._plain[0]:
+            environment = _compile_jinja_template(source).environment
+            tree = environment.parse(source)
+            written = {name.name for name in tree.find_all(nodes.Name) if name.ctx != "load"}
+            local = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "param"}
+            optional = {  # the template may set one of these too, to its default
+                use.node.name
+                for use in tree.find_all((nodes.Test, nodes.Filter))
+                if use.name in ("defined", "undefined", "default")
+                and isinstance(use.node, nodes.Name)
+            }
+            found |= meta.find_undeclared_variables(tree) - (written - (optional - local))
+        return found
+
+    def cuts_aliases(self, chat: Chat) -> bool:
+        """Whether it takes a marker apart, which would leave digits of the secret in the text."""
+        plain = _render(chat, *self._plain, _inputs(chat))
+        shown = self._aliases.reveal(_render(chat, self._sources, self._variables, _inputs(chat)))
+        return sum(map(str.isdigit, shown)) > sum(map(str.isdigit, plain))
+
+    def render(self, chat: Chat, check: Check = no_check) -> str:
+        """Raises RenderError, or the InputError or AbandonedError that `check` raises."""
+        inputs = self._with_synonyms(_inputs(chat))
+        inputs = self._broken(inputs) if self._composed else inputs
+        if self._hides_keyword_names:
+            inputs["tools"] = self._with_names_hidden(inputs["tools"])
+        try:
+            text = _render(chat, self._sources, self._variables, inputs, check)
+        except RenderError as error:
+            # Every long number goes, since a filter may have changed an alias.
+            cause = re.sub(r"[0-9]{8,}", "", self._aliases.reveal(str(error)))
+            raise RenderError(cause[:MAX_CAUSE_CHARACTERS].partition("\n")[0]) from None
+        if self._composed:
+            text = self._aliases.disguise(text, self._composed)
+        if self._composed or self._hides_keyword_names:
+            text = text.replace(self._break, "")
+        if self._aliases.leaks(text):
+            raise RenderError("it takes one of the model's markers apart")
+        return text
+
+    def _with_names_hidden(self, value: Any, *, has_names: bool = False) -> Any:
+        """With `has_names`, the keys of `value` are the names of properties, and not keywords."""
+        if isinstance(value, list):
+            return [self._with_names_hidden(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        return {
+            key + self._break * (has_names and key in KEYWORD_NAMES): self._with_names_hidden(
+                item, has_names=key == "properties" and not has_names
+            )
+            for key, item in value.items()
+        }
+
+    def _broken(self, value: Any) -> Any:
+        """Breaks up composed markers in the request: any left in the output are trusted."""
+        if isinstance(value, str) and self._composed:
+            return self._composed.sub(lambda found: self._break.join(found[0]), value)
+        if isinstance(value, list):
+            return [self._broken(item) for item in value]
+        if isinstance(value, dict):
+            return {self._broken(key): self._broken(item) for key, item in value.items()}
+        return value
+
+
+def _inputs(chat: Chat) -> dict[str, Any]:
+    return {
+        "conversations": [[_message(message) for message in chat.messages]],
+        "tools": [tool_description(tool) for tool in chat.tools] or None,
+        **chat.variables,
+    }
+
+
+def _render(
+    chat: Chat,
+    sources: tuple[str, str],
+    variables: Mapping[str, TemplateValue],
+    inputs: dict[str, Any],
+    check: Check = no_check,
+) -> str:
+    source, watch = sources[bool(chat.tools)], None
+    try:
+        watch = _Watch.over(_compile_jinja_template(source).environment)
+        watch.check = check
+        texts, _ = render_jinja_template(  # type: ignore[str-unpack]
+            chat_template=source,
+            add_generation_prompt=chat.add_generation_prompt,
+            continue_final_message=chat.continue_final_message,
+            **{**variables, **inputs},
+        )
+    except (InputError, AbandonedError):
+        raise
+    except Exception as error:  # a template is a program, and may fail in any way
+        raise RenderError(str(error) or type(error).__name__) from None
+    finally:
+        if watch is not None:
+            watch.check = no_check  # or the thread would keep its last request in memory
+    return texts[0]
+
+
+class _Watch(threading.local):
+    """Runs the rendering thread's check from inside a template, whose every lookup passes here."""
+
+    check: Check = staticmethod(no_check)
+    _lookups = 0
+
+    @classmethod
+    def over(cls, environment: Environment) -> "_Watch":
+        new = cls()
+        watch: _Watch = vars(environment).setdefault("appliance_watch", new)
+        if watch is new:
+            for name in ("getattr", "getitem", "call"):
+                setattr(environment, name, watch._counting(getattr(environment, name)))
+        return watch
+
+    def _counting(self, lookup: Callable[..., object]) -> Callable[..., object]:
+        def counted(*arguments: object, **keywords: object) -> object:
+            self._lookups += 1
+            if not self._lookups % LOOKUPS_A_CHECK:
+                self.check()
+            return lookup(*arguments, **keywords)
+
+        return counted
+
+
+def _message(message: ChatMessage) -> dict[str, Any]:
+    """Templates test for keys, so what is empty is left out."""
+    calls = [
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
+        for call in message.calls
+    ]
+    optional = {
+        "name": message.name,
+        "reasoning_content": message.reasoning,
+        "thinking": message.reasoning,  # as gpt-oss's template calls it
+        "tool_calls": calls,
+        "tool_call_id": message.call_id,
+    }
+    present = {key: value for key, value in optional.items() if value}
+    return {"role": message.role, "content": message.content, **present}

@@ -1,0 +1,64 @@
+"""Finds a model's chat templates, and refuses one that would not show the model its messages."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from appliance.config import ModelConfig
+from appliance.errors import ConfigError
+from appliance.spec.json_files import read_optional
+from appliance.front.text.chat import Chat
+from appliance.front.text.prompt.dialect import TOOL, USER
+from appliance.front.text.prompt.template import RenderError, Template
+
+
+class TemplateFile(Struct, frozen=True):
+    path: Path
+    source: str
+
+
+def find_templates(folder: Path, config: ModelConfig) -> tuple[TemplateFile, TemplateFile] | None:
+    """Returns the template for chats without tools, and the one for chats with them."""
+    if config.chat_template is not None:
+        only = _read(Path(config.chat_template))
+        return only, only
+    if (folder / "chat_template.jinja").exists():
+        usual = _read(folder / "chat_template.jinja")
+        for_tools = folder / "additional_chat_templates" / "tool_use.jinja"
+        return usual, _read(for_tools) if for_tools.exists() else usual
+    for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
+        if stated := read_optional(path).get("chat_template"):
+            return _listed(path, stated)
+    return None
+
+
+def refuse_blind(template: Template, files: tuple[TemplateFile, TemplateFile]) -> None:
+    """A failed download leaves a file that is a valid template, but renders no message."""
+    for file, chat in zip(files, (Chat((USER,)), Chat((USER,), (TOOL,))), strict=True):
+        with suppress(RenderError):  # `find_dialect` decides which failures matter.
+            if USER.content not in template.render(chat):
+                text = file.source.strip()
+                holds = f"begins with {text[:40]!r}" if text else "is empty"
+                raise ConfigError(
+                    f"the chat template in {file.path} does not show the user's message: it "
+                    f"{holds}; download it again, or set model.chat_template to another"
+                )
+
+
+def _read(path: Path) -> TemplateFile:
+    try:
+        return TemplateFile(path, path.read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(f"cannot read {path}: {error}") from None
+
+
+def _listed(path: Path, stated: object) -> tuple[TemplateFile, TemplateFile]:
+    match stated:
+        case str(source):
+            return TemplateFile(path, source), TemplateFile(path, source)
+        case list(entries) if all(isinstance(entry, dict) for entry in entries):
+            named = {it.get("name"): TemplateFile(path, str(it.get("template"))) for it in entries}
+            if "default" in named:
+                return named["default"], named.get("tool_use", named["default"])
+    raise ConfigError(f"{path} has no default chat template; set model.chat_template")

@@ -1,0 +1,1 @@
+"""Converts between plain text and token ids."""

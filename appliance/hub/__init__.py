@@ -1,0 +1,1 @@
+"""Finds, fetches and fingerprints the files of a model."""

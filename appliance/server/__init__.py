@@ -1,1 +1,0 @@
-"""The front process: listener, engine supervision, logs and metrics."""

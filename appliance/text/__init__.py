@@ -1,1 +1,0 @@
-"""Between text and token ids: tokenizer, template, stops, tool and reasoning formats."""

@@ -1,0 +1,164 @@
+"""The real routes in process, in front of a backend that says what a test tells it to."""
+
+import asyncio
+import functools
+
+import msgspec
+import openai
+from starlette.routing import Router
+from starlette.testclient import TestClient
+
+from appliance.front.backend import HttpCall
+from appliance.front.errors import ApiError
+from appliance.front.api.routes.table import build_routes
+from appliance.config import AuthConfig, Config, ModelConfig, Policy, ResponsesConfig
+from appliance.front.helpers.pool import Helpers
+from appliance.wire import Output, PromptScores, Ready, Request, Score, Start
+from tests.support.serving import NAME, Reply
+from tests.front.text.models import sample
+
+CONTEXT = 4096
+CACHED = 2
+HELPERS = Helpers()  # its fork server starts with the first task, and serves every test
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def score(token, alternatives):
+    return Score(-0.5, [(token + i, -0.5 - i) for i in range(alternatives)])
+
+
+class Generation:
+    """Gives out its batches one `read` at a time. One that is an exception is raised."""
+
+    def __init__(self, batches):
+        self.batches = list(batches)
+        self.stopped = []
+        self.closed = False
+
+    async def read(self):
+        while self.batches:
+            batch = self.batches.pop(0)
+            if batch is None:
+                await asyncio.Event().wait()
+            if isinstance(batch, Exception):
+                raise batch
+            if outputs := [output for output in batch if output.sequence not in self.stopped]:
+                return outputs
+        return []
+
+    def stop(self, sequence):
+        self.stopped.append(sequence)
+
+    def close(self):
+        self.closed = True
+
+
+class Backend:
+    def __init__(self, model):
+        self.model = model
+        self.script = model.encode("Hello there</s>")
+        self.context = CONTEXT
+        self.step = 1  # tokens an output
+        self.edit = lambda batches: batches
+        self.requests = []
+        self.generation = None
+
+    def ready(self):
+        return Ready("cpu", "reference", self.context, self.context, 0)
+
+    def check_room(self, call):
+        """There always is."""
+
+    def submit(self, requests, call):
+        # Through the wire's own validation, as on the way to a real engine.
+        self.requests = msgspec.msgpack.decode(msgspec.msgpack.encode(requests), type=list[Request])
+        sequences = [request for request in self.requests for _ in range(request.choices)]
+        runs = [self._outputs(i, request) for i, request in enumerate(sequences)]
+        # Later choices come first, as they may from an engine.
+        steps = range(max(map(len, runs)))
+        batches = [[run[step]] for step in steps for run in reversed(runs) if step < len(run)]
+        verdict = [[Output(0)]] if self.requests[0].grammar else []
+        self.generation = Generation(self.edit(verdict + batches))
+        return self.generation
+
+    def _outputs(self, sequence, request):
+        tokens = self.script[: request.max_tokens]
+        ends = [i for i, token in enumerate(tokens) if token in request.stop_tokens]
+        tokens = tokens[: ends[0] + 1] if ends else tokens
+        scored = [score(token, request.logprobs or 0) for token in request.prompt[1:]]
+        start = Start(CACHED, 0.0, PromptScores.of(scored) if request.score_prompt else None)
+        cuts = [tokens[i : i + self.step] for i in range(0, len(tokens), self.step)] or [[]]
+        return [
+            Output(
+                sequence,
+                cut,
+                None if request.logprobs is None else [score(t, request.logprobs) for t in cut],
+                start if i == 0 else None,
+                None if i < len(cuts) - 1 else "stop" if ends else "length",
+            )
+            for i, cut in enumerate(cuts)
+        ]
+
+
+class Api:
+    def __init__(self, template="hermes", kind="bytes", store_mib=1, policy=None):
+        self.policy = policy or Policy()
+        self.model = sample(template, kind)
+        self.backend = Backend(self.model)
+        names = ModelConfig("sample", names=(NAME, "team/alias"))
+        config = Config(names, AuthConfig("keys"), responses=ResponsesConfig(store_mib))
+        self.router = Router(build_routes(self.model.text, self.backend, config, None, HELPERS))
+        self.client = TestClient(self.app)
+        self.call = None
+
+    async def app(self, scope, receive, send):
+        """As much of the middleware as the routes need. The key is its own name."""
+        key = dict(scope["headers"]).get(b"authorization", b"Bearer first").decode().split()[1]
+        scope["appliance.call"] = self.call = HttpCall("request", key, self.policy)
+        try:
+            await self.router(scope, receive, send)
+        except ApiError as error:
+            await error.response()(scope, receive, send)
+
+    @functools.cached_property
+    def sdk(self):
+        url = f"{self.client.base_url}/v1"
+        return openai.OpenAI(base_url=url, api_key="first", max_retries=0, http_client=self.client)
+
+    def says(self, text):
+        self.backend.script = self.model.encode(text + "</s>")
+        return self
+
+    @property
+    def request(self):
+        return self.backend.requests[0]
+
+    @property
+    def prompt(self):
+        return self.model.text.tokenizer.decode(self.request.prompt)
+
+    def send(self, method, path, body=None, key="first"):
+        content = body if isinstance(body, bytes | None) else msgspec.json.encode(body)
+        headers = {"Authorization": f"Bearer {key}"}
+        reply = self.client.request(method, path, content=content, headers=headers)
+        return Reply(reply.status_code, reply.headers, reply.text)
+
+    def post(self, path, key="first", **fields):
+        return self.send("POST", path, {"model": NAME, **fields}, key)
+
+    def chat(self, **fields):
+        return self.post("/v1/chat/completions", **{"messages": user("Hi"), **fields})
+
+    def complete(self, **fields):
+        return self.post("/v1/completions", **{"prompt": "Hi", **fields})
+
+    def respond(self, **fields):
+        return self.post("/v1/responses", **{"input": "Hi", **fields})
+
+
+def refusal(reply):
+    assert reply.status == 400, reply.text
+    return reply.json["error"]
