@@ -59,11 +59,11 @@ def start(config_file: Path) -> int:
 
 
 def _serve(config_file: Path, blocked_signals: set[int]) -> None:
-    from appliance.front.tenancy.keys import KeyRing
     from appliance.front.api.store.file import check_header
-    from appliance.front.service.configfile import load_config
-    from appliance.front.ipc.launcher import Launcher
     from appliance.front.http.listener import load_tls, open_listener
+    from appliance.front.ipc.launcher import Launcher
+    from appliance.front.service.configfile import load_config
+    from appliance.front.tenancy.keys import KeyRing
     from appliance.hub.fingerprint import pin_model
 
     set_title(f"appliance-front start --config {config_file}")
@@ -116,17 +116,17 @@ def check(config_file: Path) -> int:
 
 def selftest(config_file: Path) -> int:
     """Compare this device's kernels with the reference, and check the model's answers."""
-    from appliance.front.service.configfile import load_config
     from appliance.front.ipc.launcher import ENGINE_SETTINGS, launch_of
+    from appliance.front.service.configfile import load_config
     from appliance.hub.source import download, find_draft, find_model
 
     config = load_config(config_file)
     folder = find_model(config.model) or download(config.model)
     os.environ.update(ENGINE_SETTINGS)
 
-    from appliance.spec import load_spec
     from appliance.front.text.model import load_text
     from appliance.front.text.passages import sanity_passages
+    from appliance.spec import load_spec
     from appliance.worker.selftest import main as run_selftest
 
     launch = launch_of(config, folder, find_draft(config.model, downloads=True))

@@ -65,6 +65,7 @@ class ModelConfig(Table, frozen=True):
     draft_source: Name | None = None
     draft_revision: Name | None = None
     sanity_check: bool = True
+    images: bool = False
     config_overrides: dict[str, Any] = {}
     sampling_defaults: SamplingDefaults = SamplingDefaults()
 

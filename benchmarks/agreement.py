@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 
-from tests.support.serving import SMALL_MODEL, Server
 from tests.front.text.schemas import record, text
+from tests.support.serving import SMALL_MODEL, Server
 
 BATCH = 16
 MAX_TOKENS = 120

@@ -17,7 +17,6 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks.folders import model_folder
-from tests.support.checkpoints import load_model
 from tests.model.loader.make_exported import (
     MIXTURE,
     autoround,
@@ -25,6 +24,7 @@ from tests.model.loader.make_exported import (
     modelopt,
     with_weights_of,
 )
+from tests.support.checkpoints import load_model
 
 GROUP = 64  # 128 does not divide the hidden size of SmolLM2-135M
 CALIBRATION = [text[:1000] for text in list(topics.values())[-4:]]  # none of it is scored

@@ -10,8 +10,8 @@ from collections import Counter
 
 import jsonschema
 
-from tests.support.serving import SMALL_MODEL, Server
 from tests.front.text.schemas import SCHEMAS
+from tests.support.serving import SMALL_MODEL, Server
 
 
 def outcome(choice, schema):

@@ -5,9 +5,9 @@ from pathlib import Path
 from statistics import median
 
 from appliance.config import ModelConfig
-from appliance.spec import load_spec
 from appliance.front.text.chat import Chat, ChatMessage, Expectation, OutputShape, Tool
 from appliance.front.text.model import load_text
+from appliance.spec import load_spec
 from appliance.wire import Grammar, Request, Sampling
 from benchmarks.in_process import arguments, start
 

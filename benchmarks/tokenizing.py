@@ -8,10 +8,10 @@ from pydoc_data.topics import topics
 from statistics import median
 
 from appliance.config import ModelConfig
-from appliance.spec import load_spec
 from appliance.front.text.chat import Chat, ChatMessage
 from appliance.front.text.model import load_text
 from appliance.front.text.tokenizer.token_cache import Scope
+from appliance.spec import load_spec
 from benchmarks.folders import model_folder
 
 MESSAGE_CHARACTERS = 370  # about 100 tokens

@@ -8,9 +8,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from appliance.front.tenancy.keys import KeyRing
-from appliance.front.api.store.store import check_settings
-from appliance.front.api.store.file import check_file
 from appliance.capacity.devices import CPU, CUDA, DeviceProperties
 from appliance.capacity.memory import (
     check_weights_fit,
@@ -26,10 +23,13 @@ from appliance.capacity.memory import (
 )
 from appliance.capacity.rules import check_draft, check_rules, launched_models
 from appliance.config import Config, ResponsesConfig
-from appliance.hub import source
-from appliance.front.ipc.launcher import launch_of
+from appliance.front.api.store.file import check_file
+from appliance.front.api.store.store import check_settings
 from appliance.front.http.listener import load_tls
+from appliance.front.ipc.launcher import launch_of
 from appliance.front.service.reload import unknown_names
+from appliance.front.tenancy.keys import KeyRing
+from appliance.hub import source
 from appliance.spec import ModelSpec
 from appliance.spec.drafts.models import Models, check_checkpoints
 from appliance.spec.drafts.mtp import has_mtp_head

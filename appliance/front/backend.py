@@ -7,9 +7,9 @@ from typing import Protocol
 
 from starlette.types import Scope
 
+from appliance.config import Policy
 from appliance.front.errors import ApiError
 from appliance.front.tenancy.ratelimit import RateLimiter
-from appliance.config import Policy
 from appliance.wire import Output, Ready, Request
 
 

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from tests.support.serving import COMMAND, toml
 from tests.spec.published import write_config
+from tests.support.serving import COMMAND, toml
 
 pytestmark = pytest.mark.slow
 

@@ -20,10 +20,10 @@ from appliance.config import CacheConfig, EngineConfig, ModelConfig
 from appliance.front.text.passages import SENTENCE
 from appliance.wire import Launch
 from appliance.worker.selftest import main as run_selftest
-from tests.support.checkpoints import reference_logprobs
-from tests.support.copier import save_copier
 from tests.cuda.double import ON_REAL_GPU, EmulatedGpu
 from tests.cuda.excerpt import write_excerpt
+from tests.support.checkpoints import reference_logprobs
+from tests.support.copier import save_copier
 from tests.support.serving import NAME, Server
 from tests.worker.checked import passages_of
 

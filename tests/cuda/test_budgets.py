@@ -14,10 +14,10 @@ from appliance.runner.kernel_checks.checks import all_checks
 from appliance.runner.kernel_checks.compare import compare
 from appliance.spec import load_spec
 from appliance.wire import Sampling
-from tests.support.checkpoints import make_model, save_model
 from tests.cuda import sass
 from tests.cuda.build import emulated_kernels
 from tests.cuda.serving import make_runner
+from tests.support.checkpoints import make_model, save_model
 
 pytestmark = pytest.mark.slow
 

@@ -11,9 +11,9 @@ from appliance.model.decoder import Decoder
 from appliance.model.drafts.head import HeadDecoder
 from appliance.runner.devices.discovery import open_cuda
 from appliance.wire import Sampling
-from tests.support.checkpoints import random_tokens, reference_logprobs
 from tests.cuda.serving import Client
 from tests.model.drafts.rig import KINDS, assert_reference_logits, runner_maker
+from tests.support.checkpoints import random_tokens, reference_logprobs
 
 pytestmark = pytest.mark.slow
 

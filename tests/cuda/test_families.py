@@ -10,9 +10,9 @@ from appliance.runner.devices.discovery import open_cuda
 from appliance.spec import load_spec
 from appliance.wire import Launch, Request, Sampling
 from appliance.worker.boot import build_runner
-from tests.support.checkpoints import random_tokens, reference_logprobs, save_checkpoint, some_of
 from tests.model.loader.test_unpack import PACKED, assert_as_expected
 from tests.model.quantized import quantize_checkpoint
+from tests.support.checkpoints import random_tokens, reference_logprobs, save_checkpoint, some_of
 
 pytestmark = pytest.mark.slow
 

@@ -6,8 +6,8 @@ from appliance.config import CacheConfig, EngineConfig, ModelConfig
 from appliance.system.resources import MIB
 from appliance.wire import Launch
 from appliance.worker.boot import boot
-from tests.support.checkpoints import random_tokens, save_checkpoint
 from tests.cuda.serving import Client
+from tests.support.checkpoints import random_tokens, save_checkpoint
 
 pytestmark = pytest.mark.slow
 

@@ -6,16 +6,16 @@ import logging
 import pytest
 
 from appliance.errors import ConfigError
+from appliance.front.text.passages import SENTENCE
 from appliance.runner.kernel_checks.checks import checks_for
 from appliance.runner.kernel_checks.compare import SelftestError
 from appliance.runner.kernel_checks.usage import usage_of
 from appliance.spec.drafts.models import load_models
-from appliance.front.text.passages import SENTENCE
-from tests.support.copier import save_copier
 from tests.cuda import faults
 from tests.cuda.served import engine_environment
-from tests.support.serving import NAME, Server
 from tests.spec.published import write_config
+from tests.support.copier import save_copier
+from tests.support.serving import NAME, Server
 from tests.worker.checked import boot_checked, passed
 
 pytestmark = pytest.mark.slow

@@ -12,10 +12,10 @@ from appliance.errors import ConfigError
 from appliance.model.decoder import Decoder
 from appliance.wire import Launch, Sampling
 from appliance.worker.boot import boot
-from tests.support.checkpoints import make_model, random_tokens, reference_logprobs, save_model
 from tests.cuda.double import Event
 from tests.cuda.serving import Client, make_runner
 from tests.model.driver import Driver
+from tests.support.checkpoints import make_model, random_tokens, reference_logprobs, save_model
 
 pytestmark = pytest.mark.slow
 

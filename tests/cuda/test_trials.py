@@ -19,10 +19,10 @@ from appliance.runner.devices.discovery import open_cuda
 from appliance.spec import load_spec
 from appliance.wire import Launch
 from appliance.worker.boot import boot
-from tests.support.checkpoints import make_model, random_tokens, reference_logprobs, save_model
 from tests.cuda.double import MILLISECONDS
 from tests.cuda.serving import Client
 from tests.model.driver import Driver
+from tests.support.checkpoints import make_model, random_tokens, reference_logprobs, save_model
 
 pytestmark = pytest.mark.slow
 

@@ -11,11 +11,11 @@ import torch
 import appliance.runner
 from appliance.engine.step import UNDRAWN, NewSequence, Step, Transfer
 from appliance.runner.devices.discovery import open_cuda
-from tests.support.checkpoints import random_tokens
 from tests.cuda.double import EmulatedGpu
 from tests.cuda.serving import GREEDY
 from tests.model.drafts.heads import Pair
 from tests.model.drafts.rig import runner_maker
+from tests.support.checkpoints import random_tokens
 
 PACES = [("slow", "fast", "fast"), ("fast", "slow", "slow"), ("random", "random", "random")]
 DIFFERS = 3  # an exit status

@@ -9,8 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from appliance.front.backend import HttpCall
 from appliance.front.telemetry.metrics import Metrics
-from tests.support.serving import OTHER_KEY, eventually
 from tests.deploy.test_deploy import ROOT, run
+from tests.support.serving import OTHER_KEY, eventually
 
 pytestmark = pytest.mark.slow
 

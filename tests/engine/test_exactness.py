@@ -14,8 +14,8 @@ from appliance.runner.devices.cpu import CpuDevice
 from appliance.runner.model_runner import ModelRunner
 from appliance.spec import load_spec
 from appliance.wire import Request, Sampling
-from tests.support.checkpoints import random_tokens, save_checkpoint, some_of
 from tests.engine.rig import tight_capacity
+from tests.support.checkpoints import random_tokens, save_checkpoint, some_of
 
 pytestmark = pytest.mark.slow
 

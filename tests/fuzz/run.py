@@ -22,8 +22,8 @@ from random import Random
 import psutil
 from huggingface_hub import hf_hub_download
 
-from tests.support.checkpoints import save_checkpoint
 from tests.fuzz.cases import CONTEXT, KINDS, user
+from tests.support.checkpoints import save_checkpoint
 from tests.support.serving import NAME, OTHER_KEY, SMALL_MODEL, SMALL_REVISION, Server, eventually
 
 ADMISSION_SECONDS = 5  # of processor time in the front, the helpers and the grammar compiler

@@ -6,10 +6,11 @@ import transformers
 from tokenizers import Tokenizer
 
 from appliance.config import ModelConfig
+from appliance.hub.source import download
 from appliance.model.loader.weights import random_weights
 from appliance.ops.cpu import CpuOps
-from appliance.hub.source import download
 from appliance.spec import load_spec
+from tests.model.driver import Driver
 from tests.support.checkpoints import (
     FAMILIES,
     QWEN_TOWER,
@@ -22,7 +23,6 @@ from tests.support.checkpoints import (
     save_checkpoint,
     save_model,
 )
-from tests.model.driver import Driver
 from tests.support.serving import SMALL_MODEL, SMALL_REVISION
 
 # The cache holds 16-bit KV, and transformers float32.

@@ -9,8 +9,8 @@ import pytest
 from appliance.errors import ConfigError
 from appliance.hub.source import is_downloaded
 from appliance.spec import check_checkpoint, load_spec
-from tests.support.checkpoints import edit_config
 from tests.spec.published import write_config
+from tests.support.checkpoints import edit_config
 
 PACKED = Path(__file__).parents[1] / "model/loader/packed"
 

@@ -6,8 +6,8 @@ import pytest
 
 from appliance.config import SamplingDefaults
 from appliance.errors import ConfigError
-from appliance.spec import load_spec
 from appliance.front.text.generation import read_generation
+from appliance.spec import load_spec
 from tests.spec.published import CONFIGS, write_config
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 262_144}

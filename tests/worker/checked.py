@@ -1,9 +1,9 @@
 """Starts an engine in this process, with the sanity check that a server would give it."""
 
 from appliance.config import CacheConfig, EngineConfig, ModelConfig
-from appliance.spec import load_spec
 from appliance.front.text.model import load_text
 from appliance.front.text.passages import sanity_passages
+from appliance.spec import load_spec
 from appliance.wire import Launch
 from appliance.worker.boot import boot
 

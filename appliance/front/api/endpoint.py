@@ -9,15 +9,15 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from appliance.front import limits
-from appliance.front.backend import HttpCall, call_of
-from appliance.front.errors import ApiError
-from appliance.front.api.replies.event_stream import EventStream
-from appliance.front.api.replies.events import TokenEvent, TokenEvents
 from appliance.front.api.jobs.jobs import Job, Preprocessor
-from appliance.front.tenancy.memory import UNCOUNTED_BYTES, Accumulation, holding
 from appliance.front.api.jobs.planning import Executors
 from appliance.front.api.replies.base import Reply
+from appliance.front.api.replies.event_stream import EventStream
+from appliance.front.api.replies.events import TokenEvent, TokenEvents
 from appliance.front.api.replies.reply_check import ReplyCheck
+from appliance.front.backend import HttpCall, call_of
+from appliance.front.errors import ApiError
+from appliance.front.tenancy.memory import UNCOUNTED_BYTES, Accumulation, holding
 from appliance.wire import Grammar
 
 HEAVY_ENTRIES = 2000  # tokens and logprobs that take some milliseconds to render

@@ -28,8 +28,8 @@ from appliance.front.helpers.protocol import (
     Reap,
 )
 from appliance.front.helpers.tasks import BuildGrammar, Task
-from appliance.system.process import die_with_parent, forbid_core_dumps, set_title
 from appliance.front.text.chat import Expectation, OutputShape
+from appliance.system.process import die_with_parent, forbid_core_dumps, set_title
 
 _TASKS: msgpack.Decoder[Task] = msgpack.Decoder(Task)
 _ORDERS: msgpack.Decoder[Fork | Reap] = msgpack.Decoder(Fork | Reap)

@@ -10,14 +10,14 @@ from msgspec import Meta, Struct, json
 
 from appliance.errors import cause_of
 from appliance.front.helpers.protocol import MEMORY_BYTES
-from appliance.spec.matcher import new_matcher
-from appliance.system.allocator import allocated_bytes
 from appliance.front.text.chat import Expectation
 from appliance.front.text.errors import InputError, SchemaError, UnenforceableError
 from appliance.front.text.formats.base import ReasoningFormat, ToolFormat
 from appliance.front.text.formats.known import MESSAGE_FORMATS, TOOL_FORMATS
 from appliance.front.text.formats.reply_grammar import ReplyGrammar, build_grammar
 from appliance.front.text.grammar.json_schema.check import violation
+from appliance.spec.matcher import new_matcher
+from appliance.system.allocator import allocated_bytes
 
 _FORMATS: tuple[ToolFormat, ...] = (*TOOL_FORMATS, *MESSAGE_FORMATS)
 _BYTES_AS_TOKENS = LLTokenizer("byte", slices=[])

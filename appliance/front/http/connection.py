@@ -20,8 +20,8 @@ from hypercorn.events import Closed, Event, RawData, Updated
 from hypercorn.typing import ConnectionState
 from starlette.types import ASGIApp, Scope
 
-from appliance.front.backend import HttpCall
 from appliance.config import LimitsConfig
+from appliance.front.backend import HttpCall
 from appliance.front.http.http1 import MAX_UNREAD_BYTES, Http1
 from appliance.front.http.occupancy import ConnectionsByKey
 

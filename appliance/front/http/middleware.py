@@ -18,13 +18,13 @@ import structlog
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from appliance.config import Config
 from appliance.front.backend import HttpCall, hold_nothing
 from appliance.front.errors import ApiError
 from appliance.front.http.ignored import ignored_header
 from appliance.front.tenancy.keys import KeyRing
 from appliance.front.tenancy.memory import MemoryLimit
 from appliance.front.tenancy.policy import Policies
-from appliance.config import Config
 
 CLIENT_LEFT = 499  # the status that is logged, as in nginx, when there was nobody to send one to
 # All open requests together may hold the memory of this many bodies of the largest size.

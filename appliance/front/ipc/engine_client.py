@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
+from appliance.config import Config
 from appliance.front.backend import HttpCall
 from appliance.front.errors import ApiError, engine_error
-from appliance.front.tenancy.memory import Accumulation
-from appliance.config import Config
-from appliance.front.tenancy.admission import QueueLimits
 from appliance.front.telemetry.metrics import Metrics
+from appliance.front.tenancy.admission import QueueLimits
+from appliance.front.tenancy.memory import Accumulation
 from appliance.wire import Abort, Output, Ready, Request, Start, ToEngine, bundle
 
 MAX_UNREAD_OUTPUTS = 1 << 16

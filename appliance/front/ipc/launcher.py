@@ -14,10 +14,10 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from appliance.front.api.store.file import store_files
 from appliance.config import CandidateKernel, Config
-from appliance.hub.fingerprint import PinnedModel
+from appliance.front.api.store.file import store_files
 from appliance.front.ipc.startup import StartupSocket
+from appliance.hub.fingerprint import PinnedModel
 from appliance.system.process import is_utf8
 from appliance.wire import Launch, Spawn
 

@@ -9,10 +9,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route, Router
 from starlette.types import Receive, Scope, Send
 
+from appliance.front.api.decoding.redaction import loggable_param
 from appliance.front.backend import HttpCall, call_of
 from appliance.front.errors import ApiError
 from appliance.front.http.middleware import unavailable
-from appliance.front.api.decoding.redaction import loggable_param
 from appliance.front.telemetry.metrics import CONTENT_TYPE, Metrics
 
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")

@@ -12,9 +12,9 @@ from typing import Any, Literal, get_args, get_origin
 import msgspec
 from msgspec.structs import FieldInfo, fields, replace
 
-from appliance.front.tenancy.keys import KEY_NAME, KEY_NAME_RULE
 from appliance.config import Config, KeyPolicy, ModelConfig, SamplingDefaults, ServerConfig, Table
 from appliance.errors import ConfigError
+from appliance.front.tenancy.keys import KEY_NAME, KEY_NAME_RULE
 from appliance.system.process import is_utf8
 from appliance.system.textfile import ODD_SPACES, read_text
 

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, TypeVar
 import structlog
 from msgspec.structs import asdict
 
-from appliance.front.tenancy.keys import KeyRing, listed_digests, load_keys
-from appliance.front.tenancy.policy import Policies
 from appliance.config import Config, PolicyConfig
 from appliance.errors import ConfigError
-from appliance.front.service.configfile import load_config
 from appliance.front.http.listener import load_tls
+from appliance.front.service.configfile import load_config
 from appliance.front.service.threads import in_thread
+from appliance.front.tenancy.keys import KeyRing, listed_digests, load_keys
+from appliance.front.tenancy.policy import Policies
 
 if TYPE_CHECKING:
     from appliance.front.http.connection import HttpServer

@@ -18,28 +18,28 @@ import structlog
 from msgspec.structs import replace
 from starlette.routing import Route
 
-from appliance.front.errors import ApiError
-from appliance.front.tenancy.keys import KeyRing
-from appliance.front.http.middleware import Middleware, unavailable
-from appliance.front.tenancy.policy import Policies
-from appliance.front.api.store.store import ResponseStore
 from appliance.config import Config, LimitsConfig
+from appliance.front.api.store.store import ResponseStore
+from appliance.front.errors import ApiError
 from appliance.front.helpers.pool import Helpers
-from appliance.hub import source
-from appliance.front.service.app import App
 from appliance.front.http.connection import SPARE_CONNECTIONS, HttpServer
+from appliance.front.http.listener import describe, is_beyond_loopback
+from appliance.front.http.middleware import Middleware, unavailable
 from appliance.front.ipc.engine_client import EngineClient
 from appliance.front.ipc.launcher import Launcher
-from appliance.front.http.listener import describe, is_beyond_loopback
+from appliance.front.ipc.supervisor import Supervisor
+from appliance.front.service.app import App
 from appliance.front.service.memory import trim_when_idle, tune_allocator
-from appliance.front.telemetry.metrics import Metrics
 from appliance.front.service.notify import Notifier
-from appliance.hub.fingerprint import PinnedModel, pin_model
 from appliance.front.service.reload import Reloader
 from appliance.front.service.reload_request import waiting_commands
 from appliance.front.service.storekeeping import StoreCollector, sweep_regularly
-from appliance.front.ipc.supervisor import Supervisor
 from appliance.front.service.threads import in_thread
+from appliance.front.telemetry.metrics import Metrics
+from appliance.front.tenancy.keys import KeyRing
+from appliance.front.tenancy.policy import Policies
+from appliance.hub import source
+from appliance.hub.fingerprint import PinnedModel, pin_model
 from appliance.spec import load_spec
 from appliance.wire import Passage
 

@@ -4,10 +4,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from appliance.front.backend import HttpCall
-from appliance.front.tenancy.fairness import FairLimit
-from appliance.front.http.middleware import overloaded
 from appliance.config import Config
+from appliance.front.backend import HttpCall
+from appliance.front.http.middleware import overloaded
+from appliance.front.tenancy.fairness import FairLimit
 from appliance.wire import Request
 
 COSTLY_BODY_BYTES = 16 << 10

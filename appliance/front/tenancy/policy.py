@@ -2,8 +2,8 @@
 
 from msgspec.structs import asdict
 
-from appliance.front.tenancy.ratelimit import RateLimiter
 from appliance.config import Policy, PolicyConfig
+from appliance.front.tenancy.ratelimit import RateLimiter
 
 
 class Policies:

@@ -5,9 +5,9 @@ from bisect import bisect_right, insort
 from collections.abc import Sequence
 from time import monotonic
 
+from appliance.config import Policy
 from appliance.front.errors import ApiError
 from appliance.front.tenancy.usage_estimate import UsageEstimate
-from appliance.config import Policy
 from appliance.wire import Request
 
 MINUTE = 60

@@ -8,18 +8,18 @@ import structlog
 
 from appliance.config import ModelConfig
 from appliance.errors import ConfigError
-from appliance.spec.tokenizer_file import named_tokens
 from appliance.front.text.chat import Expectation
-from appliance.front.text.prompt.dialect import find_dialect
 from appliance.front.text.formats.base import ReasoningFormat, ToolFormat
 from appliance.front.text.formats.known import HERMES
-from appliance.front.text.generation import read_generation
 from appliance.front.text.formats.reply_grammar import build_grammar
-from appliance.front.text.tokenizer.markers import Aliases
+from appliance.front.text.generation import read_generation
+from appliance.front.text.prompt.dialect import find_dialect
 from appliance.front.text.prompt.prompt_builder import PromptBuilder
 from appliance.front.text.prompt.template import Template
 from appliance.front.text.prompt.template_files import find_templates, refuse_blind
+from appliance.front.text.tokenizer.markers import Aliases
 from appliance.front.text.tokenizer.tokenizer import Tokenizer
+from appliance.spec.tokenizer_file import named_tokens
 from appliance.wire import Sampling, ThoughtBudget
 
 # The renderer's own arguments, which no template variable may replace.

@@ -14,8 +14,8 @@ from appliance.front.text.errors import InputError, SchemaError
 from appliance.wire import Grammar
 from tests.front.text.grammar.json_schema.walks import allowed
 from tests.front.text.models import EFFORT, OWN, TEMPLATES, sample
-from tests.front.text.schemas import SCHEMAS, record
 from tests.front.text.parsing.test_parser import ARGUMENTS, NOTE, PING, TOOLS, written
+from tests.front.text.schemas import SCHEMAS, record
 
 
 @functools.cache

@@ -14,10 +14,10 @@ from tests.engine.structured_output.test_compiler import (
     validate,
 )
 from tests.engine.structured_output.test_thought_budget import forced_after
-from tests.front.text.parsing import test_messages as written
 from tests.front.text.models import EFFORT, sample
-from tests.front.text.schemas import record
+from tests.front.text.parsing import test_messages as written
 from tests.front.text.parsing.test_parser import ARGUMENTS, NOTE, TOOLS, calls_of
+from tests.front.text.schemas import record
 
 COUNT = record(n={"type": "integer", "minimum": 1, "maximum": 9}, text={"type": "string"})
 # The last two begin as Muse's own recipients do.

@@ -8,14 +8,14 @@ import openai
 from starlette.routing import Router
 from starlette.testclient import TestClient
 
+from appliance.config import AuthConfig, Config, ModelConfig, Policy, ResponsesConfig
+from appliance.front.api.routes.table import build_routes
 from appliance.front.backend import HttpCall
 from appliance.front.errors import ApiError
-from appliance.front.api.routes.table import build_routes
-from appliance.config import AuthConfig, Config, ModelConfig, Policy, ResponsesConfig
 from appliance.front.helpers.pool import Helpers
 from appliance.wire import Output, PromptScores, Ready, Request, Score, Start
-from tests.support.serving import NAME, Reply
 from tests.front.text.models import sample
+from tests.support.serving import NAME, Reply
 
 CONTEXT = 4096
 CACHED = 2

@@ -9,8 +9,8 @@ import pytest
 
 from appliance.front.errors import ApiError
 from appliance.wire import Output
-from tests.front.api.scripted import Api, refusal, user
 from tests.front.api.routes.test_responses import EVENTS
+from tests.front.api.scripted import Api, refusal, user
 from tests.support.serving import NAME
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK on /v1/completions

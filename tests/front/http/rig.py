@@ -11,16 +11,16 @@ import msgspec
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
+from appliance.config import Config
 from appliance.front.backend import call_of
 from appliance.front.errors import ApiError
-from appliance.front.tenancy.keys import KeyRing
-from appliance.front.http.middleware import Middleware
-from appliance.front.tenancy.policy import Policies
-from appliance.config import Config
-from appliance.front.service.app import App
 from appliance.front.http.connection import HttpServer
 from appliance.front.http.listener import load_tls, open_listener
+from appliance.front.http.middleware import Middleware
+from appliance.front.service.app import App
 from appliance.front.telemetry.metrics import Metrics
+from appliance.front.tenancy.keys import KeyRing
+from appliance.front.tenancy.policy import Policies
 from tests.support.serving import KEY, OTHER_KEY, Client, Reply
 
 AUTHORIZATION = f"Authorization: Bearer {KEY}"

@@ -5,8 +5,8 @@ import contextlib
 import pytest
 import structlog
 
-from appliance.front.http import middleware  # noqa: F401  (the routes' schemas name the API's fields)
 from appliance.front.api.routes import table as routes  # noqa: F401  (the routes' schemas name the API's fields)
+from appliance.front.http import middleware
 from tests.front.http.rig import AUTHORIZATION, Rig, head, post
 from tests.support.serving import KEY, OTHER_KEY, eventually
 

@@ -11,12 +11,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from appliance.front.tenancy import ratelimit
+from appliance.config import Config, Policy
 from appliance.front.backend import HttpCall
 from appliance.front.errors import ApiError
-from appliance.config import Config, Policy
 from appliance.front.ipc.engine_client import MAX_ROUND_SECONDS, EngineClient
 from appliance.front.telemetry.metrics import Metrics
+from appliance.front.tenancy import ratelimit
 from appliance.wire import (
     Abort,
     Bundle,

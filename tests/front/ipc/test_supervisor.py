@@ -11,16 +11,15 @@ import msgspec
 import pytest
 import structlog
 
-from appliance.front.backend import HttpCall
-from appliance.front.errors import ApiError
 from appliance.config import Config
 from appliance.errors import ConfigError
-from appliance.front.ipc import launcher
-from appliance.front.ipc import supervisor
+from appliance.front.backend import HttpCall
+from appliance.front.errors import ApiError
+from appliance.front.ipc import launcher, supervisor
 from appliance.front.ipc.engine_client import EngineClient
+from appliance.front.ipc.supervisor import EngineError, Supervisor
 from appliance.front.telemetry.metrics import Metrics
 from appliance.hub.fingerprint import PinnedModel
-from appliance.front.ipc.supervisor import EngineError, Supervisor
 from appliance.wire import Passage, Request
 
 pytestmark = pytest.mark.slow

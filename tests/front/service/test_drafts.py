@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from appliance.hub.source import SUMS_FILE, digests, model_files
-from tests.model.drafts.heads import save_eagle3, save_mtp
 from tests.hub.hub import MockHub
+from tests.model.drafts.heads import save_eagle3, save_mtp
 from tests.support.serving import COMMAND, Server
 
 pytestmark = pytest.mark.slow

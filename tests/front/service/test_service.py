@@ -16,8 +16,8 @@ from pathlib import Path
 import openai
 import pytest
 
-from appliance.front.api.store.store import ResponseStore
 from appliance.config import ResponsesConfig
+from appliance.front.api.store.store import ResponseStore
 from tests.support.serving import COMMAND, KEY, NAME, OTHER_KEY, Server, eventually, is_gone
 
 pytestmark = pytest.mark.slow

@@ -6,11 +6,11 @@ from collections import Counter
 
 import pytest
 
-from appliance.front.tenancy import executor
+from appliance.config import Policy
 from appliance.front.backend import HttpCall
 from appliance.front.errors import ApiError
+from appliance.front.tenancy import executor
 from appliance.front.tenancy.executor import FairExecutor
-from appliance.config import Policy
 from tests.front.api.scripted import Api
 from tests.front.ipc.test_engine_client import in_a_loop
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from appliance.config import Policy
 from appliance.front.backend import HttpCall
 from appliance.front.tenancy.fairness import FairLimit
-from appliance.config import Policy
 
 
 def key(name, share=1):

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from appliance.front.tenancy.keys import KeyRing, add_key, listed_digests, parse_keys
 from appliance.errors import ConfigError
+from appliance.front.tenancy.keys import KeyRing, add_key, listed_digests, parse_keys
 
 PLAIN, HASHED, BARE = "plain-0123456789abcdef", "hashed-0123456789abcdef", "YmFyZS1zZWNyZXQ+/0=="
 DIGEST = hashlib.sha256(HASHED.encode()).hexdigest()

@@ -6,9 +6,9 @@ import tracemalloc
 
 import pytest
 
-from appliance.front.http import middleware
 from appliance.front.backend import HttpCall
 from appliance.front.errors import ApiError
+from appliance.front.http import middleware
 from appliance.front.tenancy.memory import MemoryLimit
 from tests.front.api.scripted import Api, user
 from tests.front.http.rig import Rig, post, read_reply

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from appliance.front.tenancy import ratelimit
-from appliance.front.errors import ApiError
-from appliance.front.tenancy.policy import Policies
 from appliance.config import KeyPolicy, PolicyConfig
+from appliance.front.errors import ApiError
+from appliance.front.tenancy import ratelimit
+from appliance.front.tenancy.policy import Policies
 from appliance.wire import Request
 
 

@@ -14,7 +14,6 @@ from speculators import SpeculatorsConfig, VerifierConfig
 from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
 from speculators.proposals import GreedyTokenProposalConfig
 
-from tests.support.checkpoints import VOCAB_SIZE, make_config, make_model
 from tests.model.drafts.heads import (
     DEPTH,
     KNOWN,
@@ -23,6 +22,7 @@ from tests.model.drafts.heads import (
     TOKENS,
     eagle3_tensors,
 )
+from tests.support.checkpoints import VOCAB_SIZE, make_config, make_model
 
 TAPPED = "eagle_aux_hidden_state_layer_ids"
 # The family and the count of its layers, and the head's own settings.

@@ -12,10 +12,10 @@ from appliance.engine.structured_output.compiler import GrammarCompiler
 from appliance.ops.cpu import CpuOps
 from appliance.runner.devices.cpu import CpuDevice
 from appliance.wire import Grammar, Request, Sampling
-from tests.support.checkpoints import TURN_END, VOCAB_SIZE, random_tokens
 from tests.engine.test_exactness import REQUESTS, serve
 from tests.model.drafts.heads import save_mtp, save_smaller
 from tests.model.drafts.rig import KINDS, runner_maker
+from tests.support.checkpoints import TURN_END, VOCAB_SIZE, random_tokens
 
 pytestmark = pytest.mark.slow
 

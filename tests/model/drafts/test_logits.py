@@ -8,7 +8,6 @@ import torch
 from appliance.ops.cpu import CpuOps
 from appliance.runner.devices.cpu import CpuDevice
 from appliance.spec.drafts.models import load_models
-from tests.support.checkpoints import VOCAB_SIZE, edit_config
 from tests.model.drafts.heads import (
     KNOWN,
     TOKENS,
@@ -18,6 +17,7 @@ from tests.model.drafts.heads import (
     save_smaller,
 )
 from tests.model.drafts.rig import KINDS, assert_reference_logits, draft_logits, runner_maker
+from tests.support.checkpoints import VOCAB_SIZE, edit_config
 
 PAIRS = KINDS | {
     "smaller with a window": partial(save_smaller, family="gemma3", draft_family="gemma3", seed=1),

@@ -10,8 +10,8 @@ from appliance.errors import ConfigError
 from appliance.model.drafts.build import load_draft
 from appliance.ops.reference import ReferenceOps
 from appliance.spec.drafts.models import check_checkpoints, load_models
-from tests.support.checkpoints import VOCAB_SIZE, edit_config, save_checkpoint
 from tests.model.drafts.heads import save_assistant, save_eagle3, save_mtp, save_smaller
+from tests.support.checkpoints import VOCAB_SIZE, edit_config, save_checkpoint
 
 
 def check(folder, draft_folder=None):

@@ -19,8 +19,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import load_model, make_model, reference_logprobs, save_model
 from tests.model.loader.make_packed import FOLDER, TOKENS
+from tests.support.checkpoints import load_model, make_model, reference_logprobs, save_model
 
 KEPT_WIDE = ["lm_head", "re:.*[.](gate|router|shared_expert_gate)$", "re:.*visual.*"]
 

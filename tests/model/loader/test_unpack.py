@@ -11,6 +11,9 @@ import torch
 from appliance.errors import ConfigError
 from appliance.model.loader.weights import random_weights
 from appliance.ops.cpu import CpuOps
+from tests.model.driver import Driver
+from tests.model.loader.test_weights import edit_tensors
+from tests.model.quantized import EXEMPT, quantize_checkpoint
 from tests.support.checkpoints import (
     make_model,
     random_tokens,
@@ -18,9 +21,6 @@ from tests.support.checkpoints import (
     save_checkpoint,
     save_model,
 )
-from tests.model.driver import Driver
-from tests.model.loader.test_weights import edit_tensors
-from tests.model.quantized import EXEMPT, quantize_checkpoint
 
 pytestmark = pytest.mark.slow
 

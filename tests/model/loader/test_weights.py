@@ -14,6 +14,7 @@ from appliance.ops.interface import Quantized
 from appliance.ops.reference import ReferenceOps
 from appliance.spec import load_spec
 from appliance.spec.blocks import AttentionSpec
+from tests.model.driver import Driver
 from tests.support.checkpoints import (
     edit_config,
     make_model,
@@ -22,7 +23,6 @@ from tests.support.checkpoints import (
     save_checkpoint,
     save_model,
 )
-from tests.model.driver import Driver
 
 TOKENS = random_tokens(30)
 

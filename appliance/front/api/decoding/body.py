@@ -9,11 +9,11 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
 
-from appliance.front.api.decoding import leniency
 from appliance.front import limits
+from appliance.front.api.decoding import leniency
 from appliance.front.api.decoding.constraints import adopt_constraints
-from appliance.front.errors import ApiError
 from appliance.front.api.decoding.foreign import mend_history
+from appliance.front.errors import ApiError
 
 CHUNK_BYTES = 1 << 17  # no call on this much holds the GIL for long
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'"{}[],:'))

@@ -8,10 +8,10 @@ from hashlib import blake2b
 from msgspec import json, msgpack
 
 from appliance.front.api.decoding import leniency
-from appliance.front.backend import HttpCall
 from appliance.front.api.decoding.body import invalid
-from appliance.front.errors import ApiError
 from appliance.front.api.jobs.helper_queue import HelperQueue
+from appliance.front.backend import HttpCall
+from appliance.front.errors import ApiError
 from appliance.front.helpers.pool import HelperError
 from appliance.front.helpers.tasks import BuildGrammar, Built, Refusal, format_index
 from appliance.front.text.chat import Expectation

@@ -9,9 +9,9 @@ from msgspec import msgpack
 
 from appliance.front.backend import HttpCall
 from appliance.front.errors import ApiError
-from appliance.front.tenancy.executor import FairExecutor
 from appliance.front.helpers.pool import Helpers
 from appliance.front.helpers.tasks import Task
+from appliance.front.tenancy.executor import FairExecutor
 from appliance.front.text.errors import AbandonedError
 
 T = TypeVar("T")

@@ -8,14 +8,14 @@ from dataclasses import replace as replace_field
 
 from msgspec.structs import replace
 
-from appliance.front.api.decoding import leniency
+from appliance.config import Policy
 from appliance.front import limits
+from appliance.front.api.decoding import leniency
 from appliance.front.api.decoding.body import B, decode, invalid
-from appliance.front.errors import ApiError
 from appliance.front.api.jobs.grammars import GrammarOrder, order_grammar
 from appliance.front.api.schemas.common import Conversing, Generating, Variables, given
 from appliance.front.api.schemas.completions import CompletionBody
-from appliance.config import Policy
+from appliance.front.errors import ApiError
 from appliance.front.text.chat import Chat, Effort, Expectation, TemplateValue
 from appliance.front.text.errors import AbandonedError, InputError, TooLongError
 from appliance.front.text.formats.reply_grammar import needs_grammar

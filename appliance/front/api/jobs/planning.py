@@ -8,12 +8,12 @@ from typing import TypeVar
 
 from starlette.requests import Request
 
-from appliance.front.backend import Backend, HttpCall, call_of
-from appliance.front.tenancy.executor import FairExecutor
 from appliance.front.api.jobs.grammars import Grammars
 from appliance.front.api.jobs.helper_queue import HelperQueue
 from appliance.front.api.jobs.jobs import Preprocessor
+from appliance.front.backend import Backend, HttpCall, call_of
 from appliance.front.helpers.pool import Helpers
+from appliance.front.tenancy.executor import FairExecutor
 from appliance.front.text.model import TextModel
 
 T = TypeVar("T")

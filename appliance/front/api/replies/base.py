@@ -7,10 +7,10 @@ from typing import Protocol
 
 from msgspec import Raw, Struct, json
 
-from appliance.front.errors import ApiError
-from appliance.front.api.replies.events import TokenEvent, Usage
 from appliance.front.api.jobs.jobs import Job
+from appliance.front.api.replies.events import TokenEvent, Usage
 from appliance.front.api.schemas.common import StreamOptions
+from appliance.front.errors import ApiError
 from appliance.front.text.tokenizer.tokenizer import Tokenizer
 from appliance.wire import Score
 

@@ -7,11 +7,17 @@ from typing import Any
 
 from msgspec import Raw, json
 
-from appliance.front.errors import ApiError
-from appliance.front.api.replies.events import TokenEvent, Usage
 from appliance.front.api.jobs.jobs import Job
-from appliance.front.api.replies.base import Envelope, Stencil, new_id, prompt_logprobs, token_logprob
+from appliance.front.api.replies.base import (
+    Envelope,
+    Stencil,
+    new_id,
+    prompt_logprobs,
+    token_logprob,
+)
+from appliance.front.api.replies.events import TokenEvent, Usage
 from appliance.front.api.schemas.chat import ChatBody
+from appliance.front.errors import ApiError
 from appliance.front.text.chat import Piece
 from appliance.front.text.tokenizer.tokenizer import Tokenizer
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from msgspec import Raw, Struct, json
 
-from appliance.front.errors import ApiError
-from appliance.front.api.replies.events import TokenEvent, Usage
 from appliance.front.api.jobs.jobs import Job
 from appliance.front.api.replies.base import Envelope, Stencil, finite, new_id, prompt_logprobs
+from appliance.front.api.replies.events import TokenEvent, Usage
 from appliance.front.api.schemas.completions import CompletionBody
+from appliance.front.errors import ApiError
 from appliance.front.text.tokenizer.detokenizer import Detokenizer
 from appliance.front.text.tokenizer.tokenizer import Tokenizer
 from appliance.wire import Score

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from appliance.front.backend import Generation, HttpCall
 from appliance.front.api.decoding.body import invalid
-from appliance.front.errors import ApiError, engine_error
 from appliance.front.api.jobs.jobs import Job
+from appliance.front.backend import Generation, HttpCall
+from appliance.front.errors import ApiError, engine_error
 from appliance.front.text.chat import Piece
 from appliance.front.text.model import TextModel
 from appliance.front.text.parsing.output_stream import OutputStream, Reason

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from msgspec import Raw
 from msgspec.json import encode
 
-from appliance.front.api.replies.base import new_id
 from appliance.front.api.jobs.toolbox import CUSTOM_INPUT, Origin
+from appliance.front.api.replies.base import new_id
 
 Json = dict[str, Any]
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from msgspec import msgpack
 
+from appliance.front.api.jobs.helper_queue import HelperQueue
+from appliance.front.api.replies.events import TokenEvent
 from appliance.front.backend import HttpCall
 from appliance.front.errors import ApiError
-from appliance.front.api.replies.events import TokenEvent
-from appliance.front.api.jobs.helper_queue import HelperQueue
 from appliance.front.helpers.pool import HelperError
 from appliance.front.helpers.tasks import CheckReply
 from appliance.front.text.formats.reply_grammar import ReplyGrammar

@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from msgspec import Raw, json, structs
 
-from appliance.front.errors import ApiError
-from appliance.front.api.replies.events import TokenEvent, Usage
 from appliance.front.api.jobs.jobs import Job
+from appliance.front.api.jobs.toolbox import Toolbox, qualified
 from appliance.front.api.replies.base import new_id, token_logprob
+from appliance.front.api.replies.events import TokenEvent, Usage
 from appliance.front.api.replies.items import (
     CallOutput,
     CustomCallOutput,
@@ -29,10 +29,10 @@ from appliance.front.api.schemas.responses import (
     ResponseBody,
     SchemaFormat,
 )
-from appliance.front.api.jobs.toolbox import Toolbox, qualified
+from appliance.front.errors import ApiError
 from appliance.front.text.chat import Piece, Thoughts
-from appliance.front.text.tokenizer.detokenizer import Detokenizer
 from appliance.front.text.parsing.output_stream import OutputOptions
+from appliance.front.text.tokenizer.detokenizer import Detokenizer
 from appliance.front.text.tokenizer.tokenizer import Tokenizer
 from appliance.wire import Score
 

@@ -1,8 +1,8 @@
 """POST /v1/chat/completions"""
 
-from appliance.front.api.jobs import conversation
 from appliance.front.api.decoding.body import invalid
 from appliance.front.api.endpoint import PreparedCall
+from appliance.front.api.jobs import conversation
 from appliance.front.api.jobs.jobs import GenerationParams, Preprocessor
 from appliance.front.api.replies.chat import ChatReply
 from appliance.front.api.schemas.chat import AllowedChoice, ChatBody, FunctionTool

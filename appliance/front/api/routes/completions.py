@@ -2,10 +2,10 @@
 
 from typing import cast
 
-from appliance.front.api.jobs import conversation
 from appliance.front import limits
 from appliance.front.api.decoding.body import invalid
 from appliance.front.api.endpoint import PreparedCall
+from appliance.front.api.jobs import conversation
 from appliance.front.api.jobs.jobs import GenerationParams, Preprocessor
 from appliance.front.api.replies.completions import CompletionReply
 from appliance.front.api.schemas.completions import CompletionBody

@@ -7,9 +7,9 @@ from contextlib import suppress
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from appliance.front.api.jobs.jobs import unknown_model
 from appliance.front.backend import Backend
 from appliance.front.errors import ApiError
-from appliance.front.api.jobs.jobs import unknown_model
 
 
 class Models:

@@ -4,11 +4,14 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from appliance.front.api.jobs import conversation
 from appliance.front.api.decoding.body import invalid
 from appliance.front.api.endpoint import PreparedCall
+from appliance.front.api.jobs import conversation
 from appliance.front.api.jobs.jobs import GenerationParams, Preprocessor
+from appliance.front.api.jobs.strictness import strict_by_default
+from appliance.front.api.jobs.toolbox import Toolbox
 from appliance.front.api.replies.responses import ResponseReply
+from appliance.front.api.routes.stored import StoredResponses
 from appliance.front.api.schemas.responses import (
     LOGPROBS_INCLUDE,
     FlatAllowedChoice,
@@ -16,9 +19,6 @@ from appliance.front.api.schemas.responses import (
     NamedChoice,
     ResponseBody,
 )
-from appliance.front.api.routes.stored import StoredResponses
-from appliance.front.api.jobs.strictness import strict_by_default
-from appliance.front.api.jobs.toolbox import Toolbox
 from appliance.front.text.chat import Chat, ChatMessage, Thoughts, Tool
 
 

@@ -11,14 +11,14 @@ from msgspec import json
 from starlette.requests import Request
 from starlette.responses import Response
 
-from appliance.front.api.jobs import conversation
 from appliance.front import limits
-from appliance.front.backend import HttpCall, call_of, hold_nothing
 from appliance.front.api.decoding.body import invalid
-from appliance.front.errors import ApiError
+from appliance.front.api.jobs import conversation
 from appliance.front.api.replies.responses import Json, Keep
 from appliance.front.api.schemas.responses import Item, ItemReference, MessageItem, ResponseBody
 from appliance.front.api.store.store import KEEP_SECONDS, ResponseStore, StoredTurn, StoreError
+from appliance.front.backend import HttpCall, call_of, hold_nothing
+from appliance.front.errors import ApiError
 
 THREADS = 8  # keys that can wait for the store at once
 # A response repeats its request's instructions, tools and format, and a stream does so three times.

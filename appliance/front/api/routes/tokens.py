@@ -3,8 +3,8 @@
 from msgspec import json
 
 from appliance.front.api.decoding.body import invalid
-from appliance.front.api.routes.chat import chat_of
 from appliance.front.api.jobs.jobs import Preprocessor
+from appliance.front.api.routes.chat import chat_of
 from appliance.front.api.schemas.tokens import DetokenizeBody, TokenizeBody
 from appliance.front.text.errors import TooLongError
 

@@ -8,9 +8,9 @@ from typing import Protocol
 from msgspec import Struct
 
 from appliance.front.text.chat import Tool, ToolCall
-from appliance.front.text.grammar.lark import Lark
 from appliance.front.text.formats.scanner import Reading, Scanner
 from appliance.front.text.formats.signatures import Signatures
+from appliance.front.text.grammar.lark import Lark
 
 NAME_CHARACTERS = re.compile(r"[A-Za-z0-9_.:/-]*")
 

@@ -10,8 +10,8 @@ from appliance.front.text.formats.base import (
     expect,
     prompt_json,
 )
-from appliance.front.text.formats.values import JsonReader
 from appliance.front.text.formats.scanner import Reading, Scanner, Sink
+from appliance.front.text.formats.values import JsonReader
 
 ARGUMENT_KEYS = ("arguments", "parameters")
 ENVELOPE_KEYS = ("id", "type")  # beside the name, these say nothing

@@ -15,10 +15,10 @@ from appliance.front.text.formats.base import (
 )
 from appliance.front.text.formats.call_objects import read_call
 from appliance.front.text.formats.rules import gemma_arguments
+from appliance.front.text.formats.scanner import Reading, Scanner
 from appliance.front.text.formats.syntax import GEMMA_QUOTE
 from appliance.front.text.formats.values import GemmaKeywordReader, GemmaReader
 from appliance.front.text.grammar.lark import Lark, quoted
-from appliance.front.text.formats.scanner import Reading, Scanner
 
 
 class Gemma4(ToolFormat):

@@ -17,8 +17,8 @@ from appliance.front.text.formats.base import (
 )
 from appliance.front.text.formats.call_objects import read_arguments, read_call
 from appliance.front.text.formats.rules import call_object, json_arguments
-from appliance.front.text.grammar.lark import Lark
 from appliance.front.text.formats.scanner import Reading, Scanner
+from appliance.front.text.grammar.lark import Lark
 
 TOOL_PROMPT = """\
 To call one, write its name and its arguments as JSON, exactly like this:

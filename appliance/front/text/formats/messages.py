@@ -25,10 +25,10 @@ from appliance.front.text.formats.base import (
 from appliance.front.text.formats.call_objects import read_arguments
 from appliance.front.text.formats.parameters import ParameterReader
 from appliance.front.text.formats.rules import json_arguments, tagged_parameters
+from appliance.front.text.formats.scanner import EndOfTextError, Reading, Scanner, Sink
 from appliance.front.text.formats.syntax import Tags
 from appliance.front.text.formats.values import escaped
 from appliance.front.text.grammar.lark import Lark, quoted
-from appliance.front.text.formats.scanner import EndOfTextError, Reading, Scanner, Sink
 from appliance.front.text.stops import Needles
 
 START, BODY = "<|start|>assistant", "<|message|>"

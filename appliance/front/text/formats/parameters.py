@@ -15,11 +15,11 @@ from appliance.front.text.formats.base import (
     end_call_unless_cut,
     skip,
 )
+from appliance.front.text.formats.scanner import Reading, Scanner, Sink
+from appliance.front.text.formats.signatures import Types
 from appliance.front.text.formats.syntax import TAG_KEY, WORDS, Tags, first_characters
 from appliance.front.text.formats.values import JsonReader, escaped
 from appliance.front.text.grammar.json_schema.schema import to_json, type_of
-from appliance.front.text.formats.scanner import Reading, Scanner, Sink
-from appliance.front.text.formats.signatures import Types
 from appliance.front.text.stops import Needles
 
 MAX_REPEATS = 3  # of a value's closing tag; more of them belong to the value

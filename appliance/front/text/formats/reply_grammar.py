@@ -7,10 +7,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from appliance.front.text.chat import Expectation, OutputShape, Tool
-from appliance.front.text.grammar.client_grammar import embedded
 from appliance.front.text.errors import InputError, SchemaError
 from appliance.front.text.formats.base import ReasoningFormat, ToolFormat
 from appliance.front.text.formats.messages import START, MessageFormat
+from appliance.front.text.grammar.client_grammar import embedded
 from appliance.front.text.grammar.json_schema import schema
 from appliance.front.text.grammar.json_schema.check import check_for
 from appliance.front.text.grammar.json_schema.value_graph import ValueGraph

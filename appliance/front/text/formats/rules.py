@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from appliance.front.text.chat import Tool
 from appliance.front.text.errors import SchemaError
+from appliance.front.text.formats.signatures import signature_of
 from appliance.front.text.formats.syntax import (
     GEMMA_BARE_KEY,
     GEMMA_QUOTE,
@@ -23,7 +24,6 @@ from appliance.front.text.grammar.json_schema.schema import arguments_schema, to
 from appliance.front.text.grammar.json_schema.value_graph import ValueGraph
 from appliance.front.text.grammar.json_schema.values import JsonValues
 from appliance.front.text.grammar.lark import ANY_TEXT, Lark, quoted
-from appliance.front.text.formats.signatures import signature_of
 
 # Between tags the parser takes these texts for numbers, even where a string is allowed too.
 NUMERALS = {

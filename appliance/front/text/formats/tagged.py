@@ -15,9 +15,9 @@ from appliance.front.text.formats.base import (
 from appliance.front.text.formats.call_objects import read_call
 from appliance.front.text.formats.parameters import ParameterReader
 from appliance.front.text.formats.rules import tagged_parameters
+from appliance.front.text.formats.scanner import Reading, Scanner
 from appliance.front.text.formats.syntax import Tags
 from appliance.front.text.grammar.lark import Lark, quoted
-from appliance.front.text.formats.scanner import Reading, Scanner
 
 MAX_SPLIT_CHARACTERS = 256  # this is more than a tool's name may have
 

@@ -8,9 +8,9 @@ None. Anything else raises BrokenCallError.
 import re
 
 from appliance.front.text.formats.base import BrokenCallError
+from appliance.front.text.formats.scanner import SPACE, EndOfTextError, Reading, Scanner, Sink
 from appliance.front.text.formats.syntax import GEMMA_BARE_KEY, GEMMA_QUOTE
 from appliance.front.text.grammar.json_schema.schema import to_json
-from appliance.front.text.formats.scanner import SPACE, EndOfTextError, Reading, Scanner, Sink
 from appliance.front.text.stops import Needles
 
 MAX_DEPTH = 128

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from llguidance import regex_to_lark
 
 from appliance.front.text.errors import SchemaError
-from appliance.front.text.tokenizer.markers import any_of
 from appliance.front.text.grammar.terminal_probe import TerminalProbe
+from appliance.front.text.tokenizer.markers import any_of
 
 ANY_TEXT = "/(?s:.*)/"
 # Looking ahead for forced text has no limit of its own, and a schema can force megabytes.

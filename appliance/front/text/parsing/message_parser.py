@@ -13,8 +13,8 @@ from appliance.front.text.formats.messages import (
     THOUGHT,
     MessageFormat,
 )
-from appliance.front.text.parsing.reply_reader import ParserInputs, ReplyReader
 from appliance.front.text.formats.scanner import EndOfTextError, Reading, Sink
+from appliance.front.text.parsing.reply_reader import ParserInputs, ReplyReader
 from appliance.front.text.stops import Needles, StopFilter
 
 HEADER_CHARACTERS = re.compile(r"[A-Za-z0-9_.:/=-]*")

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from appliance.front.text.chat import Expectation, Piece
-from appliance.front.text.tokenizer.detokenizer import Detokenizer
 from appliance.front.text.formats.base import ReasoningFormat, ToolFormat
 from appliance.front.text.formats.messages import MessageFormat
-from appliance.front.text.parsing.message_parser import MessageParser
 from appliance.front.text.model import TextModel
+from appliance.front.text.parsing.message_parser import MessageParser
 from appliance.front.text.parsing.parser import ReplyParser
 from appliance.front.text.parsing.reply_reader import ParserInputs, ReplyReader
 from appliance.front.text.stops import Needles, StopFilter
+from appliance.front.text.tokenizer.detokenizer import Detokenizer
 
 Reason = Literal["stop", "length", "tool_calls"]
 

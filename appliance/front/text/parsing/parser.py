@@ -10,12 +10,12 @@ from appliance.front.text.formats.base import (
     ToolFormat,
     skip,
 )
+from appliance.front.text.formats.scanner import SPACE, EndOfTextError, Reading
 from appliance.front.text.parsing.prose import Prose
 from appliance.front.text.parsing.rehearsal import Rehearsal
 from appliance.front.text.parsing.reply_reader import ParserInputs, ReplyReader
-from appliance.front.text.formats.scanner import SPACE, EndOfTextError, Reading
-from appliance.front.text.stops import Needles, StopFilter, on_a_new_line
 from appliance.front.text.parsing.thought import ThoughtSplitter
+from appliance.front.text.stops import Needles, StopFilter, on_a_new_line
 
 
 class ReplyParser(ReplyReader):

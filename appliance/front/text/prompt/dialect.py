@@ -28,9 +28,9 @@ from appliance.front.text.formats.known import (
 )
 from appliance.front.text.formats.messages import START, MessageFormat
 from appliance.front.text.formats.tagged import TaggedFormat
-from appliance.front.text.tokenizer.markers import Aliases
 from appliance.front.text.parsing.parser import ReplyParser
 from appliance.front.text.prompt.template import RenderError, Template
+from appliance.front.text.tokenizer.markers import Aliases
 
 SYSTEM = ChatMessage("system", "Sample rules.")
 USER = ChatMessage("user", "Sample question.")

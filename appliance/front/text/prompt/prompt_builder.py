@@ -8,15 +8,15 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from appliance.front.text.prompt import history
 from appliance.front.text.chat import Chat, ChatMessage, Place
-from appliance.front.text.prompt.dialect import KEEP_THOUGHTS, Dialect
 from appliance.front.text.errors import InputError, TooLongError
 from appliance.front.text.formats.messages import BODY, START, Harmony, MessageFormat
-from appliance.front.text.prompt.harmony import HarmonyWriter
 from appliance.front.text.grammar.json_schema.unfolding import unfolded
-from appliance.front.text.tokenizer.markers import Aliases
+from appliance.front.text.prompt import history
+from appliance.front.text.prompt.dialect import KEEP_THOUGHTS, Dialect
+from appliance.front.text.prompt.harmony import HarmonyWriter
 from appliance.front.text.prompt.template import RenderError, Template
+from appliance.front.text.tokenizer.markers import Aliases
 from appliance.front.text.tokenizer.token_cache import Scope
 from appliance.front.text.tokenizer.tokenizer import Check, no_check
 

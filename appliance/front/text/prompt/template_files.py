@@ -7,10 +7,10 @@ from msgspec import Struct
 
 from appliance.config import ModelConfig
 from appliance.errors import ConfigError
-from appliance.spec.json_files import read_optional
 from appliance.front.text.chat import Chat
 from appliance.front.text.prompt.dialect import TOOL, USER
 from appliance.front.text.prompt.template import RenderError, Template
+from appliance.spec.json_files import read_optional
 
 
 class TemplateFile(Struct, frozen=True):

@@ -15,7 +15,13 @@ import tokenizers
 
 from appliance.front.text.errors import TooLongError
 from appliance.front.text.tokenizer.token_cache import Scope, TokenCache
-from appliance.front.text.tokenizer.tokenizer import SLICE_CHARACTERS, Check, Tokenizer, encode_within, no_check
+from appliance.front.text.tokenizer.tokenizer import (
+    SLICE_CHARACTERS,
+    Check,
+    Tokenizer,
+    encode_within,
+    no_check,
+)
 
 SECRET_DIGITS = 40
 ID_DIGITS = 8

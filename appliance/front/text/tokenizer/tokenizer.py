@@ -6,10 +6,10 @@ from pathlib import Path
 import tokenizers
 
 from appliance.errors import ConfigError
-from appliance.spec.added_tokens import is_marker
-from appliance.spec.tokenizer_file import named_tokens, read_tokenizer
 from appliance.front.text.errors import TooLongError
 from appliance.front.text.tokenizer.vocabulary import read_vocabulary
+from appliance.spec.added_tokens import is_marker
+from appliance.spec.tokenizer_file import named_tokens, read_tokenizer
 
 SLICE_CHARACTERS = 1 << 16
 CUT_TOKENS = 16  # more than a cut between two slices can add to the count

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from appliance.front.api.decoding import body
 from appliance.front import limits
+from appliance.front.api.decoding import body
 from tests.front.api.scripted import Api, refusal, user
 from tests.front.text.models import examples
 

@@ -4,8 +4,8 @@ import pytest
 
 from appliance.front.api.jobs import conversation
 from appliance.front.api.schemas import responses
-from tests.front.api.scripted import Api, refusal, user
 from tests.front.api.decoding.test_leniency import lenient
+from tests.front.api.scripted import Api, refusal, user
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/gif;base64,R0lG"}}
 INPUT_IMAGE = {"type": "input_image", "image_url": "data:image/gif;base64,R0lG"}

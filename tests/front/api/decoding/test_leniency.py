@@ -6,8 +6,8 @@ import pytest
 
 from appliance.config import Policy
 from tests.front.api.scripted import CONTEXT, Api, refusal, user
-from tests.support.serving import NAME
 from tests.front.text.models import SHARED
+from tests.support.serving import NAME
 
 LOOK = {"type": "function", "name": "look"}
 NEW = {"new": {"a": 1}}

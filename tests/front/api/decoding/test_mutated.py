@@ -8,9 +8,9 @@ import re
 import pytest
 
 from tests.front.api.scripted import Api, user
-from tests.support.serving import NAME
 from tests.front.text.models import EFFORT, SHARED
 from tests.front.text.schemas import SCHEMAS
+from tests.support.serving import NAME
 
 pytestmark = pytest.mark.slow
 

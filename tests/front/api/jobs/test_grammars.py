@@ -8,9 +8,9 @@ import pytest
 from msgspec import msgpack
 
 from appliance.front.api.jobs import grammars
-from appliance.front.backend import HttpCall
 from appliance.front.api.jobs.helper_queue import HELPERS as RUNNING_HELPERS
 from appliance.front.api.jobs.helper_queue import HelperQueue
+from appliance.front.backend import HttpCall
 from appliance.front.helpers.pool import HelperError
 from appliance.front.helpers.tasks import BuildGrammar
 from tests.front.api.scripted import HELPERS, Api, refusal, user

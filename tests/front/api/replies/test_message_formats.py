@@ -3,8 +3,17 @@
 import pytest
 
 from tests.front.api.scripted import Api, user
+from tests.front.text.parsing.test_messages import (
+    ANALYSIS,
+    FINAL,
+    HARMONY,
+    MUSE,
+    N3,
+    NEXT,
+    PREAMBLE,
+    REPLIES,
+)
 from tests.support.serving import NAME
-from tests.front.text.parsing.test_messages import ANALYSIS, FINAL, HARMONY, MUSE, N3, NEXT, PREAMBLE, REPLIES
 
 SAVE = {"name": "save", "parameters": {"type": "object", "properties": {"n": {"type": "integer"}}}}
 

@@ -7,8 +7,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from appliance.wire import Output, Sampling, Score, Start
 from tests.front.api.scripted import CACHED, CONTEXT, Api, refusal, user
-from tests.support.serving import NAME
 from tests.front.text.models import examples
+from tests.support.serving import NAME
 
 LOOK = {"name": "look", "parameters": {"type": "object", "properties": {"at": {"type": "string"}}}}
 TOOLS = [{"type": "function", "function": function} for function in (LOOK, {"name": "wait"})]

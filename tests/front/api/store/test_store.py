@@ -15,11 +15,17 @@ from pathlib import Path
 
 import pytest
 
-from appliance.front.api.store.store import BATCH_RESPONSES, KEEP_SECONDS, ResponseStore, StoredTurn, StoreError
-from appliance.front.api.routes.stored import StoredResponses
-from appliance.front.api.store.file import check_file, store_files
 from appliance.config import ResponsesConfig
 from appliance.errors import ConfigError
+from appliance.front.api.routes.stored import StoredResponses
+from appliance.front.api.store.file import check_file, store_files
+from appliance.front.api.store.store import (
+    BATCH_RESPONSES,
+    KEEP_SECONDS,
+    ResponseStore,
+    StoredTurn,
+    StoreError,
+)
 from tests.front.api.scripted import Api
 
 # Written by format version 1, at the time 0. Every later release must read it.

@@ -7,11 +7,11 @@ import pytest
 from structlog.testing import capture_logs
 
 from appliance.errors import ConfigError
-from appliance.front.text.prompt import prompt_builder
 from appliance.front.text.chat import EFFORTS, Chat, ChatMessage, Expectation, Tool, ToolCall
 from appliance.front.text.errors import AbandonedError, InputError
 from appliance.front.text.formats.known import TOOL_FORMATS
 from appliance.front.text.parsing.parser import ReplyParser
+from appliance.front.text.prompt import prompt_builder
 from tests.front.text.models import SHARED, fold, sample
 from tests.front.text.parsing.test_parser import ARGUMENTS, NOTE, calls_of
 from tests.front.text.prompt.test_prompt_builder import TOOL, USER, load

@@ -5,10 +5,9 @@ from unittest import mock
 
 import pytest
 
-from appliance.front.text.tokenizer import markers
-from appliance.front.text.tokenizer import token_cache
 from appliance.front.text.chat import Chat, ChatMessage, Tool
 from appliance.front.text.errors import TooLongError
+from appliance.front.text.tokenizer import markers, token_cache
 from appliance.front.text.tokenizer.token_cache import ENTRY_TOKENS, Scope, TokenCache
 from tests.front.text.models import TEMPLATES, sample
 

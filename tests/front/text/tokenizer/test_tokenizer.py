@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from appliance.engine.structured_output.compiler import GrammarCompiler
+from appliance.front.text.errors import TooLongError
 from appliance.front.text.tokenizer import tokenizer as tokenizer_module
 from appliance.front.text.tokenizer.detokenizer import Detokenizer
-from appliance.front.text.errors import TooLongError
 from appliance.wire import Grammar
 from tests.front.text.models import examples, sample, save
 

@@ -4,7 +4,14 @@ import functools
 from collections.abc import Iterable
 
 from appliance.front.text.grammar.gbnf.division import Division
-from appliance.front.text.grammar.gbnf.syntax import Characters, Choice, Node, Reference, Repeat, Sequence
+from appliance.front.text.grammar.gbnf.syntax import (
+    Characters,
+    Choice,
+    Node,
+    Reference,
+    Repeat,
+    Sequence,
+)
 from appliance.front.text.grammar.json_schema.ranges import Ranges, union
 
 Lexemes = frozenset[Node]

@@ -2,7 +2,12 @@
 
 from msgspec.structs import replace
 
-from appliance.front.text.grammar.json_schema.alternatives import IMPOSSIBLE, Alternative, Conjunction, conjoined
+from appliance.front.text.grammar.json_schema.alternatives import (
+    IMPOSSIBLE,
+    Alternative,
+    Conjunction,
+    conjoined,
+)
 from appliance.front.text.grammar.json_schema.finishing import finished_string
 from appliance.front.text.grammar.json_schema.keywords import SchemaDocument, Subschema
 from appliance.front.text.grammar.json_schema.strings import StringTerminals

@@ -5,7 +5,12 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from appliance.front.text.chat import Schema
-from appliance.front.text.grammar.json_schema.alternatives import NUMBERS, Alternative, Conjunction, conjoined
+from appliance.front.text.grammar.json_schema.alternatives import (
+    NUMBERS,
+    Alternative,
+    Conjunction,
+    conjoined,
+)
 from appliance.front.text.grammar.json_schema.lists import MAX_MEMBERS
 from appliance.front.text.grammar.json_schema.normal_form import OBJECT, NormalForm
 from appliance.front.text.grammar.json_schema.numbers import NumberSet

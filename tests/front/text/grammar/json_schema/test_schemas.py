@@ -15,8 +15,8 @@ from tests.engine.structured_output.test_compiler import UNENFORCEABLE, accepts,
 from tests.front.text.grammar.json_schema.judging import Judge
 from tests.front.text.grammar.json_schema.walks import errors_in, random_reply
 from tests.front.text.models import EFFORT, sample
-from tests.front.text.schemas import SMALL, record, text
 from tests.front.text.parsing.test_parser import written
+from tests.front.text.schemas import SMALL, record, text
 
 FORMATS = ["hermes", "qwen_xml", "gemma4"]
 FLAG = {"type": "boolean"}
