@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import TYPE_CHECKING
 
+from appliance.fair_share import entitlement
 from appliance.wire import Request
 
 if TYPE_CHECKING:
@@ -23,6 +24,10 @@ class Tenant:
     requests: int = 0
     left_at: float = 0.0
     running: "dict[Sequence, None]" = field(default_factory=dict)  # those that have a row
+
+
+def share_of(tenant: Tenant) -> float:
+    return tenant.share
 
 
 class Tenants:
@@ -73,6 +78,8 @@ class Tenants:
         active_shares = sum(tenant.share for tenant in self.active)
         recent_shares = sum(tenant.share for tenant in self._recent)
         for tenant in self._recent:
-            tenant.fraction = tenant.share / active_shares if tenant.requests else 0.0
-            tenant.cache_fraction = tenant.share / recent_shares
+            tenant.fraction = (
+                entitlement(1, tenant.share, active_shares) if tenant.requests else 0.0
+            )
+            tenant.cache_fraction = entitlement(1, tenant.share, recent_shares)
         self.epoch += 1

@@ -8,7 +8,8 @@ from math import ceil
 from typing import NamedTuple
 
 from appliance.engine.kv_cache.block import Block, Standing
-from appliance.engine.tenants import Tenant, Tenants
+from appliance.engine.tenants import Tenant, Tenants, share_of
+from appliance.fair_share import heaviest_first
 
 RANKING_PAGES = 32  # how many are evicted before the tenants are ranked again
 MAX_VICTIMS = 256  # at a time
@@ -101,7 +102,8 @@ class EvictionPolicy:
         elif is_needed and taker and self.partitions[taker].ranked:
             loser = self.partitions[taker]
         else:
-            loser = max(self.partitions.values(), key=lambda p: p.ranked / p.tenant.share)
+            ranked = {tenant: partition.ranked for tenant, partition in self.partitions.items()}
+            loser = self.partitions[heaviest_first(ranked, share_of)[0]]
             pages = pages if is_needed else min(pages, self.ranked - self.max_reserved)
         victims = Victims([], loser.oldest(self._tenants.now))
         self._until_ranking -= pages

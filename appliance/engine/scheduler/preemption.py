@@ -7,7 +7,8 @@ from enum import Enum, auto
 from appliance.engine.kv_cache.block_pool import BlockPool
 from appliance.engine.scheduler.waiting import WaitingQueue
 from appliance.engine.sequence import Phase, Sequence
-from appliance.engine.tenants import Tenant, Tenants
+from appliance.engine.tenants import Tenant, Tenants, share_of
+from appliance.fair_share import heaviest_first, load
 
 MAX_PREEMPTIONS = 3  # then a sequence gives way only after its tenant's others
 STALL_ROUNDS = 256  # before a time slice, and between two
@@ -73,7 +74,7 @@ class PreemptionPolicy:
     def load(self, tenant: Tenant) -> float:
         """Its fraction of the rows or of the pages, whichever is larger, over its share."""
         rows, pages = len(tenant.running), self._pool.held_by(tenant)
-        return max(rows / self._row_count, pages / self._pool.size) / tenant.share
+        return load(max(rows / self._row_count, pages / self._pool.size), tenant.share)
 
     def owed_a_row(self, tenant: Tenant) -> bool:
         tenants = self._tenants
@@ -105,7 +106,7 @@ class PreemptionPolicy:
             return len(tenant.running) if resource is Resource.ROWS else self._pool.held_by(tenant)
 
         candidates = self._tenants.active if tenants is None else tenants
-        for tenant in sorted(candidates, key=lambda t: -amount(t) / t.share):
+        for tenant in heaviest_first({t: amount(t) for t in candidates}, share_of):
             found = (s for s in tenant.running if s.arrival > younger_than and s is not self.sliced)
             if victim := max(found, key=self._expendability, default=None):
                 return victim

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from appliance.engine.scheduler.prefix_waits import PrefixWaits
 from appliance.engine.sequence import Phase, Sequence
 from appliance.engine.tenants import Tenant, Tenants
+from appliance.fair_share import Debts
 
 MAX_SKIPPED_STEPS = 3  # then a tenant's oldest prompt goes first
 BURST_TOKENS = 128  # how far a tenant with little to prefill may run ahead of its share
@@ -22,25 +23,24 @@ class PrefillQueue:
         self._waits = waits
         self._tenants = tenants
         self._max_step_tokens = max_step_tokens
-        self._debts: dict[Tenant, float] = {}
+        self._debts: Debts[Tenant] = Debts()
         self._skipped_steps: Counter[Tenant] = Counter()
 
     def order(self, prompts: Collection[Sequence]) -> Iterator[Sequence]:
         lines: dict[Tenant, list[Sequence]] = {}
         for sequence in prompts:
             lines.setdefault(sequence.group.tenant, []).append(sequence)
-        least = min(self._debts.get(tenant, 0) for tenant in lines)
-        self._debts = {tenant: debt - least for tenant, debt in self._debts.items() if debt > least}
+        self._debts.serve(min(lines, key=self._debts.__getitem__))
 
         def rank(tenant: Tenant) -> tuple[bool, float]:
-            debt, left = self._debts.get(tenant, 0), sum(map(_tokens_left, lines[tenant]))
+            debt, left = self._debts[tenant], sum(map(_tokens_left, lines[tenant]))
             return (False, left) if debt * tenant.share + left <= BURST_TOKENS else (True, debt)
 
         for tenant in sorted(lines, key=rank):
             yield from self._own_order(tenant, lines[tenant])
 
     def charge(self, tenant: Tenant, work: float) -> None:
-        self._debts[tenant] = self._debts.get(tenant, 0) + work / tenant.share
+        self._debts.charge(tenant, work, tenant.share)
 
     def paused_decodes(self, prompts: Collection[Sequence], decodes: int) -> set[Sequence]:
         """Where decodes all but fill a step, those beyond a tenant's share give way to prompts."""

@@ -10,7 +10,8 @@ from appliance.engine.step import COMPILER_THREADS, Constraint, ConstraintError
 from appliance.engine.structured_output import budgets
 from appliance.engine.structured_output.budgets import RequestGrammar
 from appliance.engine.structured_output.threads import MeteredFuture
-from appliance.engine.tenants import Tenant
+from appliance.engine.tenants import Tenant, share_of
+from appliance.fair_share import lightest
 from appliance.wire import Grammar
 
 Verdict = tuple[RequestGrammar, Constraint | BaseException]
@@ -71,7 +72,7 @@ class CompileQueue:
     def _next(self) -> Tenant | None:
         free = COMPILER_THREADS - self._threads.total()
         ready = (t for t in self._lines if self._tenant_bytes[t] < budgets.KEY_COMPILED_BYTES)
-        tenant = min(ready, key=lambda t: self._threads[t] / t.share, default=None)
+        tenant = lightest({t: self._threads[t] for t in ready}, share_of)
         return tenant if tenant and free > min(self._threads[tenant], 1) else None
 
     def _dispatch(self) -> None:
