@@ -14,14 +14,22 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 
-from tests.front.text.schemas import record, text
-from tests.support.serving import SMALL_MODEL, Server
+from benchmarks.server import SMALL_MODEL, Server
 
 BATCH = 16
 MAX_TOKENS = 120
 NAMES = ["Alice", "Adam", "Anna", "Renée", "José", "Björn", "Maria", "Marco", "Mia", "Zoë", "Tom"]
 CITIES = ["Oslo", "Zürich", "São Paulo", "Lima", "Lisbon", "London", "Kraków", "New York"]
 GOODS = ["lamp", "laptop", "ladder", "table", "tent", "teapot", "chair"]
+
+
+def record(**properties):
+    closed = {"required": list(properties), "additionalProperties": False}
+    return {"type": "object", "properties": properties, **closed}
+
+
+def text(**keywords):
+    return {"type": "string", **keywords}
 
 
 def number(kind="number", **keywords):

@@ -3,8 +3,8 @@
 import contextlib
 import subprocess
 
+from benchmarks.server import KEY, NAME, Client, Server, eventually, free_port
 from benchmarks.workloads import Endpoint
-from tests.support.serving import KEY, NAME, Client, Server, eventually, free_port
 
 QUANTIZATIONS = {16: "none", 8: "int8", 4: "int4"}
 GGUF_TYPES = {16: "f16", 8: "Q8_0", 4: "Q4_0"}
@@ -13,18 +13,17 @@ CONTEXT = 8192
 
 @contextlib.contextmanager
 def appliance(folder, bits, draft=None):
-    """With its default settings."""
+    """Serves a model on the CPU with the default settings, and yields its endpoint."""
     with Server(
         folder,
         model={"quantization": QUANTIZATIONS[bits], "draft_source": draft},
-        engine={"threads": None, "max_running": None, "speculation": draft and "draft"},
-        cache={"device_mib": None, "host_mib": None},
+        engine={"device": "cpu", "speculation": draft and "draft"},
     ) as server:
         yield Endpoint(f"{server.start().url}/v1", NAME, KEY)
 
 
 def llama_cpp_settings(streams):
-    """Those worth trying. Whether flash attention helps depends on the processor and the length."""
+    """Returns the settings to try. Whether flash attention helps depends on the processor."""
     slots = ("-np", str(streams), *(("-no-kvu",) if streams > 1 else ()))
     return [(*slots, "-fa", flash) for flash in ("off", "on")]
 

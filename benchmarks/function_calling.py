@@ -18,7 +18,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from tests.support.serving import NAME, Server
+from benchmarks.server import NAME, Server
 
 SHARES = {"simple_python": 0.55, "multiple": 0.2, "parallel": 0.2, "parallel_multiple": 0.05}
 TYPES = {"dict": "object", "float": "number", "tuple": "array", "any": "string"}
@@ -128,7 +128,7 @@ def main():
     cases = load_cases(options.data, options.cases)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = {"quantization": options.quantization, "max_context": 8192}
-    tables = {"model": model, "engine": {"threads": None}, "cache": {"device_mib": 4096}}
+    tables = {"model": model, "cache": {"device_mib": 4096}}
     with Server(options.model, **tables) as server, ThreadPoolExecutor(STREAMS) as pool:
         sdk = server.start().sdk.with_options(timeout=3600)
 

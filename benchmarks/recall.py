@@ -1,11 +1,10 @@
-"""Whether facts planted in a long context are still found with the FP8 cache."""
+"""Counts the facts that a model finds in a long context, with the 16-bit and the FP8 cache."""
 
 import argparse
 from pydoc_data.topics import topics
 from random import Random
 
-from benchmarks.folders import model_folder
-from tests.support.serving import Server
+from benchmarks.server import Server
 
 PLACES = ("harbour", "library", "bakery", "stadium", "garage", "museum", "hospital", "airport")
 
@@ -22,9 +21,8 @@ def main():
         for at, (place, code) in enumerate(zip(PLACES, codes, strict=True))
     )
     for dtype in ("auto", "fp8"):
-        tables = {"model": {"max_context": 8192}, "engine": {"threads": None}}
         cache = {"dtype": dtype, "device_mib": 2048}
-        with Server(model_folder(options.model), cache=cache, **tables) as server:
+        with Server(options.model, model={"max_context": 8192}, cache=cache) as server:
             server.start()
             prompts = (f"{text}\n\nAs said above, the door code of the {p} is" for p in PLACES)
             replies = [server.complete(p, max_tokens=8, temperature=0).json for p in prompts]
