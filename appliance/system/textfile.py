@@ -1,20 +1,12 @@
-"""Reads a file that an operator wrote, however their editor saved it."""
+"""Reads the text files that an operator writes: UTF-8, with or without a byte order mark."""
 
-import codecs
 import os
-import re
 from pathlib import Path
 
 from appliance.errors import ConfigError
 
 MAX_BYTES = 16 << 20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # begins like UTF-16's mark, so it comes first
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-# What a paste from a web page, or joining two files, leaves where a space would be.
+# Pasting from a web page, or joining two files, can leave these invisible characters in a line.
 ODD_SPACES = "\u00a0\u200b\u202f\u3000\ufeff"
 
 
@@ -23,24 +15,28 @@ def read_lines(path: Path, what: str) -> list[str]:
 
 
 def read_text(path: Path, what: str) -> str:
-    """The file's text, with no byte order mark and with plain line ends. `what` names the file."""
+    """Returns the file's text with Unix line ends. `what` names the file in an error."""
+    not_utf8 = "not UTF-8; save it as UTF-8"
     try:
-        # A plain open would wait for good on a pipe that has no writer.
-        with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
-            os.set_blocking(file.fileno(), True)
+        with open(path, "rb", opener=_open_without_waiting) as file:
             data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ConfigError(f"{what} {path} is over {MAX_BYTES >> 20} MiB; is it the right file?")
+        text = data.decode("utf-8-sig")
     except OSError as error:
         raise ConfigError(f"cannot read {what} {path}: {error.strerror}") from None
-    if not data and path.is_fifo():
-        raise ConfigError(f"{what} {path} is a pipe that nothing writes to; make it a file")
-    if len(data) > MAX_BYTES:
-        raise ConfigError(f"{what} {path} is over {MAX_BYTES >> 20} MiB; is it the right file?")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    try:
-        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{what} {path}, line {line}: not UTF-8; save it as UTF-8") from None
-    if "\0" in text:
-        raise ConfigError(f"{what} {path} holds NUL bytes; save it as UTF-8")
-    return re.sub(r"\r*\n|\r", "\n", text.removeprefix("\ufeff").removesuffix("\x1a"))
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{what} {path}, line {line}: {not_utf8}") from None
+    if "\0" in text:  # UTF-16 with no byte order mark decodes as UTF-8, with NULs
+        raise ConfigError(f"{what} {path} is {not_utf8}")
+    if not text and path.is_fifo():
+        raise ConfigError(f"{what} {path} is a pipe that nothing writes to; make it a file")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    """A plain open would wait forever on a pipe that has no writer."""
+    descriptor = os.open(path, flags | os.O_NONBLOCK)
+    os.set_blocking(descriptor, True)
+    return descriptor

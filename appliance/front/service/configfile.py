@@ -16,19 +16,18 @@ from appliance.config import Config, KeyPolicy, ModelConfig, SamplingDefaults, S
 from appliance.errors import ConfigError
 from appliance.front.tenancy.keys import KEY_NAME, KEY_NAME_RULE
 from appliance.system.process import is_utf8
-from appliance.system.textfile import ODD_SPACES, read_text
+from appliance.system.textfile import read_text
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _ROOT_PATH = re.compile(r"(/[\w~-][\w.~-]*)*", re.ASCII)
 _HOST_NAME = re.compile(r"[A-Za-z0-9.-]*[A-Za-z][A-Za-z0-9.-]*")
 _BARE_KEY = re.compile(r"[\w-]+", re.ASCII)  # what TOML takes without quotes
-_STRING_OR_ODD_SPACE = re.compile(rf"""("(?:[^"\\]|\\.)*"|'[^']*'|#[^\n]*)|[{ODD_SPACES}]""")
 _ROUTE_PREFIXES = ("/v1", "/health", "/metrics", "/version", "/tokenize", "/detokenize")
 
 
 def load_config(path: Path) -> Config:
     """The settings, with absolute paths and at least one model name."""
-    text = _STRING_OR_ODD_SPACE.sub(lambda m: m[1] or " ", read_text(path, "the config file"))
+    text = read_text(path, "the config file")
     try:
         tables = tomllib.loads(text)
         _refuse_unknown_keys(tables)
@@ -47,10 +46,11 @@ def settings() -> dict[str, FieldInfo]:
 
 
 def _culprit(text: str, error: Exception) -> str:
-    """Names the character at fault if it only looks like ASCII, as a curly quote does."""
+    """Names the character at fault if it is not ASCII, such as a curly quote or no-break space."""
     place = re.search(r"line (\d+), column (\d+)", str(error))
     found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
-    return "" if found.isascii() else f"; that is a {unicodedata.name(found, 'control').lower()}"
+    name = "" if found.isascii() else unicodedata.name(found, "control character").lower()
+    return name and f"; that is a {name} (U+{ord(found):04X}), so type the line again"
 
 
 def _refuse_unknown_keys(tables: dict[str, Any]) -> None:

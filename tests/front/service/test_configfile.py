@@ -38,9 +38,7 @@ def test_two_parts_are_a_hub_id_unless_the_first_is_a_folder(tmp_path):
     [
         "\ufeff" + LEAST.replace("\n", "\r\n\r\n"),
         LEAST.replace("\n", "\r"),
-        LEAST.replace("\n", "\u00a0\t\n  "),
-        LEAST.replace(" = ", "\u00a0=\u00a0"),
-        LEAST.encode("utf-16"),
+        LEAST.replace("\n", " \t\n  "),
     ],
 )
 def test_however_it_was_saved_it_reads_the_same(tmp_path, data):
@@ -99,6 +97,10 @@ def test_however_it_was_saved_it_reads_the_same(tmp_path, data):
         ("", "model.source is required"),
         (LEAST + "port 80", "line 5"),
         (LEAST.replace('"keys"', "\u201ckeys\u201d"), "that is a left double quotation mark"),
+        (LEAST.replace(" = ", "\u00a0= "), "(at line 2, column 7); that is a no-break space"),
+        (LEAST.encode("utf-16"), "not UTF-8; save it as UTF-8"),
+        (LEAST.encode("utf-16-le"), "not UTF-8; save it as UTF-8"),
+        (LEAST.encode("utf-32"), "not UTF-8; save it as UTF-8"),
         (LEAST.encode() + b"# caf\xe9", "line 5: not UTF-8"),
     ],
 )
