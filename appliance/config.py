@@ -66,6 +66,7 @@ class ModelConfig(Table, frozen=True):
     draft_revision: Name | None = None
     sanity_check: bool = True
     images: bool = False
+    max_image_tokens: Count | None = None  # None allows what the checkpoint's processor does
     config_overrides: dict[str, Any] = {}
     sampling_defaults: SamplingDefaults = SamplingDefaults()
 
