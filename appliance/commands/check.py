@@ -27,6 +27,7 @@ from appliance.front.api.store.file import check_file
 from appliance.front.api.store.store import check_settings
 from appliance.front.http.listener import load_tls
 from appliance.front.ipc.launcher import launch_of
+from appliance.front.service.configfile import load_config
 from appliance.front.service.reload import unknown_names
 from appliance.front.tenancy.keys import KeyRing
 from appliance.hub import source
@@ -41,6 +42,12 @@ GIB = 1 << 30
 COMMON_GPU_GIB = (24, 48, 80)
 
 Finding = tuple[str, str]
+
+
+def run(config_file: Path) -> int:
+    for subject, finding in check_all(load_config(config_file)):
+        print(f"{subject:<18}{finding}", flush=True)
+    return 0
 
 
 def check_all(config: Config) -> Iterator[Finding]:
