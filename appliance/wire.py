@@ -58,6 +58,27 @@ class Grammar(Message, frozen=True):
     trial_bytes: Natural = 0
 
 
+class ImageTile(Message, frozen=True):
+    """A part of an image that the encoder reads at once. It fills one run of the prompt's tokens.
+
+    Its pixels are not sent with the request. The engine asks for those that it has to encode.
+    """
+
+    start: Natural  # the position of its first token
+    rows: Natural
+    columns: Natural
+    # A hash of the image's content and of all that was done to it to make this tile.
+    digest: Annotated[bytes, Meta(min_length=32, max_length=32)]
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def end(self) -> int:
+        return self.start + self.tokens
+
+
 class Request(Message, frozen=True, tag=True):
     """One prompt. Its choices are the sequences `id`, `id + 1`, ... `id + choices - 1`."""
 
@@ -79,6 +100,7 @@ class Request(Message, frozen=True, tag=True):
     share: Annotated[float, Meta(gt=0, le=1e6)] = 1.0  # the owner's weight when owners compete
     shared_length: Natural | None = None  # the prompt's tokens before the first user's text
     suppressed_first: tuple[Natural, ...] = ()  # barred as the output's first token
+    images: tuple[ImageTile, ...] = ()  # in the prompt's order; a bundle has none
 
 
 class Prompt(Message, frozen=True):
@@ -116,6 +138,21 @@ class Abort(Message, frozen=True, tag=True):
     """Ends sequences, with no further output. Unknown and finished ids are no error."""
 
     sequences: list[SequenceId]
+
+
+class PixelsWanted(Message, frozen=True):
+    """Asks the front for a tile's pixels. After a preemption the engine may ask for them again."""
+
+    request: SequenceId
+    tile: Natural  # an index into the request's `images`
+
+
+class Pixels(Message, frozen=True, tag=True):
+    """Answers `PixelsWanted`. The engine drops the answer if it no longer needs it."""
+
+    request: SequenceId
+    tile: Natural
+    data: bytes  # RGB in 8 bits, row by row
 
 
 class Score(Message, frozen=True):
@@ -201,6 +238,7 @@ class Stats(Message, frozen=True):
     device: TierStats = TierStats()
     host: TierStats = TierStats()
     host_tokens: int | None = None  # fewer than `Ready` said, if some memory could not be pinned
+    encoded_tiles_total: int = 0
 
 
 class Report(Message, frozen=True, tag=True):
@@ -209,6 +247,7 @@ class Report(Message, frozen=True, tag=True):
     outputs: list[Output]
     stats: Stats
     progressed: bool = True  # False: there is work, and this turn did none of it
+    wanted_pixels: list[PixelsWanted] = []
 
 
 class Launch(Message, frozen=True):
@@ -245,6 +284,7 @@ class Phase(Message, frozen=True):
     kernel: CandidateKernel | None = None  # the candidate that is on trial
     has_safe_mode: bool = False  # the engine runs on a GPU, and is not in safe mode yet
     checks_answers: bool = False  # this phase is the sanity check
+    progress: float | None = None  # the share of this phase that is done, if that is known
 
 
 class Passage(Message, frozen=True):
@@ -272,5 +312,5 @@ class Failed(Message, frozen=True, tag=True):
     bad_config: bool
 
 
-ToEngine = Request | Bundle | Abort
+ToEngine = Request | Bundle | Abort | Pixels
 ToFront = Ready | Report | Failed

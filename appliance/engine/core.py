@@ -12,7 +12,7 @@ from appliance.engine.step import Constraint, Runner
 from appliance.engine.structured_output.compile_queue import CompileQueue
 from appliance.engine.structured_output.masks import MaskBuilder
 from appliance.engine.tenants import Tenants
-from appliance.wire import Abort, Bundle, Grammar, Report, Request, Stats
+from appliance.wire import Abort, Bundle, Grammar, Pixels, Report, Stats, ToEngine
 
 
 class EngineCore:
@@ -27,7 +27,7 @@ class EngineCore:
         mask_threads: int = 1,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self._runner = runner
+        self.runner = self._runner = runner
         self.device = runner.properties
         self._clock = clock
         self._tenants = Tenants()
@@ -58,11 +58,11 @@ class EngineCore:
     def awaits_compiler(self) -> bool:
         return self._outputs.awaits_compiler
 
-    def receive(self, message: Request | Bundle | Abort) -> None:
+    def receive(self, message: ToEngine) -> None:
         self._unreported = True
         if isinstance(message, Abort):
             self._outputs.abort(message.sequences)
-        else:
+        elif not isinstance(message, Pixels):
             now = self._clock()
             self._tenants.tick(now)
             self._outputs.open(
@@ -90,9 +90,9 @@ class EngineCore:
             return self._report(progressed)
         if self._in_flight is None:
             self._step_began = self._clock()
-        self._runner.forward(batch.step)
+        self.runner.forward(batch.step)
         self._commit()
-        self._runner.sample(*processor.masks(batch, self._runner.drafts))
+        self.runner.sample(*processor.masks(batch, self.runner.drafts))
         self._in_flight = batch
         scheduler.launched(batch)
         awaited = batch.drafted and scheduler.proposer and not scheduler.proposer.runs_ahead
@@ -103,7 +103,7 @@ class EngineCore:
     def _commit(self) -> None:
         batch, self._in_flight = self._in_flight, None
         if batch is not None:
-            result = self._runner.collect()
+            result = self.runner.collect()
             began, self._step_began = self._step_began, self._clock()
             self._tenants.tick(self._step_began)
             self._scheduler.observe(batch, self._step_began - began)

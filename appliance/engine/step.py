@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from appliance.capacity.devices import DeviceProperties
 from appliance.capacity.pools import Capacity
-from appliance.wire import Sampling, Score
+from appliance.wire import ImageTile, Sampling, Score
 
 # Bit t % 32 of word t // 32 is set if token t may be chosen.
 Mask = NDArray[np.int32]
@@ -27,6 +27,20 @@ class NewSequence(Struct, frozen=True, gc=False):
     sampling: Sampling
     choice: int
     logprobs: int | None
+    images: tuple[ImageTile, ...] = ()
+
+
+class TileEncoding(Struct, frozen=True, gc=False):
+    """A slice of the encoder's work on one tile.
+
+    One tile is in progress at a time: it is finished or released before the next one begins.
+    """
+
+    id: int
+    rows: int
+    columns: int
+    pixels: bytes | None  # only in a tile's first slice, which also takes its room in the pool
+    until: float  # the share of the tile's work that is done after this slice; 1.0 finishes it
 
 
 class Step(Struct, frozen=True, gc=False):
@@ -53,6 +67,12 @@ class Step(Struct, frozen=True, gc=False):
     unsettled: list[int] = []
     # (row, start, count): positions that a draft model which `lags` computes before it drafts.
     catch_up: list[tuple[int, int, int]] = []
+    # The runner first frees the released tiles, finished or not, and then runs the encoder. The
+    # forward pass may read a tile that was finished just before it. A step may have no sequences.
+    released_tiles: list[int] = []
+    encodings: list[TileEncoding] = []
+    # (row, index into its images, id) for each tile that a chunk of this step overlaps.
+    tile_reads: list[tuple[int, int, int]] = []
 
 
 class DraftModel(Struct, frozen=True):

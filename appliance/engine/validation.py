@@ -27,6 +27,8 @@ def fault_in(request: Request, capacity: Capacity) -> str | None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < vocab_size:
                 return f"token {token} in {field} is outside the vocabulary of {vocab_size} tokens"
+    if request.images:
+        return "the engine was started without an image encoder"
     if request.min_tokens > request.max_tokens:
         return f"min_tokens of {request.min_tokens} exceeds max_tokens of {request.max_tokens}"
     if request.min_tokens and len(set(request.stop_tokens)) == vocab_size:

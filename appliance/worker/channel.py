@@ -8,7 +8,7 @@ import msgspec
 import zmq
 
 from appliance.system.process import ipc_address
-from appliance.wire import Abort, Bundle, Output, Report, Spawn, Stats, ToEngine, ToFront
+from appliance.wire import Bundle, Output, Report, Request, Spawn, Stats, ToEngine, ToFront
 
 if TYPE_CHECKING:
     from appliance.engine.core import EngineCore
@@ -78,7 +78,7 @@ class Channel:
 
     def _note_intake(self, message: ToEngine) -> None:
         """The front reads this once the engine is dead, so it cannot be a message."""
-        if self._intake is not None and not isinstance(message, Abort):
+        if self._intake is not None and isinstance(message, Request | Bundle):
             first = message.first if isinstance(message, Bundle) else message
             os.pwrite(self._intake, (first.id + 1).to_bytes(8), 0)
 
