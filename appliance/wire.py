@@ -202,6 +202,9 @@ class Start(Message, frozen=True):
     queued_seconds: float
     prompt_scores: PromptScores | None = None  # of every prompt token but the first
     steps: int = 0  # the engine's, from the request's arrival there to its first token
+    # From its first admission to its first token. The wait for the host tier is a part of that.
+    prefill_seconds: float = 0.0
+    load_seconds: float = 0.0  # how long it waited for blocks from the host tier
 
 
 class Output(Message, frozen=True):
@@ -239,6 +242,26 @@ class Stats(Message, frozen=True):
     host: TierStats = TierStats()
     host_tokens: int | None = None  # fewer than `Ready` said, if some memory could not be pinned
     encoded_tiles_total: int = 0
+    drafts_total: int = 0  # one for each sequence in each step that verified drafted tokens of it
+
+
+class Admitted(Message, frozen=True):
+    """A sequence has been admitted for the first time, and its prompt looked up in the cache."""
+
+    sequence: SequenceId
+    queued_seconds: float  # since the engine received it
+    prompt_tokens: int
+    cached_tokens: int
+    host_tokens: int  # the part of `cached_tokens` that comes from the host tier
+
+
+class StepStats(Message, frozen=True):
+    """The time and the size of one step."""
+
+    seconds: float
+    sequences: int
+    prefill_tokens: int  # those that are computed again after a preemption count too
+    decode_tokens: int  # drafted tokens count too
 
 
 class Report(Message, frozen=True, tag=True):
@@ -248,6 +271,13 @@ class Report(Message, frozen=True, tag=True):
     stats: Stats
     progressed: bool = True  # False: there is work, and this turn did none of it
     wanted_pixels: list[PixelsWanted] = []
+    # These happened since the last report. They include sequences that were aborted afterwards.
+    steps: list[StepStats] = []
+    admitted: list[Admitted] = []
+    preempted: list[SequenceId] = []
+    # The bytes that each tenant holds or has cached, on the device and on the host. A tenant that
+    # is left out has none. It is sent about once a second and when work ends, and else is None.
+    tenant_bytes: dict[str, tuple[int, int]] | None = None
 
 
 class Launch(Message, frozen=True):
