@@ -25,7 +25,7 @@ from appliance.config import CacheConfig, EngineConfig, ModelConfig
 from appliance.spec.kv_cache import BLOCK_TOKENS
 from appliance.system.resources import MIB
 from appliance.wire import Launch
-from benchmarks.idle import VOCAB, IdleServer
+from benchmarks.idle_engine import VOCAB, IdleServer
 from tests.spec.published import write_config
 
 CARD_MIB = {"RTX 4090": 24_564, "RTX 5090": 32_607, "H100": 81_559}  # as nvidia-smi reports them

@@ -25,7 +25,7 @@ from appliance.capacity.pages import PageLayout
 from appliance.capacity.pools import Capacity
 from appliance.config import EngineConfig
 from appliance.spec.kv_cache import BLOCK_TOKENS, FullAttention
-from benchmarks.idle import VOCAB, IdleServer
+from benchmarks.idle_engine import VOCAB, IdleServer
 
 TRACE_BLOCK_TOKENS = 512
 SCALE = TRACE_BLOCK_TOKENS // BLOCK_TOKENS

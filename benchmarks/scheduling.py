@@ -11,7 +11,7 @@ from appliance.capacity.pools import Capacity
 from appliance.engine.core import EngineCore
 from appliance.spec.kv_cache import FullAttention, Recurrent, SlidingWindow
 from appliance.wire import Request
-from benchmarks.idle import VOCAB, IdleRunner
+from benchmarks.idle_engine import VOCAB, IdleRunner
 
 PROMPT_TOKENS = 500
 STEPS = 640
