@@ -4,7 +4,7 @@ import pytest
 
 from appliance.config import CacheConfig
 from benchmarks.capacity import GPTQ, LENGTHS, MODELS, agents, each_tier, new_prompt, plan
-from benchmarks.idle import IdleServer
+from benchmarks.idle_engine import IdleServer
 
 # Each tier has room for four of the longest conversations, or ten, which keeps the test short.
 TIER_MIB = dict(zip(MODELS, (27_000, 9_000, 37_000, 6_500, 10_000), strict=True))

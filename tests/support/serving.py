@@ -4,12 +4,32 @@ import psutil
 
 from benchmarks import server
 from benchmarks.server import (
+    COMMAND,
+    KEY,
+    NAME,
+    OTHER_KEY,
     SMALL_MODEL,
+    Client,
+    Reply,
+    eventually,
+    free_port,
+    toml,
 )
 
 __all__ = [
-    *("COMMAND", "KEY", "NAME", "OTHER_KEY", "SMALL_MODEL", "SMALL_REVISION"),
-    *("Client", "Reply", "Server", "eventually", "free_port", "is_gone", "toml"),
+    "COMMAND",
+    "KEY",
+    "NAME",
+    "OTHER_KEY",
+    "SMALL_MODEL",
+    "SMALL_REVISION",
+    "Client",
+    "Reply",
+    "Server",
+    "eventually",
+    "free_port",
+    "is_gone",
+    "toml",
 ]
 
 SMALL_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
