@@ -22,8 +22,8 @@ from starlette.types import ASGIApp, Scope
 
 from appliance.config import LimitsConfig
 from appliance.front.backend import HttpCall
+from appliance.front.http.connection_shares import ConnectionsByKey
 from appliance.front.http.http1 import MAX_UNREAD_BYTES, Http1
-from appliance.front.http.occupancy import ConnectionsByKey
 
 KEEP_ALIVE_SECONDS = 75  # longer than the pools of clients and proxies keep theirs
 HANDSHAKE_SECONDS = 10

@@ -21,7 +21,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from appliance.config import Config
 from appliance.front.backend import HttpCall, hold_nothing
 from appliance.front.errors import ApiError
-from appliance.front.http.ignored import ignored_header
+from appliance.front.http.reply import ignored_header
 from appliance.front.tenancy.keys import KeyRing
 from appliance.front.tenancy.memory import MemoryLimit
 from appliance.front.tenancy.policy import Policies

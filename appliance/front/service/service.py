@@ -28,12 +28,12 @@ from appliance.front.http.middleware import Middleware, unavailable
 from appliance.front.ipc.engine_client import EngineClient
 from appliance.front.ipc.launcher import Launcher
 from appliance.front.ipc.supervisor import Supervisor
+from appliance.front.service.allocator import trim_when_idle, tune_allocator
 from appliance.front.service.app import App
-from appliance.front.service.memory import trim_when_idle, tune_allocator
-from appliance.front.service.notify import Notifier
 from appliance.front.service.reload import Reloader
 from appliance.front.service.reload_request import waiting_commands
-from appliance.front.service.storekeeping import StoreCollector, sweep_regularly
+from appliance.front.service.store_upkeep import StoreCollector, sweep_regularly
+from appliance.front.service.systemd import Notifier
 from appliance.front.service.threads import in_thread
 from appliance.front.telemetry.metrics import Metrics
 from appliance.front.tenancy.keys import KeyRing

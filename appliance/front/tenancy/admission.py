@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from appliance.config import Config
 from appliance.front.backend import HttpCall
 from appliance.front.http.middleware import overloaded
-from appliance.front.tenancy.fairness import FairLimit
+from appliance.front.tenancy.fair_limit import FairLimit
 from appliance.wire import Request
 
 COSTLY_BODY_BYTES = 16 << 10

@@ -8,7 +8,7 @@ from functools import partial
 from appliance.front import limits
 from appliance.front.backend import HttpCall
 from appliance.front.errors import ApiError
-from appliance.front.tenancy.fairness import FairLimit
+from appliance.front.tenancy.fair_limit import FairLimit
 
 UNCOUNTED_BYTES = 64 << 10  # of a reply; the limit on connections is bound enough for so little
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from appliance.config import Policy
 from appliance.front.backend import HttpCall
-from appliance.front.tenancy.fairness import FairLimit
+from appliance.front.tenancy.fair_limit import FairLimit
 
 
 def key(name, share=1):
