@@ -1,4 +1,4 @@
-"""The one shape of error that clients get."""
+"""The errors that clients get, in the shape of OpenAI's."""
 
 import msgspec
 from starlette.responses import Response
@@ -26,7 +26,7 @@ class ApiError(Exception):
         self.headers = headers or {}
 
     def body(self) -> dict[str, str | None]:
-        """The value of `error`, in a reply or in a stream."""
+        """Returns the value of `error`, for a reply or for an event in a stream."""
         kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {
@@ -39,6 +39,14 @@ class ApiError(Exception):
     def response(self) -> Response:
         content = msgspec.json.encode({"error": self.body()})
         return Response(content, self.status, self.headers, media_type="application/json")
+
+
+def overloaded(message: str, code: str) -> ApiError:
+    return ApiError(429, f"{message} Retry shortly.", code=code, headers={"Retry-After": "1"})
+
+
+def unavailable(message: str, code: str, retry_seconds: int = 1) -> ApiError:
+    return ApiError(503, message, code=code, headers={"Retry-After": str(retry_seconds)})
 
 
 def engine_error(message: str) -> ApiError:

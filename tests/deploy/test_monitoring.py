@@ -7,8 +7,9 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from appliance.front.backend import HttpCall
+from appliance.front.call import HttpCall, PlanningRecord
 from appliance.front.telemetry.metrics import Metrics
+from appliance.front.tenancy.tenant import Tenant
 from tests.deploy.test_deploy import ROOT, run
 from tests.support.serving import OTHER_KEY, eventually
 
@@ -24,7 +25,9 @@ def scraped_series(server):
     server.post("/v1/responses", input="Hi", max_output_tokens=4)
     server.post("/v1/completions", prompt="Hi", temperature=-1)
     lenient = Metrics("0", "toy")  # the shared server has no lenient key
-    lenient.count_request("/v1/completions", HttpCall("id", "first", ignored=["hint"]), 0)
+    lenient.count_request(
+        "/v1/completions", HttpCall(Tenant("first"), planning=PlanningRecord(["hint"])), 0
+    )
     families = text_string_to_metric_families(lenient.render().decode())
     samples = [s for family in families for s in family.samples if "ignored" in s.name]
     for name, labels, value, *_ in samples + server.samples():

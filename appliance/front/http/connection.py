@@ -1,4 +1,4 @@
-"""Client connections: accepts them, and bounds their number, their buffers and their time."""
+"""Accepts client connections, and limits their number, their buffers and their time."""
 
 import asyncio
 import contextlib
@@ -21,20 +21,21 @@ from hypercorn.typing import ConnectionState
 from starlette.types import ASGIApp, Scope
 
 from appliance.config import LimitsConfig
-from appliance.front.backend import HttpCall
-from appliance.front.http.connection_shares import ConnectionsByKey
+from appliance.front.call import HttpCall
+from appliance.front.http.connection_shares import ConnectionShares
 from appliance.front.http.http1 import MAX_UNREAD_BYTES, Http1
+from appliance.front.tenancy.tenant import Tenant
 
-KEEP_ALIVE_SECONDS = 75  # longer than the pools of clients and proxies keep theirs
+KEEP_ALIVE_SECONDS = 75  # this is longer than clients and proxies keep an idle connection
 HANDSHAKE_SECONDS = 10
 LINGER_SECONDS = 10  # how long a refused upload is read and dropped, so that its status arrives
-SPARE_CONNECTIONS = 128  # past the cap these still get /health, or a 429
-SPARE_SECONDS = 2
-EVICTION_SECONDS = 5  # a connection that has been idle this long makes way for a new one
-UNSENT_BYTES = 64 << 10  # keeps the kernel from hiding megabytes of a reply that nobody reads
+SPARE_CONNECTIONS = 128  # this many beyond the limit are still accepted, to get /health or a 429
+SPARE_SECONDS = 2  # how long a spare connection may be idle
+EVICTION_SECONDS = 5  # a connection that has been idle this long may be closed for a new one
+UNSENT_BYTES = 64 << 10  # otherwise the kernel would buffer megabytes of an unread reply
 _TCP_NOTSENT_LOWAT = 25  # Pythons that are built for old systems, as conda's is, lack the name
 _SLICE_BYTES = 16 << 10
-_PROBE_AFTER_SECONDS = 60  # finds a peer that vanished while it waited for a reply
+_PROBE_AFTER_SECONDS = 60  # TCP keep-alive finds a peer that vanished while it awaited a reply
 
 _log = structlog.get_logger()
 
@@ -64,17 +65,17 @@ class HttpServer:
         self.context = WorkerContext(None)
         self.connections: dict[_Connection, asyncio.Task[None]] = {}
         self.idle_since: dict[_Connection, float] = {}  # oldest first
-        self._by_key: ConnectionsByKey[_Connection] = ConnectionsByKey()
-        # Those past the cap, oldest first, and whether a key has been seen on each.
+        self._shares: ConnectionShares[_Connection] = ConnectionShares()
+        # The connections beyond the limit, oldest first, and whether each has sent a valid key.
         self._spare: dict[_Connection, bool] = {}
-        self._descriptors = descriptors  # that clients may take; the others restart the engine
+        self._descriptors = descriptors  # the rest are kept for starting an engine
         self._listener = listener
         self._loop = asyncio.get_running_loop()
         listener.setblocking(False)
         self._listen()
 
     async def close(self, flush_seconds: float) -> None:
-        """Stops listening, gives written replies a moment to leave, and cuts what remains."""
+        """Stops listening, waits briefly for replies to be sent, and aborts the other connections."""
         self._loop.remove_reader(self._listener)
         self._listener.close()
         await self.context.terminated.set()
@@ -87,24 +88,24 @@ class HttpServer:
         if self.connections:
             await asyncio.wait(self.connections.values(), timeout=1)
 
-    def claim(self, connection: "_Connection", name: str, share: float, may_evict: bool) -> None:
-        if connection.crowded:
+    def claim(self, connection: "_Connection", tenant: Tenant, may_evict: bool) -> None:
+        if connection.is_spare:
             self._spare[connection] = True
             if not may_evict:
                 return
             if len(self.connections) - len(self._spare) >= self.limits.max_connections:
-                if (victim := self._by_key.victim(name, share, self.idle_since)) is None:
+                if (victim := self._shares.victim(tenant, self.idle_since)) is None:
                     return
-                self._by_key.discard(victim)
+                self._shares.discard(victim)
                 victim.abort("evicted")
-            connection.crowded = False
+            connection.is_spare = False
             del self._spare[connection]
-        self._by_key.add(connection, name, share)
+        self._shares.add(connection, tenant)
 
     def forget(self, connection: "_Connection") -> None:
         del self.connections[connection]
         self._spare.pop(connection, None)
-        self._by_key.discard(connection)
+        self._shares.discard(connection)
 
     def _listen(self) -> None:
         if self._listener.fileno() >= 0:
@@ -123,18 +124,18 @@ class HttpServer:
                     self._loop.call_later(1, self._listen)
                 return
             excess = len(self.connections) - self.limits.max_connections
-            has_room = excess < SPARE_CONNECTIONS or self._evict_answered()
+            has_room = excess < SPARE_CONNECTIONS or self._evict_refused()
             if not has_room or len(self.connections) >= self._descriptors:
                 client.close()
                 continue
-            connection = _Connection(self, crowded=excess >= 0 and not self._evict())
+            connection = _Connection(self, is_spare=excess >= 0 and not self._evict_idle())
             task = self._loop.create_task(connection.serve(client))
             self.connections[connection] = task
-            if connection.crowded:
+            if connection.is_spare:
                 self._spare[connection] = False
 
-    def _evict_answered(self) -> bool:
-        """Keeps one key's refused connections, which linger, from filling the spare places."""
+    def _evict_refused(self) -> bool:
+        """Keeps a tenant's refused connections, which linger, from filling the spare places."""
         for connection, has_key in self._spare.items():
             if has_key:
                 self._spare[connection] = False
@@ -142,7 +143,7 @@ class HttpServer:
                 return True
         return False
 
-    def _evict(self) -> bool:
+    def _evict_idle(self) -> bool:
         for connection, since in self.idle_since.items():
             if time.monotonic() - since < EVICTION_SECONDS:
                 break
@@ -152,13 +153,13 @@ class HttpServer:
 
 
 class _Connection(asyncio.Protocol):
-    """One client. Its reading never waits for the app, so a disconnect is always seen."""
+    """Serves one client. Reading never waits for the app, so a disconnect is always seen."""
 
     _transport: asyncio.Transport
 
-    def __init__(self, server: HttpServer, crowded: bool) -> None:
+    def __init__(self, server: HttpServer, is_spare: bool) -> None:
         self.server = server
-        self.crowded = crowded
+        self.is_spare = is_spare
         self._loop = asyncio.get_running_loop()
         self._http: Http1 | None = None
         self._input = bytearray()
@@ -168,8 +169,8 @@ class _Connection(asyncio.Protocol):
         self._lost = asyncio.Event()
         self._at_eof = False
         self._lingering = False
-        self.ending = "client_left"
-        self._timer: asyncio.TimerHandle | None = None  # the wait for a head, or the linger
+        self.end_reason = "client_left"
+        self._timer: asyncio.TimerHandle | None = None  # limits idling, a slow head or lingering
         self._stall_timer: asyncio.TimerHandle | None = None
 
     async def serve(self, client: socket.socket) -> None:
@@ -180,7 +181,7 @@ class _Connection(asyncio.Protocol):
             await self._loop.connect_accepted_socket(
                 lambda: self, client, ssl=tls, ssl_handshake_timeout=handshake_seconds
             )
-            await self._converse(secure=tls is not None)
+            await self._read_requests(secure=tls is not None)
             self.close()
             await self._lost.wait()
         except OSError:
@@ -195,7 +196,7 @@ class _Connection(asyncio.Protocol):
             self._set_idle(False)
             self.server.forget(self)
 
-    async def _converse(self, secure: bool) -> None:
+    async def _read_requests(self, secure: bool) -> None:
         server = self.server
         state = ConnectionState({"connection": self})
         peer = self._transport.get_extra_info("peername")
@@ -214,16 +215,16 @@ class _Connection(asyncio.Protocol):
                 if not self._lingering and not server.context.terminated.is_set():
                     await http.feed(data)
                 if self._input or self._at_eof:
-                    await asyncio.sleep(0)  # the app, and everybody else, get a turn
+                    await asyncio.sleep(0)  # lets the app and the other connections run
             await http.handle(Closed())
         self._http = None
 
-    def claim(self, key_name: str, share: float, *, may_evict: bool) -> None:
+    def claim(self, tenant: Tenant, *, may_evict: bool) -> None:
         """See `appliance.front.http.middleware.ClientConnection`."""
-        self.server.claim(self, key_name, share, may_evict)
+        self.server.claim(self, tenant, may_evict)
 
     async def handle(self, event: Event) -> None:
-        """What hypercorn asks of a transport."""
+        """Carries out an event that hypercorn sends to its transport."""
         if isinstance(event, RawData):
             await self.write(event.data)
         elif isinstance(event, Updated):
@@ -245,19 +246,19 @@ class _Connection(asyncio.Protocol):
             self._watch_stall()
 
     def abort(self, reason: str) -> None:
-        self.ending = reason
+        self.end_reason = reason
         self._set_idle(False)
         if hasattr(self, "_transport"):
-            # A reset: after a plain close the kernel would keep what is unsent, and keep trying.
+            # This sends a reset. After a plain close, the kernel would keep the unsent data.
             with contextlib.suppress(OSError, AttributeError):
                 client = self._transport.get_extra_info("socket")
                 client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self._transport.abort()
         else:
-            self.server.connections[self].cancel()  # still in its handshake
+            self.server.connections[self].cancel()  # it is still in its TLS handshake
 
     def _linger(self) -> None:
-        """Closing with input unread would reset the connection, and the reply would be lost."""
+        """Discards input before closing, since unread input causes a reset that loses the reply."""
         self._set_idle(False)
         if self._at_eof or self._http is None or self._http.has_read_everything():
             self.close()
@@ -268,7 +269,7 @@ class _Connection(asyncio.Protocol):
         if self._transport.can_write_eof():
             with contextlib.suppress(OSError):
                 self._transport.write_eof()
-        seconds = SPARE_SECONDS if self.crowded else LINGER_SECONDS
+        seconds = SPARE_SECONDS if self.is_spare else LINGER_SECONDS
         self._timer = self._loop.call_later(seconds, self.close)
 
     def _set_idle(self, idle: bool) -> None:
@@ -278,11 +279,11 @@ class _Connection(asyncio.Protocol):
             self._timer = None
         if idle:
             self.server.idle_since[self] = time.monotonic()
-            seconds = SPARE_SECONDS if self.crowded else KEEP_ALIVE_SECONDS
+            seconds = SPARE_SECONDS if self.is_spare else KEEP_ALIVE_SECONDS
             self._timer = self._loop.call_later(seconds, self.close)
 
     def await_head(self) -> None:
-        """The first bytes of a head have come; the rest has the same deadline as a body."""
+        """Gives a head whose first bytes have come the same deadline as a body."""
         seconds = self.server.limits.body_seconds
         if self._timer and self._timer.when() > self._loop.time() + seconds:
             self._timer.cancel()

@@ -1,6 +1,6 @@
-"""HTTP/1.1 on one connection: hypercorn's state machine, changed where the API needs it.
+"""Speaks HTTP/1.1 on one connection, with hypercorn's state machine.
 
-Only this file subclasses hypercorn's private classes, and its version is pinned exactly.
+Only this file subclasses hypercorn's private classes, so hypercorn's version is pinned exactly.
 """
 
 import contextlib
@@ -20,17 +20,16 @@ from hypercorn.protocol.http_stream import HTTPStream
 from hypercorn.typing import ConnectionState
 from starlette.types import Scope
 
-from appliance.front.backend import HttpCall
+from appliance.front.call import HttpCall, HttpRecord
 from appliance.front.errors import ApiError
-from appliance.front.http.middleware import new_request_id
 
 MAX_HEAD_BYTES = 32 << 10
 MAX_UNREAD_BYTES = 1 << 20
-_ORIGIN = re.compile(rb"^https?://[^/?#]*", re.IGNORECASE)  # of a target that is a whole URL
+_ORIGIN = re.compile(rb"^https?://[^/?#]*", re.IGNORECASE)  # a target may be a whole URL
 
 
-class Server(Protocol):
-    """What all connections share."""
+class SharedState(Protocol):
+    """The parts of the server that all connections share."""
 
     app: ASGIWrapper
     config: HypercornConfig
@@ -39,8 +38,6 @@ class Server(Protocol):
 
 
 class ClientTransport(Protocol):
-    """The transport to one client."""
-
     async def handle(self, event: Event) -> None: ...
 
     async def write(self, data: bytes) -> None: ...
@@ -58,20 +55,20 @@ class _HeadParser(h11.Connection):
     def next_event(self) -> Any:
         """Hypercorn would stop reading the socket at PAUSED, and so miss its end."""
         if self.their_state is h11.MUST_CLOSE:
-            return h11.NEED_DATA  # whatever follows the last request is of no account
+            return h11.NEED_DATA  # whatever follows the last request is ignored
         event = super().next_event()
         return h11.NEED_DATA if event is h11.PAUSED else event
 
 
 class Http1(H11Protocol):
-    """HTTP/1.1 and nothing else: no h2c, no websockets, and errors in the API's shape."""
+    """Refuses to upgrade to h2c or a websocket, and sends its errors in the API's shape."""
 
     connection: h11.Connection
 
     def __init__(
         self,
-        server: Server,
-        link: ClientTransport,
+        server: SharedState,
+        transport: ClientTransport,
         tasks: TaskGroup,
         state: ConnectionState,
         secure: bool,
@@ -86,9 +83,9 @@ class Http1(H11Protocol):
             secure,
             client,
             None,
-            link.handle,
+            transport.handle,
         )
-        self._link = link
+        self._transport = transport
         self._record = server.record
         self.connection = _HeadParser(h11.SERVER, MAX_HEAD_BYTES)
 
@@ -103,13 +100,13 @@ class Http1(H11Protocol):
         elif parser.their_state is h11.MUST_CLOSE:
             return
         elif parser.their_state is h11.DONE and len(parser.trailing_data[0]) > MAX_UNREAD_BYTES:
-            self._link.abort("pipelined_too_much")
+            self._transport.abort("pipelined_too_much")
             return
         if data:
             parser.receive_data(data)
         await self._handle_events()
         if parser.their_state is h11.IDLE and parser.trailing_data[0]:
-            self._link.await_head()
+            self._transport.await_head()
 
     def has_read_everything(self) -> bool:
         parser = self.connection
@@ -124,7 +121,7 @@ class Http1(H11Protocol):
         """An offer to upgrade is ignored."""
 
     async def _create_stream(self, request: h11.Request) -> None:
-        self.stream = _Stream(self, self._link, is_chunked=request.http_version == b"1.1")
+        self.stream = _Stream(self, self._transport, is_chunked=request.http_version == b"1.1")
         await self.stream.handle(
             stream_events.Request(
                 stream_id=STREAM_ID,
@@ -137,34 +134,32 @@ class Http1(H11Protocol):
         )
 
     async def _send_error_response(self, status_code: int) -> None:
-        if isinstance(
-            self.stream, _Stream
-        ):  # a body broke off: its request is the middleware's to end
+        if isinstance(self.stream, _Stream):  # a body is broken, and the middleware answers that
             await self.can_read.clear()
             await self.stream.app_put(cast(Any, {"type": "http.malformed"}))
             await self.can_read.wait()
             return
-        status = status_code if status_code in (408, 431) else 400  # never 501: SDKs retry it
+        status = status_code if status_code in (408, 431) else 400  # SDKs would retry a 501
         message, code = {
             400: ("The request is not valid HTTP/1.1.", "malformed_http"),
             408: ("The request's headers did not arrive in time.", "head_timeout"),
             431: (f"The request's headers are over {MAX_HEAD_BYTES >> 10} KiB.", "head_too_large"),
         }[status]
-        call = HttpCall(new_request_id(), status=status, error_code=code)
+        call = HttpCall(http=HttpRecord(status=status, error_code=code))
         reply = ApiError(status, message, code=code).response()
         headers = [*reply.raw_headers, (b"connection", b"close")]
-        headers.append((b"x-request-id", call.request_id.encode()))
+        headers.append((b"x-request-id", call.http.request_id.encode()))
         self._record({"method": "", "path": "", "client": self.client}, call)
         head = h11.Response(status_code=status, headers=headers)
         with contextlib.suppress(h11.LocalProtocolError):  # the reply to HEAD takes no body
             for event in (head, h11.Data(bytes(reply.body)), h11.EndOfMessage()):
-                await self._link.write(self.connection.send(event) or b"")
+                await self._transport.write(self.connection.send(event) or b"")
 
 
 class _Stream(HTTPStream):
-    """One request. The pieces of a streamed reply go straight to the socket."""
+    """Serves one request, and writes the chunks of a streamed reply straight to the socket."""
 
-    def __init__(self, http: Http1, link: ClientTransport, is_chunked: bool) -> None:
+    def __init__(self, http: Http1, transport: ClientTransport, is_chunked: bool) -> None:
         super().__init__(
             http.app,
             http.config,
@@ -176,22 +171,22 @@ class _Stream(HTTPStream):
             http.stream_send,
             STREAM_ID,
         )
-        self._link = link
+        self._transport = transport
         self._parser = http.connection
         self._may_chunk = is_chunked
         self._chunks = False
 
     async def app_send(self, message: Any) -> None:
         if self._chunks and message and message.get("more_body"):
-            # h11 keeps no state between chunks, and the layers down to it cost more than the rest
-            # of a token's way through the front.
+            # h11 keeps no state between chunks, and going through hypercorn's layers would cost
+            # more than everything else that the front does for a token.
             if body := message.get("body"):
-                await self._link.write(b"%x\r\n%b\r\n" % (len(body), body))
+                await self._transport.write(b"%x\r\n%b\r\n" % (len(body), body))
             return
         if message and message["type"] == "http.response.continue":
             if self._parser.client_is_waiting_for_100_continue:
                 invitation = h11.InformationalResponse(status_code=100, headers=[])
-                await self._link.write(self._parser.send(invitation) or b"")
+                await self._transport.write(self._parser.send(invitation) or b"")
             return
         self._chunks = (
             self._may_chunk
@@ -201,7 +196,7 @@ class _Stream(HTTPStream):
             and all(name != b"content-length" for name, _ in message["headers"])
         )
         if message is None and not self.closed:
-            # The middleware has said all that there is to say: hypercorn would add a bare 500.
+            # The middleware has already sent any error, and hypercorn would add a bare 500.
             await self.send(stream_events.StreamClosed(stream_id=STREAM_ID))
         elif message is not None:
             await super().app_send(message)

@@ -1,13 +1,11 @@
-"""The outermost ASGI layer: request ids, keys, limits and disconnects, before any routing.
+"""The outermost ASGI layer, which checks a request's key and limits before any routing.
 
-Beyond ASGI it shares with `server.http1` the messages `http.malformed` (received) and
-`http.response.continue` (sent). From `server.connection` it gets, in the scope's state, a
-`ClientConnection`.
+It extends ASGI in three ways. `http1.py` may deliver the message `http.malformed`, and accepts the
+message `http.response.continue`. `connection.py` puts a `ClientConnection` in the scope's state.
 """
 
 import asyncio
 import re
-import secrets
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -19,20 +17,14 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from appliance.config import Config
-from appliance.front.backend import HttpCall, hold_nothing
-from appliance.front.errors import ApiError
-from appliance.front.http.reply import ignored_header
+from appliance.front.call import HttpCall
+from appliance.front.errors import ApiError, overloaded, unavailable
+from appliance.front.http.reply import ReplySender
 from appliance.front.tenancy.keys import KeyRing
-from appliance.front.tenancy.memory import MemoryLimit
-from appliance.front.tenancy.policy import Policies
+from appliance.front.tenancy.memory import MemoryLimits, RequestMemory
+from appliance.front.tenancy.tenant import Tenant, TenantDirectory
 
-CLIENT_LEFT = 499  # the status that is logged, as in nginx, when there was nobody to send one to
-# All open requests together may hold the memory of this many bodies of the largest size.
-BODIES_HELD = 64
-BODIES_RESERVED = 16  # and of this many more, for keys below their share
-# Prompts and output have a limit of their own, since they do not shrink with limits.max_body_mib.
-TOKEN_BYTES_HELD = 1 << 30  # or 64 bytes for each of limits.max_waiting_tokens, if that is more
-SLICE_BYTES = 64 << 10  # a reply leaves in slices, so that no layer below copies all of it
+CLIENT_LEFT = 499  # as in nginx, the status that is logged if the client left before a reply
 _SANE_ID = re.compile(rb"[\w.:;|=+/@-]{1,128}")
 _TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 _SINGLE_HEADERS = (b"authorization", b"content-length", b"transfer-encoding")
@@ -40,118 +32,66 @@ _SINGLE_HEADERS = (b"authorization", b"content-length", b"transfer-encoding")
 _log = structlog.get_logger()
 
 
-def new_request_id() -> str:
-    return f"req_{secrets.token_hex(12)}"
-
-
-def overloaded(message: str, code: str) -> ApiError:
-    return ApiError(429, f"{message} Retry shortly.", code=code, headers={"Retry-After": "1"})
-
-
-def unavailable(message: str, code: str) -> ApiError:
-    return ApiError(503, message, code=code, headers={"Retry-After": "1"})
-
-
 class ClientConnection(Protocol):
-    crowded: bool  # it is past the cap on connections
-    ending: str  # why it ended, once it has
+    is_spare: bool  # it was accepted beyond `limits.max_connections`
+    end_reason: str  # the error code that is logged if it ends during a request
 
-    def claim(self, key_name: str, share: float, *, may_evict: bool) -> None:
-        """Counts it as this key's. A crowded one may get the place of a heavier key's."""
+    def claim(self, tenant: Tenant, *, may_evict: bool) -> None:
+        """Counts it as the tenant's. A spare one may replace a connection of a heavier tenant."""
 
 
 class _ClientLeftError(Exception):
     pass
 
 
-class _Reply:
-    """The sending side of one request."""
-
-    def __init__(self, send: Send, call: HttpCall) -> None:
-        self._send = send
-        self._call = call
-        self.closes = True  # the connection cannot be reused while the body is unread
-        self.finished = False
-
-    async def __call__(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            self._call.status = message["status"]
-            headers = [
-                *message.get("headers", ()),
-                (b"x-request-id", self._call.request_id.encode()),
-                (b"x-content-type-options", b"nosniff"),
-                *self._call.rate_limiter.headers(),
-            ]
-            if self._call.ignored:
-                headers.append((b"x-ignored", ignored_header(self._call.ignored)))
-            if self.closes:
-                headers.append((b"connection", b"close"))
-            message = {**message, "headers": headers}
-        elif message["type"] == "http.response.body":
-            if len(message.get("body", b"")) > SLICE_BYTES:
-                message = await self._send_all_but_the_last_slice(message)
-            self.finished = not message.get("more_body")
-        await self._send(message)
-
-    async def _send_all_but_the_last_slice(self, message: Message) -> Message:
-        body = message["body"]
-        *starts, last_start = range(0, len(body), SLICE_BYTES)
-        for start in starts:
-            piece = body[start : start + SLICE_BYTES]
-            await self._send({"type": "http.response.body", "body": piece, "more_body": True})
-        return {**message, "body": body[last_start:]}
-
-
 class Middleware:
-    """Lets a request through to `app` only with a key, a whole body and room to serve it.
+    """Passes a request to `app` only if it has a key and a whole body, and there is room for it.
 
-    `record` gets every request once it has ended, however it ended.
+    `record` is called for every request once it has ended, however it ended.
     """
 
     def __init__(
         self,
         app: ASGIApp,
         keys: KeyRing,
-        policies: Policies,
+        tenants: TenantDirectory,
         config: Config,
         record: Callable[[Scope, HttpCall], None],
     ) -> None:
         self._app = app
         self._keys = keys
-        self._policies = policies
+        self._tenants = tenants
         self._limits = config.limits
         self._root_path = config.server.root_path
         self._public = {"/health", "/metrics"} if config.auth.public_metrics else {"/health"}
         self._record = record
-        self._posts_by_key: Counter[str] = Counter()
-        max_bytes = config.limits.max_body_mib << 20
-        self._memory = MemoryLimit(BODIES_HELD * max_bytes, BODIES_RESERVED * max_bytes)
-        token_bytes = max(TOKEN_BYTES_HELD, 64 * config.limits.max_waiting_tokens)
-        self._token_memory = MemoryLimit(token_bytes, token_bytes // 4)
+        self._open_posts: Counter[str] = Counter()
+        self._memory_limits = MemoryLimits(config.limits)
         self.draining = False
         self.open_requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers: dict[bytes, bytes] = dict(scope["headers"])
-        given_id = headers.get(b"x-request-id", b"")
-        call = HttpCall(given_id.decode() if _SANE_ID.fullmatch(given_id) else new_request_id())
-        context = {"request_id": call.request_id}
+        call = HttpCall()
+        if _SANE_ID.fullmatch(given_id := headers.get(b"x-request-id", b"")):
+            call.http.request_id = given_id.decode()
+        context = {"request_id": call.http.request_id}
         if trace := _TRACEPARENT.match(headers.get(b"traceparent", b"")):
             context["trace_id"] = trace[1].decode()
         scope["appliance.call"] = call
         # From ASGI 2.4 on, starlette leaves disconnects to the server instead of watching too.
         scope["asgi"] = {"version": "3.0", "spec_version": "2.4"}
-        if scope["path"].startswith(self._root_path + "/"):  # a proxy may have cut it already
+        if scope["path"].startswith(self._root_path + "/"):  # a proxy may have removed it already
             scope["path"] = scope["path"].removeprefix(self._root_path)
-        reply = _Reply(send, call)
+        reply = ReplySender(send, call)
         with structlog.contextvars.bound_contextvars(**context):
             try:
                 await self._answer(scope, headers, receive, reply, call)
             finally:
                 while call.on_end:
                     call.on_end.pop()()
-                call.hold = call.hold_tokens = hold_nothing  # they refer back to the call
-                call.status = call.status or CLIENT_LEFT
+                call.memory.release()
+                call.http.status = call.http.status or CLIENT_LEFT
                 self._record(scope, call)
 
     async def _answer(
@@ -159,7 +99,7 @@ class Middleware:
         scope: Scope,
         headers: dict[bytes, bytes],
         receive: Receive,
-        reply: _Reply,
+        reply: ReplySender,
         call: HttpCall,
     ) -> None:
         connection: ClientConnection = scope["state"]["connection"]
@@ -167,15 +107,15 @@ class Middleware:
             with ExitStack() as held:
                 self._admit(scope, headers, call, held)
                 body = await self._read_body(headers, receive, reply, call)
-                reply.closes = self.draining or connection.crowded
+                reply.closes = self.draining or connection.is_spare
                 await self._run(scope, body, receive, reply, call)
             return
         except _ClientLeftError:
-            call.error_code = connection.ending
+            call.http.error_code = connection.end_reason
             return
         except ApiError as error:
             failure = error
-        except HTTPException as error:  # the router's only one: a known path, another method
+        except HTTPException as error:  # the router raises this only for a wrong method
             failure = ApiError(
                 error.status_code,
                 "This route does not take that method.",
@@ -187,15 +127,15 @@ class Middleware:
             failure = ApiError(
                 500, "The server failed; its log has this request's id.", code="internal_error"
             )
-        call.note_failure(failure)
+        call.http.note_failure(failure)
         # A reply that has begun is left unfinished, so that the client sees it break.
-        if not call.status:
+        if not call.http.status:
             await failure.response()(scope, receive, reply)
 
     def _admit(
         self, scope: Scope, headers: dict[bytes, bytes], call: HttpCall, held: ExitStack
     ) -> None:
-        """Everything that can be decided from the request's head."""
+        """Makes every check that needs only the request's head. `held` undoes the admission."""
         names = [name for name, _ in scope["headers"] if name in _SINGLE_HEADERS]
         if len(set(names)) < len(names) or {b"content-length", b"transfer-encoding"} <= set(names):
             raise ApiError(
@@ -207,30 +147,29 @@ class Middleware:
         connection: ClientConnection = scope["state"]["connection"]
         is_api = path not in ("/health", "/metrics", "/version")
         if method not in ("GET", "HEAD") or path not in self._public:
-            call.key_name = self._authenticate(headers.get(b"authorization", b""))
-            call.policy = self._policies.of(call.key_name)
-            call.rate_limiter = self._policies.rate_limiter(call.key_name)
-            connection.claim(call.key_name, call.policy.share, may_evict=False)
-            _check_scope(call, path, is_api)
+            name = self._authenticate(headers.get(b"authorization", b""))
+            call.tenant = self._tenants.get(name)
+            connection.claim(call.tenant, may_evict=False)
+            _check_scope(call.tenant, path, is_api)
         if not is_api:
             return
         if self.draining:
             raise unavailable("The server is shutting down.", "draining")
-        cap = self._limits.max_requests_per_key
+        tenant, cap = call.tenant, self._limits.max_requests_per_key
         if method == "POST":
-            if cap and self._posts_by_key[call.key_name] >= cap:
+            if cap and self._open_posts[tenant.name] >= cap:
                 raise overloaded(f"This key already has {cap} open requests.", "key_limit")
-            call.rate_limiter.check_requests()
-        if connection.crowded:  # last, so that a refused request costs no other its connection
-            connection.claim(call.key_name, call.policy.share, may_evict=True)
-        if connection.crowded:
+            tenant.rate_limiter.check_requests()
+        if connection.is_spare:  # this comes last, so that a refused request evicts nobody
+            connection.claim(tenant, may_evict=True)
+        if connection.is_spare:
             raise overloaded("The server has too many connections.", "too_many_connections")
         self.open_requests += 1
         held.callback(self._leave)
         if method == "POST":
-            call.rate_limiter.count_request()
-            self._posts_by_key[call.key_name] += 1
-            held.callback(self._posts_by_key.subtract, [call.key_name])
+            tenant.rate_limiter.count_request()
+            self._open_posts[tenant.name] += 1
+            held.callback(self._open_posts.subtract, [tenant.name])
 
     def _leave(self) -> None:
         self.open_requests -= 1
@@ -249,17 +188,17 @@ class Middleware:
         return name
 
     async def _read_body(
-        self, headers: dict[bytes, bytes], receive: Receive, reply: _Reply, call: HttpCall
+        self, headers: dict[bytes, bytes], receive: Receive, reply: ReplySender, call: HttpCall
     ) -> bytes:
         limits = self._limits
-        max_bytes = limits.max_body_mib << 20 if call.key_name else 0
+        max_bytes = limits.max_body_mib << 20 if call.tenant.name else 0
         if int(headers.get(b"content-length", 0)) > max_bytes:
             raise _too_large(max_bytes)
         if (encoding := headers.get(b"content-encoding")) and encoding.lower() != b"identity":
             raise ApiError(415, "Send the body uncompressed.", code="unsupported_encoding")
-        if b"expect" in headers:  # only now, so that a refused body is never uploaded
+        if b"expect" in headers:  # this comes after the checks, so a refused body is never sent
             await reply({"type": "http.response.continue"})
-        call.hold, call.hold_tokens = self._memory.open(call), self._token_memory.open(call)
+        call.memory = RequestMemory((self._memory_limits, call.tenant))
         body = bytearray()
         try:
             async with asyncio.timeout(limits.body_seconds):
@@ -272,7 +211,7 @@ class Middleware:
                     if piece := message["body"]:
                         if len(body) + len(piece) > max_bytes:
                             raise _too_large(max_bytes)
-                        call.hold(len(piece))
+                        call.memory.hold(len(piece))
                         body += piece
                     if not message["more_body"]:
                         return bytes(body)
@@ -280,17 +219,17 @@ class Middleware:
             text = f"The request's body did not arrive within {limits.body_seconds:g} seconds."
             raise ApiError(408, text, code="body_timeout") from None
         finally:
-            call.body_bytes = len(body)
+            call.http.body_bytes = len(body)
 
     async def _run(
-        self, scope: Scope, body: bytes, receive: Receive, reply: _Reply, call: HttpCall
+        self, scope: Scope, body: bytes, receive: Receive, reply: ReplySender, call: HttpCall
     ) -> None:
         """Runs the app, and cancels it if the client leaves or the request is long overdue."""
         unread: asyncio.Queue[Message] = asyncio.Queue()
         unread.put_nowait({"type": "http.request", "body": body, "more_body": False})
 
         async def watch() -> None:
-            await receive()  # after the body only a disconnect can come; it also follows a reply
+            await receive()  # this can only be a disconnect, which also follows a finished reply
             if not reply.finished and not deadline.expired():
                 deadline.reschedule(0)
 
@@ -298,7 +237,7 @@ class Middleware:
         seconds = self._limits.request_seconds + self._limits.body_seconds
         watcher = asyncio.create_task(watch())
         try:
-            async with asyncio.timeout(call.began + seconds - time.monotonic()) as deadline:
+            async with asyncio.timeout(call.http.began + seconds - time.monotonic()) as deadline:
                 await self._app(scope, unread.get, reply)
         except TimeoutError:
             if not deadline.expired():
@@ -310,9 +249,9 @@ class Middleware:
             watcher.cancel()
 
 
-def _check_scope(call: HttpCall, path: str, is_api: bool) -> None:
+def _check_scope(tenant: Tenant, path: str, is_api: bool) -> None:
     needed = "metrics" if path == "/metrics" else "generate" if is_api else None
-    scopes = call.policy.scopes
+    scopes = tenant.policy.scopes
     if needed and scopes is not None and needed not in scopes:
         message = f'This key lacks the scope "{needed}". The operator grants it in policy.scopes.'
         raise ApiError(403, message, code="insufficient_scope")

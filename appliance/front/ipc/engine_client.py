@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from appliance.config import Config
-from appliance.front.backend import HttpCall
-from appliance.front.errors import ApiError, engine_error
+from appliance.front.call import HttpCall
+from appliance.front.errors import ApiError, engine_error, unavailable
 from appliance.front.telemetry.metrics import Metrics
 from appliance.front.tenancy.admission import QueueLimits
 from appliance.front.tenancy.memory import Accumulation
@@ -48,15 +48,15 @@ class EngineClient:
         return self._engine[0]
 
     def check_room(self, call: HttpCall) -> None:
-        self._queue.check_room(call)
+        self._queue.check_room(call.tenant, call.http.body_bytes)
 
     def submit(self, requests: Sequence[Request], call: HttpCall) -> "_Generation":
         self.ready()
-        self._queue.admit(requests, call)
+        self._queue.admit(requests, call.tenant, call.http.body_bytes)
         generation = _Generation(self, requests, call, self._limits.request_seconds)
         first_id, numbered = self._next_id, []
         for request in requests:
-            numbered.append(replace(request, id=self._next_id, share=call.policy.share))
+            numbered.append(replace(request, id=self._next_id, share=call.tenant.share))
             for choice in range(request.choices):
                 prompt_tokens = 0 if choice else len(request.prompt)
                 sequence = _Sequence(generation, self._next_id - first_id, prompt_tokens)
@@ -139,8 +139,7 @@ class EngineClient:
         if self._outage[1] == "restarting":
             remaining = self._outage_began + self._load_seconds - time.monotonic()
             seconds = min(max(seconds, remaining), MAX_RETRY_SECONDS)
-        message, code = self._outage
-        return ApiError(503, message, code=code, headers={"Retry-After": str(math.ceil(seconds))})
+        return unavailable(*self._outage, math.ceil(seconds))
 
     def _plan_round(self, now: float) -> None:
         seconds = min(len(self._unwoken) * ROUND_SECONDS_A_STREAM, MAX_ROUND_SECONDS)
@@ -163,19 +162,21 @@ class EngineClient:
         if (charge := sequence.generation.charge) is not None:
             prompt_tokens = sequence.waiting_tokens  # only a prompt's first choice has any
             charge.add_prompt(prompt_tokens, min(start.cached_tokens, prompt_tokens))
-        self._queue.waiting_tokens.release(call, sequence.waiting_tokens)
+        self._queue.waiting_tokens.release(call.tenant, sequence.waiting_tokens)
         sequence.waiting_tokens = 0
-        if call.first_token_seconds is None:
-            call.first_token_seconds = now - call.began
-            call.first_token_steps = start.steps
-            call.queue_seconds = start.queued_seconds
-            self._metrics.count_first_token(call.key_name, now - call.began, start.queued_seconds)
+        if call.engine.first_token_seconds is None:
+            call.engine.first_token_seconds = now - call.http.began
+            call.engine.first_token_steps = start.steps
+            call.engine.queue_seconds = start.queued_seconds
+            self._metrics.count_first_token(
+                call.tenant.name, now - call.http.began, start.queued_seconds
+            )
 
     def _forget(self, sequence_id: int) -> None:
         sequence = self._sequences.pop(sequence_id)
         call = sequence.generation.call
-        self._queue.sequences.release(call, 1)
-        self._queue.waiting_tokens.release(call, sequence.waiting_tokens)
+        self._queue.sequences.release(call.tenant, 1)
+        self._queue.waiting_tokens.release(call.tenant, sequence.waiting_tokens)
         del sequence.generation.open_ids[sequence.index]
 
     def _send(self, message: ToEngine) -> None:
@@ -204,16 +205,16 @@ class _Generation:
         seconds: float,
     ) -> None:
         self.call = call
-        self.charge = call.rate_limiter.charge(requests)
+        self.charge = call.tenant.rate_limiter.charge(requests)
         self.open_ids: dict[int, int] = {}  # the engine's id of each unfinished sequence, by index
         self._engine_client = engine_client
         self._unread: list[Output] = []
         self._unread_count = 0  # of outputs as they came, before any were joined
-        self._unread_scores = Accumulation(call)
+        self._unread_scores = Accumulation(call.memory)
         self._failure: ApiError | None = None
         self._loop = asyncio.get_running_loop()
         self._reader: asyncio.Future[None] | None = None
-        remaining = call.began + seconds - time.monotonic()
+        remaining = call.http.began + seconds - time.monotonic()
         self._deadline = self._loop.call_later(remaining, self._time_out, seconds)
         # Even a route that is cancelled before its stream begins leaves nothing running.
         call.on_end.append(self.close)

@@ -21,11 +21,12 @@ from appliance.wire import Failed, Passage, Phase, Ready, Report, ToFront
 FIRST_BACKOFF_SECONDS = 0.25
 MAX_BACKOFF_SECONDS = 8
 STABLE_SECONDS = 30
-MAX_FRUITLESS_LIVES = 5  # in a row, that neither lasted `STABLE_SECONDS` nor finished a request
+# The server exits when this many engines in a row neither run stably nor finish a request.
+MAX_FAILED_STARTS = 5
 MIN_START_STALL_SECONDS = 10
 # A phase of a start may take this many times `engine.stall_seconds`, and at least this long.
 PHASE_STALLS, MIN_PHASE_SECONDS = 5, 120
-_LAST_WORDS_SECONDS = 0.05
+_LAST_MESSAGE_SECONDS = 0.05
 
 _log = structlog.get_logger()
 
@@ -66,7 +67,7 @@ class Supervisor:
 
     async def run(self, model: PinnedModel) -> None:
         """Never returns. Raises ConfigError, EngineError or another OSError when it gives up."""
-        failure = await self._live(self._launcher.child or self._launcher.start(model), model)
+        failure = await self._run_engine(self._launcher.child or self._launcher.start(model), model)
         if self._ready_at is None:
             if failure.bad_config:
                 raise ConfigError(failure.message)
@@ -74,26 +75,26 @@ class Supervisor:
                 f"the engine failed to start, while {self._phase.name}: {failure.message}"
                 f"{self._hint()}"
             )
-        backoff_seconds, fruitless_lives, finished = FIRST_BACKOFF_SECONDS, 0, 0
+        backoff_seconds, failed_starts, finished = FIRST_BACKOFF_SECONDS, 0, 0
         while True:
             stable = self._ready_at and time.monotonic() - self._ready_at > STABLE_SECONDS
             if stable:
                 backoff_seconds = FIRST_BACKOFF_SECONDS
-            fruitful = stable or self._engine_client.finished_sequences > finished
-            fruitless_lives = 0 if fruitful else fruitless_lives + 1
+            has_worked = stable or self._engine_client.finished_sequences > finished
+            failed_starts = 0 if has_worked else failed_starts + 1
             finished = self._engine_client.finished_sequences
-            if fruitless_lives >= MAX_FRUITLESS_LIVES:
+            if failed_starts >= MAX_FAILED_STARTS:
                 raise EngineError(
-                    f"the engine failed {fruitless_lives} times in a row: {failure.message}"
+                    f"the engine failed {failed_starts} times in a row: {failure.message}"
                 )
             _log.error("engine_failed", error=failure.message, restart_seconds=backoff_seconds)
             await asyncio.sleep(backoff_seconds)
             backoff_seconds = min(2 * backoff_seconds, MAX_BACKOFF_SECONDS)
             self._metrics.restarts.inc()
             model.check_unchanged()
-            failure = await self._live(self._launcher.start(model), model)
+            failure = await self._run_engine(self._launcher.start(model), model)
 
-    async def _live(self, child: Child, model: PinnedModel) -> Failed:
+    async def _run_engine(self, child: Child, model: PinnedModel) -> Failed:
         """Serves with one engine for as long as it works, and returns what ended it.
 
         An engine that fails during its start does not count, if the next can start in a safer way.
@@ -134,9 +135,9 @@ class Supervisor:
             child.startup.send(self._passages)
         try:
             await self._watch(link)
-            self._withdraw()
+            self._detach()
             if link.exited.is_set():
-                await asyncio.sleep(_LAST_WORDS_SECONDS)  # they may still be in the socket
+                await asyncio.sleep(_LAST_MESSAGE_SECONDS)  # they may still be in the socket
         finally:
             ending = await link.close()
             self._metrics.retire_engine()
@@ -185,12 +186,12 @@ class Supervisor:
             self._metrics.stats = message.stats
             self._engine_client.route(message.outputs)
         elif isinstance(message, Ready):
-            self._welcome(model, message)
+            self._attach(model, message)
         elif self._failure is None:
             self._failure = message
-            self._withdraw()
+            self._detach()
 
-    def _welcome(self, model: PinnedModel, ready: Ready) -> None:
+    def _attach(self, model: PinnedModel, ready: Ready) -> None:
         link = self._link
         if link is None or link.exited.is_set() or self._ready_at or self._failure:
             return
@@ -215,7 +216,7 @@ class Supervisor:
         )
         self._on_change()
 
-    def _withdraw(self) -> None:
+    def _detach(self) -> None:
         if self._link is not None and self._ready_at is not None:
             self._engine_client.lose_engine(self._link.child.first_unread_id())
             self._on_change()

@@ -10,9 +10,8 @@ from starlette.routing import BaseRoute, Route, Router
 from starlette.types import Receive, Scope, Send
 
 from appliance.front.api.decoding.redaction import loggable_param
-from appliance.front.backend import HttpCall, call_of
-from appliance.front.errors import ApiError
-from appliance.front.http.middleware import unavailable
+from appliance.front.call import HttpCall, call_of
+from appliance.front.errors import ApiError, unavailable
 from appliance.front.telemetry.metrics import CONTENT_TYPE, Metrics
 
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
@@ -45,32 +44,32 @@ class App:
 
     def record(self, scope: Scope, call: HttpCall) -> None:
         """Counts and logs a request. Of what the client sent, only its ids get this far."""
-        seconds = time.monotonic() - call.began
+        seconds = time.monotonic() - call.http.began
         route = self._route_name(scope)
         self._metrics.count_request(route, call, seconds)
-        is_probe = route == "/health" and call.status in (200, 503)
+        is_probe = route == "/health" and call.http.status in (200, 503)
         if is_probe and all(name != b"x-request-id" for name, _ in scope["headers"]):
             return
         fields = {
-            "request_id": call.request_id,
+            "request_id": call.http.request_id,
             "client": scope["client"] and scope["client"][0],
             "method": scope["method"] if scope["method"] in _METHODS else "other",
             "route": route,
-            "key": call.key_name or None,
-            "status": call.status,
-            "error": call.error_code,
-            "param": loggable_param(call.error_param),
+            "key": call.tenant.name or None,
+            "status": call.http.status,
+            "error": call.http.error_code,
+            "param": loggable_param(call.http.error_param),
             "seconds": round(seconds, 4),
-            "bodies_ahead": call.bodies_ahead or None,
+            "bodies_ahead": call.planning.bodies_ahead or None,
         }
-        if call.prompt_tokens or call.first_token_seconds is not None:
+        if call.reply.prompt_tokens or call.engine.first_token_seconds is not None:
             fields |= {
-                "prompt_tokens": call.prompt_tokens,
-                "cached_tokens": call.cached_tokens,
-                "completion_tokens": call.completion_tokens,
-                "queue_seconds": _rounded(call.queue_seconds),
-                "first_token_seconds": _rounded(call.first_token_seconds),
-                "first_token_steps": call.first_token_steps,
+                "prompt_tokens": call.reply.prompt_tokens,
+                "cached_tokens": call.reply.cached_tokens,
+                "completion_tokens": call.reply.completion_tokens,
+                "queue_seconds": _rounded(call.engine.queue_seconds),
+                "first_token_seconds": _rounded(call.engine.first_token_seconds),
+                "first_token_steps": call.engine.first_token_steps,
             }
         _log.info("request", **{name: value for name, value in fields.items() if value is not None})
 
@@ -88,8 +87,8 @@ class App:
     async def _scrape(self, request: Request) -> Response:
         call = call_of(request.scope)
         # A scrape has no key only under `auth.public_metrics`.
-        sees_all_keys = not call.key_name or "metrics" in (call.policy.scopes or ())
-        page = self._metrics.render(None if sees_all_keys else call.key_name)
+        sees_all_keys = not call.tenant.name or "metrics" in (call.tenant.policy.scopes or ())
+        page = self._metrics.render(None if sees_all_keys else call.tenant.name)
         return Response(page, headers={"content-type": CONTENT_TYPE})
 
     async def _tell_version(self, _: Request) -> Response:

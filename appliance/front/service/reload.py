@@ -15,7 +15,7 @@ from appliance.front.http.listener import load_tls
 from appliance.front.service.configfile import load_config
 from appliance.front.service.threads import in_thread
 from appliance.front.tenancy.keys import KeyRing, listed_digests, load_keys
-from appliance.front.tenancy.policy import Policies
+from appliance.front.tenancy.tenant import TenantDirectory
 
 if TYPE_CHECKING:
     from appliance.front.http.connection import HttpServer
@@ -37,14 +37,14 @@ class Reloader:
         config_file: Path,
         config: Config,
         keys: KeyRing,
-        policies: Policies,
+        tenants: TenantDirectory,
         http: "HttpServer",
     ) -> None:
         self._config_file = config_file.absolute()
         self._config = config  # as it was at the start
         self._policy = config.policy
         self._keys = keys
-        self._policies = policies
+        self._tenants = tenants
         self._http = http
 
     async def reload(self) -> list[str]:
@@ -90,7 +90,7 @@ class Reloader:
     async def _reload_policy(self) -> None:
         config = await _read(lambda: load_config(self._config_file), [self._config_file])
         self._policy = config.policy
-        self._policies.apply(config.policy)
+        self._tenants.apply(config.policy)
         _log.info("policy_reloaded", keys=len(config.policy.keys))
         if changed := _changed_settings(self._config, config):
             _log.warning(

@@ -12,7 +12,7 @@ import sys
 import time
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 import structlog
 from msgspec.structs import replace
@@ -20,11 +20,11 @@ from starlette.routing import Route
 
 from appliance.config import Config, LimitsConfig
 from appliance.front.api.store.store import ResponseStore
-from appliance.front.errors import ApiError
-from appliance.front.helpers.pool import Helpers
+from appliance.front.errors import ApiError, unavailable
+from appliance.front.helpers.pool import Cause, Helpers
 from appliance.front.http.connection import SPARE_CONNECTIONS, HttpServer
 from appliance.front.http.listener import describe, is_beyond_loopback
-from appliance.front.http.middleware import Middleware, unavailable
+from appliance.front.http.middleware import Middleware
 from appliance.front.ipc.engine_client import EngineClient
 from appliance.front.ipc.launcher import Launcher
 from appliance.front.ipc.supervisor import Supervisor
@@ -37,7 +37,7 @@ from appliance.front.service.systemd import Notifier
 from appliance.front.service.threads import in_thread
 from appliance.front.telemetry.metrics import Metrics
 from appliance.front.tenancy.keys import KeyRing
-from appliance.front.tenancy.policy import Policies
+from appliance.front.tenancy.tenant import TenantDirectory
 from appliance.hub import source
 from appliance.hub.fingerprint import PinnedModel, pin_model
 from appliance.spec import load_spec
@@ -73,17 +73,19 @@ class Service:
         self._url = describe(listener, tls is not None) + config.server.root_path
         self._notifier = Notifier()
         self._version = version("appliance")
-        self._metrics = metrics = Metrics(self._version, config.model.names[0])
+        self._metrics = metrics = Metrics(self._version, config.model.names[0], get_args(Cause))
         self._engine_client = EngineClient(config, metrics)
         self._supervisor = Supervisor(
             config.engine, launcher, self._engine_client, metrics, self._announce
         )
         self._app = App(self._version, metrics, self._check_health)
-        self._policies = Policies(config.policy)
-        self._gate = Middleware(self._app, keys, self._policies, config, self._app.record)
+        self._tenants = TenantDirectory(config.policy)
+        self._middleware = Middleware(self._app, keys, self._tenants, config, self._app.record)
         limits, descriptors = _raise_file_limit(config.limits)
-        self._http = HttpServer(listener, tls, self._gate, limits, self._app.record, descriptors)
-        self._reloader = Reloader(config_file, config, keys, self._policies, self._http)
+        self._http = HttpServer(
+            listener, tls, self._middleware, limits, self._app.record, descriptors
+        )
+        self._reloader = Reloader(config_file, config, keys, self._tenants, self._http)
         self._is_in_the_clear = tls is None and is_beyond_loopback(listener)
         self._resources = contextlib.ExitStack()  # closed once the last request has ended
         self._helpers = Helpers(config.engine.sandbox)
@@ -107,11 +109,11 @@ class Service:
         self._reloader.warn_of_unknown_names()
         reloading = asyncio.create_task(self._reload_when_asked())
         watchdog = asyncio.create_task(self._notifier.feed_watchdog())
-        trimming = asyncio.create_task(trim_when_idle(lambda: not self._gate.open_requests))
+        trimming = asyncio.create_task(trim_when_idle(lambda: not self._middleware.open_requests))
         serving = asyncio.create_task(self._serve(pinned))
         draining = asyncio.create_task(self._drain())
         await asyncio.wait([serving, draining], return_when=asyncio.FIRST_COMPLETED)
-        self._gate.draining = True
+        self._middleware.draining = True
         self._engine_client.detach("The server is shutting down.", "draining")
         for task in (serving, draining, trimming, reloading):
             task.cancel()
@@ -146,7 +148,7 @@ class Service:
         """Opening checks the whole file, which can take minutes. /health answers meanwhile."""
         store = await in_thread(lambda: ResponseStore(self._config.responses))
         self._resources.enter_context(store)
-        store.share_of = lambda name: self._policies.of(name).share
+        store.share_of = lambda name: self._tenants.policy_of(name).share
         self._metrics.add(StoreCollector(store))
         return store
 
@@ -187,15 +189,15 @@ class Service:
     async def _drain(self) -> None:
         """Waits for a signal, then for the open requests. A second signal ends the wait."""
         await self._stop_signals.get()
-        self._gate.draining = True
+        self._middleware.draining = True
         seconds = self._config.server.drain_seconds
-        _log.info("draining", open_requests=self._gate.open_requests, seconds=seconds)
+        _log.info("draining", open_requests=self._middleware.open_requests, seconds=seconds)
         extension = round((seconds + 3 * FLUSH_SECONDS + 10) * 1e6)
         self._notifier.send("STOPPING=1", "STATUS=Draining", f"EXTEND_TIMEOUT_USEC={extension}")
         deadline = time.monotonic() + seconds
-        while self._gate.open_requests and self._stop_signals.empty():
+        while self._middleware.open_requests and self._stop_signals.empty():
             if time.monotonic() >= deadline:
-                _log.warning("drain_timed_out", open_requests=self._gate.open_requests)
+                _log.warning("drain_timed_out", open_requests=self._middleware.open_requests)
                 return
             await asyncio.sleep(0.02)
 
@@ -210,7 +212,7 @@ class Service:
                 answer(problems)
 
     def _check_health(self) -> None:
-        if self._gate.draining:
+        if self._middleware.draining:
             raise unavailable("The server is shutting down.", "draining")
         self._engine_client.ready()
         if not self._app.has_api:
@@ -231,7 +233,7 @@ class Service:
             if not self._has_served:
                 _log.info("ready", url=self._url, model=name)
             self._has_served = True
-        elif self._has_served and not self._gate.draining:
+        elif self._has_served and not self._middleware.draining:
             self._notifier.send("STATUS=Restarting the engine")
 
     def _warn_of_exposure(self) -> None:

@@ -4,9 +4,8 @@ import contextlib
 import os
 from bisect import bisect_left
 from collections import Counter as Tally
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
-from typing import get_args
 
 import psutil
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -18,8 +17,7 @@ from prometheus_client.metrics_core import (
 )
 from prometheus_client.registry import Collector
 
-from appliance.front.backend import HttpCall
-from appliance.front.helpers.pool import Cause
+from appliance.front.call import HttpCall
 from appliance.wire import Ready, Stats
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -63,7 +61,7 @@ class Latency:
 class Metrics(Collector):
     """The engine's figures are kept as they arrive, and only turned into samples for a scrape."""
 
-    def __init__(self, version: str, model_name: str) -> None:
+    def __init__(self, version: str, model_name: str, helper_causes: Iterable[str] = ()) -> None:
         self._version = version
         self._model_name = model_name
         self.ready: Ready | None = None
@@ -99,7 +97,7 @@ class Metrics(Collector):
         self._ignored = self._counter("ignored_fields", "What leniency has dropped.", "key")
         text = "Tasks on which a helper process crashed or passed a limit."
         self._helper_failures = self._counter("helper_failures", text, "cause")
-        for cause in get_args(Cause):  # from zero, so that `increase` sees the first one
+        for cause in helper_causes:  # from zero, so that `increase` sees the first one
             self._helper_failures.labels(cause)
         self._registry.register(self)
 
@@ -114,25 +112,25 @@ class Metrics(Collector):
         return generate_latest(_OneKeyView(self._registry, only_key))
 
     def count_request(self, route: str, call: HttpCall, seconds: float) -> None:
-        self._requests.labels(route, call.status).inc()
-        if call.error_code and route != "/health":
-            self._errors.labels(call.error_code).inc()
-            if call.key_name:
-                self._key_errors.labels(call.key_name, call.error_code).inc()
-        if call.ignored:
-            self._ignored.labels(call.key_name).inc(len(set(call.ignored)))
-        if call.first_token_seconds is not None:
+        self._requests.labels(route, call.http.status).inc()
+        if call.http.error_code and route != "/health":
+            self._errors.labels(call.http.error_code).inc()
+            if call.tenant.name:
+                self._key_errors.labels(call.tenant.name, call.http.error_code).inc()
+        if call.planning.ignored:
+            self._ignored.labels(call.tenant.name).inc(len(set(call.planning.ignored)))
+        if call.engine.first_token_seconds is not None:
             self._total.observe(seconds)
-            self._prompt.labels(call.key_name).inc(call.prompt_tokens)
-            self._cached.labels(call.key_name).inc(call.cached_tokens)
-            self._completion.labels(call.key_name).inc(call.completion_tokens)
+            self._prompt.labels(call.tenant.name).inc(call.reply.prompt_tokens)
+            self._cached.labels(call.tenant.name).inc(call.reply.cached_tokens)
+            self._completion.labels(call.tenant.name).inc(call.reply.completion_tokens)
 
-    def count_first_token(self, key_name: str, seconds: float, queue_seconds: float) -> None:
+    def count_first_token(self, tenant: str, seconds: float, queue_seconds: float) -> None:
         self._first_token.observe(seconds)
-        self._key_first_token.labels(key_name).observe(seconds)
+        self._key_first_token.labels(tenant).observe(seconds)
         self._queue.observe(queue_seconds)
 
-    def count_helper_failure(self, cause: Cause) -> None:
+    def count_helper_failure(self, cause: str) -> None:
         """Any thread may call this."""
         self._helper_failures.labels(cause).inc()
 
@@ -218,12 +216,12 @@ class Metrics(Collector):
 class _OneKeyView(Collector):
     """The series that have no `key` label, and those of one key."""
 
-    def __init__(self, registry: CollectorRegistry, key_name: str) -> None:
+    def __init__(self, registry: CollectorRegistry, tenant: str) -> None:
         self._registry = registry
-        self._key_name = key_name
+        self._tenant = tenant
 
     def collect(self) -> Iterator[Metric]:
-        own = self._key_name
+        own = self._tenant
         for family in self._registry.collect():
             family.samples = [s for s in family.samples if s.labels.get("key", own) == own]
             yield family

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from appliance.front.backend import HttpCall
+from appliance.front.tenancy.tenant import Tenant
 
 T = TypeVar("T")
 
@@ -16,7 +16,7 @@ BURST_SECONDS = 0.25  # of unbroken work, after which a key loses its claim to t
 
 
 @dataclass(slots=True)
-class _KeyQueue:
+class _TenantQueue:
     share: float = 1
     virtual_seconds: float = 0  # thread time so far, divided by the share
     burst_seconds: float = 0  # thread time since it last had no work
@@ -34,16 +34,19 @@ class FairExecutor:
         self._pool = ThreadPoolExecutor(threads + 1, name)
         self._threads = threads
         self._running = 0
-        self._queues: dict[str, _KeyQueue] = {}
+        self._queues: dict[str, _TenantQueue] = {}
         self._virtual_now = 0.0
         self.finished = 0
 
     async def run(
-        self, call: HttpCall, work: Callable[[], T], at_turn: Callable[[], None] = lambda: None
+        self,
+        tenant: Tenant | Any,
+        work: Callable[[], T],
+        at_turn: Callable[[], None] = lambda: None,
     ) -> T:
         """`at_turn` runs first, on the event loop, and may raise. Cancelling drops queued work."""
-        queue = self._queues.setdefault(call.key_name, _KeyQueue())
-        queue.share = call.policy.share
+        queue = self._queues.setdefault(tenant.name, _TenantQueue())
+        queue.share = tenant.share
         await self._wait_for_turn(queue)
         began = monotonic()
         try:
@@ -64,7 +67,7 @@ class FairExecutor:
         running.add_done_callback(finish)
         return await result
 
-    async def _wait_for_turn(self, queue: _KeyQueue) -> None:
+    async def _wait_for_turn(self, queue: _TenantQueue) -> None:
         if not queue.running and not queue.waiting:  # being idle earns no credit
             queue.virtual_seconds = max(queue.virtual_seconds, self._virtual_now)
             queue.burst_seconds = 0
@@ -79,7 +82,7 @@ class FairExecutor:
                 self._release(queue, 0)
             raise
 
-    def _release(self, queue: _KeyQueue, seconds: float) -> None:
+    def _release(self, queue: _TenantQueue, seconds: float) -> None:
         self._running -= 1
         queue.running -= 1
         queue.virtual_seconds += seconds / queue.share
@@ -96,7 +99,7 @@ class FairExecutor:
                 self._running += 1
                 queue.running += 1
 
-    def _next_queue(self) -> _KeyQueue | None:
+    def _next_queue(self) -> _TenantQueue | None:
         active = [queue for queue in self._queues.values() if queue.waiting or queue.running]
         active.sort(key=lambda queue: queue.virtual_seconds)
         for queue in active:

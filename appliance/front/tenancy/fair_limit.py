@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from appliance.front.backend import HttpCall
+from appliance.front.tenancy.tenant import Tenant
 
 
 class FairLimit:
@@ -19,12 +19,12 @@ class FairLimit:
         self._shares: dict[str, float] = {}  # of the keys that hold anything
         self._total = 0
 
-    def admits(self, call: HttpCall, amount: int) -> bool:
+    def admits(self, tenant: Tenant, amount: int) -> bool:
         """What is too large all by itself is admitted when it is alone."""
         if not self._total or self._total + amount <= self._capacity:
             return True
-        held, share = self._held[call.key_name], call.policy.share
-        others = sum(weight for name, weight in self._shares.items() if name != call.key_name)
+        held, share = self._held[tenant.name], tenant.share
+        others = sum(weight for name, weight in self._shares.items() if name != tenant.name)
         if held and held + amount > self._capacity * share / (share + others):
             return False
         # As in a switch's buffer, a key's bound shrinks with the room that it would leave, so
@@ -33,14 +33,14 @@ class FairLimit:
         left = self._capacity + self._reserve - used - amount
         return left >= 0 and (held + amount - 1) * self._reserve <= left * self._capacity
 
-    def take(self, call: HttpCall, amount: int) -> None:
-        self._held[call.key_name] += amount
-        self._shares[call.key_name] = call.policy.share
+    def take(self, tenant: Tenant, amount: int) -> None:
+        self._held[tenant.name] += amount
+        self._shares[tenant.name] = tenant.share
         self._total += amount
 
-    def release(self, call: HttpCall, amount: int) -> None:
+    def release(self, tenant: Tenant, amount: int) -> None:
         if amount:
             self._total -= amount
-            self._held[call.key_name] -= amount
-            if not self._held[call.key_name]:
-                del self._held[call.key_name], self._shares[call.key_name]
+            self._held[tenant.name] -= amount
+            if not self._held[tenant.name]:
+                del self._held[tenant.name], self._shares[tenant.name]

@@ -1,74 +1,97 @@
-"""Counts the memory that open requests make the front hold, against limits that keys share."""
+"""Counts the memory that open requests make the front hold, against limits that tenants share."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from typing import Any
 
-from appliance.front import limits
-from appliance.front.backend import HttpCall
-from appliance.front.errors import ApiError
+from appliance.config import LimitsConfig
+from appliance.front.errors import overloaded
+from appliance.front.limits import ENTRY_BYTES
 from appliance.front.tenancy.fair_limit import FairLimit
+from appliance.front.tenancy.tenant import Tenant
 
-UNCOUNTED_BYTES = 64 << 10  # of a reply; the limit on connections is bound enough for so little
+BODIES_HELD = 64  # all open requests together may hold this many bodies of the largest size
+BODIES_RESERVED = 16  # tenants that are below their share may hold this many more
+MIN_TOKEN_BYTES_HELD = 1 << 30
+UNCOUNTED_BYTES = 64 << 10  # a smaller reply is not counted, since connections are limited too
 
 
-class MemoryLimit:
-    """Any thread may use it, since bodies are decoded and histories read off the event loop."""
+class MemoryLimits:
+    """Prompts and output have their own limit, since they do not shrink with `max_body_mib`."""
 
-    def __init__(self, capacity_bytes: int, reserve_bytes: int) -> None:
-        self._limit = FairLimit(capacity_bytes, reserve_bytes)
-        self._held: dict[HttpCall, int] = {}
-        self._lock = threading.Lock()
+    def __init__(self, limits: LimitsConfig) -> None:
+        body_bytes = limits.max_body_mib << 20
+        token_bytes = max(MIN_TOKEN_BYTES_HELD, 64 * limits.max_waiting_tokens)
+        self.bodies = FairLimit(BODIES_HELD * body_bytes, BODIES_RESERVED * body_bytes)
+        self.tokens = FairLimit(token_bytes, token_bytes // 4)
+        self.lock = threading.Lock()  # bodies are decoded and histories are read on other threads
 
-    def open(self, call: HttpCall) -> Callable[[int], None]:
-        """Returns a `hold` for the call, which counts against this limit until the call ends."""
-        self._held[call] = 0
-        call.on_end.append(partial(self._close, call))
-        return partial(self._hold, call)
 
-    def _hold(self, call: HttpCall, size_bytes: int) -> None:
-        with self._lock:
-            if (held := self._held.get(call)) is None:
-                return  # a thread is finishing work that nobody waits for
+class RequestMemory:
+    """The memory that one request holds. Any thread may use it. Without limits it counts nothing.
+
+    Memory stays counted until a negative size gives it back, or the request ends.
+    """
+
+    def __init__(self, counted: tuple[MemoryLimits, Tenant] | None = None) -> None:
+        self._counted = counted
+        self._held_bytes: Counter[FairLimit] = Counter()
+
+    def hold(self, size_bytes: int) -> None:
+        """Counts a body, a history or a reply. Raises a 429 ApiError if the tenant has no room."""
+        if counted := self._counted:
+            self._add(*counted, counted[0].bodies, size_bytes)
+
+    def hold_tokens(self, size_bytes: int) -> None:
+        """Does the same as `hold` for the memory of prompts and output."""
+        if counted := self._counted:
+            self._add(*counted, counted[0].tokens, size_bytes)
+
+    def release(self) -> None:
+        if counted := self._counted:
+            limits, tenant = counted
+            with limits.lock:
+                self._counted = None
+                for limit, held_bytes in self._held_bytes.items():
+                    limit.release(tenant, held_bytes)
+
+    def _add(self, limits: MemoryLimits, tenant: Tenant, limit: FairLimit, size_bytes: int) -> None:
+        with limits.lock:
+            if self._counted is None:
+                return  # the request has ended, and a thread is still finishing its work
             # The request is judged as a whole, so one that is alone is admitted at any size.
-            self._limit.release(call, held)
-            is_admitted = size_bytes <= 0 or self._limit.admits(call, held + size_bytes)
-            self._held[call] = held = held + size_bytes if is_admitted else held
-            if held:
-                self._limit.take(call, held)
+            held = self._held_bytes
+            limit.release(tenant, held[limit])
+            is_admitted = size_bytes <= 0 or limit.admits(tenant, held[limit] + size_bytes)
+            held[limit] += size_bytes if is_admitted else 0
+            if held[limit]:
+                limit.take(tenant, held[limit])
         if not is_admitted:
-            raise ApiError(
-                429,
-                "The server holds too many large requests and replies. Retry shortly.",
-                code="too_many_bodies",
-                headers={"Retry-After": "1"},
-            )
-
-    def _close(self, call: HttpCall) -> None:
-        with self._lock:
-            self._limit.release(call, self._held.pop(call))
+            message = "The server holds too many large requests and replies."
+            raise overloaded(message, "too_many_bodies")
 
 
 class Accumulation:
-    """Counts tokens and log-probabilities as they pile up, and holds their memory in portions."""
+    """Counts tokens and log-probabilities as they accumulate, and holds their memory in steps."""
 
-    def __init__(self, call: HttpCall) -> None:
-        self._call = call
+    def __init__(self, memory: RequestMemory | Any) -> None:
+        self._memory = memory
         self._held_bytes = 0
         self.entries = 0
 
     def add(self, entries: int) -> None:
-        """Raises a 429 ApiError."""
+        """Raises a 429 ApiError if the tenant has no room for them."""
         self.entries += entries
-        uncounted_bytes = self.entries * limits.ENTRY_BYTES - self._held_bytes
+        uncounted_bytes = self.entries * ENTRY_BYTES - self._held_bytes
         if uncounted_bytes > UNCOUNTED_BYTES:
-            self._call.hold_tokens(uncounted_bytes)
+            self._memory.hold_tokens(uncounted_bytes)
             self._held_bytes += uncounted_bytes
 
     def clear(self) -> None:
         if self._held_bytes:
-            self._call.hold_tokens(-self._held_bytes)
+            self._memory.hold_tokens(-self._held_bytes)
         self._held_bytes = self.entries = 0
 
 

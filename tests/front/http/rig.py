@@ -12,7 +12,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from appliance.config import Config
-from appliance.front.backend import call_of
+from appliance.front.call import call_of
 from appliance.front.errors import ApiError
 from appliance.front.http.connection import HttpServer
 from appliance.front.http.listener import load_tls, open_listener
@@ -20,7 +20,7 @@ from appliance.front.http.middleware import Middleware
 from appliance.front.service.app import App
 from appliance.front.telemetry.metrics import Metrics
 from appliance.front.tenancy.keys import KeyRing
-from appliance.front.tenancy.policy import Policies
+from appliance.front.tenancy.tenant import TenantDirectory
 from tests.support.serving import KEY, OTHER_KEY, Client, Reply
 
 AUTHORIZATION = f"Authorization: Bearer {KEY}"
@@ -36,7 +36,7 @@ class Rig(Client):
         tables["server"] = {"port": 0, **tables.get("server", {})}
         self.config = msgspec.convert({"model": {"source": "none"}, **tables}, Config)
         self.keys = KeyRing(keys_file)
-        self.policies = Policies(self.config.policy)
+        self.tenants = TenantDirectory(self.config.policy)
         self.listener = open_listener(self.config.server)
         super().__init__(self.listener.getsockname()[1], self.config.server.host)
         self.calls = []
@@ -76,9 +76,9 @@ class Rig(Client):
             app.record(scope, call)
             self.calls.append(call)
 
-        self.gate = Middleware(app, self.keys, self.policies, self.config, record)
+        self.middleware = Middleware(app, self.keys, self.tenants, self.config, record)
         tls = load_tls(self.config.server)
-        self.http = HttpServer(self.listener, tls, self.gate, self.config.limits, record)
+        self.http = HttpServer(self.listener, tls, self.middleware, self.config.limits, record)
         stop = asyncio.Event()
         self._started.set_result((asyncio.get_running_loop(), stop))
         await stop.wait()
@@ -96,7 +96,7 @@ class Rig(Client):
         return Response(await request.body())
 
     async def ignore(self, request):
-        call_of(request.scope).ignored += await request.json()
+        call_of(request.scope).planning.ignored += await request.json()
         return Response()
 
     async def refuse(self, request):

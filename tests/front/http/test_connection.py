@@ -84,7 +84,7 @@ def test_a_disconnect_cancels_the_handler_whatever_followed_the_body(rig, after)
         client.sendall(post("/wait") + after)
         assert eventually(lambda: rig.running == 1)
     assert eventually(lambda: not rig.running and not rig.http.connections)
-    assert (rig.calls[0].status, rig.calls[0].error_code) == (499, "client_left")
+    assert (rig.calls[0].http.status, rig.calls[0].http.error_code) == (499, "client_left")
 
 
 def test_endless_input_behind_a_request_is_cut_off(rig):
@@ -97,7 +97,7 @@ def test_a_client_that_never_reads_is_cut_off(hasty):
     with hasty.connect() as client:
         client.sendall(post("/flood"))
         assert eventually(lambda: hasty.calls and not hasty.http.connections)
-    assert hasty.calls[0].error_code == "slow_reader"
+    assert hasty.calls[0].http.error_code == "slow_reader"
 
 
 def test_a_client_that_never_reads_does_not_hang_the_shutdown(rig):
@@ -105,7 +105,7 @@ def test_a_client_that_never_reads_does_not_hang_the_shutdown(rig):
         client.sendall(post("/flood"))
         assert client.recv(1)
         rig.stop()
-    assert rig.calls[0].error_code == "server_stopped"
+    assert rig.calls[0].http.error_code == "server_stopped"
 
 
 def test_past_the_connection_cap_comes_429_and_health_still_answers(tmp_path):
@@ -142,7 +142,9 @@ def test_a_key_with_every_connection_gives_way_down_to_its_share(tmp_path):
         for taken in range(4):  # the idle one goes first
             stack.enter_context(rig.connect()).sendall(post("/wait", key=OTHER_KEY))
             assert eventually(lambda: (rig.running, len(rig.calls)) == (6, 1 + taken))  # noqa: B023
-        assert [(c.key_name, c.error_code) for c in rig.calls[1:]] == [("first", "evicted")] * 3
+        assert [(c.tenant.name, c.http.error_code) for c in rig.calls[1:]] == [
+            ("first", "evicted")
+        ] * 3
         for request in (post("/echo"), post("/echo", key=OTHER_KEY)):
             assert rig.exchange(request).json["error"]["code"] == "too_many_connections"
 
@@ -212,7 +214,7 @@ def test_broken_http_gets_a_json_error_with_one_request_id_and_one_record(rig, d
     reply = rig.exchange(data)
     assert (reply.status, reply.json["error"]["type"]) == (status, "invalid_request_error")
     assert eventually(lambda: not rig.http.connections)
-    assert [(c.request_id, c.status) for c in rig.calls] == [
+    assert [(c.http.request_id, c.http.status) for c in rig.calls] == [
         (reply.headers["X-Request-Id"], status)
     ]
 
@@ -265,7 +267,7 @@ def test_a_crashed_stream_does_not_look_complete(rig):
     with pytest.raises(http.client.IncompleteRead):
         rig.call("POST", "/break_off")
     assert eventually(lambda: rig.calls)
-    assert (rig.calls[0].status, rig.calls[0].error_code) == (200, "internal_error")
+    assert (rig.calls[0].http.status, rig.calls[0].http.error_code) == (200, "internal_error")
 
 
 def test_a_request_that_never_ends_gets_408(tmp_path):

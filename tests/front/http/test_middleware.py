@@ -6,7 +6,7 @@ import pytest
 import structlog
 
 from appliance.front.api.routes import table as routes  # noqa: F401  (the routes' schemas name the API's fields)
-from appliance.front.http import middleware
+from appliance.front.tenancy import memory
 from tests.front.http.rig import AUTHORIZATION, Rig, head, post
 from tests.support.serving import KEY, OTHER_KEY, eventually
 
@@ -161,25 +161,25 @@ def test_one_key_cannot_take_more_than_its_share(tmp_path):
             assert rig.call("POST", "/echo").json["error"]["code"] == "key_limit"
             assert rig.call("POST", "/echo", key=OTHER_KEY).status == 200
             assert rig.get("/metrics").status == 200
-        assert eventually(lambda: not rig.gate.open_requests)
+        assert eventually(lambda: not rig.middleware.open_requests)
         assert rig.call("POST", "/echo").status == 200
 
 
 def test_all_open_bodies_together_are_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(middleware, "BODIES_HELD", 1)
+    monkeypatch.setattr(memory, "BODIES_HELD", 1)
     body = b"x" * 700_000
     with Rig(tmp_path, limits={"max_body_mib": 1}) as rig:
         with rig.connect() as holder:
             holder.sendall(post("/wait", body))
             assert eventually(lambda: rig.running)
             assert rig.call("POST", "/echo", body).status == 429
-        assert eventually(lambda: not rig.gate.open_requests)
+        assert eventually(lambda: not rig.middleware.open_requests)
         assert rig.call("POST", "/echo", body).status == 200
 
 
 def test_one_keys_bodies_leave_room_for_anothers(tmp_path, monkeypatch):
-    monkeypatch.setattr(middleware, "BODIES_HELD", 2)
-    monkeypatch.setattr(middleware, "BODIES_RESERVED", 1)
+    monkeypatch.setattr(memory, "BODIES_HELD", 2)
+    monkeypatch.setattr(memory, "BODIES_RESERVED", 1)
     with Rig(tmp_path, limits={"max_body_mib": 1}) as rig, contextlib.ExitStack() as stack:
         for _ in range(2):
             stack.enter_context(rig.connect()).sendall(post("/wait", b"x" * (1 << 20)))
@@ -256,7 +256,7 @@ def test_the_advice_of_a_404_fits_the_path(rig, path, advice):
 
 def test_a_draining_gate_refuses_new_work_and_closes_the_connection(tmp_path):
     with Rig(tmp_path) as rig:
-        rig.gate.draining = True
+        rig.middleware.draining = True
         reply = rig.call("POST", "/echo")
         assert (reply.status, reply.headers["Connection"]) == (503, "close")
         assert rig.get("/metrics").status == 200

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import types
 from unittest import mock
 
@@ -12,11 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from appliance.config import Config, Policy
-from appliance.front.backend import HttpCall
+from appliance.front.call import HttpCall, HttpRecord
 from appliance.front.errors import ApiError
 from appliance.front.ipc.engine_client import MAX_ROUND_SECONDS, EngineClient
 from appliance.front.telemetry.metrics import Metrics
 from appliance.front.tenancy import ratelimit
+from appliance.front.tenancy.tenant import Tenant
 from appliance.wire import (
     Abort,
     Bundle,
@@ -29,14 +29,7 @@ from appliance.wire import (
     Stats,
     ToFront,
 )
-
-
-def in_a_loop(test):
-    @functools.wraps(test)
-    def run(*arguments, **keywords):
-        asyncio.run(test(*arguments, **keywords))
-
-    return run
+from tests.front.loop import in_a_loop
 
 
 def attached(**limits):
@@ -53,7 +46,7 @@ def unbundled(sent):
 
 def submit(engine_client, *choices, tokens=3, call=None):
     requests = [Request(0, [1] * tokens, 8, choices=count) for count in choices or (1,)]
-    return engine_client.submit(requests, call or HttpCall("same-id"))
+    return engine_client.submit(requests, call or HttpCall())
 
 
 @in_a_loop
@@ -178,7 +171,7 @@ async def test_the_queue_is_bounded_in_tokens_until_a_prompt_has_been_read():
 @in_a_loop
 async def test_a_full_queue_refuses_the_key_that_holds_the_most_before_tokenizing(limits):
     engine_client, sent = attached(**limits)
-    flood, other = HttpCall("id", "flood"), HttpCall("id", "other", Policy(share=3))
+    flood, other = HttpCall(Tenant("flood")), HttpCall(Tenant("other", Policy(share=3)))
     submit(engine_client, *[1] * 8, call=flood)
     with pytest.raises(ApiError, match="queue_full"):
         engine_client.check_room(flood)
@@ -190,7 +183,7 @@ async def test_a_full_queue_refuses_the_key_that_holds_the_most_before_tokenizin
 @in_a_loop
 async def test_a_body_as_large_as_one_just_refused_is_refused_untokenized():
     engine_client, _ = attached(max_waiting_tokens=10_000)
-    large, small = HttpCall("id", body_bytes=30_000), HttpCall("id", body_bytes=3000)
+    large, small = (HttpCall(http=HttpRecord(body_bytes=size)) for size in (30_000, 3000))
     waiting = submit(engine_client, tokens=7000, call=large)
     engine_client.check_room(large)
     with pytest.raises(ApiError, match="queue_full"):
@@ -206,13 +199,13 @@ async def test_a_body_as_large_as_one_just_refused_is_refused_untokenized():
 def limited(monkeypatch):
     """A call of a key that has 100 tokens a minute, on a clock that stands still."""
     monkeypatch.setattr(ratelimit, "monotonic", lambda: 0)
-    call = HttpCall("id")
-    call.rate_limiter.apply(Policy(tokens_per_minute=100))
+    call = HttpCall()
+    call.tenant.rate_limiter.apply(Policy(tokens_per_minute=100))
     return call
 
 
 def tokens_left(call):
-    return int(call.rate_limiter.tokens.headers()["x-ratelimit-remaining-tokens"])
+    return int(call.tenant.rate_limiter.tokens.headers()["x-ratelimit-remaining-tokens"])
 
 
 @in_a_loop

@@ -13,7 +13,7 @@ import structlog
 
 from appliance.config import Config
 from appliance.errors import ConfigError
-from appliance.front.backend import HttpCall
+from appliance.front.call import HttpCall
 from appliance.front.errors import ApiError
 from appliance.front.ipc import launcher, supervisor
 from appliance.front.ipc.engine_client import EngineClient
@@ -119,7 +119,7 @@ def supervise(tmp_path, tmp_path_factory, monkeypatch):
     """Runs `scenario(ask)` beside a supervisor. `supervise.log` is what was logged."""
     monkeypatch.setattr(launcher, "_COMMAND", [sys.executable, "-c", WORKER])
     monkeypatch.setattr(supervisor, "FIRST_BACKOFF_SECONDS", 0.01)
-    monkeypatch.setattr(supervisor, "MAX_FRUITLESS_LIVES", 3)
+    monkeypatch.setattr(supervisor, "MAX_FAILED_STARTS", 3)
     monkeypatch.setenv("RUNTIME_DIRECTORY", str(tmp_path))
 
     async def together(scenario, config, owner):
@@ -130,7 +130,7 @@ def supervise(tmp_path, tmp_path_factory, monkeypatch):
             while True:
                 try:
                     request = Request(0, list(order), 1, **fields)
-                    generation = engine_client.submit([request], HttpCall("id"))
+                    generation = engine_client.submit([request], HttpCall())
                     break
                 except ApiError:
                     await asyncio.sleep(0.01)

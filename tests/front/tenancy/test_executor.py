@@ -7,12 +7,12 @@ from collections import Counter
 import pytest
 
 from appliance.config import Policy
-from appliance.front.backend import HttpCall
 from appliance.front.errors import ApiError
 from appliance.front.tenancy import executor
 from appliance.front.tenancy.executor import FairExecutor
+from appliance.front.tenancy.tenant import Tenant
 from tests.front.api.scripted import Api
-from tests.front.ipc.test_engine_client import in_a_loop
+from tests.front.loop import in_a_loop
 
 
 class Workload:
@@ -31,8 +31,8 @@ class Workload:
                 self.running.append((name, done))
                 self.started.append(name)
 
-            call = HttpCall("id", name, Policy(share=share))
-            self.tasks.append(asyncio.create_task(self.executor.run(call, done.wait, at_turn)))
+            tenant = Tenant(name, Policy(share=share))
+            self.tasks.append(asyncio.create_task(self.executor.run(tenant, done.wait, at_turn)))
         await settle()
 
     async def finish(self, name=None, seconds=1):
@@ -138,8 +138,8 @@ async def test_cancelled_work_is_dropped_if_queued_and_keeps_its_thread_if_runni
 async def test_a_refusal_at_its_turn_frees_the_thread(load):
     for _ in range(5):
         with pytest.raises(ZeroDivisionError):
-            await load.executor.run(HttpCall("id"), pytest.fail, lambda: 1 / 0)
-    assert await load.executor.run(HttpCall("id"), lambda: "done") == "done"
+            await load.executor.run(Tenant(), pytest.fail, lambda: 1 / 0)
+    assert await load.executor.run(Tenant(), lambda: "done") == "done"
 
 
 def test_a_full_queue_refuses_before_the_body_is_decoded_and_tokenize_needs_no_room():

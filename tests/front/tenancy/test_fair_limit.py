@@ -7,18 +7,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from appliance.config import Policy
-from appliance.front.backend import HttpCall
 from appliance.front.tenancy.fair_limit import FairLimit
+from appliance.front.tenancy.tenant import Tenant
 
 
 def key(name, share=1):
-    return HttpCall("id", name, Policy(share=share))
+    return Tenant(name, Policy(share=share))
 
 
-def fill(limit, call, amount=1):
+def fill(limit, tenant, amount=1):
     taken = 0
-    while limit.admits(call, amount):
-        limit.take(call, amount)
+    while limit.admits(tenant, amount):
+        limit.take(tenant, amount)
         taken += amount
     return taken
 
@@ -38,14 +38,14 @@ def test_a_request_larger_than_the_limit_runs_alone_and_keeps_no_other_key_out()
 @pytest.mark.parametrize("shares", [(1, 1), (1, 3), (5, 1), (1, 2, 3)])
 def test_keys_that_all_flood_come_to_their_shares(shares, reserve):
     limit, held = FairLimit(120, reserve), deque()
-    calls = [key(str(i), share) for i, share in enumerate(shares)]
+    tenants = [key(str(i), share) for i, share in enumerate(shares)]
     for _ in range(1000):  # the first key always asks first, and the oldest request ends
-        for call in calls:
-            held += [call] * fill(limit, call)
+        for tenant in tenants:
+            held += [tenant] * fill(limit, tenant)
         limit.release(held.popleft(), 1)
-    counts = Counter(call.key_name for call in held)
+    counts = Counter(tenant.name for tenant in held)
     expected = [120 * share / sum(shares) for share in shares]
-    assert [counts[call.key_name] for call in calls] == pytest.approx(expected, abs=1)
+    assert [counts[tenant.name] for tenant in tenants] == pytest.approx(expected, abs=1)
 
 
 @settings(max_examples=200, deadline=None, derandomize=True)
@@ -53,10 +53,10 @@ def test_keys_that_all_flood_come_to_their_shares(shares, reserve):
 def test_the_total_never_passes_the_capacity_and_the_reserve(steps):
     limit, held = FairLimit(40, 10), deque()
     for number, amount, releases in steps:
-        call = key(str(number), 4**number)
+        tenant = key(str(number), 4**number)
         if releases and held:
             limit.release(*held.popleft())
-        if limit.admits(call, amount):
-            limit.take(call, amount)
-            held.append((call, amount))
+        if limit.admits(tenant, amount):
+            limit.take(tenant, amount)
+            held.append((tenant, amount))
         assert sum(amount for _, amount in held) <= 50

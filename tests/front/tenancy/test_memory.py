@@ -6,10 +6,12 @@ import tracemalloc
 
 import pytest
 
-from appliance.front.backend import HttpCall
+from appliance.config import LimitsConfig
 from appliance.front.errors import ApiError
-from appliance.front.http import middleware
-from appliance.front.tenancy.memory import MemoryLimit
+from appliance.front.http.reply import SLICE_BYTES
+from appliance.front.tenancy.fair_limit import FairLimit
+from appliance.front.tenancy.memory import MemoryLimits, RequestMemory
+from appliance.front.tenancy.tenant import Tenant
 from tests.front.api.scripted import Api, user
 from tests.front.http.rig import Rig, post, read_reply
 from tests.support.serving import eventually
@@ -17,32 +19,35 @@ from tests.support.serving import eventually
 LARGE = 1 << 20
 
 
-def opened(limit, key):
-    call = HttpCall("id", key)
-    call.hold = limit.open(call)
-    return call
+def limited(capacity, reserve):
+    limits = MemoryLimits(LimitsConfig())
+    limits.bodies = FairLimit(capacity, reserve)
+    return limits
 
 
-def fits(call, size_bytes):
+def opened(limits, name):
+    return RequestMemory((limits, Tenant(name)))
+
+
+def fits(memory, size_bytes):
     with contextlib.suppress(ApiError):
-        call.hold(size_bytes)
+        memory.hold(size_bytes)
         return True
     return False
 
 
 def test_a_key_that_fills_the_limit_leaves_room_for_another_until_it_ends():
-    limit = MemoryLimit(100, 100)
+    limit = limited(100, 100)
     first, again, other = (opened(limit, key) for key in "aab")
     assert [fits(first, 60), fits(again, 40), fits(again, 1)] == [True, True, False]
     assert [fits(other, 30), fits(other, 100)] == [True, False]
-    late = first.hold
-    first.on_end.pop()()
-    late(1000)  # from a thread that is still working
+    first.release()
+    first.hold(1000)  # a thread may still be working for it
     assert fits(again, 30)
 
 
 def test_a_request_that_is_alone_may_grow_past_the_limit_and_give_memory_back():
-    limit = MemoryLimit(100, 10)
+    limit = limited(100, 10)
     alone, later = opened(limit, "a"), opened(limit, "a")
     assert [fits(alone, 90), fits(alone, 90), fits(later, 1)] == [True, True, False]
     alone.hold(-150)
@@ -62,7 +67,7 @@ class Counting(Api):
                 self.peak = max(self.peak, self.held)
 
             self.held = self.peak = 0
-            self.call.hold = self.call.hold_tokens = hold
+            self.call.memory.hold = self.call.memory.hold_tokens = hold
             await router(scope, receive, send)
 
         self.router = counted
@@ -131,4 +136,4 @@ def test_an_unread_reply_is_not_copied_into_the_connections_buffer(tmp_path):
         assert eventually(lambda: rig.http.connections)
         (connection,) = rig.http.connections
         assert eventually(lambda: not connection._writable.is_set())
-        assert connection._transport.get_write_buffer_size() <= 3 * middleware.SLICE_BYTES
+        assert connection._transport.get_write_buffer_size() <= 3 * SLICE_BYTES

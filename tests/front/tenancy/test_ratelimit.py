@@ -9,7 +9,7 @@ import pytest
 from appliance.config import KeyPolicy, PolicyConfig
 from appliance.front.errors import ApiError
 from appliance.front.tenancy import ratelimit
-from appliance.front.tenancy.policy import Policies
+from appliance.front.tenancy.tenant import TenantDirectory
 from appliance.wire import Request
 
 
@@ -21,8 +21,8 @@ def clock(monkeypatch):
 
 
 def limiter_of(**limits):
-    policies = Policies(PolicyConfig(**limits))
-    return policies, policies.rate_limiter("web")
+    tenants = TenantDirectory(PolicyConfig(**limits))
+    return tenants, tenants.get("web").rate_limiter
 
 
 def request(prompt=10, max_tokens=8192, **fields):
@@ -185,10 +185,10 @@ def test_idle_time_saves_up_one_minute_at_most(clock):
     ("limit", "seconds"), [(600, 61), (6, 10), (1000, 1), (60_000, None), (None, None)]
 )
 def test_a_reload_keeps_what_is_used_and_a_lower_limit_makes_no_long_debt(limit, seconds):
-    policies, limiter = limiter_of(tokens_per_minute=600)
+    tenants, limiter = limiter_of(tokens_per_minute=600)
     limiter.tokens.spend(1200)
-    policies.apply(PolicyConfig(keys={"web": KeyPolicy(tokens_per_minute=limit)}))
-    assert retry_after(policies.rate_limiter("web")) == seconds
+    tenants.apply(PolicyConfig(keys={"web": KeyPolicy(tokens_per_minute=limit)}))
+    assert retry_after(tenants.get("web").rate_limiter) == seconds
 
 
 def test_a_request_from_before_a_limit_is_not_charged():

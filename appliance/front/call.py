@@ -1,0 +1,122 @@
+"""The state of one HTTP request, in parts that each have one writer.
+
+No part holds a prompt or an output. The log line and the metrics are made from these parts.
+"""
+
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.types import Scope
+
+from appliance.front.errors import ApiError
+from appliance.front.tenancy.memory import RequestMemory
+from appliance.front.tenancy.tenant import Tenant
+
+
+def new_request_id() -> str:
+    return f"req_{secrets.token_hex(12)}"
+
+
+@dataclass(slots=True)
+class HttpRecord:
+    """What the middleware records about the request and its outcome."""
+
+    request_id: str = field(default_factory=new_request_id)
+    began: float = field(default_factory=time.monotonic)
+    body_bytes: int = 0
+    status: int = 0  # stays 0 until the reply has begun
+    error_code: str | None = None  # also set for an error inside a stream whose status was 200
+    error_param: str | None = None  # may be a client's text, so `loggable_param` must redact it
+
+    def note_failure(self, error: ApiError) -> None:
+        """Records the error that ends the request, and drops its traceback.
+
+        A traceback keeps the variables of its frames, bodies and histories among them, in a cycle
+        that only a full garbage collection would free.
+        """
+        self.error_code, self.error_param = error.code, error.param
+        error.__traceback__ = error.__context__ = None
+
+
+@dataclass(slots=True)
+class PlanningRecord:
+    """What the API records while it turns the body into requests for the engine."""
+
+    # The paths of the fields that leniency dropped. Clients choose these names, so they go into
+    # the X-Ignored header, and never into a log or a label.
+    ignored: list[str] = field(default_factory=list)
+    bodies_ahead: int = 0  # other bodies that were planned while this one waited for a thread
+    seconds: float = 0  # processor time
+
+
+@dataclass(slots=True)
+class ReplyRecord:
+    """What the API records about the reply. It is kept up to date, since a reply can end early."""
+
+    id: str | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+    images: int = 0
+    finish_reasons: list[str] = field(default_factory=list)  # one for each choice that has ended
+
+
+@dataclass(slots=True)
+class EngineRecord:
+    """What the engine client records about the request's time in the engine."""
+
+    queue_seconds: float | None = None
+    first_token_seconds: float | None = None
+    first_token_steps: int | None = None
+
+
+_OLD = {
+    "key_name": ("tenant", "name"),
+    "name": ("tenant", "name"),
+    "share": ("tenant", "share"),
+    "policy": ("tenant", "policy"),
+    "hold": ("memory", "hold"),
+    "hold_tokens": ("memory", "hold_tokens"),
+    "planning_seconds": ("planning", "seconds"),
+    **{name: ("planning", name) for name in ("ignored", "bodies_ahead")},
+    **{name: ("http", name) for name in ("body_bytes", "error_code", "note_failure")},
+    **{name: ("reply", name) for name in ("prompt_tokens", "cached_tokens", "completion_tokens")},
+}
+
+
+@dataclass(slots=True, eq=False)
+class HttpCall:
+    """One HTTP request, from the middleware to its log line."""
+
+    tenant: Tenant = field(default_factory=Tenant)
+    memory: RequestMemory = field(default_factory=RequestMemory)
+    http: HttpRecord = field(default_factory=HttpRecord)
+    planning: PlanningRecord = field(default_factory=PlanningRecord)
+    reply: ReplyRecord = field(default_factory=ReplyRecord)
+    engine: EngineRecord = field(default_factory=EngineRecord)
+    # The middleware calls these in reverse order when the request ends, however it ends.
+    on_end: list[Callable[[], None]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        old: Any = (self.tenant, self.memory, self.http)
+        if isinstance(old[0], str):
+            self.tenant = Tenant(*(part for part in old[1:] if not isinstance(part, HttpRecord)))
+            self.memory, self.http = RequestMemory(), HttpRecord()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _OLD:
+            raise AttributeError(name)
+        return getattr(getattr(self, _OLD[name][0]), _OLD[name][1])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        part, name = _OLD.get(name, ("", name))
+        object.__setattr__(getattr(self, part) if part else self, name, value)
+
+
+def call_of(scope: Scope) -> HttpCall:
+    call: HttpCall = scope["appliance.call"]
+    return call
