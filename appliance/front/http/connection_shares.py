@@ -3,6 +3,7 @@
 from collections.abc import Container
 from typing import Generic, TypeVar
 
+from appliance.fair_share import heaviest_first, load
 from appliance.front.tenancy.tenant import Tenant
 
 C = TypeVar("C")
@@ -31,13 +32,10 @@ class ConnectionShares(Generic[C]):
 
         It prefers an idle one, and otherwise the one with the newest request, which loses least.
         """
-
-        def load_after(name: str) -> float:
-            return (len(self._connections[name]) - 1) / self._shares[name]
-
-        heaviest = max(self._connections, key=load_after, default=None)
-        wanted = (len(self._connections.get(tenant.name, ())) + 1) / tenant.share
-        if heaviest is None or heaviest == tenant.name or load_after(heaviest) < wanted:
+        left = {name: len(connections) - 1 for name, connections in self._connections.items()}
+        heaviest = next(iter(heaviest_first(left, self._shares.__getitem__)), tenant.name)
+        wanted = load(len(self._connections.get(tenant.name, ())) + 1, tenant.share)
+        if heaviest == tenant.name or load(left[heaviest], self._shares[heaviest]) < wanted:
             return None
         connections = self._connections[heaviest]
         return next((c for c in connections if c in idle), next(reversed(connections)))

@@ -162,7 +162,7 @@ class EngineClient:
         if (charge := sequence.generation.charge) is not None:
             prompt_tokens = sequence.waiting_tokens  # only a prompt's first choice has any
             charge.add_prompt(prompt_tokens, min(start.cached_tokens, prompt_tokens))
-        self._queue.waiting_tokens.release(call.tenant, sequence.waiting_tokens)
+        self._queue.waiting_tokens.release(call.tenant.name, sequence.waiting_tokens)
         sequence.waiting_tokens = 0
         if call.engine.first_token_seconds is None:
             call.engine.first_token_seconds = now - call.http.began
@@ -175,8 +175,8 @@ class EngineClient:
     def _forget(self, sequence_id: int) -> None:
         sequence = self._sequences.pop(sequence_id)
         call = sequence.generation.call
-        self._queue.sequences.release(call.tenant, 1)
-        self._queue.waiting_tokens.release(call.tenant, sequence.waiting_tokens)
+        self._queue.sequences.release(call.tenant.name, 1)
+        self._queue.waiting_tokens.release(call.tenant.name, sequence.waiting_tokens)
         del sequence.generation.open_ids[sequence.index]
 
     def _send(self, message: ToEngine) -> None:

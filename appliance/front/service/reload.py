@@ -1,8 +1,9 @@
-"""What SIGHUP does: reads the keys, the certificate and the policy again."""
+"""Reads the keys, the certificate and the policy again, when the server gets SIGHUP."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -12,7 +13,6 @@ from msgspec.structs import asdict
 from appliance.config import Config, PolicyConfig
 from appliance.errors import ConfigError
 from appliance.front.http.listener import load_tls
-from appliance.front.service.configfile import load_config
 from appliance.front.service.threads import in_thread
 from appliance.front.tenancy.keys import KeyRing, listed_digests, load_keys
 from appliance.front.tenancy.tenant import TenantDirectory
@@ -34,14 +34,14 @@ class Reloader:
 
     def __init__(
         self,
-        config_file: Path,
+        reread_config: Callable[[], Config] | None,
         config: Config,
         keys: KeyRing,
         tenants: TenantDirectory,
         http: "HttpServer",
     ) -> None:
-        self._config_file = config_file.absolute()
-        self._config = config  # as it was at the start
+        self._reread_config = reread_config
+        self._config = config  # the config that the server started with
         self._policy = config.policy
         self._keys = keys
         self._tenants = tenants
@@ -49,11 +49,17 @@ class Reloader:
 
     async def reload(self) -> list[str]:
         """Returns what was wrong with each file that could not be applied."""
+        if self._reread_config is None or self._keys.path is None:
+            _log.warning("nothing_to_reload", advice="the server was started without a config file")
+            return []
         problems = []
         for step, kept in (
-            (self._reload_keys, "the old keys, except those that the file no longer lists"),
+            (
+                partial(self._reload_keys, self._keys.path),
+                "the old keys, except those that the file no longer lists",
+            ),
             (self._reload_tls, "the old certificate"),
-            (self._reload_policy, "the old policy"),
+            (partial(self._reload_policy, self._reread_config), "the old policy"),
         ):
             try:
                 await step()
@@ -68,8 +74,7 @@ class Reloader:
             advice = "these [policy.keys.NAME] tables name no key, so they have no effect"
             _log.warning("policy_key_unknown", names=names, advice=advice)
 
-    async def _reload_keys(self) -> None:
-        path = self._keys.path
+    async def _reload_keys(self, path: Path) -> None:
         try:
             self._keys.keys = await _read(lambda: load_keys(path), [path])
         except ConfigError:
@@ -87,8 +92,8 @@ class Reloader:
             self._http.tls = tls
             _log.info("tls_reloaded")
 
-    async def _reload_policy(self) -> None:
-        config = await _read(lambda: load_config(self._config_file), [self._config_file])
+    async def _reload_policy(self, reread_config: Callable[[], Config]) -> None:
+        config = await _read(reread_config, [])
         self._policy = config.policy
         self._tenants.apply(config.policy)
         _log.info("policy_reloaded", keys=len(config.policy.keys))
@@ -99,7 +104,7 @@ class Reloader:
 
 
 def unknown_names(policy: PolicyConfig, keys: KeyRing) -> list[str]:
-    """The names in `[policy.keys.NAME]` that no key has."""
+    """Returns the names in `[policy.keys.NAME]` that no key has."""
     return sorted(policy.keys.keys() - {key.name for key in keys.keys})
 
 
@@ -123,6 +128,6 @@ async def _read(load: Callable[[], T], paths: list[Path]) -> T:
     try:
         async with asyncio.timeout(READ_SECONDS):
             return await in_thread(checked)
-    except TimeoutError:  # a network file system that has gone away
-        names = ", ".join(map(str, paths))
+    except TimeoutError:  # a network file system may have gone away
+        names = ", ".join(map(str, paths)) or "the config file"
         raise ConfigError(f"reading {names} took over {READ_SECONDS} seconds") from None

@@ -10,6 +10,7 @@ import ssl
 import stat
 import sys
 import time
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
@@ -59,13 +60,21 @@ class Service:
 
     def __init__(
         self,
-        config_file: Path,
+        reread_config: Callable[[], Config] | Path | None,
         config: Config,
         keys: KeyRing,
         listener: socket.socket,
         tls: ssl.SSLContext | None,
         launcher: Launcher,
+        on_ready: Callable[[str], None] = lambda _: None,
     ) -> None:
+        if isinstance(reread_config, Path):
+            from functools import partial
+
+            from appliance.front.service.configfile import load_config
+
+            reread_config = partial(load_config, reread_config.absolute())
+        self._on_ready = on_ready
         tune_allocator()
         sys.setswitchinterval(SWITCH_SECONDS)
         self._config = config
@@ -85,7 +94,7 @@ class Service:
         self._http = HttpServer(
             listener, tls, self._middleware, limits, self._app.record, descriptors
         )
-        self._reloader = Reloader(config_file, config, keys, self._tenants, self._http)
+        self._reloader = Reloader(reread_config, config, keys, self._tenants, self._http)
         self._is_in_the_clear = tls is None and is_beyond_loopback(listener)
         self._resources = contextlib.ExitStack()  # closed once the last request has ended
         self._helpers = Helpers(config.engine.sandbox)
@@ -232,14 +241,15 @@ class Service:
             self._notifier.send("READY=1", f"STATUS=Serving {name} at {self._url}{warning}")
             if not self._has_served:
                 _log.info("ready", url=self._url, model=name)
+                self._on_ready(self._url)
             self._has_served = True
         elif self._has_served and not self._middleware.draining:
             self._notifier.send("STATUS=Restarting the engine")
 
     def _warn_of_exposure(self) -> None:
-        path = self._keys.path
+        path, has_secrets = self._keys.path, any(key.is_plain for key in self._keys.keys)
         with contextlib.suppress(OSError):
-            if path.stat().st_mode & stat.S_IROTH and any(key.is_plain for key in self._keys.keys):
+            if path and has_secrets and path.stat().st_mode & stat.S_IROTH:
                 _log.warning("key_file_exposed", path=str(path), advice="chmod o-r")
         if self._is_in_the_clear:
             advice = (

@@ -17,6 +17,7 @@ import structlog
 from structlog.typing import EventDict, Processor
 
 from appliance.errors import ConfigError
+from appliance.system.progress import ProgressRenderer
 
 MAX_TEXT_CHARACTERS = 2000
 MAX_BACKLOG_LINES = 20_000
@@ -31,7 +32,7 @@ def configure() -> None:
     writer = _Writer(sys.stderr.fileno())
     atexit.register(flush)
     renderer: Processor = structlog.processors.JSONRenderer()
-    if sys.stderr.isatty():
+    if on_terminal := sys.stderr.isatty():
         renderer = structlog.dev.ConsoleRenderer()
     else:
         sys.stderr = _StrayText()  # libraries, warnings and the interpreter all write there
@@ -42,7 +43,7 @@ def configure() -> None:
             structlog.processors.TimeStamper(fmt="iso", key="timestamp"),
             _name_process,
             _describe_exception,
-            renderer,
+            ProgressRenderer(renderer, on_terminal=on_terminal),
         ],
         logger_factory=lambda *_: writer,
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),

@@ -1,4 +1,4 @@
-"""A thread pool at which keys take turns: start-time fair queueing, weighted by their shares."""
+"""A thread pool whose time tenants share fairly."""
 
 import asyncio
 from collections import OrderedDict
@@ -8,26 +8,26 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, TypeVar
 
+from appliance.fair_share import Debts
 from appliance.front.tenancy.tenant import Tenant
 
 T = TypeVar("T")
 
-BURST_SECONDS = 0.25  # of unbroken work, after which a key loses its claim to the spare thread
+BURST_SECONDS = 0.25  # after this much unbroken work, a tenant may not use the spare thread
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _TenantQueue:
     share: float = 1
-    virtual_seconds: float = 0  # thread time so far, divided by the share
     burst_seconds: float = 0  # thread time since it last had no work
     running: int = 0
     waiting: OrderedDict[asyncio.Future[None], None] = field(default_factory=OrderedDict)
 
 
 class FairExecutor:
-    """`threads` serve all keys. A spare one lets a key with little work pass others' long work.
+    """Runs work on `threads` threads, and a spare one lets a light tenant pass others' long work.
 
-    Work cannot be interrupted and its cost is not known before, so a key is charged afterwards.
+    Work cannot be interrupted and its cost is unknown, so a tenant is charged when its work ends.
     """
 
     def __init__(self, threads: int, name: str) -> None:
@@ -35,7 +35,7 @@ class FairExecutor:
         self._threads = threads
         self._running = 0
         self._queues: dict[str, _TenantQueue] = {}
-        self._virtual_now = 0.0
+        self._debts: Debts[_TenantQueue] = Debts()
         self.finished = 0
 
     async def run(
@@ -57,7 +57,7 @@ class FairExecutor:
             raise
 
         def finish(_: object) -> None:
-            running.exception()  # nobody else asks for it if the client has left
+            running.exception()  # marks it as retrieved, in case the client has left
             self.finished += 1
             self._release(queue, monotonic() - began)
 
@@ -68,8 +68,7 @@ class FairExecutor:
         return await result
 
     async def _wait_for_turn(self, queue: _TenantQueue) -> None:
-        if not queue.running and not queue.waiting:  # being idle earns no credit
-            queue.virtual_seconds = max(queue.virtual_seconds, self._virtual_now)
+        if not queue.running and not queue.waiting:
             queue.burst_seconds = 0
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         queue.waiting[turn] = None
@@ -85,7 +84,7 @@ class FairExecutor:
     def _release(self, queue: _TenantQueue, seconds: float) -> None:
         self._running -= 1
         queue.running -= 1
-        queue.virtual_seconds += seconds / queue.share
+        self._debts.charge(queue, seconds, queue.share)
         queue.burst_seconds += seconds
         self._grant_turns()
 
@@ -94,16 +93,18 @@ class FairExecutor:
             turn, _ = queue.waiting.popitem(last=False)
             if not turn.cancelled():
                 turn.set_result(None)
-                if self._running < self._threads:
-                    self._virtual_now = max(self._virtual_now, queue.virtual_seconds)
                 self._running += 1
                 queue.running += 1
+                if self._running <= self._threads:
+                    self._debts.serve(queue, self._active())
+
+    def _active(self) -> list[_TenantQueue]:
+        return [queue for queue in self._queues.values() if queue.waiting or queue.running]
 
     def _next_queue(self) -> _TenantQueue | None:
-        active = [queue for queue in self._queues.values() if queue.waiting or queue.running]
-        active.sort(key=lambda queue: queue.virtual_seconds)
+        active = sorted(self._active(), key=self._debts.__getitem__)
         for queue in active:
-            # The key that is furthest behind may have the spare too, or light keys could starve it.
+            # The tenant with the least debt may use the spare too, or light ones could starve it.
             is_due = queue.burst_seconds < BURST_SECONDS or queue is active[0]
             if queue.waiting and (self._running < self._threads or (is_due and not queue.running)):
                 return queue

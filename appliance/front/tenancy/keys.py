@@ -9,6 +9,7 @@ import secrets
 import stat
 from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
+from typing import Self
 
 from msgspec import Struct
 
@@ -30,11 +31,18 @@ class Key(Struct, frozen=True):
 
 
 class KeyRing:
-    """The keys of one file. A reload replaces `keys`."""
+    """The keys that are in force. A reload reads `path` again and replaces `keys`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | None) -> None:
         self.path = path
-        self.keys = load_keys(path)
+        self.keys = load_keys(path) if path else ()
+
+    @classmethod
+    def temporary(cls, name: str) -> tuple[Self, str]:
+        """Returns a ring with one new key that no file holds, and that key's secret."""
+        ring, secret = cls(None), new_secret()
+        ring.keys = parse_keys([f"{name}:{secret}"])
+        return ring, secret
 
     def keep_only(self, digests: Set[bytes]) -> list[str]:
         """Revokes every other secret, and returns the names that those had."""
@@ -47,6 +55,10 @@ class KeyRing:
         digest = hashlib.sha256(secret).digest()
         names = [key.name for key in self.keys if hmac.compare_digest(key.digest, digest)]
         return names[0] if names else None
+
+
+def new_secret() -> str:
+    return f"sk-{secrets.token_urlsafe(32)}"
 
 
 def load_keys(path: Path) -> tuple[Key, ...]:
@@ -82,7 +94,7 @@ def add_key(path: Path, name: str) -> str:
     """Appends the digest of a new secret to the file, and returns the secret."""
     if not KEY_NAME.fullmatch(name):
         raise ConfigError(f"{name!r} will not do: {KEY_NAME_RULE}")
-    secret = f"sk-{secrets.token_urlsafe(32)}"
+    secret = new_secret()
     line = f"{name}:sha256:{hashlib.sha256(secret.encode()).hexdigest()}\n".encode()
     try:
         path.parent.mkdir(0o755, parents=True, exist_ok=True)

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from appliance.config import LimitsConfig
+from appliance.fair_share import FairLimit
 from appliance.front.errors import overloaded
 from appliance.front.limits import ENTRY_BYTES
-from appliance.front.tenancy.fair_limit import FairLimit
 from appliance.front.tenancy.tenant import Tenant
 
 BODIES_HELD = 64  # all open requests together may hold this many bodies of the largest size
@@ -55,19 +55,21 @@ class RequestMemory:
             with limits.lock:
                 self._counted = None
                 for limit, held_bytes in self._held_bytes.items():
-                    limit.release(tenant, held_bytes)
+                    limit.release(tenant.name, held_bytes)
 
     def _add(self, limits: MemoryLimits, tenant: Tenant, limit: FairLimit, size_bytes: int) -> None:
         with limits.lock:
             if self._counted is None:
                 return  # the request has ended, and a thread is still finishing its work
             # The request is judged as a whole, so one that is alone is admitted at any size.
-            held = self._held_bytes
-            limit.release(tenant, held[limit])
-            is_admitted = size_bytes <= 0 or limit.admits(tenant, held[limit] + size_bytes)
-            held[limit] += size_bytes if is_admitted else 0
-            if held[limit]:
-                limit.take(tenant, held[limit])
+            held = self._held_bytes[limit]
+            limit.release(tenant.name, held)
+            is_admitted = size_bytes <= 0 or limit.admits(
+                tenant.name, held + size_bytes, tenant.share
+            )
+            self._held_bytes[limit] = held = held + size_bytes if is_admitted else held
+            if held:
+                limit.take(tenant.name, held, tenant.share)
         if not is_admitted:
             message = "The server holds too many large requests and replies."
             raise overloaded(message, "too_many_bodies")

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from appliance.config import Policy
-from appliance.front.tenancy.fair_limit import FairLimit
+from appliance.fair_share import FairLimit
 from appliance.front.tenancy.tenant import Tenant
 
 
@@ -17,8 +17,8 @@ def key(name, share=1):
 
 def fill(limit, tenant, amount=1):
     taken = 0
-    while limit.admits(tenant, amount):
-        limit.take(tenant, amount)
+    while limit.admits(tenant.name, amount, tenant.share):
+        limit.take(tenant.name, amount, tenant.share)
         taken += amount
     return taken
 
@@ -42,7 +42,7 @@ def test_keys_that_all_flood_come_to_their_shares(shares, reserve):
     for _ in range(1000):  # the first key always asks first, and the oldest request ends
         for tenant in tenants:
             held += [tenant] * fill(limit, tenant)
-        limit.release(held.popleft(), 1)
+        limit.release(held.popleft().name, 1)
     counts = Counter(tenant.name for tenant in held)
     expected = [120 * share / sum(shares) for share in shares]
     assert [counts[tenant.name] for tenant in tenants] == pytest.approx(expected, abs=1)
@@ -56,7 +56,7 @@ def test_the_total_never_passes_the_capacity_and_the_reserve(steps):
         tenant = key(str(number), 4**number)
         if releases and held:
             limit.release(*held.popleft())
-        if limit.admits(tenant, amount):
-            limit.take(tenant, amount)
-            held.append((tenant, amount))
+        if limit.admits(tenant.name, amount, tenant.share):
+            limit.take(tenant.name, amount, tenant.share)
+            held.append((tenant.name, amount))
         assert sum(amount for _, amount in held) <= 50

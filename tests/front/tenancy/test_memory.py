@@ -7,9 +7,9 @@ import tracemalloc
 import pytest
 
 from appliance.config import LimitsConfig
+from appliance.fair_share import FairLimit
 from appliance.front.errors import ApiError
 from appliance.front.http.reply import SLICE_BYTES
-from appliance.front.tenancy.fair_limit import FairLimit
 from appliance.front.tenancy.memory import MemoryLimits, RequestMemory
 from appliance.front.tenancy.tenant import Tenant
 from tests.front.api.scripted import Api, user
