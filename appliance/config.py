@@ -159,3 +159,8 @@ class Config(Table, frozen=True):
     limits: LimitsConfig = LimitsConfig()
     responses: ResponsesConfig = ResponsesConfig()
     policy: PolicyConfig = PolicyConfig()
+
+    @property
+    def max_body_bytes(self) -> int:
+        """The default is larger if the model reads images, since clients send them in the body."""
+        return (self.limits.max_body_mib or (64 if self.model.images else 16)) << 20
