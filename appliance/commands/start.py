@@ -2,10 +2,12 @@
 
 import os
 import signal
-from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from appliance.commands import exit_status
+from appliance.config import Config
+from appliance.errors import ConfigError
 from appliance.system.process import forbid_core_dumps, set_title
 
 
@@ -30,38 +32,21 @@ def run(config_file: Path) -> int:
 
 
 def _serve(config_file: Path, blocked_signals: set[int]) -> None:
-    from appliance.front.api.store.file import check_header
-    from appliance.front.http.listener import load_tls, open_listener
-    from appliance.front.ipc.launcher import Launcher
     from appliance.front.service.configfile import load_config
+    from appliance.front.service.main import serve
     from appliance.front.tenancy.keys import KeyRing
-    from appliance.hub.fingerprint import pin_model
 
     set_title(f"appliance-front start --config {config_file}")
     forbid_core_dumps()
     config = load_config(config_file)
     keys = KeyRing(Path(config.auth.keys_file))
-    tls = load_tls(config.server)
-    if config.responses.store_path:
-        check_header(Path(config.responses.store_path))
-    pinned = pin_model(config, downloads=False)
-    with ExitStack() as stack:
-        listener = stack.enter_context(open_listener(config.server))
-        launcher = stack.enter_context(Launcher(config))
-        if pinned and not config.model.verify:
-            launcher.start(pinned)
+    reread = partial(_reread, config_file.absolute())
+    serve(config, keys, blocked_signals, reread_config=reread, on_ready=lambda _: None)
 
-        import asyncio
 
-        from appliance.front.telemetry import logs
+def _reread(path: Path) -> Config:
+    from appliance.front.service.configfile import load_config
 
-        logs.configure()
-
-        from appliance.front.service.service import Service
-
-        async def run() -> None:
-            service = Service(config_file, config, keys, listener, tls, launcher)
-            await service.run(pinned, blocked_signals)
-
-        # Not `asyncio.run`, which ends by waiting for every thread of the default executor.
-        asyncio.new_event_loop().run_until_complete(run())
+    if path.exists() and not path.is_file():
+        raise ConfigError(f"{path} is not a regular file, so it cannot be read again")
+    return load_config(path)
