@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from appliance.front import limits
 from appliance.front.api.jobs.jobs import Job, Preprocessor
-from appliance.front.api.jobs.planning import Executors
+from appliance.front.api.jobs.executors import Executors
 from appliance.front.api.replies.base import Reply
 from appliance.front.api.replies.event_stream import EventStream
 from appliance.front.api.replies.events import TokenEvent, TokenEvents

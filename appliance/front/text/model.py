@@ -12,7 +12,7 @@ from appliance.front.text.chat import Expectation
 from appliance.front.text.formats.base import ReasoningFormat, ToolFormat
 from appliance.front.text.formats.known import HERMES
 from appliance.front.text.formats.reply_grammar import build_grammar
-from appliance.front.text.generation import read_generation
+from appliance.front.text.generation_config import read_generation
 from appliance.front.text.prompt.dialect import find_dialect
 from appliance.front.text.prompt.prompt_builder import PromptBuilder
 from appliance.front.text.prompt.template import Template

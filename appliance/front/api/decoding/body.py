@@ -11,8 +11,8 @@ import msgspec
 
 from appliance.front import limits
 from appliance.front.api.decoding import leniency
-from appliance.front.api.decoding.constraints import adopt_constraints
-from appliance.front.api.decoding.foreign import mend_history
+from appliance.front.api.decoding.field_aliases import adopt_constraints
+from appliance.front.api.decoding.history_repair import mend_history
 from appliance.front.errors import ApiError
 
 CHUNK_BYTES = 1 << 17  # no call on this much holds the GIL for long

@@ -10,7 +10,7 @@ import msgspec
 
 from appliance.front import limits
 from appliance.front.api.decoding.body import excess_of, invalid, parse_json
-from appliance.front.api.jobs.toolbox import CUSTOM_INPUT, qualified
+from appliance.front.api.jobs.tool_set import CUSTOM_INPUT, qualified
 from appliance.front.api.schemas import chat, common, responses
 from appliance.front.text.chat import ChatMessage, Expectation, OutputShape, Schema, Tool, ToolCall
 from appliance.front.text.grammar.json_schema.schema import subschemas

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec import Raw
 from msgspec.json import encode
 
-from appliance.front.api.jobs.toolbox import CUSTOM_INPUT, Origin
+from appliance.front.api.jobs.tool_set import CUSTOM_INPUT, Origin
 from appliance.front.api.replies.base import new_id
 
 Json = dict[str, Any]

@@ -9,7 +9,7 @@ from typing import TypeVar
 from msgspec import Raw, json, structs
 
 from appliance.front.api.jobs.jobs import Job
-from appliance.front.api.jobs.toolbox import Toolbox, qualified
+from appliance.front.api.jobs.tool_set import ToolSet, qualified
 from appliance.front.api.replies.base import new_id, token_logprob
 from appliance.front.api.replies.events import TokenEvent, Usage
 from appliance.front.api.replies.items import (
@@ -74,7 +74,7 @@ class ResponseReply:
         self,
         body: ResponseBody,
         job: Job,
-        toolbox: Toolbox,
+        tool_set: ToolSet,
         tokenizer: Tokenizer,
         keep: Keep | None,
         thoughts: Thoughts = "auto",
@@ -89,7 +89,7 @@ class ResponseReply:
         self._only_prewarms = body.only_prewarms
         self._events = EventWriter(streams=bool(body.stream))
         self._keep = keep
-        self._toolbox = toolbox
+        self._tool_set = tool_set
         self._item: OutputItem | None = None
         self._logprobs = None if job.logprobs is None else _Logprobs(tokenizer, job.decoding)
         self._cut = False
@@ -171,7 +171,7 @@ class ResponseReply:
             if not self._events.streams:
                 self._take_back_text()
         elif piece.kind == "call":
-            tool = self._toolbox.origin(piece.text)
+            tool = self._tool_set.origin(piece.text)
             self._open(partial(CustomCallOutput if tool.is_custom else CallOutput, tool=tool))
         elif piece.kind == "call_end":
             self._close("completed")

@@ -8,8 +8,8 @@ from appliance.front.api.decoding.body import invalid
 from appliance.front.api.endpoint import PreparedCall
 from appliance.front.api.jobs import conversation
 from appliance.front.api.jobs.jobs import GenerationParams, Preprocessor
-from appliance.front.api.jobs.strictness import strict_by_default
-from appliance.front.api.jobs.toolbox import Toolbox
+from appliance.front.api.jobs.strict_tools import strict_by_default
+from appliance.front.api.jobs.tool_set import ToolSet
 from appliance.front.api.replies.responses import ResponseReply
 from appliance.front.api.routes.stored import StoredResponses
 from appliance.front.api.schemas.responses import (
@@ -37,34 +37,34 @@ class Responses:
         if not messages:
             raise invalid("input", "give a text or at least one item")
         effort = body.reasoning.effort if body.reasoning else None
-        toolbox = Toolbox(body.tools or ())
-        preprocessor.ignored.extend(toolbox.unenforced)
+        tool_set = ToolSet(body.tools or ())
+        preprocessor.ignored.extend(tool_set.unenforced)
         chat = Chat(
             messages,
-            toolbox.tools,
+            tool_set.tools,
             preprocessor.variables(body.chat_template_kwargs, effort),
             thoughts=_thoughts(body, preprocessor),
         )
         enforced = set(strict_by_default(body.tools or ()))
-        return self._planned(body, items, chat, toolbox, preprocessor, enforced)
+        return self._planned(body, items, chat, tool_set, preprocessor, enforced)
 
     def _planned(
         self,
         body: ResponseBody,
         items: list[Item],
         chat: Chat,
-        toolbox: Toolbox,
+        tool_set: ToolSet,
         preprocessor: Preprocessor,
         enforced: set[str],
     ) -> PreparedCall:
         """`enforced` names the tools that are strict by default. They never cause a refusal."""
         tools = tuple(replace(tool, enforced=tool.name in enforced) for tool in chat.tools)
-        job = preprocessor.chat_job(body, chat, _params(body, tools, toolbox, preprocessor))
+        job = preprocessor.chat_job(body, chat, _params(body, tools, tool_set, preprocessor))
         keep = self._stored.keeper(body, preprocessor.owner, items)
-        unenforced = partial(self._planned, body, items, chat, toolbox, preprocessor, set())
+        unenforced = partial(self._planned, body, items, chat, tool_set, preprocessor, set())
         return PreparedCall(
             job,
-            ResponseReply(body, job, toolbox, preprocessor.text.tokenizer, keep, chat.thoughts),
+            ResponseReply(body, job, tool_set, preprocessor.text.tokenizer, keep, chat.thoughts),
             bool(body.stream),
             self._stored.conclude if keep else None,
             fallback=unenforced if enforced else None,
@@ -72,13 +72,13 @@ class Responses:
 
 
 def _params(
-    body: ResponseBody, tools: tuple[Tool, ...], toolbox: Toolbox, preprocessor: Preprocessor
+    body: ResponseBody, tools: tuple[Tool, ...], tool_set: ToolSet, preprocessor: Preprocessor
 ) -> GenerationParams:
     form = body.text.format if body.text else None
     shape, shape_param = conversation.shape_of(
         form, "text.format", body.structured_outputs, lenient=preprocessor.policy.lenient
     )
-    mode, names = _tool_choice(body, toolbox)
+    mode, names = _tool_choice(body, tool_set)
     scored = LOGPROBS_INCLUDE in (body.include or ()) or bool(body.top_logprobs)
     return GenerationParams(
         prompt_param="input",
@@ -102,11 +102,11 @@ def _thoughts(body: ResponseBody, preprocessor: Preprocessor) -> Thoughts:
 
 
 def _tool_choice(
-    body: ResponseBody, toolbox: Toolbox
+    body: ResponseBody, tool_set: ToolSet
 ) -> tuple[conversation.Mode, list[str] | None]:
     choice = body.tool_choice
     if isinstance(choice, NamedChoice):
-        return "named", toolbox.names(choice)
+        return "named", tool_set.names(choice)
     if isinstance(choice, FlatAllowedChoice):
-        return choice.mode, [name for tool in choice.tools for name in toolbox.names(tool)]
+        return choice.mode, [name for tool in choice.tools for name in tool_set.names(tool)]
     return choice or "auto", None

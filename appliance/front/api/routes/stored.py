@@ -16,7 +16,7 @@ from appliance.front.api.decoding.body import invalid
 from appliance.front.api.jobs import conversation
 from appliance.front.api.replies.responses import Json, Keep
 from appliance.front.api.schemas.responses import Item, ItemReference, MessageItem, ResponseBody
-from appliance.front.api.store.store import KEEP_SECONDS, ResponseStore, StoredTurn, StoreError
+from appliance.front.api.store.response_store import KEEP_SECONDS, ResponseStore, StoredTurn, StoreError
 from appliance.front.backend import HttpCall, call_of, hold_nothing
 from appliance.front.errors import ApiError
 

@@ -10,14 +10,14 @@ from starlette.types import Scope
 from appliance.config import Config
 from appliance.front.api.endpoint import GeneratingEndpoint
 from appliance.front.api.jobs.jobs import Preprocessor
-from appliance.front.api.jobs.planning import Executors
+from appliance.front.api.jobs.executors import Executors
 from appliance.front.api.routes.chat import prepare_chat
 from appliance.front.api.routes.completions import prepare_completion
 from appliance.front.api.routes.models import Models
 from appliance.front.api.routes.responses import Responses
 from appliance.front.api.routes.stored import StoredResponses
 from appliance.front.api.routes.tokens import detokenize, tokenize
-from appliance.front.api.store.store import ResponseStore
+from appliance.front.api.store.response_store import ResponseStore
 from appliance.front.backend import Backend, call_of
 from appliance.front.helpers.pool import Helpers
 from appliance.front.text.model import TextModel

@@ -18,8 +18,8 @@ import pytest
 from appliance.config import ResponsesConfig
 from appliance.errors import ConfigError
 from appliance.front.api.routes.stored import StoredResponses
-from appliance.front.api.store.file import check_file, store_files
-from appliance.front.api.store.store import (
+from appliance.front.api.store.database import check_file, store_files
+from appliance.front.api.store.response_store import (
     BATCH_RESPONSES,
     KEEP_SECONDS,
     ResponseStore,

@@ -32,7 +32,7 @@ def qualified(name: str, namespace: str | None) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-class Toolbox:
+class ToolSet:
     def __init__(self, stated: Sequence[AnyTool]) -> None:
         self.unenforced: list[str] = []  # the fields that the model is only shown
         self._origins: dict[str, Origin] = {}

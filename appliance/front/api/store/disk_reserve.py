@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from appliance.front.api.store.file import store_files
+from appliance.front.api.store.database import store_files
 
 # A write puts a conversation's bytes into the log, and its checkpoint puts them into the file.
 # Removing the conversation then logs each freed page, and each page that moves to fill a gap.

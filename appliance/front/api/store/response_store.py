@@ -21,8 +21,8 @@ import structlog
 
 from appliance.config import ResponsesConfig
 from appliance.errors import ConfigError
-from appliance.front.api.store.file import PAGE_BYTES, open_database
-from appliance.front.api.store.reserve import DiskReserve
+from appliance.front.api.store.database import PAGE_BYTES, open_database
+from appliance.front.api.store.disk_reserve import DiskReserve
 
 KEEP_SECONDS = 24 * 3600
 ENTRY_BYTES = 256  # about what the row of a text takes, with its part of the indexes

@@ -26,7 +26,7 @@ NOT_APPLIED = {
 
 
 @dataclass(frozen=True, slots=True)
-class Generation:
+class GenerationConfig:
     sampling: Sampling
     end_tokens: tuple[int, ...]
     suppressed_first: tuple[int, ...]  # the engine itself reads those that are never sampled
@@ -37,7 +37,7 @@ def read_generation(
     folder: Path,
     vocab_size: int,
     configured: SamplingDefaults = SamplingDefaults(),  # noqa: B008
-) -> Generation:
+) -> GenerationConfig:
     """Reads generation_config.json. The operator's `configured` defaults replace its own."""
     file = folder / "generation_config.json"
     stated = read_optional(file)
@@ -55,7 +55,7 @@ def read_generation(
     if defaults.get("top_k") == -1:
         defaults["top_k"] = 0
     types = {field.name: field.type for field in msgspec.structs.fields(Sampling)}
-    return Generation(
+    return GenerationConfig(
         Sampling(**{key: checked(key, value, types[key]) for key, value in defaults.items()}),
         _end_tokens(folder, stated.get("eos_token_id")),
         read_suppressed(folder, vocab_size).first,

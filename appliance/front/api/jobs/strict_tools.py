@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from appliance.front.api.jobs.toolbox import qualified
+from appliance.front.api.jobs.tool_set import qualified
 from appliance.front.api.schemas.responses import AnyTool, FlatFunctionTool, Namespace
 from appliance.front.text.chat import Schema
 from appliance.front.text.grammar.json_schema.schema import NOTES, subschemas
