@@ -8,9 +8,9 @@ from pydoc_data.topics import topics
 from statistics import median
 
 from appliance.config import ModelConfig
+from appliance.front.tenant_cache import CacheScope
 from appliance.front.text.chat import Chat, ChatMessage
 from appliance.front.text.model import load_text
-from appliance.front.text.tokenizer.token_cache import Scope
 from appliance.spec import load_spec
 from benchmarks.folders import model_folder
 
@@ -37,7 +37,7 @@ def main():
         for role, start in zip(cycle(("user", "assistant")), starts)
     )
     for count in (301, 3001):
-        scope, spans = Scope(str(count)), []
+        scope, spans = CacheScope(str(count)), []
         timed(builder, Chat(messages[:count]), scope)
         for turn in range(1, TURNS + 1):
             chat = Chat(messages[: count + 2 * turn])

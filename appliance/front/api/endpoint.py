@@ -4,18 +4,20 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from msgspec import structs
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from appliance.front import limits
-from appliance.front.api.jobs.jobs import Job, Preprocessor
+from appliance.front.api.jobs.context import RequestContext
 from appliance.front.api.jobs.executors import Executors
+from appliance.front.api.jobs.job import Job
 from appliance.front.api.replies.base import Reply
 from appliance.front.api.replies.event_stream import EventStream
 from appliance.front.api.replies.events import TokenEvent, TokenEvents
 from appliance.front.api.replies.reply_check import ReplyCheck
-from appliance.front.backend import HttpCall, call_of
+from appliance.front.call import HttpCall, call_of
 from appliance.front.errors import ApiError
 from appliance.front.tenancy.memory import UNCOUNTED_BYTES, Accumulation, holding
 from appliance.wire import Grammar
@@ -42,7 +44,7 @@ class GeneratingEndpoint:
     def __init__(
         self,
         executors: Executors,
-        prepare: Callable[[bytes, Preprocessor], PreparedCall],
+        prepare: Callable[[bytes, RequestContext], PreparedCall],
         *,
         keeps_streamed_output: bool = False,
     ) -> None:
@@ -52,13 +54,14 @@ class GeneratingEndpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = call_of(scope)
-        prepared = await self._executors.prepare(
+        prepared = await self._executors.plan(
             Request(scope, receive), self._prepare, generates=True
         )
         prepared = await self._with_grammar(prepared, call)
+        call.reply.id = prepared.reply.id
         generation = self._executors.backend.submit(prepared.job.requests, call)
         try:
-            events = TokenEvents(self._executors.text, prepared.job, generation, call)
+            events = TokenEvents(self._executors.text, prepared.job, generation, call.reply)
             if prepared.stream:
                 with EventStream(send, prepared.reply) as stream:
                     last = await self._stream(prepared, events, call, stream)
@@ -80,19 +83,28 @@ class GeneratingEndpoint:
         except ApiError as error:
             if prepared.fallback is None or error.code != "invalid_schema":
                 raise
-            prepared = await executors.prepare_again(call, prepared.fallback)
+            prepared = await executors.plan_again(call, prepared.fallback)
             return await self._with_grammar(prepared, call)
         grammar = built.grammar
-        call.ignored += [f"{order.shape_param}.{name}" for name in grammar.unenforced_in_shape]
-        call.ignored += [f"tools[].parameters.{name}" for name in grammar.unenforced_in_tools]
+        call.planning.ignored += [
+            f"{order.shape_param}.{name}" for name in grammar.unenforced_in_shape
+        ]
+        call.planning.ignored += [
+            f"tools[].parameters.{name}" for name in grammar.unenforced_in_tools
+        ]
         check = None
         if grammar.answer_check or grammar.call_checks:
-            check = ReplyCheck(executors.helpers, call, grammar, order.shape_param or "tools")
-        ends = executors.text.end_tokens
-        job = job.with_grammar(
-            Grammar(grammar.source, ends, job.thought, built.trial_seconds, built.trial_bytes)
+            check = ReplyCheck(
+                executors.helpers, call.tenant, grammar, order.shape_param or "tools"
+            )
+        compiled = structs.replace(
+            job.requests[0].grammar or Grammar("", executors.text.end_tokens),
+            source=grammar.source,
+            trial_seconds=built.trial_seconds,
+            trial_bytes=built.trial_bytes,
         )
-        return replace(prepared, job=job, check=check)
+        job.requests[:] = [structs.replace(request, grammar=compiled) for request in job.requests]
+        return replace(prepared, check=check)
 
     async def _stream(
         self, prepared: PreparedCall, events: TokenEvents, call: HttpCall, stream: EventStream
@@ -100,7 +112,7 @@ class GeneratingEndpoint:
         """Sends all but the last bytes, and returns those."""
         reply = prepared.reply
         scored = prepared.job.requests[0].logprobs is not None
-        kept = Accumulation(call) if self._keeps_streamed_output or prepared.check else None
+        kept = Accumulation(call.memory) if self._keeps_streamed_output or prepared.check else None
         try:
             await events.admit()
             await stream.write(b"")
@@ -111,50 +123,56 @@ class GeneratingEndpoint:
                 if prepared.check:
                     await prepared.check.inspect(batch)
                 if entries + _echoed_tokens(prepared.job, batch) > HEAVY_ENTRIES:
-                    with holding(call.hold_tokens, entries * limits.ENTRY_BYTES):
-                        rendering = self._executors.aside(call, partial(reply.render, batch))
+                    with holding(call.memory.hold_tokens, entries * limits.ENTRY_BYTES):
+                        rendering = self._executors.rendering.run(
+                            call.tenant, partial(reply.render, batch)
+                        )
                         data = await stream.lend(rendering)
                         batch.clear()
                 else:
                     data = reply.render(batch)
                 if len(data) > UNCOUNTED_BYTES:
-                    with holding(call.hold, len(data)):
+                    with holding(call.memory.hold, len(data)):
                         await stream.write(data)
                 else:
                     await stream.write(data)
                 del data
-            closing = partial(reply.closing, events.usage)
+            closing = partial(reply.closing, call.reply)
             if prepared.conclude:
-                return await stream.lend(prepared.conclude(closing, call.key_name))
+                return await stream.lend(prepared.conclude(closing, call.tenant.name))
             return closing()
         except ApiError as error:
             if not stream.has_begun:
                 raise
-            call.note_failure(error)
+            call.http.note_failure(error)
             return reply.failure(error)
 
     async def _fold(self, prepared: PreparedCall, events: TokenEvents, call: HttpCall) -> bytes:
-        kept = Accumulation(call)
+        kept = Accumulation(call.memory)
         while batch := await events.read():
             entries = _entries_of(batch)
             kept.add(entries)
             if prepared.check:
                 await prepared.check.inspect(batch)
             if entries + _echoed_tokens(prepared.job, batch) > HEAVY_ENTRIES:
-                await self._executors.aside(call, partial(prepared.reply.fold, batch))
+                await self._executors.rendering.run(
+                    call.tenant, partial(prepared.reply.fold, batch)
+                )
             else:
                 prepared.reply.fold(batch)
-        usage = events.usage
+        usage = call.reply
         if prepared.conclude:  # a response that has been stored must not be refused
-            return await prepared.conclude(partial(prepared.reply.whole, usage), call.key_name)
+            return await prepared.conclude(partial(prepared.reply.whole, usage), call.tenant.name)
         # Each choice may repeat its prompt, as text or as ids.
         repeated = usage.prompt_tokens * prepared.job.requests[0].choices
         if kept.entries > HEAVY_ENTRIES or repeated > HEAVY_PROMPT_TOKENS:
-            whole = await self._executors.aside(call, partial(prepared.reply.whole, usage))
+            whole = await self._executors.rendering.run(
+                call.tenant, partial(prepared.reply.whole, usage)
+            )
         else:
             whole = prepared.reply.whole(usage)
         if len(whole) > UNCOUNTED_BYTES:
-            call.hold(len(whole))
+            call.memory.hold(len(whole))
         return whole
 
 

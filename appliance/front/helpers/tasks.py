@@ -31,7 +31,7 @@ class Built(Struct, frozen=True, tag=True):
     trial_bytes: Annotated[int, Meta(ge=0, le=MEMORY_BYTES)]
 
 
-class Refusal(Struct, frozen=True, tag=True):
+class GrammarRefusal(Struct, frozen=True, tag=True):
     """Why no grammar can enforce what a request asks for."""
 
     problem: str
@@ -48,17 +48,17 @@ class BuildGrammar(Struct, frozen=True, tag=True):
     reasoning: ReasoningFormat | None
     markers: dict[str, int]
 
-    def run(self) -> Built | Refusal:
+    def run(self) -> Built | GrammarRefusal:
         expected = json.decode(self.expected, type=Expectation)
         tool_format = _FORMATS[self.tool_format]
         try:
             grammar = build_grammar(expected, tool_format, self.reasoning, self.markers)
         except InputError as error:
-            return Refusal(str(error), "tools")
+            return GrammarRefusal(str(error), "tools")
         except UnenforceableError as error:
-            return Refusal(str(error), "keyword")
+            return GrammarRefusal(str(error), "keyword")
         except SchemaError as error:
-            return Refusal(str(error), "shape")
+            return GrammarRefusal(str(error), "shape")
         return _compile_as_trial(grammar)
 
 
@@ -80,7 +80,7 @@ def format_index(tool_format: ToolFormat) -> int:
     return _FORMATS.index(tool_format)
 
 
-def _compile_as_trial(grammar: ReplyGrammar) -> Built | Refusal:
+def _compile_as_trial(grammar: ReplyGrammar) -> Built | GrammarRefusal:
     """Shows that the engine, which cannot stop a compilation, will finish this one.
 
     A compilation's time, memory and stack hardly depend on the vocabulary, so bytes stand in for
@@ -94,5 +94,5 @@ def _compile_as_trial(grammar: ReplyGrammar) -> Built | Refusal:
     matcher = new_matcher(_BYTES_AS_TOKENS, source)
     matcher.compute_bitmask()
     if matcher.is_error():
-        return Refusal(cause_of(matcher.get_error()), "grammar")
+        return GrammarRefusal(cause_of(matcher.get_error()), "grammar")
     return Built(grammar, time.thread_time() - began, max(allocated_bytes() - before, 0))

@@ -2,21 +2,29 @@
 
 import asyncio
 import functools
+import json
+from typing import Annotated, get_args
 
 import msgspec
 import openai
+import pydantic
+from openai.types.responses import ResponseStreamEvent
 from starlette.routing import Router
 from starlette.testclient import TestClient
 
 from appliance.config import AuthConfig, Config, ModelConfig, Policy, ResponsesConfig
 from appliance.front.api.routes.table import build_routes
-from appliance.front.backend import HttpCall
+from appliance.front.call import HttpCall
 from appliance.front.errors import ApiError
 from appliance.front.helpers.pool import Helpers
+from appliance.front.tenancy.tenant import Tenant
 from appliance.wire import Output, PromptScores, Ready, Request, Score, Start
 from tests.front.text.models import sample
 from tests.support.serving import NAME, Reply
 
+EVENTS = pydantic.TypeAdapter(
+    list[Annotated[get_args(ResponseStreamEvent)[0], pydantic.Field(discriminator="type")]]
+)
 CONTEXT = 4096
 CACHED = 2
 HELPERS = Helpers()  # its fork server starts with the first task, and serves every test
@@ -117,7 +125,7 @@ class Api:
     async def app(self, scope, receive, send):
         """As much of the middleware as the routes need. The key is its own name."""
         key = dict(scope["headers"]).get(b"authorization", b"Bearer first").decode().split()[1]
-        scope["appliance.call"] = self.call = HttpCall("request", key, self.policy)
+        scope["appliance.call"] = self.call = HttpCall(tenant=Tenant(key, self.policy))
         try:
             await self.router(scope, receive, send)
         except ApiError as error:
@@ -162,3 +170,14 @@ class Api:
 def refusal(reply):
     assert reply.status == 400, reply.text
     return reply.json["error"]
+
+
+def lenient(**policy):
+    return Api(policy=Policy(lenient=True, **policy))
+
+
+async def serve(api, path, body, send):
+    async def receive():
+        return {"type": "http.request", "body": json.dumps(body).encode(), "more_body": False}
+
+    await api.app({"type": "http", "method": "POST", "path": path, "headers": []}, receive, send)

@@ -1,7 +1,6 @@
 """How a generation ends: errors that SDKs raise, and a `close` on every path."""
 
 import asyncio
-import json
 import threading
 
 import openai
@@ -9,8 +8,7 @@ import pytest
 
 from appliance.front.errors import ApiError
 from appliance.wire import Output
-from tests.front.api.routes.test_responses import EVENTS
-from tests.front.api.scripted import Api, refusal, user
+from tests.front.api.scripted import EVENTS, Api, refusal, serve, user
 from tests.support.serving import NAME
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK on /v1/completions
@@ -46,7 +44,7 @@ def test_a_failure_is_raised_by_the_sdk_whole_or_streamed(path, failure):
     with pytest.raises(openai.APIError, match="died"):
         list(stream)
     assert api.backend.generation.closed
-    assert (api.call.error_code, api.call.completion_tokens) == (code, 1)
+    assert (api.call.http.error_code, api.call.reply.completion_tokens) == (code, 1)
 
 
 def test_a_failed_response_ends_with_both_events_and_is_not_stored():
@@ -71,13 +69,6 @@ def test_a_grammars_rejection_comes_before_the_200(path):
     assert api.backend.generation.closed
 
 
-async def serve(api, path, body, send):
-    async def receive():
-        return {"type": "http.request", "body": json.dumps(body).encode(), "more_body": False}
-
-    await api.app({"type": "http", "method": "POST", "path": path, "headers": []}, receive, send)
-
-
 @pytest.mark.parametrize("waits_for", ["verdict", "token", "client"])
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("path", BODIES)
@@ -100,7 +91,7 @@ def test_a_cancelled_handler_closes_its_generation(path, stream, waits_for):
 
     asyncio.run(main())
     assert api.backend.generation.closed
-    assert api.call.prompt_tokens > 0
+    assert api.call.reply.prompt_tokens > 0
 
 
 @pytest.mark.parametrize("path", BODIES)

@@ -28,7 +28,8 @@ from appliance.front.text.parsing.output_stream import OutputOptions, OutputStre
 
 EFFORT = int(os.environ.get("FUZZ_EFFORT", 1))  # multiplies the rounds of the seeded tests
 OWN_TEMPLATES = Path(__file__).with_name("templates")
-SHARED = Path(__file__).resolve().parents[4] / "shared" / "data"
+# Other people's chat templates and recorded requests. Tests that need them skip if it is missing.
+PUBLISHED_DATA = Path(os.environ.get("PUBLISHED_DATA", "published-data"))
 # A template's name, and the tool format that it has.
 OWN = {
     "hermes": "hermes",
@@ -186,8 +187,10 @@ def fold(pieces):
 
 
 def template_file(name):
-    files = [folder / f"{name}.jinja" for folder in (OWN_TEMPLATES, SHARED / "chat-templates")]
-    for file in [*files, SHARED / "checkpoints" / name / "chat_template.jinja"]:
+    files = [
+        folder / f"{name}.jinja" for folder in (OWN_TEMPLATES, PUBLISHED_DATA / "chat-templates")
+    ]
+    for file in [*files, PUBLISHED_DATA / "checkpoints" / name / "chat_template.jinja"]:
         if file.exists():
             return file
     pytest.skip("the published templates are not here")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import accumulate
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
 
@@ -36,6 +36,8 @@ class Strict(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 class RequestBody(Strict, kw_only=True):
+    model: Annotated[str, msgspec.Meta(max_length=limits.MAX_LABEL_CHARACTERS)] | None = None
+
     refused: ClassVar[Mapping[str, Refused]] = {}
 
     @classmethod

@@ -1,41 +1,41 @@
-"""Gets a request's grammar from a helper process, or from its key's cache of earlier ones."""
+"""Gets a request's grammar from a helper process, or from the tenant's cache of earlier ones."""
 
 import sys
-from collections import Counter, OrderedDict
 from dataclasses import dataclass
-from hashlib import blake2b
 
 from msgspec import json, msgpack
 
 from appliance.front.api.decoding import leniency
 from appliance.front.api.decoding.body import invalid
 from appliance.front.api.jobs.helper_queue import HelperQueue
-from appliance.front.backend import HttpCall
+from appliance.front.call import HttpCall
 from appliance.front.errors import ApiError
 from appliance.front.helpers.pool import HelperError
-from appliance.front.helpers.tasks import BuildGrammar, Built, Refusal, format_index
+from appliance.front.helpers.tasks import BuildGrammar, Built, GrammarRefusal, format_index
+from appliance.front.tenant_cache import CacheScope, TenantCache
 from appliance.front.text.chat import Expectation
 from appliance.front.text.model import TextModel
 
 # A request's planning, its helper and its compilation in the engine share this processor time.
 PREPARATION_SECONDS = 4.0
 MIN_HELPER_SECONDS = 1.0
-CACHE_BYTES = 64 << 20  # of all keys
-_ENTRY_BYTES = 1024  # what a cached result takes besides its text
-_RESULTS: msgpack.Decoder[Built | Refusal] = msgpack.Decoder(Built | Refusal)
+CACHE_BYTES = 64 << 20  # All tenants share this.
+_ENTRY_BYTES = 1024  # A cached result takes this much besides its text.
+_RESULTS: msgpack.Decoder[Built | GrammarRefusal] = msgpack.Decoder(Built | GrammarRefusal)
 
 
 @dataclass(frozen=True, slots=True)
 class GrammarOrder:
-    """What a helper needs to build a request's grammar, and the fields that it comes from."""
+    """The task that builds a request's grammar, with the fields to blame if that fails."""
 
     task: BuildGrammar
-    digest: bytes  # of the task and the request's cache salt
+    scope: CacheScope
+    digest: bytes
     shape_param: str | None
     strict_shape: bool
     has_tools: bool
 
-    def refused(self, refusal: Refusal) -> ApiError:
+    def error_for(self, refusal: GrammarRefusal) -> ApiError:
         param, problem = self.shape_param or "tools", f"cannot be enforced: {refusal.problem}"
         if refusal.blame == "tools":
             param, problem = "tools", refusal.problem
@@ -47,83 +47,61 @@ class GrammarOrder:
 
 
 def order_grammar(
-    text: TextModel, expected: Expectation, salt: str, shape_param: str, *, strict_shape: bool
+    text: TextModel, expected: Expectation, scope: CacheScope, param: str, *, strict_shape: bool
 ) -> GrammarOrder:
-    """Its time grows with the schemas, so it must not run on the event loop."""
+    """Takes time in proportion to the schemas, so it must not run on the event loop."""
     tool_format, reasoning = text.formats
     task = BuildGrammar(
         json.encode(expected), format_index(tool_format), reasoning, text.markers_read(expected)
     )
-    digest = blake2b(json.encode(salt), digest_size=32)
-    digest.update(task.expected)  # the task's other fields follow from this and the model
-    shape = shape_param if expected.shape else None
-    return GrammarOrder(task, digest.digest(), shape, strict_shape, bool(expected.tools))
+    digest = scope.digest(task.expected)  # The task's other fields follow from this and the model.
+    shape_param = param if expected.shape else None
+    return GrammarOrder(task, scope, digest, shape_param, strict_shape, bool(expected.tools))
 
 
 class _AlreadyBuiltError(Exception):
     """Another request has built the same grammar while this one waited for its turn."""
 
-    def __init__(self, result: Built | Refusal) -> None:
+    def __init__(self, result: Built | GrammarRefusal) -> None:
         self.result = result
 
 
 class Grammars:
-    """Keys share no result, so no request's timing tells of another key's schemas."""
-
     def __init__(self, helpers: HelperQueue) -> None:
         self._helpers = helpers
-        self._cached: dict[str, OrderedDict[bytes, Built | Refusal]] = {}  # by key, oldest first
-        self._cached_bytes: Counter[str] = Counter()
-        self._shares: dict[str, float] = {}
+        self._cache = TenantCache(CACHE_BYTES, _size_of)
 
     async def build(self, call: HttpCall, order: GrammarOrder) -> Built:
         """Raises a 400 ApiError with the code "invalid_schema"."""
-        result = self._recall(call, order) or await self._ask_helper(call, order)
-        if isinstance(result, Refusal):
-            raise order.refused(result)
-        call.hold(_size_of(result))
+        result = self._cache.get(order.scope, order.digest) or await self._ask_helper(call, order)
+        if isinstance(result, GrammarRefusal):
+            raise order.error_for(result)
+        call.memory.hold(_size_of(result))
         return result
 
-    async def _ask_helper(self, call: HttpCall, order: GrammarOrder) -> Built | Refusal:
+    async def _ask_helper(self, call: HttpCall, order: GrammarOrder) -> Built | GrammarRefusal:
         def at_turn() -> None:
-            if result := self._recall(call, order):
+            if result := self._cache.get(order.scope, order.digest):
                 raise _AlreadyBuiltError(result)
 
-        seconds = max(PREPARATION_SECONDS - call.planning_seconds, MIN_HELPER_SECONDS)
+        seconds = max(PREPARATION_SECONDS - call.planning.seconds, MIN_HELPER_SECONDS)
         try:
-            result = await self._helpers.run(call, order.task, _RESULTS, seconds, at_turn)
+            result = await self._helpers.run(call.tenant, order.task, _RESULTS, seconds, at_turn)
         except _AlreadyBuiltError as built:
             return built.result
         except HelperError as error:
-            call.planning_seconds += seconds if error.cause == "time" else 0
+            call.planning.seconds += seconds if error.cause == "time" else 0
             advice = "try again, or simplify it" if error.cause == "crash" else "simplify it"
-            result = Refusal(f"{error}; {advice}", "grammar")
+            result = GrammarRefusal(f"{error}; {advice}", "grammar")
             is_short_of_time = error.cause == "time" and seconds < PREPARATION_SECONDS * 0.9
             if error.cause == "crash" or is_short_of_time:
-                return result  # another try may succeed
-        self._remember(call, order, result)
+                return result  # Another attempt may succeed, so this result is not cached.
+        self._cache.put(order.scope, order.digest, result)
         return result
 
-    def _recall(self, call: HttpCall, order: GrammarOrder) -> Built | Refusal | None:
-        cached = self._cached.get(call.key_name)
-        if cached is None or order.digest not in cached:
-            return None
-        cached.move_to_end(order.digest)
-        return cached[order.digest]
 
-    def _remember(self, call: HttpCall, order: GrammarOrder, result: Built | Refusal) -> None:
-        """When the cache is full, the key that holds the most for its share loses its oldest."""
-        cached, held = self._cached.setdefault(call.key_name, OrderedDict()), self._cached_bytes
-        if cached.setdefault(order.digest, result) is result:
-            held[call.key_name] += _size_of(result)
-        self._shares[call.key_name] = call.policy.share
-        while held.total() > CACHE_BYTES:
-            heaviest = max(held, key=lambda name: held[name] / self._shares[name])
-            held[heaviest] -= _size_of(self._cached[heaviest].popitem(last=False)[1])
-
-
-def _size_of(result: Built | Refusal) -> int:
-    if isinstance(result, Refusal):
+def _size_of(result: Built | GrammarRefusal) -> int:
+    if isinstance(result, GrammarRefusal):
         texts = [result.problem]
     else:
         grammar = result.grammar

@@ -7,11 +7,11 @@ from typing import TypeVar
 
 from msgspec import msgpack
 
-from appliance.front.backend import HttpCall
-from appliance.front.errors import ApiError
+from appliance.front.errors import unavailable
 from appliance.front.helpers.pool import Helpers
 from appliance.front.helpers.tasks import Task
 from appliance.front.tenancy.executor import FairExecutor
+from appliance.front.tenancy.tenant import Tenant
 from appliance.front.text.errors import AbandonedError
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ class HelperQueue:
 
     async def run(
         self,
-        call: HttpCall,
+        tenant: Tenant,
         task: Task,
         result: "msgpack.Decoder[T]",
         seconds: float,
@@ -44,11 +44,9 @@ class HelperQueue:
 
         work = partial(self._helpers.run, task, result, seconds, check_wanted)
         try:
-            return await self._executor.run(call, work, at_turn)
+            return await self._executor.run(tenant, work, at_turn)
         except OSError as error:
             message = f"The server could not start a helper process: {error}."
-            raise ApiError(
-                503, message, code="helper_unavailable", headers={"Retry-After": "1"}
-            ) from None
+            raise unavailable(message, "helper_unavailable") from None
         finally:
             abandoned.set()

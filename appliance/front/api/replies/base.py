@@ -7,9 +7,10 @@ from typing import Protocol
 
 from msgspec import Raw, Struct, json
 
-from appliance.front.api.jobs.jobs import Job
-from appliance.front.api.replies.events import TokenEvent, Usage
+from appliance.front.api.jobs.job import Job
+from appliance.front.api.replies.events import TokenEvent
 from appliance.front.api.schemas.common import StreamOptions
+from appliance.front.call import ReplyRecord
 from appliance.front.errors import ApiError
 from appliance.front.text.tokenizer.tokenizer import Tokenizer
 from appliance.wire import Score
@@ -25,6 +26,8 @@ class Reply(Protocol):
     whole reply calls `fold` for each batch of events, and then `whole`.
     """
 
+    id: str
+
     def opening(self) -> bytes: ...
 
     def render(self, events: list[TokenEvent]) -> bytes: ...
@@ -32,13 +35,13 @@ class Reply(Protocol):
     def keep_alive(self) -> bytes:
         """Returns an event that may come at any point of the stream, and that adds nothing."""
 
-    def closing(self, usage: Usage) -> bytes: ...
+    def closing(self, usage: ReplyRecord) -> bytes: ...
 
     def failure(self, error: ApiError) -> bytes: ...
 
     def fold(self, events: list[TokenEvent]) -> None: ...
 
-    def whole(self, usage: Usage) -> bytes: ...
+    def whole(self, usage: ReplyRecord) -> bytes: ...
 
 
 class Stencil:
@@ -127,7 +130,7 @@ class Envelope:
             more += b',"usage":{%b,"total_tokens":%d}' % (counts, prompt + output)
         return b"%b%b]%b}\n\n" % (self._before, json.encode(choice), more)
 
-    def closing(self, usage: Usage) -> bytes:
+    def closing(self, usage: ReplyRecord) -> bytes:
         if not self._include_usage:
             return DONE
         return b"data: %b\n\n%b" % (self.whole(self._chunk_kind, [], usage), DONE)
@@ -135,7 +138,7 @@ class Envelope:
     def failure(self, error: ApiError) -> bytes:
         return b"data: %b\n\n" % json.encode({"error": error.body()})
 
-    def whole(self, kind: str, choices: list[object], usage: Usage, **more: object) -> bytes:
+    def whole(self, kind: str, choices: list[object], usage: ReplyRecord, **more: object) -> bytes:
         counts = {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Raw, json
 
-from appliance.front.api.jobs.jobs import Job
+from appliance.front.api.jobs.job import Job
 from appliance.front.api.replies.base import (
     Envelope,
     Stencil,
@@ -15,8 +15,9 @@ from appliance.front.api.replies.base import (
     prompt_logprobs,
     token_logprob,
 )
-from appliance.front.api.replies.events import TokenEvent, Usage
+from appliance.front.api.replies.events import TokenEvent
 from appliance.front.api.schemas.chat import ChatBody
+from appliance.front.call import ReplyRecord
 from appliance.front.errors import ApiError
 from appliance.front.text.chat import Piece
 from appliance.front.text.tokenizer.tokenizer import Tokenizer
@@ -26,7 +27,7 @@ KEYS = {"text": "content", "reasoning": "reasoning"}
 
 
 @dataclass(slots=True)
-class _Choice:
+class _ChatChoice:
     calls: int = 0
     finish: str | None = None
     stencils: dict[str, Stencil] = field(default_factory=dict)  # by the kind of piece
@@ -63,7 +64,8 @@ class _Choice:
 
 class ChatReply:
     def __init__(self, body: ChatBody, job: Job, tokenizer: Tokenizer) -> None:
-        self._envelope = Envelope(new_id("chatcmpl-"), body.model, CHUNK, body.stream_options, job)
+        self.id = new_id("chatcmpl-")
+        self._envelope = Envelope(self.id, body.model, CHUNK, body.stream_options, job)
         self._prompt_logprobs = body.prompt_logprobs
         self._more: dict[str, object] = {}  # members of a whole reply
         self._tokenizer = tokenizer
@@ -73,7 +75,7 @@ class ChatReply:
         self._with_ids = bool(body.return_token_ids)
         self._with_logprobs = bool(body.logprobs)
         self._is_plain = not (self._with_ids or self._with_logprobs or self._envelope.is_continuous)
-        self._choices = [_Choice() for _ in range(job.requests[0].choices)]
+        self._choices = [_ChatChoice() for _ in range(job.requests[0].choices)]
 
     def opening(self) -> bytes:
         return b""
@@ -112,7 +114,7 @@ class ChatReply:
         running = (i for i, choice in enumerate(self._choices) if choice.finish is None)
         return self._chunk(next(running, 0), {})
 
-    def closing(self, usage: Usage) -> bytes:
+    def closing(self, usage: ReplyRecord) -> bytes:
         return self._envelope.closing(usage)
 
     def failure(self, error: ApiError) -> bytes:
@@ -132,7 +134,7 @@ class ChatReply:
                 if event.score is not None:
                     choice.logprobs.append(token_logprob(self._tokenizer, event.token, event.score))
 
-    def whole(self, usage: Usage) -> bytes:
+    def whole(self, usage: ReplyRecord) -> bytes:
         choices: list[object] = []
         for index, choice in enumerate(self._choices):
             delta = choice.delta(_with_late_thoughts(choice.pieces, shown=self._shows_reasoning))

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 from msgspec import Raw, Struct, json
 
-from appliance.front.api.jobs.jobs import Job
+from appliance.front.api.jobs.job import Job
 from appliance.front.api.replies.base import Envelope, Stencil, finite, new_id, prompt_logprobs
-from appliance.front.api.replies.events import TokenEvent, Usage
+from appliance.front.api.replies.events import TokenEvent
 from appliance.front.api.schemas.completions import CompletionBody
+from appliance.front.call import ReplyRecord
 from appliance.front.errors import ApiError
 from appliance.front.text.tokenizer.detokenizer import Detokenizer
 from appliance.front.text.tokenizer.tokenizer import Tokenizer
@@ -51,7 +52,8 @@ class CompletionReply:
         job: Job,
         tokenizer: Tokenizer,
     ) -> None:
-        self._envelope = Envelope(new_id("cmpl-"), body.model, KIND, body.stream_options, job)
+        self.id = new_id("cmpl-")
+        self._envelope = Envelope(self.id, body.model, KIND, body.stream_options, job)
         self._body = body
         self._prompts = prompts
         self._job = job
@@ -81,7 +83,7 @@ class CompletionReply:
         empty = {"text": "", "logprobs": None, "finish_reason": None}
         return self._envelope.chunk({"index": min(running, default=0), **empty})
 
-    def closing(self, usage: Usage) -> bytes:
+    def closing(self, usage: ReplyRecord) -> bytes:
         return self._envelope.closing(usage)
 
     def failure(self, error: ApiError) -> bytes:
@@ -91,7 +93,7 @@ class CompletionReply:
         for event in events:
             self._add(event)
 
-    def whole(self, usage: Usage) -> bytes:
+    def whole(self, usage: ReplyRecord) -> bytes:
         choices: list[object] = [Raw(json.encode(self._take(i))) for i in sorted(self._choices)]
         return self._envelope.whole(KIND, choices, usage)
 

@@ -1,13 +1,13 @@
 """Turns the engine's outputs for one job into the stream of events that every API renders."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
 
 from msgspec import Struct
 
 from appliance.front.api.decoding.body import invalid
-from appliance.front.api.jobs.jobs import Job
-from appliance.front.backend import Generation, HttpCall
+from appliance.front.api.jobs.job import Job
+from appliance.front.backend import Generation
+from appliance.front.call import ReplyRecord
 from appliance.front.errors import ApiError, engine_error
 from appliance.front.text.chat import Piece
 from appliance.front.text.model import TextModel
@@ -27,21 +27,15 @@ class TokenEvent(Struct, gc=False):
     finish: Reason | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-    reasoning_tokens: int
-
-
 class TokenEvents:
     """Choices begin in the order of their indexes, which the SDK's stream helper relies on."""
 
-    def __init__(self, model: TextModel, job: Job, generation: Generation, call: HttpCall) -> None:
+    def __init__(
+        self, model: TextModel, job: Job, generation: Generation, record: ReplyRecord
+    ) -> None:
         self._job = job
         self._generation = generation
-        self._call = call
+        self._record = record
         self._choices = job.requests[0].choices
         self._running = {
             choice: OutputStream(model, job.decoding)
@@ -50,15 +44,7 @@ class TokenEvents:
         self._unread: list[Output] = []
         self._begun = 0  # the choices below this have had an event
         self._early: dict[int, list[TokenEvent]] = {}
-        self._reasoning_tokens = 0
-        call.prompt_tokens = sum(len(request.prompt) for request in job.requests)
-
-    @property
-    def usage(self) -> Usage:
-        call = self._call
-        return Usage(
-            call.prompt_tokens, call.cached_tokens, call.completion_tokens, self._reasoning_tokens
-        )
+        record.prompt_tokens = sum(len(request.prompt) for request in job.requests)
 
     async def admit(self) -> None:
         """Waits for the engine's verdict on the grammar, which has to come before the status."""
@@ -101,22 +87,24 @@ class TokenEvents:
             if decoder.stopped:
                 self._generation.stop(choice)
                 break
-        self._call.completion_tokens += decoder.tokens - before
+        self._record.completion_tokens += decoder.tokens - before
         if decoder.stopped or output.finish is not None:
             if not decoder.stopped and output.finish in ("rejected", "error"):
                 raise self._failure(output)
             if len(events) == start:
                 events.append(TokenEvent(choice, None, None, []))
-            pieces, events[-1].finish = decoder.finish(cut=output.finish == "length")
+            pieces, reason = decoder.finish(cut=output.finish == "length")
+            events[-1].finish = reason
             events[-1].pieces += pieces
-            self._reasoning_tokens += decoder.reasoning_tokens
+            self._record.reasoning_tokens += decoder.reasoning_tokens
+            self._record.finish_reasons.append(reason)
             del self._running[choice]
         if before == 0 and len(events) > start:
             events[start].first = True
             if output.start is not None:
                 events[start].prompt_scores = output.start.prompt_scores
                 if choice % self._choices == 0:  # a prompt is billed once
-                    self._call.cached_tokens += output.start.cached_tokens
+                    self._record.cached_tokens += output.start.cached_tokens
 
     def _failure(self, output: Output) -> ApiError:
         if output.finish == "error":

@@ -7,10 +7,10 @@ from msgspec import msgpack
 
 from appliance.front.api.jobs.helper_queue import HelperQueue
 from appliance.front.api.replies.events import TokenEvent
-from appliance.front.backend import HttpCall
 from appliance.front.errors import ApiError
 from appliance.front.helpers.pool import HelperError
 from appliance.front.helpers.tasks import CheckReply
+from appliance.front.tenancy.tenant import Tenant
 from appliance.front.text.formats.reply_grammar import ReplyGrammar
 
 CHECK_SECONDS = 2.0  # of processor time, for one answer or one call
@@ -18,7 +18,7 @@ _RESULTS: msgpack.Decoder[str | None] = msgpack.Decoder(str | None)
 
 
 @dataclass(slots=True)
-class _Choice:
+class _CheckedChoice:
     called: str | None = None  # the tool of its latest call
     texts: list[str] = field(default_factory=list)  # its answer, or that call's arguments
 
@@ -27,13 +27,13 @@ class ReplyCheck:
     """It must see a batch before the client does, since clients run a tool when its call ends."""
 
     def __init__(
-        self, helpers: HelperQueue, call: HttpCall, grammar: ReplyGrammar, shape_param: str
+        self, helpers: HelperQueue, tenant: Tenant, grammar: ReplyGrammar, shape_param: str
     ) -> None:
         self._helpers = helpers
-        self._call = call
+        self._tenant = tenant
         self._grammar = grammar
         self._shape_param = shape_param
-        self._choices: defaultdict[int, _Choice] = defaultdict(_Choice)
+        self._choices: defaultdict[int, _CheckedChoice] = defaultdict(_CheckedChoice)
 
     async def inspect(self, batch: list[TokenEvent]) -> None:
         """Raises ApiError if the batch finishes a value that breaks its schema."""
@@ -55,7 +55,7 @@ class ReplyCheck:
             return
         task = CheckReply(check, "".join(texts))
         try:
-            violation = await self._helpers.run(self._call, task, _RESULTS, CHECK_SECONDS)
+            violation = await self._helpers.run(self._tenant, task, _RESULTS, CHECK_SECONDS)
         except HelperError as error:
             message = f"{param}: the reply cannot be checked against it: {error}; simplify it"
             raise ApiError(400, message, code="invalid_schema", param=param) from None

@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from msgspec import Raw, json, structs
 
-from appliance.front.api.jobs.jobs import Job
+from appliance.front.api.jobs.job import Job
 from appliance.front.api.jobs.tool_set import ToolSet, qualified
 from appliance.front.api.replies.base import new_id, token_logprob
-from appliance.front.api.replies.events import TokenEvent, Usage
+from appliance.front.api.replies.events import TokenEvent
 from appliance.front.api.replies.items import (
     CallOutput,
     CustomCallOutput,
@@ -29,14 +29,13 @@ from appliance.front.api.schemas.responses import (
     ResponseBody,
     SchemaFormat,
 )
+from appliance.front.call import ReplyRecord
 from appliance.front.errors import ApiError
 from appliance.front.text.chat import Piece, Thoughts
 from appliance.front.text.parsing.output_stream import OutputOptions
 from appliance.front.text.tokenizer.detokenizer import Detokenizer
 from appliance.front.text.tokenizer.tokenizer import Tokenizer
 from appliance.wire import Score
-
-__all__ = ["Json", "Keep", "ResponseReply"]
 
 AnItem = TypeVar("AnItem", bound=OutputItem)
 # Stores a response under its id, with its output items. Returns whether there was room.
@@ -81,6 +80,7 @@ class ResponseReply:
     ) -> None:
         """`thoughts` says which past thoughts the prompt really shows."""
         self._response = _new_response(body, job, thoughts, stored=keep is not None)
+        self.id: str = self._response["id"]
         options = body.reasoning or ReasoningOptions()
         as_summary = bool(options.summary or options.generate_summary)
         self._new_thought = partial(ReasoningOutput, as_summary=as_summary)
@@ -109,7 +109,7 @@ class ResponseReply:
         self._events.emit("response.in_progress", {"response": self._response | {"output": output}})
         return self._events.drain()
 
-    def closing(self, usage: Usage) -> bytes:
+    def closing(self, usage: ReplyRecord) -> bytes:
         whole = Raw(self.whole(usage))
         self._events.emit(f"response.{self._response['status']}", {"response": whole})
         return self._events.drain()
@@ -138,7 +138,7 @@ class ResponseReply:
                     self._open(MessageOutput)
                 self._close("incomplete" if self._cut else "completed")
 
-    def whole(self, usage: Usage) -> bytes:
+    def whole(self, usage: ReplyRecord) -> bytes:
         response = self._response
         if self._cut:
             response |= {
@@ -155,7 +155,7 @@ class ResponseReply:
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
         encoded = json.encode(response)
-        if self._keep is None or self._keep(response["id"], encoded, response["output"]):
+        if self._keep is None or self._keep(self.id, encoded, response["output"]):
             return encoded
         return json.encode(response | {"store": False})
 
@@ -191,7 +191,7 @@ class ResponseReply:
     def _open(self, make: Callable[[str, int, EventWriter], AnItem]) -> AnItem:
         self._close("completed")
         # An item's id begins as its response's does, so that a proxy can find the replica of both.
-        stem = self._response["id"].removeprefix("resp_")[:16]
+        stem = self.id.removeprefix("resp_")[:16]
         item = self._item = make(stem, len(self._response["output"]), self._events)
         added = {"output_index": item.index, "item": item.json("in_progress")}
         self._events.emit("response.output_item.added", added)

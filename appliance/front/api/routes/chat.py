@@ -3,24 +3,26 @@
 from appliance.front.api.decoding.body import invalid
 from appliance.front.api.endpoint import PreparedCall
 from appliance.front.api.jobs import conversation
-from appliance.front.api.jobs.jobs import GenerationParams, Preprocessor
+from appliance.front.api.jobs.builder import chat_job
+from appliance.front.api.jobs.context import RequestContext
+from appliance.front.api.jobs.job import GenerationParams
+from appliance.front.api.jobs.prompts import template_variables
 from appliance.front.api.replies.chat import ChatReply
 from appliance.front.api.schemas.chat import AllowedChoice, ChatBody, FunctionTool
 from appliance.front.api.schemas.tokens import TokenizeBody
 from appliance.front.text.chat import Chat
 
 
-def prepare_chat(raw: bytes, preprocessor: Preprocessor) -> PreparedCall:
-    body = preprocessor.decode(raw, ChatBody)
-    preprocessor.check_model(body.model)
+def prepare_chat(raw: bytes, context: RequestContext) -> PreparedCall:
+    body = context.decode(raw, ChatBody)
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "logprobs must be true as well")
-    chat = chat_of(body, preprocessor)
+    chat = chat_of(body, context)
     shape, shape_param = conversation.shape_of(
         body.response_format,
         "response_format",
         body.structured_outputs,
-        lenient=preprocessor.policy.lenient,
+        lenient=context.is_lenient,
     )
     mode, names = _tool_choice(body)
     newer_limit = body.max_completion_tokens is not None
@@ -36,18 +38,18 @@ def prepare_chat(raw: bytes, preprocessor: Preprocessor) -> PreparedCall:
         shape_param=shape_param,
         strict_shape=conversation.is_strict(body.response_format),
     )
-    job = preprocessor.chat_job(body, chat, params)
-    return PreparedCall(job, ChatReply(body, job, preprocessor.text.tokenizer), bool(body.stream))
+    job = chat_job(context, body, chat, params)
+    return PreparedCall(job, ChatReply(body, job, context.text.tokenizer), bool(body.stream))
 
 
-def chat_of(body: ChatBody | TokenizeBody, preprocessor: Preprocessor) -> Chat:
+def chat_of(body: ChatBody | TokenizeBody, context: RequestContext) -> Chat:
     continues = bool(body.continue_final_message)
     stated = body.add_generation_prompt
     effort = body.reasoning_effort if isinstance(body, ChatBody) else None
     return Chat(
         conversation.from_messages(body.messages or ()),
         conversation.tools_of([tool.function for tool in body.tools or ()]),
-        preprocessor.variables(body.chat_template_kwargs, effort),
+        template_variables(context, body.chat_template_kwargs, effort),
         add_generation_prompt=not continues if stated is None else stated,
         continue_final_message=continues,
     )

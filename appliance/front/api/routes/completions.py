@@ -6,7 +6,9 @@ from appliance.front import limits
 from appliance.front.api.decoding.body import invalid
 from appliance.front.api.endpoint import PreparedCall
 from appliance.front.api.jobs import conversation
-from appliance.front.api.jobs.jobs import GenerationParams, Preprocessor
+from appliance.front.api.jobs.builder import completion_job
+from appliance.front.api.jobs.context import RequestContext
+from appliance.front.api.jobs.job import GenerationParams
 from appliance.front.api.replies.completions import CompletionReply
 from appliance.front.api.schemas.completions import CompletionBody
 from appliance.front.text.chat import Expectation
@@ -14,9 +16,8 @@ from appliance.front.text.chat import Expectation
 DEFAULT_TOKENS = 16
 
 
-def prepare_completion(raw: bytes, preprocessor: Preprocessor) -> PreparedCall:
-    body = preprocessor.decode(raw, CompletionBody)
-    preprocessor.check_model(body.model)
+def prepare_completion(raw: bytes, context: RequestContext) -> PreparedCall:
+    body = context.decode(raw, CompletionBody)
     prompts, choices = _prompts(body), body.n or 1
     if (body.best_of or 1) > choices:
         raise invalid("best_of", "not supported above n", code="unsupported_parameter")
@@ -26,7 +27,7 @@ def prepare_completion(raw: bytes, preprocessor: Preprocessor) -> PreparedCall:
         body.response_format,
         "response_format",
         body.structured_outputs,
-        lenient=preprocessor.policy.lenient,
+        lenient=context.is_lenient,
     )
     params = GenerationParams(
         prompt_param="prompt",
@@ -41,8 +42,8 @@ def prepare_completion(raw: bytes, preprocessor: Preprocessor) -> PreparedCall:
         shape_param=shape_param,
         strict_shape=conversation.is_strict(body.response_format),
     )
-    job = preprocessor.raw_job(body, prompts, params)
-    reply = CompletionReply(body, prompts, job, preprocessor.text.tokenizer)
+    job = completion_job(context, body, prompts, params)
+    reply = CompletionReply(body, prompts, job, context.text.tokenizer)
     return PreparedCall(job, reply, bool(body.stream))
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from appliance.front.api.jobs.jobs import unknown_model
+from appliance.front.api.jobs.context import unknown_model
 from appliance.front.backend import Backend
 from appliance.front.errors import ApiError
 

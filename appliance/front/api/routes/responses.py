@@ -7,7 +7,10 @@ from msgspec.structs import replace
 from appliance.front.api.decoding.body import invalid
 from appliance.front.api.endpoint import PreparedCall
 from appliance.front.api.jobs import conversation
-from appliance.front.api.jobs.jobs import GenerationParams, Preprocessor
+from appliance.front.api.jobs.builder import chat_job
+from appliance.front.api.jobs.context import RequestContext
+from appliance.front.api.jobs.job import GenerationParams
+from appliance.front.api.jobs.prompts import template_variables
 from appliance.front.api.jobs.strict_tools import strict_by_default
 from appliance.front.api.jobs.tool_set import ToolSet
 from appliance.front.api.replies.responses import ResponseReply
@@ -26,11 +29,9 @@ class Responses:
     def __init__(self, stored: StoredResponses) -> None:
         self._stored = stored
 
-    def prepare(self, raw: bytes, preprocessor: Preprocessor) -> PreparedCall:
-        body = preprocessor.decode(raw, ResponseBody)
-        preprocessor.check_model(body.model)
-        ignored = preprocessor.ignored if preprocessor.policy.lenient else None
-        items = self._stored.items(body, preprocessor.owner, preprocessor.hold, ignored)
+    def prepare(self, raw: bytes, context: RequestContext) -> PreparedCall:
+        body = context.decode(raw, ResponseBody)
+        items = self._stored.items(body, context)
         messages = conversation.from_items(items)
         if body.instructions:
             messages = (ChatMessage("system", body.instructions), *messages)
@@ -38,15 +39,15 @@ class Responses:
             raise invalid("input", "give a text or at least one item")
         effort = body.reasoning.effort if body.reasoning else None
         tool_set = ToolSet(body.tools or ())
-        preprocessor.ignored.extend(tool_set.unenforced)
+        context.ignored.extend(tool_set.unenforced)
         chat = Chat(
             messages,
             tool_set.tools,
-            preprocessor.variables(body.chat_template_kwargs, effort),
-            thoughts=_thoughts(body, preprocessor),
+            template_variables(context, body.chat_template_kwargs, effort),
+            thoughts=_thoughts(body, context),
         )
         enforced = set(strict_by_default(body.tools or ()))
-        return self._planned(body, items, chat, tool_set, preprocessor, enforced)
+        return self._planned(body, items, chat, tool_set, context, enforced)
 
     def _planned(
         self,
@@ -54,17 +55,17 @@ class Responses:
         items: list[Item],
         chat: Chat,
         tool_set: ToolSet,
-        preprocessor: Preprocessor,
+        context: RequestContext,
         enforced: set[str],
     ) -> PreparedCall:
         """`enforced` names the tools that are strict by default. They never cause a refusal."""
         tools = tuple(replace(tool, enforced=tool.name in enforced) for tool in chat.tools)
-        job = preprocessor.chat_job(body, chat, _params(body, tools, tool_set, preprocessor))
-        keep = self._stored.keeper(body, preprocessor.owner, items)
-        unenforced = partial(self._planned, body, items, chat, tool_set, preprocessor, set())
+        job = chat_job(context, body, chat, _params(body, tools, tool_set, context))
+        keep = self._stored.keeper(body, context.call.tenant.name, items)
+        unenforced = partial(self._planned, body, items, chat, tool_set, context, set())
         return PreparedCall(
             job,
-            ResponseReply(body, job, tool_set, preprocessor.text.tokenizer, keep, chat.thoughts),
+            ResponseReply(body, job, tool_set, context.text.tokenizer, keep, chat.thoughts),
             bool(body.stream),
             self._stored.conclude if keep else None,
             fallback=unenforced if enforced else None,
@@ -72,11 +73,11 @@ class Responses:
 
 
 def _params(
-    body: ResponseBody, tools: tuple[Tool, ...], tool_set: ToolSet, preprocessor: Preprocessor
+    body: ResponseBody, tools: tuple[Tool, ...], tool_set: ToolSet, context: RequestContext
 ) -> GenerationParams:
     form = body.text.format if body.text else None
     shape, shape_param = conversation.shape_of(
-        form, "text.format", body.structured_outputs, lenient=preprocessor.policy.lenient
+        form, "text.format", body.structured_outputs, lenient=context.is_lenient
     )
     mode, names = _tool_choice(body, tool_set)
     scored = LOGPROBS_INCLUDE in (body.include or ()) or bool(body.top_logprobs)
@@ -91,12 +92,12 @@ def _params(
     )
 
 
-def _thoughts(body: ResponseBody, preprocessor: Preprocessor) -> Thoughts:
+def _thoughts(body: ResponseBody, context: RequestContext) -> Thoughts:
     """Returns the `reasoning.context` that holds. Some templates always drop earlier thoughts."""
     wanted = (body.reasoning and body.reasoning.context) or "auto"
-    builder = preprocessor.text.prompt_builder
+    builder = context.text.prompt_builder
     if wanted == "all_turns" and builder and not builder.can_keep_thoughts:
-        preprocessor.ignored.append("reasoning.context")
+        context.ignored.append("reasoning.context")
         return "current_turn"
     return wanted
 

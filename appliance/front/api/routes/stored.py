@@ -14,10 +14,17 @@ from starlette.responses import Response
 from appliance.front import limits
 from appliance.front.api.decoding.body import invalid
 from appliance.front.api.jobs import conversation
-from appliance.front.api.replies.responses import Json, Keep
+from appliance.front.api.jobs.context import RequestContext
+from appliance.front.api.replies.items import Json
+from appliance.front.api.replies.responses import Keep
 from appliance.front.api.schemas.responses import Item, ItemReference, MessageItem, ResponseBody
-from appliance.front.api.store.response_store import KEEP_SECONDS, ResponseStore, StoredTurn, StoreError
-from appliance.front.backend import HttpCall, call_of, hold_nothing
+from appliance.front.api.store.response_store import (
+    KEEP_SECONDS,
+    ResponseStore,
+    StoredTurn,
+    StoreError,
+)
+from appliance.front.call import HttpCall, call_of
 from appliance.front.errors import ApiError
 
 THREADS = 8  # keys that can wait for the store at once
@@ -41,36 +48,32 @@ class StoredResponses:
 
     async def route(self, request: Request) -> Response:
         call, response_id = call_of(request.scope), request.path_params["id"]
-        owner = call.key_name
+        tenant = call.tenant.name
         for name, value in request.query_params.multi_items():
             if name.removesuffix("[]") != "include" and (name, value) not in IDLE_QUERY:
                 problem = "not supported; a stored response is returned whole"
                 raise invalid(name, problem, code="unsupported_parameter")
         if request.method == "DELETE":
-            delete = partial(_changing, self._store.delete, owner, response_id)
-            if await self._in_turn(owner, delete):
+            delete = partial(_changing, self._store.delete, tenant, response_id)
+            if await self._in_turn(tenant, delete):
+                call.reply.id = response_id
                 deleted = {"id": response_id, "object": "response", "deleted": True}
                 return Response(json.encode(deleted), media_type="application/json")
-        elif response := await self._in_turn(owner, partial(self._get, call, response_id)):
+        elif response := await self._in_turn(tenant, partial(self._get, call, response_id)):
+            call.reply.id = response_id
             return Response(response, media_type="application/json")
         raise ApiError(404, self._missing("response", response_id), code="response_not_found")
 
-    def items(
-        self,
-        body: ResponseBody,
-        owner: str,
-        hold: Callable[[int], None] = hold_nothing,
-        ignored: list[str] | None = None,
-    ) -> list[Item]:
-        """The whole conversation. `hold` is told of the memory that it and the response take.
+    def items(self, body: ResponseBody, context: RequestContext) -> list[Item]:
+        """Returns the whole conversation: the stored history, and then the request's own items.
 
-        With `ignored`, the key is lenient: a reference to an unknown item is named there, and is
-        removed from `body`.
+        For a lenient tenant, a reference to an unknown item is removed from `body`.
         """
+        tenant, hold = context.call.tenant.name, context.call.memory.hold
         hold(ECHO_COPIES * len(json.encode([body.instructions, body.tools, body.text])))
         items: list[Item] = []
         if body.previous_response_id is not None:
-            history = _reading(self._store.history, owner, body.previous_response_id)
+            history = _reading(self._store.history, tenant, body.previous_response_id)
             if history is None:
                 problem = self._missing("response", body.previous_response_id)
                 raise invalid("previous_response_id", problem, code="previous_response_not_found")
@@ -84,14 +87,14 @@ class StoredResponses:
         for i, item in enumerate(body.input if isinstance(body.input, list) else ()):
             if not isinstance(item, ItemReference):
                 items.append(item)
-            elif encoded := _reading(self._store.item, owner, item.id):
+            elif encoded := _reading(self._store.item, tenant, item.id):
                 referenced_bytes += len(encoded)
                 if referenced_bytes > limits.MAX_REFERENCED_BYTES:
                     raise invalid("input", "the items that it refers to are too long together")
                 hold(_decoded_bytes(encoded))
                 items.append(self._item_decoder.decode(encoded))
-            elif ignored is not None:
-                ignored.append("input[].item_reference")
+            elif context.is_lenient:
+                context.ignored.append("input[].item_reference")
                 unknown.add(i)
             else:
                 problem = self._missing("item", item.id)
@@ -102,7 +105,7 @@ class StoredResponses:
             raise invalid("input", f"a conversation may have at most {limits.MAX_MESSAGES} items")
         return items
 
-    def keeper(self, body: ResponseBody, owner: str, items: list[Item]) -> Keep | None:
+    def keeper(self, body: ResponseBody, tenant: str, items: list[Item]) -> Keep | None:
         """What stores the response to `body`, if it is to be stored. `items` are from `items`."""
         if body.store is False or not self._store.capacity_bytes:
             return None
@@ -114,22 +117,22 @@ class StoredResponses:
         def keep(response_id: str, response: bytes, output: list[Json]) -> bool:
             outputs = {item["id"]: json.encode(_without_logprobs(item)) for item in output}
             turn = StoredTurn(response_id, response, inputs, outputs, parent, history)
-            return _changing(self._store.put, owner, turn)
+            return _changing(self._store.put, tenant, turn)
 
         return keep
 
-    async def conclude(self, finish: Callable[[], bytes], owner: str) -> bytes:
+    async def conclude(self, finish: Callable[[], bytes], tenant: str) -> bytes:
         """See `PreparedCall.conclude`."""
-        return await self._in_turn(owner, finish)
+        return await self._in_turn(tenant, finish)
 
     def _get(self, call: HttpCall, response_id: str) -> bytes | None:
-        response = _reading(self._store.get, call.key_name, response_id)
-        call.hold(len(response or b""))  # until the client has read it
+        response = _reading(self._store.get, call.tenant.name, response_id)
+        call.memory.hold(len(response or b""))  # until the client has read it
         return response
 
-    async def _in_turn(self, owner: str, work: Callable[[], T]) -> T:
+    async def _in_turn(self, tenant: str, work: Callable[[], T]) -> T:
         """Runs on a thread, one at a time for each key, so that keys take turns at the store."""
-        lock = self._key_locks[owner]
+        lock = self._key_locks[tenant]
         await lock.acquire()
         future = asyncio.get_running_loop().run_in_executor(self._threads, work)
         future.add_done_callback(lambda _: lock.release())  # not before, if its client leaves
@@ -147,17 +150,17 @@ class StoredResponses:
         return f"The {kind} {name[:100]!r} was not found. {cause} {advice}"
 
 
-def _reading(read: Callable[[str, str], T], owner: str, name: str) -> T:
+def _reading(read: Callable[[str, str], T], tenant: str, name: str) -> T:
     try:
-        return read(owner, name)
+        return read(tenant, name)
     except StoreError as error:
         message = f"The server could not read its stored responses: {error}."
         raise ApiError(500, message, code="store_failed") from None
 
 
-def _changing(change: Callable[[str, T], bool], owner: str, subject: T) -> bool:
+def _changing(change: Callable[[str, T], bool], tenant: str, subject: T) -> bool:
     try:
-        return change(owner, subject)
+        return change(tenant, subject)
     except StoreError as error:
         message = (
             f"The server could not write to its stored responses: {error}. Its disk may be full. "

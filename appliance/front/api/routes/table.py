@@ -9,7 +9,7 @@ from starlette.types import Scope
 
 from appliance.config import Config
 from appliance.front.api.endpoint import GeneratingEndpoint
-from appliance.front.api.jobs.jobs import Preprocessor
+from appliance.front.api.jobs.context import RequestContext
 from appliance.front.api.jobs.executors import Executors
 from appliance.front.api.routes.chat import prepare_chat
 from appliance.front.api.routes.completions import prepare_completion
@@ -18,7 +18,8 @@ from appliance.front.api.routes.responses import Responses
 from appliance.front.api.routes.stored import StoredResponses
 from appliance.front.api.routes.tokens import detokenize, tokenize
 from appliance.front.api.store.response_store import ResponseStore
-from appliance.front.backend import Backend, call_of
+from appliance.front.backend import Backend
+from appliance.front.call import call_of
 from appliance.front.helpers.pool import Helpers
 from appliance.front.text.model import TextModel
 
@@ -45,11 +46,11 @@ def build_routes(
     models = Models(config.model.names, backend)
 
     def answering(
-        work: Callable[[bytes, Preprocessor], bytes],
+        work: Callable[[bytes, RequestContext], bytes],
     ) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
-            reply = await executors.prepare(request, work)
-            call_of(request.scope).hold(len(reply))
+            reply = await executors.plan(request, work)
+            call_of(request.scope).memory.hold(len(reply))
             return Response(reply, media_type="application/json")
 
         return endpoint

@@ -7,7 +7,7 @@ from msgspec import Meta, json
 from appliance import wire
 from appliance.front import limits
 from appliance.front.api.decoding.body import Refused, RequestBody, Strict, drop_nulls, invalid
-from appliance.front.text.chat import Schema, TemplateValue, Tool
+from appliance.front.text.chat import Schema, Tool
 
 Label = Annotated[str, Meta(max_length=limits.MAX_LABEL_CHARACTERS)]
 ToolName = Annotated[
@@ -185,7 +185,3 @@ def bounded_schema(schema: dict[str, Any], param: str) -> Schema:
     if len(json.encode(schema)) > limits.MAX_SCHEMA_BYTES:
         raise invalid(param, f"a schema may have at most {limits.MAX_SCHEMA_BYTES} bytes")
     return schema
-
-
-def given(variables: Variables | None) -> dict[str, TemplateValue]:
-    return {name: value for name, value in (variables or {}).items() if value is not None}

@@ -5,11 +5,10 @@ from typing import Any, ClassVar
 
 from appliance.front.api.decoding.body import Refused, RequestBody, drop_nulls
 from appliance.front.api.schemas.chat import Messages, Tools, tidy_messages
-from appliance.front.api.schemas.common import REFUSED_TEMPLATE, Label, Natural, Variables
+from appliance.front.api.schemas.common import REFUSED_TEMPLATE, Natural, Variables
 
 
 class TokenizeBody(RequestBody, kw_only=True):
-    model: Label | None = None
     prompt: str | None = None
     messages: Messages | None = None
     tools: Tools | None = None
@@ -28,5 +27,4 @@ class TokenizeBody(RequestBody, kw_only=True):
 
 
 class DetokenizeBody(RequestBody, kw_only=True):
-    model: Label | None = None
     tokens: list[Natural]

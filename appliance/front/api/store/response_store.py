@@ -21,6 +21,7 @@ import structlog
 
 from appliance.config import ResponsesConfig
 from appliance.errors import ConfigError
+from appliance.fair_share import can_claim, heaviest_first
 from appliance.front.api.store.database import PAGE_BYTES, open_database
 from appliance.front.api.store.disk_reserve import DiskReserve
 
@@ -103,9 +104,9 @@ class ResponseStore:
     def __exit__(self, *_: object) -> None:
         self._run(self._close)
 
-    def put(self, owner: str, turn: StoredTurn) -> bool:
+    def put(self, tenant: str, turn: StoredTurn) -> bool:
         """Returns once it is on disk. False if its conversation is more than the key can hold."""
-        if not self._run(self._insert, owner, turn):
+        if not self._run(self._insert, tenant, turn):
             return False
         # Only now, so that a write that fails has evicted nothing. `sweep` retries after a failure.
         with contextlib.suppress(StoreError):
@@ -113,22 +114,24 @@ class ResponseStore:
                 pass
         return True
 
-    def get(self, owner: str, response_id: str) -> bytes | None:
-        return self._run(self._text, owner, "response", response_id)
+    def get(self, tenant: str, response_id: str) -> bytes | None:
+        return self._run(self._text, tenant, "response", response_id)
 
-    def item(self, owner: str, item_id: str) -> bytes | None:
-        return self._run(self._text, owner, "output", item_id)
+    def item(self, tenant: str, item_id: str) -> bytes | None:
+        return self._run(self._text, tenant, "output", item_id)
 
-    def history(self, owner: str, response_id: str) -> bytes | None:
+    def history(self, tenant: str, response_id: str) -> bytes | None:
         """Every item of the conversation that ends with this response, as a JSON array."""
         rows = self._run(
-            lambda: self._database.execute(_HISTORY, (response_id, owner, self._clock())).fetchall()
+            lambda: self._database.execute(
+                _HISTORY, (response_id, tenant, self._clock())
+            ).fetchall()
         )
         rows.sort(key=lambda row: (-row[0], row[1]))
         return b"[%b]" % b",".join(text for *_, text in rows if text) if rows else None
 
-    def delete(self, owner: str, response_id: str) -> bool:
-        found = self._run_freeing(partial(self._delete, owner, response_id))
+    def delete(self, tenant: str, response_id: str) -> bool:
+        found = self._run_freeing(partial(self._delete, tenant, response_id))
         if found:
             with contextlib.suppress(StoreError):
                 self._run_freeing(self._erase_remnants)
@@ -181,19 +184,19 @@ class ResponseStore:
             with contextlib.suppress(OSError):
                 self._reserve.hold()
 
-    def _text(self, owner: str, kind: str, text_id: str) -> bytes | None:
+    def _text(self, tenant: str, kind: str, text_id: str) -> bytes | None:
         row = self._database.execute(
             "SELECT json FROM texts CROSS JOIN turns ON turns.id = turn "
             "WHERE texts.id = ? AND kind = ? AND owner = ? AND expires > ?",
-            (text_id, kind, owner, self._clock()),
+            (text_id, kind, tenant, self._clock()),
         ).fetchone()
         return row[0] if row else None
 
-    def _insert(self, owner: str, turn: StoredTurn) -> bool:
+    def _insert(self, tenant: str, turn: StoredTurn) -> bool:
         self._check_file_is_in_place()
         database = self._database
         parent, earlier_bytes = database.execute(
-            "SELECT id, history_bytes FROM turns WHERE id = ? AND owner = ?", (turn.parent, owner)
+            "SELECT id, history_bytes FROM turns WHERE id = ? AND owner = ?", (turn.parent, tenant)
         ).fetchone() or (None, 0)
         inputs = turn.inputs if parent == turn.parent else [*turn.history(), *turn.inputs]
         texts = [
@@ -203,18 +206,19 @@ class ResponseStore:
         ]
         response_bytes, *sizes = (len(text) + ENTRY_BYTES + self._padding for *_, text in texts)
         history_bytes = earlier_bytes + sum(sizes)
-        if not self._can_hold(owner, history_bytes + response_bytes):
+        total_bytes = history_bytes + response_bytes
+        if not can_claim(tenant, total_bytes, self.capacity_bytes, self.held_bytes, self.share_of):
             return False
         if self._reserve is not None:
             try:
-                self._reserve.hold(history_bytes + response_bytes)
+                self._reserve.hold(total_bytes)
             except OSError as error:
                 raise sqlite3.OperationalError(error.strerror) from None
         expires = self._clock() + KEEP_SECONDS
         with database:
             database.execute(
                 "INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?, ?)",
-                (turn.id, owner, parent, expires, response_bytes, sum(sizes), history_bytes),
+                (turn.id, tenant, parent, expires, response_bytes, sum(sizes), history_bytes),
             )
             database.executemany(
                 "INSERT INTO texts VALUES (NULL, ?, ?, ?, ?, zeroblob(?), ?)",
@@ -223,7 +227,7 @@ class ResponseStore:
                     for kind, text_id, text in texts
                 ],
             )
-        self.held_bytes[owner] += response_bytes + sum(sizes)
+        self.held_bytes[tenant] += response_bytes + sum(sizes)
         return True
 
     def _check_file_is_in_place(self) -> None:
@@ -235,23 +239,13 @@ class ResponseStore:
                     return
             raise sqlite3.OperationalError("the store's file was removed or replaced")
 
-    def _can_hold(self, owner: str, size_bytes: int) -> bool:
-        """Whether that much fits, once no other key holds more than that for its share."""
-        level = size_bytes / self.share_of(owner)
-        others = sum(
-            min(held, level * self.share_of(other))
-            for other, held in self.held_bytes.items()
-            if other != owner
-        )
-        return size_bytes + others <= self.capacity_bytes
-
-    def _delete(self, owner: str, response_id: str) -> bool:
+    def _delete(self, tenant: str, response_id: str) -> bool:
         live = "SELECT 1 FROM turns WHERE id = ? AND owner = ? AND expires > ?"
-        if not self._database.execute(live, (response_id, owner, self._clock())).fetchone():
+        if not self._database.execute(live, (response_id, tenant, self._clock())).fetchone():
             return False
         with self._database:
             freed_bytes = self._remove(response_id)
-        self.held_bytes[owner] -= freed_bytes
+        self.held_bytes[tenant] -= freed_bytes
         return True
 
     def _remove_batch(self, spared: str | None, count: int) -> bool:
@@ -280,9 +274,9 @@ class ResponseStore:
             "SELECT id FROM turns WHERE owner = ? AND expires IS NOT NULL AND id IS NOT ? "
             "ORDER BY expires LIMIT 1"
         )
-        for owner in sorted(held, key=lambda name: -held[name] / self.share_of(name)):
-            if row := self._database.execute(oldest, (owner, spared)).fetchone():
-                return owner, row[0]
+        for tenant in heaviest_first(held, self.share_of):
+            if row := self._database.execute(oldest, (tenant, spared)).fetchone():
+                return tenant, row[0]
         return None
 
     def _remove(self, response_id: str) -> int:

@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from appliance.front.tenant_cache import CacheScope
 from appliance.front.text.chat import Chat, ChatMessage, Place
 from appliance.front.text.errors import InputError, TooLongError
 from appliance.front.text.formats.messages import BODY, START, Harmony, MessageFormat
@@ -17,7 +18,6 @@ from appliance.front.text.prompt.dialect import KEEP_THOUGHTS, Dialect
 from appliance.front.text.prompt.harmony import HarmonyWriter
 from appliance.front.text.prompt.template import RenderError, Template
 from appliance.front.text.tokenizer.markers import Aliases
-from appliance.front.text.tokenizer.token_cache import Scope
 from appliance.front.text.tokenizer.tokenizer import Check, no_check
 
 TAIL_CHARACTERS = 512
@@ -31,6 +31,7 @@ class ChatPrompt(Struct, frozen=True):
     stable_length: int  # the tokens before the generation prompt
     reasoning: Literal["none", "optional", "open"]
     place: Place = "plain"
+    shared_length: int | None = None  # See `PromptBuilder.shared_length`.
 
     @property
     def may_think_again(self) -> bool:
@@ -50,7 +51,7 @@ class PromptBuilder:
         }
 
     def prompt(
-        self, chat: Chat, limit: int, check: Check = no_check, scope: Scope | None = None
+        self, chat: Chat, limit: int, check: Check = no_check, scope: CacheScope | None = None
     ) -> ChatPrompt:
         """Raises InputError, TooLongError far past `limit` tokens, and what `check` raises.
 
@@ -61,7 +62,7 @@ class PromptBuilder:
         )
 
     def _prompt(
-        self, chat: Chat, limit: int, render_check: Check, check: Check, scope: Scope | None
+        self, chat: Chat, limit: int, render_check: Check, check: Check, scope: CacheScope | None
     ) -> ChatPrompt:
         chat, thought = self._without_unfinished_thought(chat)
         text = self._render(self._adapted(chat), render_check)
@@ -81,7 +82,7 @@ class PromptBuilder:
             tokens = self._aliases.encode_in_pieces(text, limit, scope, check)
         return ChatPrompt(tokens, max(len(tokens) - ending, 0), reasoning, place)
 
-    def shared_length(self, chat: Chat, tokens: list[int], check: Check, scope: Scope) -> int:
+    def shared_length(self, chat: Chat, tokens: list[int], check: Check, scope: CacheScope) -> int:
         """Counts the leading tokens that depend only on the chat's system prompt and tools."""
         system = tuple(takewhile(lambda message: message.role == "system", chat.messages))
         if not (system or chat.tools):

@@ -9,12 +9,13 @@ An alias is all digits, which no filter escapes or changes: a secret, and the ma
 
 import re
 import secrets
+from array import array
 from collections.abc import Iterable, Iterator
 
 import tokenizers
 
+from appliance.front.tenant_cache import CacheScope, TenantCache
 from appliance.front.text.errors import TooLongError
-from appliance.front.text.tokenizer.token_cache import Scope, TokenCache
 from appliance.front.text.tokenizer.tokenizer import (
     SLICE_CHARACTERS,
     Check,
@@ -26,6 +27,11 @@ from appliance.front.text.tokenizer.tokenizer import (
 SECRET_DIGITS = 40
 ID_DIGITS = 8
 PIECE_CHARACTERS = 1024  # a piece ends at the first cut after so many
+CACHE_BYTES = 16 << 20  # All tenants share this for the tokens of their prompts' pieces.
+
+
+def _entry_bytes(tokens: "array[int]") -> int:
+    return 256 + tokens.itemsize * len(tokens)
 
 
 def random_digits() -> str:
@@ -69,7 +75,7 @@ class Aliases:
             if entry.content in self._aliases
             and not (whole_words or entry.lstrip or entry.normalized)
         )
-        self._cache = TokenCache()
+        self._cache: TenantCache[array[int]] = TenantCache(CACHE_BYTES, _entry_bytes)
 
     def disguise(self, trusted: str, only: re.Pattern[str] | None = None) -> str:
         return (only or self._pattern).sub(lambda marker: self._aliases[marker[0]], trusted)
@@ -94,15 +100,15 @@ class Aliases:
                 tokens.append(token)
         return tokens
 
-    def encode_in_pieces(self, text: str, limit: int, scope: Scope, check: Check) -> list[int]:
+    def encode_in_pieces(self, text: str, limit: int, scope: CacheScope, check: Check) -> list[int]:
         """The same tokens. Pieces that the scope has sent before are not tokenized again."""
         tokens: list[int] = []
         for start, end in self._pieces(text):
             is_long = len(text) > 4 * limit and len(text) - start > SLICE_CHARACTERS
             if is_long and len(tokens) > limit:
                 raise TooLongError(len(tokens) * len(text) // start)
-            name = scope.name_of(text[start:end])
-            if (known := self._cache.get(scope.owner, name)) is not None:
+            digest = scope.digest(text[start:end].encode(errors="surrogatepass"))
+            if (known := self._cache.get(scope, digest)) is not None:
                 tokens += known
                 continue
             try:
@@ -110,7 +116,7 @@ class Aliases:
             except TooLongError as error:
                 raise TooLongError((len(tokens) + error.tokens) * len(text) // end) from None
             if end < len(text) and len(tokens) + len(found) <= limit:  # the last piece will change
-                self._cache.put(scope.owner, name, found)
+                self._cache.put(scope, digest, array("I", found))
             tokens += found
         return tokens
 

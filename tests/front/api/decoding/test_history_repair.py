@@ -4,8 +4,7 @@ import pytest
 
 from appliance.front.api.jobs import conversation
 from appliance.front.api.schemas import responses
-from tests.front.api.decoding.test_leniency import lenient
-from tests.front.api.scripted import Api, refusal, user
+from tests.front.api.scripted import Api, lenient, refusal, user
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/gif;base64,R0lG"}}
 INPUT_IMAGE = {"type": "input_image", "image_url": "data:image/gif;base64,R0lG"}
@@ -117,7 +116,7 @@ def test_it_is_read_or_left_out_and_named(route, field, history, name, shown):
     api, fields = lenient(), {field: [*user("Hi"), *history, *user("And?")]}
     reply = getattr(api, route)(**fields)
     assert reply.status == 200, reply.text
-    assert f"{field}[].{name}" in api.call.ignored
+    assert f"{field}[].{name}" in api.call.planning.ignored
     assert shown in api.prompt
     assert "R0lG" not in api.prompt
     assert refusal(getattr(Api(), route)(**fields))["param"].startswith(field)
@@ -133,7 +132,7 @@ def test_a_stored_conversation_keeps_the_note_and_a_strict_key_is_told_of_lenien
 
 def test_a_reference_to_an_unknown_item_is_dropped():
     api, history = lenient(), [{"type": "item_reference", "id": "rs_1"}, *user("And?")]
-    assert (api.respond(input=history).status, api.call.ignored) == (
+    assert (api.respond(input=history).status, api.call.planning.ignored) == (
         200,
         ["input[].item_reference"],
     )

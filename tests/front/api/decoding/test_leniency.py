@@ -5,8 +5,8 @@ import json
 import pytest
 
 from appliance.config import Policy
-from tests.front.api.scripted import CONTEXT, Api, refusal, user
-from tests.front.text.models import SHARED
+from tests.front.api.scripted import CONTEXT, Api, lenient, refusal, user
+from tests.front.text.models import PUBLISHED_DATA
 from tests.support.serving import NAME
 
 LOOK = {"type": "function", "name": "look"}
@@ -39,15 +39,11 @@ DROPPED = [
 ]
 
 
-def lenient(**policy):
-    return Api(policy=Policy(lenient=True, **policy))
-
-
 @pytest.mark.parametrize(("route", "fields", "name"), DROPPED)
 def test_it_is_dropped_and_named_and_a_strict_key_is_told_so(route, fields, name):
     api = lenient()
     assert getattr(api, route)(**fields).status == 200
-    assert api.call.ignored == [name]
+    assert api.call.planning.ignored == [name]
     assert "lenient" in refusal(getattr(Api(), route)(**fields))["message"]
 
 
@@ -133,7 +129,7 @@ def test_known_hints_change_nothing_for_any_key():
     assert (
         api.chat(seed=1, messages=messages, tools=[tool | HINT], client_metadata={}).status == 200
     )
-    assert (api.request, api.call.ignored) == (plain, [])
+    assert (api.request, api.call.planning.ignored) == (plain, [])
 
 
 def test_an_output_limit_is_cut_to_the_context_and_the_refusal_blames_it():
@@ -151,7 +147,7 @@ def test_the_policy_caps_the_output():
         assert (send().status, strict.request.max_tokens) == (200, 5)
     assert "at most 5" in refusal(strict.chat(max_tokens=6))["message"]
     api.chat(max_completion_tokens=6)
-    assert (api.request.max_tokens, api.call.ignored) == (5, ["max_completion_tokens"])
+    assert (api.request.max_tokens, api.call.planning.ignored) == (5, ["max_completion_tokens"])
 
 
 @pytest.mark.parametrize(
@@ -169,7 +165,7 @@ def test_half_an_emoji_becomes_the_replacement_character(written, text):
 
 
 def test_what_coding_agents_send_is_accepted():
-    file = SHARED / "agent-requests.jsonl"
+    file = PUBLISHED_DATA / "agent-requests.jsonl"
     if not file.exists():
         pytest.skip("the recorded requests are not here")
     api = lenient()

@@ -8,7 +8,7 @@ import re
 import pytest
 
 from tests.front.api.scripted import Api, user
-from tests.front.text.models import EFFORT, SHARED
+from tests.front.text.models import EFFORT, PUBLISHED_DATA
 from tests.front.text.schemas import SCHEMAS
 from tests.support.serving import NAME
 
@@ -152,7 +152,7 @@ def test_against_a_running_server(tiny_server, path):
 
 
 def test_what_real_clients_send_is_accepted():
-    file = SHARED / "client-requests.jsonl"
+    file = PUBLISHED_DATA / "client-requests.jsonl"
     if not file.exists():
         pytest.skip("the recorded requests are not here")
     api = Api("mistral")

@@ -10,11 +10,10 @@ from msgspec import msgpack
 from appliance.front.api.jobs import grammars
 from appliance.front.api.jobs.helper_queue import HELPERS as RUNNING_HELPERS
 from appliance.front.api.jobs.helper_queue import HelperQueue
-from appliance.front.backend import HttpCall
 from appliance.front.helpers.pool import HelperError
 from appliance.front.helpers.tasks import BuildGrammar
-from tests.front.api.scripted import HELPERS, Api, refusal, user
-from tests.front.api.test_endpoint import serve
+from appliance.front.tenancy.tenant import Tenant
+from tests.front.api.scripted import HELPERS, Api, refusal, serve, user
 from tests.support.serving import NAME
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -114,7 +113,7 @@ def test_keys_take_turns_at_the_helpers():
     async def main():
         def ask(key, quick):
             task = BuildGrammar(b"", 0, None, {"quick": quick})
-            return queue.run(HttpCall("id", key), task, msgpack.Decoder(), 1)
+            return queue.run(Tenant(key), task, msgpack.Decoder(), 1)
 
         queue = HelperQueue(Blocking())
         flood = [asyncio.create_task(ask("first", 0)) for _ in range(50)]

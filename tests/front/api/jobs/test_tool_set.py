@@ -81,10 +81,10 @@ def test_a_regex_format_is_enforced_and_a_lark_one_is_shown_and_named():
     api.respond(
         tools=[PATCH | {"format": {"type": "grammar", "syntax": "regex", "definition": "q+"}}]
     )
-    assert ("q" in api.request.grammar.source, api.call.ignored) == (True, [])
+    assert ("q" in api.request.grammar.source, api.call.planning.ignored) == (True, [])
     lark = {"type": "grammar", "syntax": "lark", "definition": "start: WORD"}
     api.respond(tools=[PATCH | {"format": lark}])
-    assert ("start: WORD" in api.prompt, api.call.ignored) == (True, ["tools[].format"])
+    assert ("start: WORD" in api.prompt, api.call.planning.ignored) == (True, ["tools[].format"])
     assert (
         refusal(api.respond(tools=[PATCH | {"format": {"type": "grammar"}}]))["param"]
         == "tools[0].format"

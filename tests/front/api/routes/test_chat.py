@@ -143,7 +143,7 @@ def test_usage_counts_up_to_the_stop_and_a_prompt_once():
     assert usage["completion_tokens_details"]["reasoning_tokens"] == 2 * len(">ab</think>")
     assert usage["prompt_tokens_details"]["cached_tokens"] == CACHED
     assert sorted(api.backend.generation.stopped) == [0, 1]
-    assert (api.call.completion_tokens, api.call.cached_tokens) == (38, CACHED)
+    assert (api.call.reply.completion_tokens, api.call.reply.cached_tokens) == (38, CACHED)
 
 
 def test_every_control_reaches_the_engine():

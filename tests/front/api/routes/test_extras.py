@@ -112,7 +112,7 @@ def test_reasoning_context_chooses_the_past_thoughts(template, context, effectiv
     past = [{"type": "reasoning", "content": [thought]}, {"role": "assistant", "content": "Yes."}]
     reply = api.respond(input=[*user("Hi"), *past, *user("And?")], reasoning={"context": context})
     assert (reply.json["reasoning"]["context"], "Earlier." in api.prompt) == (effective, is_shown)
-    assert api.call.ignored == ["reasoning.context"] * (context != effective)
+    assert api.call.planning.ignored == ["reasoning.context"] * (context != effective)
 
 
 def test_prewarming_reads_the_same_prompt_and_generates_nothing():

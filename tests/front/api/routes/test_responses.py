@@ -1,17 +1,12 @@
 """The Responses API: its events, its items and its store."""
 
-from typing import Annotated, get_args
-
 import pydantic
 import pytest
-from openai.types.responses import Response, ResponseStreamEvent
+from openai.types.responses import Response
 
-from tests.front.api.scripted import Api, refusal, user
+from tests.front.api.scripted import EVENTS, Api, refusal, user
 from tests.support.serving import NAME
 
-EVENTS = pydantic.TypeAdapter(
-    list[Annotated[get_args(ResponseStreamEvent)[0], pydantic.Field(discriminator="type")]]
-)
 TOOLS = [{"type": "function", "name": "look", "parameters": {"type": "object"}}]
 CALL = '<tool_call>\n{"name": "look", "arguments": {"at": "sky"}}\n</tool_call>'
 RICH = f"<think>\nHm.\n</think>\n\nI <look>.\n{CALL}\n{CALL}"

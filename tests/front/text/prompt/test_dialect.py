@@ -12,11 +12,10 @@ from appliance.front.text.errors import AbandonedError, InputError
 from appliance.front.text.formats.known import TOOL_FORMATS
 from appliance.front.text.parsing.parser import ReplyParser
 from appliance.front.text.prompt import prompt_builder
-from tests.front.text.models import SHARED, fold, sample
+from tests.front.text.models import PUBLISHED_DATA, fold, sample
 from tests.front.text.parsing.test_parser import ARGUMENTS, NOTE, calls_of
-from tests.front.text.prompt.test_prompt_builder import TOOL, USER, load
+from tests.front.text.prompt.samples import TOOL, TURNS, USER, load, loaded, shown
 
-TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
 CALL = ToolCall("abcdefghi", "look", {"at": "sky"})
 LOOP = (
     USER,
@@ -43,19 +42,9 @@ PUBLISHED = {
 }
 
 
-def loaded(folder, source, **config):
-    return load(folder, files={"chat_template.jinja": source}, **config)
-
-
-def shown(text, *messages, **options):
-    return text.tokenizer.decode(
-        text.prompt_builder.prompt(Chat(messages, **options), 100_000).tokens
-    )
-
-
 @pytest.mark.slow
 def test_published_templates_get_their_own_format_and_take_every_effort(tmp_path):
-    files = sorted(SHARED.glob("checkpoints/*/chat_template.jinja"))
+    files = sorted(PUBLISHED_DATA.glob("checkpoints/*/chat_template.jinja"))
     if not files:
         pytest.skip("the published templates are not here")
     for file in files:

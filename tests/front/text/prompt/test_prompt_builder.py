@@ -1,6 +1,5 @@
 """Chats become the prompts that transformers makes, whatever clients put in them."""
 
-import json
 from collections import Counter
 
 import pytest
@@ -8,16 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
-from appliance.config import ModelConfig
 from appliance.errors import ConfigError
 from appliance.front.text.chat import Chat, ChatMessage, Tool, ToolCall, tool_description
 from appliance.front.text.errors import InputError
 from appliance.front.text.grammar.json_schema.unfolding import unfolded
-from appliance.front.text.model import load_text
-from tests.front.text.models import TEMPLATES, examples, sample, save
-
-TOOL = Tool("look", "Looks.", {"type": "object", "properties": {"at": {"type": "string"}}})
-USER = ChatMessage("user", "Hello")
+from tests.front.text.models import TEMPLATES, examples, sample
+from tests.front.text.prompt.samples import TOOL, USER, load
 
 
 def prompt(model, *messages, **options):
@@ -142,13 +137,6 @@ def test_a_final_message_can_be_continued():
     options = {"add_generation_prompt": False, "continue_final_message": True}
     text = shown(sample(), USER, ChatMessage("assistant", "It is"), **options)
     assert text.endswith("<|im_start|>assistant\nIt is")
-
-
-def load(folder, template="hermes", files=(), **config):
-    size = save(folder, template).get_vocab_size()
-    for name, content in dict(files).items():
-        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
-    return load_text(folder, ModelConfig("sample", **config), size)
 
 
 def test_a_templates_refusal_is_quoted_with_its_markers(tmp_path):

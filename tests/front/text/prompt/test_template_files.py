@@ -4,7 +4,7 @@ import pytest
 
 from appliance.errors import ConfigError
 from tests.front.text.models import sample
-from tests.front.text.prompt.test_prompt_builder import load
+from tests.front.text.prompt.samples import load
 
 BLIND = ["", " \n", "404: Not Found", "<!DOCTYPE html><title>Sign in</title>", "{{ bos_token }}"]
 

@@ -4,8 +4,7 @@ import pytest
 
 from appliance.front.text.chat import Chat, ChatMessage, Expectation, Tool
 from tests.front.text.models import sample
-from tests.front.text.prompt.test_dialect import TURNS, loaded, shown
-from tests.front.text.prompt.test_prompt_builder import USER
+from tests.front.text.prompt.samples import TURNS, USER, loaded, shown
 
 GENERATION = "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
 CONTINUED = {"add_generation_prompt": False, "continue_final_message": True}

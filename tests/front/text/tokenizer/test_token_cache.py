@@ -5,10 +5,10 @@ from unittest import mock
 
 import pytest
 
+from appliance.front.tenant_cache import CacheScope
 from appliance.front.text.chat import Chat, ChatMessage, Tool
 from appliance.front.text.errors import TooLongError
-from appliance.front.text.tokenizer import markers, token_cache
-from appliance.front.text.tokenizer.token_cache import ENTRY_TOKENS, Scope, TokenCache
+from appliance.front.text.tokenizer import markers
 from tests.front.text.models import TEMPLATES, sample
 
 TOOL = Tool("look", "Looks.", {"type": "object", "properties": {"at": {"type": "string"}}})
@@ -38,34 +38,25 @@ def test_the_ids_are_those_of_the_whole_text(monkeypatch, template, kind):
     builder, messages = sample(template, kind).text.prompt_builder, conversation(9, words=12)
     for turns in (1, 3, 9, 5):
         chat = Chat(messages[:turns], (TOOL,) * (turns > 3))
-        assert builder.prompt(chat, 1 << 20, scope=Scope("ids")) == builder.prompt(chat, 1 << 20)
+        assert builder.prompt(chat, 1 << 20, scope=CacheScope("ids")) == builder.prompt(
+            chat, 1 << 20
+        )
 
 
 def test_a_next_turn_tokenizes_little_and_only_for_its_key_and_salt():
     builder, messages = sample().text.prompt_builder, conversation(203)
-    whole = characters_tokenized(builder, messages[:201], Scope("mine", "salt"))
-    assert characters_tokenized(builder, messages, Scope("mine", "salt")) < whole / 20
-    assert characters_tokenized(builder, messages, Scope("mine", "pepper")) > whole
-    assert characters_tokenized(builder, messages, Scope("theirs", "salt")) > whole
+    whole = characters_tokenized(builder, messages[:201], CacheScope("mine", "salt"))
+    assert characters_tokenized(builder, messages, CacheScope("mine", "salt")) < whole / 20
+    assert characters_tokenized(builder, messages, CacheScope("mine", "pepper")) > whole
+    assert characters_tokenized(builder, messages, CacheScope("theirs", "salt")) > whole
 
 
 def test_a_prompt_far_past_the_limit_is_refused_although_it_is_known():
     builder, chat = sample().text.prompt_builder, Chat(conversation(301, words=600))
-    length = len(builder.prompt(chat, 1 << 20, scope=Scope("long")).tokens)
+    length = len(builder.prompt(chat, 1 << 20, scope=CacheScope("long")).tokens)
     with pytest.raises(TooLongError) as refusal:
-        builder.prompt(chat, 100, scope=Scope("long"))
+        builder.prompt(chat, 100, scope=CacheScope("long"))
     assert length / 2 < refusal.value.tokens < 2 * length
-
-
-def test_a_full_cache_drops_the_oldest_pieces_of_the_key_that_holds_the_most(monkeypatch):
-    monkeypatch.setattr(token_cache, "MAX_TOKENS", 10 * (100 + ENTRY_TOKENS))
-    cache, names = TokenCache(), [bytes([number]) for number in range(50)]
-    cache.put("quiet", names[0], [1] * 100)
-    for name in names:
-        cache.put("flood", name, [2] * 100)
-        assert cache.get("flood", names[0])
-    assert list(cache.get("quiet", names[0])) == [1] * 100
-    assert [name for name in names if cache.get("flood", name)] == [names[0], *names[-8:]]
 
 
 @pytest.mark.parametrize("template", ["hermes", "qwen_xml", "gemma4", "llama3"])
@@ -74,5 +65,9 @@ def test_the_shared_length_is_what_two_users_have_in_common(template):
     chats = [Chat((system, ChatMessage("user", text)), (TOOL,)) for text in ("Hello", "Well")]
     first, second = (builder.prompt(chat, 9999).tokens for chat in chats)
     common = next(at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    assert common - 2 <= builder.shared_length(chats[0], first, lambda: None, Scope("")) <= common
-    assert builder.shared_length(Chat(chats[0].messages[1:]), first, lambda: None, Scope("")) == 0
+    assert (
+        common - 2 <= builder.shared_length(chats[0], first, lambda: None, CacheScope("")) <= common
+    )
+    assert (
+        builder.shared_length(Chat(chats[0].messages[1:]), first, lambda: None, CacheScope("")) == 0
+    )
