@@ -11,12 +11,11 @@ from msgspec.structs import replace
 from appliance.config import Config
 from appliance.front.call import HttpCall
 from appliance.front.errors import ApiError, engine_error, unavailable
+from appliance.front.ipc.generation import EngineGeneration
 from appliance.front.telemetry.metrics import Metrics
 from appliance.front.tenancy.admission import QueueLimits
-from appliance.front.tenancy.memory import Accumulation
 from appliance.wire import Abort, Output, Ready, Request, Start, ToEngine, bundle
 
-MAX_UNREAD_OUTPUTS = 1 << 16
 # Waking a request and writing to its socket costs several times what a token does. So many streams
 # are served in rounds: this far apart for each stream, but too often for a reader to notice.
 ROUND_SECONDS_A_STREAM = 80e-6
@@ -38,7 +37,7 @@ class EngineClient:
         self._next_id = 0
         self._sequences: dict[int, _Sequence] = {}
         self.finished_sequences = 0
-        self._unwoken: dict[_Generation, None] = {}  # those with tokens for the next round
+        self._unwoken: dict[EngineGeneration, None] = {}  # those with tokens for the next round
         self._round_began = 0.0
         self._next_round: asyncio.TimerHandle | None = None
 
@@ -50,10 +49,10 @@ class EngineClient:
     def check_room(self, call: HttpCall) -> None:
         self._queue.check_room(call.tenant, call.http.body_bytes)
 
-    def submit(self, requests: Sequence[Request], call: HttpCall) -> "_Generation":
+    def submit(self, requests: Sequence[Request], call: HttpCall) -> EngineGeneration:
         self.ready()
         self._queue.admit(requests, call.tenant, call.http.body_bytes)
-        generation = _Generation(self, requests, call, self._limits.request_seconds)
+        generation = EngineGeneration(requests, call, self._limits.request_seconds, self._abort)
         first_id, numbered = self._next_id, []
         for request in requests:
             numbered.append(replace(request, id=self._next_id, share=call.tenant.share))
@@ -128,7 +127,7 @@ class EngineClient:
         if unwoken:
             self._plan_round(now)
 
-    def abort(self, ids: list[int]) -> None:
+    def _abort(self, ids: list[int]) -> None:
         for sequence_id in ids:
             self._forget(sequence_id)
         self._send(Abort(ids))
@@ -187,105 +186,8 @@ class EngineClient:
 class _Sequence:
     __slots__ = ("generation", "index", "last_token_at", "waiting_tokens")
 
-    def __init__(self, generation: "_Generation", index: int, waiting_tokens: int) -> None:
+    def __init__(self, generation: EngineGeneration, index: int, waiting_tokens: int) -> None:
         self.generation = generation
         self.index = index
         self.waiting_tokens = waiting_tokens
         self.last_token_at = 0.0
-
-
-class _Generation:
-    """See `appliance.front.backend.Generation`."""
-
-    def __init__(
-        self,
-        engine_client: EngineClient,
-        requests: Sequence[Request],
-        call: HttpCall,
-        seconds: float,
-    ) -> None:
-        self.call = call
-        self.charge = call.tenant.rate_limiter.charge(requests)
-        self.open_ids: dict[int, int] = {}  # the engine's id of each unfinished sequence, by index
-        self._engine_client = engine_client
-        self._unread: list[Output] = []
-        self._unread_count = 0  # of outputs as they came, before any were joined
-        self._unread_scores = Accumulation(call.memory)
-        self._failure: ApiError | None = None
-        self._loop = asyncio.get_running_loop()
-        self._reader: asyncio.Future[None] | None = None
-        remaining = call.http.began + seconds - time.monotonic()
-        self._deadline = self._loop.call_later(remaining, self._time_out, seconds)
-        # Even a route that is cancelled before its stream begins leaves nothing running.
-        call.on_end.append(self.close)
-
-    async def read(self) -> list[Output]:
-        while not self._unread:
-            if self._failure is not None:
-                raise self._failure
-            if not self.open_ids:
-                return []
-            self._reader = self._loop.create_future()
-            await self._reader
-        outputs, self._unread, self._unread_count = self._unread, [], 0
-        if self._unread_scores.entries:
-            self._unread_scores.clear()
-        return outputs
-
-    def stop(self, sequence: int) -> None:
-        self._unread = [output for output in self._unread if output.sequence != sequence]
-        if sequence in self.open_ids:
-            self._engine_client.abort([self.open_ids[sequence]])
-            self.wake()
-
-    def close(self) -> None:
-        self._deadline.cancel()
-        charge, self.charge = self.charge, None
-        if charge is not None:
-            if self._failure is not None and self._failure.status >= 500:
-                charge.cancel()
-            else:
-                charge.settle()
-        if self.open_ids:
-            self._engine_client.abort(list(self.open_ids.values()))
-            self.wake()
-
-    def put(self, index: int, output: Output) -> None:
-        """A reader that waits gets it after `wake`. Bare tokens join those before them."""
-        unread = self._unread
-        is_bare = output.scores is None and output.start is None and output.finish is None
-        if is_bare and unread and unread[-1].sequence == index and unread[-1].tokens:
-            unread[-1].tokens.extend(output.tokens)
-        else:
-            unread.append(replace(output, sequence=index, tokens=output.tokens.copy()))
-        if not is_bare:
-            self._count_scores(output)
-        if self.charge is not None:
-            self.charge.add_output(len(output.tokens))
-        self._unread_count += 1
-        if self._unread_count > MAX_UNREAD_OUTPUTS and self._reader is None:
-            self.fail(ApiError(408, "The client reads its reply too slowly.", code="slow_reader"))
-
-    def fail(self, failure: ApiError) -> None:
-        """What has already come is still read; the failure follows it."""
-        if self.open_ids:
-            self._failure = failure
-            self.close()
-
-    def _count_scores(self, output: Output) -> None:
-        """Log-probabilities that wait for their reader count against the key's memory."""
-        try:
-            for scores in (output.scores, output.start and output.start.prompt_scores):
-                if scores:
-                    self._unread_scores.add(len(scores) * (1 + len(scores[0].top)))
-        except ApiError as error:
-            self.fail(error)
-
-    def _time_out(self, seconds: float) -> None:
-        message = f"The request did not finish within {seconds:g} seconds."
-        self.fail(ApiError(408, message, code="request_timeout"))
-
-    def wake(self) -> None:
-        reader, self._reader = self._reader, None
-        if reader is not None and not reader.done():
-            reader.set_result(None)

@@ -296,7 +296,7 @@ async def test_a_request_is_ended_at_its_deadline():
 
 @in_a_loop
 async def test_unread_outputs_are_bounded(monkeypatch):
-    monkeypatch.setattr("appliance.front.ipc.engine_client.MAX_UNREAD_OUTPUTS", 10)
+    monkeypatch.setattr("appliance.front.ipc.generation.MAX_UNREAD_OUTPUTS", 10)
     engine_client, sent = attached()
     generation = submit(engine_client)
     engine_client.route([Output(0, [1])] * 100)
