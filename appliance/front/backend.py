@@ -1,11 +1,14 @@
 """The interface through which the API's routes use the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
 from appliance.front.call import HttpCall as HttpCall
 from appliance.front.call import call_of as call_of
 from appliance.wire import Output, Ready, Request
+
+# Returns the pixels of the tile that has this index in `Request.images`, or raises ApiError.
+PixelSource = Callable[[int], Awaitable[bytes]]
 
 
 def hold_nothing(size_bytes: int) -> None:
@@ -35,5 +38,7 @@ class Backend(Protocol):
     def check_room(self, call: HttpCall) -> None:
         """Raises the 429 that `submit` would raise, if that is known before tokenizing."""
 
-    def submit(self, requests: Sequence[Request], call: HttpCall) -> Generation:
+    def submit(
+        self, requests: Sequence[Request], call: HttpCall, pixels: PixelSource | None = None
+    ) -> Generation:
         """Gives the requests their ids and admits them all, or raises a 429 or 503 ApiError."""

@@ -49,6 +49,10 @@ def unavailable(message: str, code: str, retry_seconds: int = 1) -> ApiError:
     return ApiError(503, message, code=code, headers={"Retry-After": str(retry_seconds)})
 
 
+def internal_error() -> ApiError:
+    return ApiError(500, "The server failed; its log has this request's id.", code="internal_error")
+
+
 def engine_error(message: str) -> ApiError:
     """The engine failed on a request. OpenAI's SDKs retry a 500 unless this header says not to."""
     return ApiError(500, message, code="engine_error", headers={"x-should-retry": "false"})

@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from appliance.config import Config
 from appliance.front.call import HttpCall
-from appliance.front.errors import ApiError, overloaded, unavailable
+from appliance.front.errors import ApiError, internal_error, overloaded, unavailable
 from appliance.front.http.reply import ReplySender
 from appliance.front.tenancy.keys import KeyRing
 from appliance.front.tenancy.memory import MemoryLimits, RequestMemory
@@ -66,7 +66,8 @@ class Middleware:
         self._public = {"/health", "/metrics"} if config.auth.public_metrics else {"/health"}
         self._record = record
         self._open_posts: Counter[str] = Counter()
-        self._memory_limits = MemoryLimits(config.limits)
+        self._memory_limits = MemoryLimits(config)
+        self._max_body_bytes = config.max_body_bytes
         self.draining = False
         self.open_requests = 0
 
@@ -124,9 +125,7 @@ class Middleware:
             )
         except Exception:
             _log.exception("request_crashed")
-            failure = ApiError(
-                500, "The server failed; its log has this request's id.", code="internal_error"
-            )
+            failure = internal_error()
         call.http.note_failure(failure)
         # A reply that has begun is left unfinished, so that the client sees it break.
         if not call.http.status:
@@ -191,7 +190,7 @@ class Middleware:
         self, headers: dict[bytes, bytes], receive: Receive, reply: ReplySender, call: HttpCall
     ) -> bytes:
         limits = self._limits
-        max_bytes = limits.max_body_mib << 20 if call.tenant.name else 0
+        max_bytes = self._max_body_bytes if call.tenant.name else 0
         if int(headers.get(b"content-length", 0)) > max_bytes:
             raise _too_large(max_bytes)
         if (encoding := headers.get(b"content-encoding")) and encoding.lower() != b"identity":
@@ -258,5 +257,6 @@ def _check_scope(tenant: Tenant, path: str, is_api: bool) -> None:
 
 
 def _too_large(max_bytes: int) -> ApiError:
-    limit = f"is over the limit of {max_bytes >> 20} MiB" if max_bytes else "is not expected here"
-    return ApiError(413, f"The request's body {limit}.", code="body_too_large")
+    problem = f"is over the limit of {max_bytes >> 20} MiB (limits.max_body_mib)"
+    message = f"The request's body {problem if max_bytes else 'is not expected here'}."
+    return ApiError(413, message, code="body_too_large")

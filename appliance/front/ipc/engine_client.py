@@ -9,12 +9,14 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from appliance.config import Config
+from appliance.front.backend import PixelSource
 from appliance.front.call import HttpCall
 from appliance.front.errors import ApiError, engine_error, unavailable
 from appliance.front.ipc.generation import EngineGeneration
+from appliance.front.ipc.pixel_sender import PixelSender
 from appliance.front.telemetry.metrics import Metrics
 from appliance.front.tenancy.admission import QueueLimits
-from appliance.wire import Abort, Output, Ready, Request, Start, ToEngine, bundle
+from appliance.wire import Abort, Output, Ready, Report, Request, Start, ToEngine, bundle
 
 # Waking a request and writing to its socket costs several times what a token does. So many streams
 # are served in rounds: this far apart for each stream, but too often for a reader to notice.
@@ -37,6 +39,7 @@ class EngineClient:
         self._next_id = 0
         self._sequences: dict[int, _Sequence] = {}
         self.finished_sequences = 0
+        self._pixels = PixelSender(self._send)
         self._unwoken: dict[EngineGeneration, None] = {}  # those with tokens for the next round
         self._round_began = 0.0
         self._next_round: asyncio.TimerHandle | None = None
@@ -49,7 +52,9 @@ class EngineClient:
     def check_room(self, call: HttpCall) -> None:
         self._queue.check_room(call.tenant, call.http.body_bytes)
 
-    def submit(self, requests: Sequence[Request], call: HttpCall) -> EngineGeneration:
+    def submit(
+        self, requests: Sequence[Request], call: HttpCall, pixels: PixelSource | None = None
+    ) -> EngineGeneration:
         self.ready()
         self._queue.admit(requests, call.tenant, call.http.body_bytes)
         generation = EngineGeneration(requests, call, self._limits.request_seconds, self._abort)
@@ -62,6 +67,8 @@ class EngineClient:
                 self._sequences[self._next_id] = sequence
                 generation.open_ids[sequence.index] = self._next_id
                 self._next_id += 1
+        if pixels is not None:
+            self._pixels.add(first_id, generation, pixels)
         try:
             self._send(bundle(numbered))
         except BaseException:
@@ -98,6 +105,11 @@ class EngineClient:
                 engine_error("The engine failed while it had this request, and is being restarted.")
             )
         self.detach("The engine failed and is being restarted.", "restarting")
+
+    def receive(self, report: Report) -> None:
+        self.route(report.outputs)
+        for wanted in report.wanted_pixels:
+            self._pixels.answer(wanted)
 
     def route(self, outputs: list[Output]) -> None:
         """Runs for every token that the server makes. A first or last one never waits."""
@@ -177,6 +189,8 @@ class EngineClient:
         self._queue.sequences.release(call.tenant.name, 1)
         self._queue.waiting_tokens.release(call.tenant.name, sequence.waiting_tokens)
         del sequence.generation.open_ids[sequence.index]
+        if not sequence.generation.open_ids:
+            self._pixels.remove(sequence_id - sequence.index)
 
     def _send(self, message: ToEngine) -> None:
         if self._engine is not None:

@@ -13,7 +13,7 @@ import zmq
 from appliance.front.ipc.launcher import Child, unusable_folder
 from appliance.front.telemetry.logs import relay_engine_line
 from appliance.system.process import ipc_address
-from appliance.wire import Failed, ToEngine, ToFront
+from appliance.wire import Failed, Pixels, ToEngine, ToFront
 
 MAX_MESSAGE_BYTES = 1 << 30
 _MAX_LINE_BYTES = 64 << 10
@@ -68,10 +68,12 @@ class EngineLink:
     def send(self, message: ToEngine) -> None:
         """Raises for a message that the engine would refuse: that costs one request, not all."""
         data = self._encode(message)
-        self._validate(data)
+        is_pixels = isinstance(message, Pixels)  # these are too large to copy twice more
+        if not is_pixels:
+            self._validate(data)
         # It can only refuse once the engine is gone, which is about to fail every request.
         with contextlib.suppress(zmq.Again):
-            self._requests.send(data, _NO_WAIT)
+            self._requests.send(data, _NO_WAIT, copy=not is_pixels)
 
     def read_messages(self) -> None:
         """ZeroMQ's descriptor signals only an edge, so this reads until nothing is left."""

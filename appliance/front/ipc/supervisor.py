@@ -184,7 +184,7 @@ class Supervisor:
         if isinstance(message, Report):
             self._progressed |= message.progressed
             self._metrics.stats = message.stats
-            self._engine_client.route(message.outputs)
+            self._engine_client.receive(message)
         elif isinstance(message, Ready):
             self._attach(model, message)
         elif self._failure is None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from appliance.config import LimitsConfig
+from appliance.config import Config
 from appliance.fair_share import FairLimit
 from appliance.front.errors import overloaded
 from appliance.front.limits import ENTRY_BYTES
@@ -21,9 +21,9 @@ UNCOUNTED_BYTES = 64 << 10  # a smaller reply is not counted, since connections 
 class MemoryLimits:
     """Prompts and output have their own limit, since they do not shrink with `max_body_mib`."""
 
-    def __init__(self, limits: LimitsConfig) -> None:
-        body_bytes = limits.max_body_mib << 20
-        token_bytes = max(MIN_TOKEN_BYTES_HELD, 64 * limits.max_waiting_tokens)
+    def __init__(self, config: Config) -> None:
+        body_bytes = config.max_body_bytes
+        token_bytes = max(MIN_TOKEN_BYTES_HELD, 64 * config.limits.max_waiting_tokens)
         self.bodies = FairLimit(BODIES_HELD * body_bytes, BODIES_RESERVED * body_bytes)
         self.tokens = FairLimit(token_bytes, token_bytes // 4)
         self.lock = threading.Lock()  # bodies are decoded and histories are read on other threads

@@ -21,6 +21,8 @@ from appliance.wire import (
     Abort,
     Bundle,
     Output,
+    Pixels,
+    PixelsWanted,
     Ready,
     Report,
     Request,
@@ -303,6 +305,44 @@ async def test_unread_outputs_are_bounded(monkeypatch):
     (joined,) = await generation.read()
     assert (sent[-1], len(joined.tokens)) == (Abort([0]), 11)
     with pytest.raises(ApiError, match="slow_reader"):
+        await generation.read()
+
+
+async def ask_for_tiles(engine_client, *tiles):
+    wanted = [PixelsWanted(0, tile) for tile in tiles]
+    engine_client.receive(Report([], Stats(), wanted_pixels=wanted))
+    for _ in range(3):
+        await asyncio.sleep(0)
+
+
+@in_a_loop
+async def test_pixels_are_sent_while_any_choice_runs_and_their_decoding_ends_with_the_request():
+    engine_client, sent = attached()
+    slow = asyncio.get_running_loop().create_future()
+
+    async def pixels(tile):
+        return await slow if tile == 0 else bytes([tile])
+
+    generation = engine_client.submit([Request(0, [1], 8, choices=2)], HttpCall(), pixels)
+    generation.stop(0)
+    await ask_for_tiles(engine_client, 0, 7)
+    generation.close()
+    await ask_for_tiles(engine_client, 8)
+    assert sent[1:] == [Abort([0]), Pixels(0, 7, b"\7"), Abort([1])]
+    assert slow.cancelled()
+
+
+@pytest.mark.parametrize(
+    ("error", "code"), [(ApiError(400, "Broken."), "invalid_request"), (KeyError, "internal_error")]
+)
+@in_a_loop
+async def test_a_request_whose_pixels_cannot_be_made_fails_and_is_aborted(error, code):
+    engine_client, sent = attached()
+    pixels = mock.AsyncMock(side_effect=error)
+    generation = engine_client.submit([Request(0, [1], 8)], HttpCall(), pixels)
+    await ask_for_tiles(engine_client, 0)
+    assert sent[1:] == [Abort([0])]
+    with pytest.raises(ApiError, match=code):
         await generation.read()
 
 

@@ -6,7 +6,7 @@ import tracemalloc
 
 import pytest
 
-from appliance.config import LimitsConfig
+from appliance.config import AuthConfig, Config, ModelConfig
 from appliance.fair_share import FairLimit
 from appliance.front.errors import ApiError
 from appliance.front.http.reply import SLICE_BYTES
@@ -20,7 +20,7 @@ LARGE = 1 << 20
 
 
 def limited(capacity, reserve):
-    limits = MemoryLimits(LimitsConfig())
+    limits = MemoryLimits(Config(ModelConfig("none"), AuthConfig("none")))
     limits.bodies = FairLimit(capacity, reserve)
     return limits
 
