@@ -1,1 +1,1 @@
-"""What a process needs of Linux: its set-up, its limits, its sandbox, and operators' files."""
+"""Linux plumbing for a process: its set-up, its resource limits and its sandbox."""

@@ -24,13 +24,13 @@ _mallinfo.restype = _MallocInfo
 
 
 def allocated_bytes() -> int:
-    """The bytes that all threads have taken from malloc and not freed."""
+    """Returns the bytes that all threads have taken from malloc and not freed."""
     info = _mallinfo()
     return int(info.mapped + info.in_use)
 
 
 def touched_bytes() -> int:
-    """The bytes of all the pages that this thread has ever been the first to touch."""
+    """Returns the bytes of all the pages that this thread has faulted in."""
     return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt * PAGE_BYTES
 
 

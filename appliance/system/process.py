@@ -1,4 +1,4 @@
-"""What a process does to itself: a clean start, a title, no core dumps, short socket addresses."""
+"""Sets up the current process: its standard streams, its title and its core dumps."""
 
 import contextlib
 import ctypes
@@ -11,21 +11,25 @@ from pathlib import Path
 from appliance.system.libc import call
 
 _SET_PARENT_DEATH_SIGNAL = 1
-_ARGUMENTS_FIELD = 45  # `arg_start` in /proc/PID/stat, counted from the field after the name
+# This is the index of `arg_start` in /proc/PID/stat, counted from the field after the name.
+_ARGUMENTS_FIELD = 45
 
 
 def mend_inheritance() -> None:
-    """Undoes what a parent may pass on that would break this process. Call it first of all."""
+    """Resets inherited state that would break this process. Call it before anything else."""
     for name in ("stdin", "stdout", "stderr"):
-        if getattr(sys, name) is None:  # closed, so a socket would be given its descriptor
+        # The stream is closed, so a socket could get its descriptor.
+        if getattr(sys, name) is None:
             setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "r+", closefd=False))
-    os.umask(os.umask(0) & 0o077)  # it may shut others out of a new folder, but not its owner
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # while it is ignored, exit statuses are lost
+    os.umask(os.umask(0) & 0o077)  # The umask may deny access to others, but not to the owner.
+    # If SIGCHLD stayed ignored, the exit statuses of children would be lost.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
 
 def set_title(title: str) -> None:
     """Names this process in `ps` and `top`, as far as the original command line has room."""
-    with contextlib.suppress(OSError):  # not every kernel's /proc has these, and it is cosmetic
+    # Not every kernel has these files, and the title is cosmetic.
+    with contextlib.suppress(OSError):
         Path("/proc/self/comm").write_text(title.split()[0])
         fields = Path("/proc/self/stat").read_text().rpartition(")")[2].split()
         bounds = [int(field) for field in fields[_ARGUMENTS_FIELD : _ARGUMENTS_FIELD + 2]]
@@ -36,7 +40,7 @@ def set_title(title: str) -> None:
 
 
 def forbid_core_dumps() -> None:
-    """A dump would hold prompts and keys. Children inherit both settings."""
+    """Disables core dumps, which would hold prompts and keys. Child processes inherit this."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # The kernel ignores the limit when it pipes dumps to a collector: leave the memory out too.
     with contextlib.suppress(OSError):
@@ -45,13 +49,14 @@ def forbid_core_dumps() -> None:
 
 def die_with_parent(parent_pid: int) -> None:
     """Has the kernel kill this process when its parent ends, and exits if that has happened."""
-    call("prctl", _SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)  # a stopped process runs no handler
+    # SIGKILL works even on a stopped process.
+    call("prctl", _SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     if os.getppid() != parent_pid:
         sys.exit(1)
 
 
 def is_utf8(path: str) -> bool:
-    """Whether this process can both open the path and name it to the other one."""
+    """Says whether the path can be both opened here and sent to the other process as UTF-8."""
     try:
         os.fsencode(path)
         path.encode()
@@ -61,5 +66,5 @@ def is_utf8(path: str) -> bool:
 
 
 def ipc_address(folder_descriptor: int, name: str) -> str:
-    """A ZeroMQ address in an open folder, within the 107 bytes of a socket's path at any depth."""
+    """Returns a ZeroMQ address in an open folder, short enough for a socket at any depth."""
     return f"ipc:///proc/self/fd/{folder_descriptor}/{name}"

@@ -31,34 +31,34 @@ _FILE_RIGHTS = _WRITE_FILE | _READ_FILE | _TRUNCATE | _DEVICE_IOCTL | _CONNECT_U
 _READ = _READ_FILE | _READ_DIR
 _WRITE = _READ | _WRITE_FILE | _TRUNCATE
 _OWN = _WRITE | _REMOVE_DIR | _REMOVE_FILE | _MAKE_DIR | _MAKE_FILE | _MAKE_SOCKET | _CONNECT_UNIX
-_TCP, _SCOPES = 0b11, 0b11  # bind and connect; abstract sockets and signals
+_TCP, _SCOPES = 0b11, 0b11  # These bar TCP bind and connect, and abstract sockets and signals.
 
 # Landlock also bars every other process's memory, environment and descriptors under /proc.
 _SYSTEM_READS = (
     "/lib /lib64 /usr /nix/store /proc /sys /etc/ld.so.cache /etc/localtime /etc/nvidia "
     "/etc/alternatives /run/nvidia/driver/usr /run/opengl-driver /dev/random /dev/urandom"
 )
-_DEVICES = ("null", "zero", "nvidia*", "dxg")  # dxg is the GPU under WSL
+_DEVICES = ("null", "zero", "nvidia*", "dxg")  # dxg is the GPU under WSL.
 _DRIVER_SOCKETS = ("/run/nvidia-persistenced", "/tmp/nvidia-mps")
 
 # The numbers of system calls are those of x86-64 and of AArch64.
 _SOCKET, _CLONE, _CLONE3 = (41, 198), (56, 220), (435, 435)
 _CLONE_THREAD = 0x10000
-# A list of what is denied, not of what is allowed: a GPU driver's calls change with its version.
+# This is a deny list and not an allow list, because a GPU driver's calls change with its version.
 DENIED_CALLS: dict[str, seccomp.Numbers] = {
     "execve": (59, 221),
     "execveat": (322, 281),
     "fork": (57, None),
     "vfork": (58, None),
-    # Ways into other processes.
+    # These reach into other processes.
     "ptrace": (101, 117),
     "process_vm_readv": (310, 270),
     "process_vm_writev": (311, 271),
     "pidfd_getfd": (438, 438),
-    # Ways around the filter on `socket`, and around Landlock.
+    # These would bypass the filter on `socket`, or Landlock.
     "io_uring_setup": (425, 425),
     "open_by_handle_at": (304, 265),
-    # Changes to files that Landlock does not cover, or only in later versions.
+    # These change files in ways that Landlock does not cover, or covers only in later versions.
     "chmod": (90, None),
     "fchmod": (91, 52),
     "fchmodat": (268, 53),
@@ -72,7 +72,7 @@ DENIED_CALLS: dict[str, seccomp.Numbers] = {
     "fsetxattr": (190, 7),
     "setxattrat": (463, 463),
     "truncate": (76, 45),
-    # Parts of the kernel that the engine has no use for.
+    # The engine has no use for these parts of the kernel.
     "add_key": (248, 217),
     "request_key": (249, 218),
     "keyctl": (250, 219),
@@ -102,15 +102,19 @@ _KEPT_CAPABILITIES = sum(1 << bit for bit in (1, 2, 14, 23))
 def confine(
     model_folders: list[Path], runtime_folder: Path, secret_files: Iterable[str], required: bool
 ) -> None:
-    """Raises ConfigError if a secret stays readable, or if `required` and the kernel cannot."""
+    """Confines this process, so that it can read only its code and the model.
+
+    Raises ConfigError if a secret stays readable, or if `required` is set and the kernel lacks one
+    of the mechanisms.
+    """
     if len(list(Path("/proc/self/task").iterdir())) > 1:
         raise ConfigError(
             "engine.sandbox: a preloaded library started a thread that would stay unconfined; "
             "remove it from LD_PRELOAD, or set engine.sandbox = false"
         )
     secrets = [Path(path).resolve() for path in secret_files]
-    # A rule is tied to an inode, and procfs and 9p make a new one for a folder that the kernel has
-    # forgotten. These descriptors stay open for good, so that it does not.
+    # A rule is tied to an inode, and procfs and 9p make a new inode for a folder that the kernel
+    # has evicted from its cache. These descriptors stay open to prevent that.
     for folder in (Path("/proc/self/task"), *model_folders):
         with contextlib.suppress(OSError):
             os.open(folder, os.O_PATH)
@@ -142,9 +146,10 @@ def confine(
 
 def _drop_capabilities() -> None:
     header = struct.pack("Ii", _CAPABILITY_VERSION, 0)
-    sets = ctypes.create_string_buffer(24)  # effective, permitted, inheritable; low words first
+    # This holds the effective, permitted and inheritable sets, with the low words first.
+    sets = ctypes.create_string_buffer(24)
     call("capget", header, ctypes.addressof(sets))
-    if any(sets.raw):  # the systemd unit gives none, and forbids the call
+    if any(sets.raw):  # The systemd unit grants no capability, and forbids this call.
         kept = struct.unpack_from("I", sets)[0] & _KEPT_CAPABILITIES
         call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
 
@@ -160,15 +165,15 @@ def _rules(model_folders: list[Path], runtime_folder: Path) -> Iterator[tuple[Pa
         # In the hub's cache a model's files are links to a folder of blobs.
         yield from ((path, _READ_FILE) for path in folder.iterdir() if path.is_symlink())
     yield runtime_folder, _OWN
-    yield Path("/proc/self/task"), _WRITE  # CUDA names its threads
-    yield Path("/dev"), _READ_DIR  # to see whether there is a GPU
+    yield Path("/proc/self/task"), _WRITE  # CUDA writes its threads' names there.
+    yield Path("/dev"), _READ_DIR  # The engine lists it to find a GPU.
     for pattern in _DEVICES:
         yield from ((path, _WRITE | _DEVICE_IOCTL) for path in Path("/dev").glob(pattern))
     yield from ((Path(path), _CONNECT_UNIX) for path in _DRIVER_SOCKETS)
 
 
 def _around(path: Path, rights: int, secrets: list[Path]) -> Iterator[tuple[Path, int]]:
-    """Landlock can only allow. To leave a file out of a folder, allow all that is beside it."""
+    """Yields rules for everything in `path` but the secrets, since Landlock has no deny rule."""
     if not any(secret.is_relative_to(path) for secret in secrets):
         yield path, rights
     elif path not in secrets:
@@ -198,7 +203,7 @@ def _allow(ruleset: int, path: Path, rights: int) -> None:
     try:
         descriptor = os.open(path, os.O_PATH)
     except OSError:
-        return  # this system has no such path
+        return  # This system has no such path.
     try:
         if not stat.S_ISDIR(os.fstat(descriptor).st_mode):
             rights &= _FILE_RIGHTS
@@ -209,7 +214,7 @@ def _allow(ruleset: int, path: Path, rights: int) -> None:
 
 
 def _prove_hidden(secrets: list[Path]) -> None:
-    """A hard link or a bind mount can bring a secret back into an allowed folder."""
+    """Checks that no secret opens, since a hard link or a bind mount could still expose one."""
     for secret in secrets:
         try:
             secret.open("rb").close()

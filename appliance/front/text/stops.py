@@ -1,4 +1,4 @@
-"""Finds strings in text that arrives in pieces."""
+"""Finds stop strings and markers in text that is still streaming."""
 
 import functools
 import re
@@ -8,7 +8,7 @@ FIRST_WINDOW_CHARACTERS = 256
 
 
 class Needles:
-    """Some non-empty strings to look for."""
+    """A set of non-empty strings to search for, such as stop strings or a format's markers."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         self._texts = sorted(set(texts), key=len, reverse=True)
@@ -20,16 +20,18 @@ class Needles:
         return text in self._texts
 
     def find(self, text: str, start: int = 0, ends_after: int = 0) -> tuple[int, str | None]:
-        """Where the needle that ends first begins, and that needle; the longest among equals.
+        """Returns the position and the text of the match that ends first.
 
-        Without one: where the tail begins that may yet become a needle, and None. The first to
-        end is the only choice that does not depend on how the text was cut into pieces.
+        That is the only choice that does not depend on how the text was cut into pieces. If two
+        matches end together, the longer one wins. If there is no match, the text is None, and the
+        position is that of the suffix that could still grow into a match.
         """
         first = self._first.search(text, start)
         if first is None:
             return len(text), None
         window = FIRST_WINDOW_CHARACTERS
-        while True:  # the window grows, so that a near needle costs no search of a long text
+        # The window grows, so that an early match does not cost a scan of the whole text.
+        while True:
             best, end = None, first.start() + window
             for needle in self._texts:
                 at = text.find(needle, max(first.start(), ends_after - len(needle) + 1), end - 1)
@@ -43,7 +45,7 @@ class Needles:
         return self.tail(text, first.start()), None
 
     def tail(self, text: str, start: int = 0) -> int:
-        """Where the longest tail begins that more text could make into a needle."""
+        """Returns the start of the longest suffix that more text could complete to a match."""
         earliest = max(start, len(text) - len(self._texts[0]) + 1)
         for candidate in self._first.finditer(text, earliest):
             tail = text[candidate.start() :]
@@ -54,7 +56,7 @@ class Needles:
 
 @functools.cache
 def on_a_new_line(*markers: str) -> Needles:
-    """Templates set markers off with newlines, which are no part of the text before them."""
+    """Matches each marker together with the newlines that templates put before it."""
     return Needles(lines + marker for marker in markers for lines in ("", "\n", "\n\n"))
 
 
@@ -68,7 +70,10 @@ class StopFilter:
         self.stopped = False
 
     def push(self, text: str, *, may_stop: bool = True) -> str:
-        """Unless `may_stop`, a stop string may begin in this text but not end in it."""
+        """Returns the text that is safe to send.
+
+        If `may_stop` is false, a stop string may begin in this text but not end in it.
+        """
         known, text = len(self._held), self._held + text
         at, stop = self._stops.find(text, ends_after=known if may_stop else len(text))
         if stop is None:

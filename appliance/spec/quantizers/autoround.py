@@ -19,7 +19,7 @@ _INTEGER_PACKINGS: dict[str, Packing] = {
     "auto_round:awq": "awq",
 }
 _FP4_PACKING = "auto_round:llm_compressor"
-_REGEX_SIGNS = re.compile(r"[*+?^$()\[\]{}|\\]")  # AutoRound takes any other key for a name
+_REGEX_SIGNS = re.compile(r"[*+?^$()\[\]{}|\\]")  # AutoRound treats a key without these as a name.
 
 
 def autoround(settings: Settings) -> list[Rule]:

@@ -5,7 +5,8 @@ import re
 from appliance.spec.formats import NOTHING, Rule
 from appliance.spec.settings import Settings
 
-# These match every linear module, and every one but the output head. Neither takes an embedding.
+# The first matches every linear module, and the second all but the output head. Neither matches an
+# embedding.
 LINEARS = "(?!.*embed)."
 LAYERS = "(?!.*(embed|lm_head))."
 

@@ -14,11 +14,14 @@ from appliance.spec.settings import Settings
 
 
 def read_formats(folder: Path, *configs: Settings) -> Formats | None:
-    """Returns None if no weight is quantized. `configs` are config.json and its `text_config`."""
+    """Returns the checkpoint's formats, or None if no weight is quantized.
+
+    `configs` are config.json and its `text_config`.
+    """
     settings = _declaration(folder, configs)
     if settings is None:
         return None
-    for key in ("rotation", "adapter"):  # GPTQModel's, and both change the forward pass
+    for key in ("rotation", "adapter"):  # These GPTQModel options would change the forward pass.
         settings.require(key)
     method = settings.get("quant_method", str).lower().replace("_", "-")
     if method not in _READERS:
@@ -69,7 +72,7 @@ def _fp8(settings: Settings) -> list[Rule]:
 
 
 def _mxfp4(settings: Settings) -> list[Rule]:
-    """This is gpt-oss's format, which covers the experts alone."""
+    """Reads gpt-oss's format, which covers only the experts."""
     return [left_out(settings, "modules_to_not_convert"), Rule(MXFP4, pattern=r".*\.experts\b")]
 
 

@@ -58,7 +58,7 @@ def listed_modules(settings: Settings) -> str:
 
 
 def _dynamic_rules(settings: Settings, packing: Packing, covered: str) -> list[Rule]:
-    """GPTQModel's exceptions: "-:" leaves the matching modules out, and "+:" changes settings."""
+    """Reads GPTQModel's exceptions, in which "-:" excludes modules and "+:" changes settings."""
     dynamic = settings.section("dynamic")
 
     def format_of(key: str) -> Format | None:

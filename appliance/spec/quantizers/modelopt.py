@@ -21,7 +21,7 @@ _FORMATS = {
 
 def modelopt(settings: Settings) -> list[Rule]:
     def format_in(part: Settings) -> Format:
-        algorithm = part.get("quant_algo", str).upper()  # older versions wrote it in lower case
+        algorithm = part.get("quant_algo", str).upper()  # Older versions wrote it in lower case.
         if algorithm not in _FORMATS:
             part.require("quant_algo", *_FORMATS)
         form = _FORMATS[algorithm]
@@ -30,7 +30,7 @@ def modelopt(settings: Settings) -> list[Rule]:
         return form
 
     if "quant_algo" not in settings and not settings.values.get("config_groups"):
-        return []  # it has scales for KV, and no more
+        return []  # The checkpoint only has scales for the KV cache.
     keys = "exclude_modules", "ignore"
     if settings.get("quant_algo", str) != "MIXED_PRECISION":
         # Versions that list nothing leave the head at 16 bits.

@@ -1,4 +1,4 @@
-"""The interfaces of a tool format and a reasoning format."""
+"""Defines the interfaces of a tool-call format and of a reasoning format."""
 
 import json
 import re
@@ -14,65 +14,77 @@ from appliance.front.text.grammar.lark import Lark
 
 NAME_CHARACTERS = re.compile(r"[A-Za-z0-9_.:/-]*")
 
-Disguise = Callable[[str], str]  # makes the markers in our own markup count as markers
+# This function protects the markers in markup that the server writes, so that they become special
+# tokens. The same text in a client's message stays plain text.
+Disguise = Callable[[str], str]
 
 
 class ReasoningFormat(Struct, frozen=True):
+    """The markers with which a model opens and closes its reasoning."""
+
     opener: str
     closer: str
-    answer_tags: tuple[str, str] | None = None  # around the answer that follows
-    in_content: bool = False  # whether past thoughts belong in the text of their messages
+    # These enclose the answer, in models that have them.
+    answer_tags: tuple[str, str] | None = None
+    in_content: bool = False  # The template expects past reasoning inside the message's content.
 
     @property
     def is_markup(self) -> bool:
-        """Whether the markers are tags. Granite 3.2's are sentences, which any answer may hold."""
+        """Says whether the markers are tags.
+
+        Granite 3.2 uses sentences, which any answer may contain.
+        """
         return self.opener[0] in "<["
 
 
 class NotACallError(Exception):
-    """The text is not in the format. Raised between calls, never inside one."""
+    """The text is not a call in this format. This is raised between calls, never inside one."""
 
 
 class BrokenCallError(Exception):
-    """A call is malformed, and what the model meant is not plain. The reply ends inside it."""
+    """A call is malformed, and its meaning is ambiguous. The reply ends inside it."""
 
 
 class Calls(Protocol):
-    """Where a format reports what it reads."""
+    """Receives the calls that a format's parser reads."""
 
-    in_call: bool  # whether text that ends here is a call cut short
+    in_call: bool  # If the text ends while this is set, a call was truncated.
 
     @property
     def tools(self) -> Signatures: ...
 
     @property
     def enforced(self) -> bool:
-        """Whether a grammar wrote the text. Then nothing in it is a slip."""
+        """Says whether a grammar constrained the text, in which case no mistake is repaired."""
 
     def begin_call(self, name: str) -> None: ...
 
     def add_arguments(self, text: str) -> None:
-        """The next piece of the arguments, as a JSON object without its closing brace."""
+        """Adds a piece of the arguments, which form a JSON object without its last brace."""
 
     def end_call(self) -> None:
-        """Adds that brace, so arguments are valid JSON only if the call is whole."""
+        """Adds the closing brace, so the arguments are valid JSON only if the call is complete."""
 
 
 class ToolFormat:
+    """One way of writing tool calls: how to parse them, render them and constrain them."""
+
     name: str
     opener: str
-    markers: tuple[str, ...]  # all that the parser has to see, even if they are special tokens
-    cues: tuple[str, ...]  # a tool prompt that has all of these asks for this format
-    synonyms: tuple[str, ...] = ()  # what models write in place of the opener
-    other_openers: tuple[str, ...] = ()  # what begins a call whose opener the model left out
-    closers: tuple[str, ...] = ()  # what ends a call, the innermost first; models repeat these
-    bare = False  # whether a reply may begin with a call that has no opener
-    bare_by_slip = False  # whether models do that though the format does not
-    separator = ""  # between the end of a call and the next opener
-    no_calls = ""  # what follows the opener if a model lists no call
-    short_ids = False  # whether the template wants call ids of nine letters and digits
-    end_markers: tuple[str, ...] = ()  # tokens that end the turn, whatever the checkpoint lists
-    source_cues: tuple[str, ...] = ()  # these tell it in a template that shows no tools
+    markers: tuple[str, ...]  # The parser must see these, even if they are special tokens.
+    cues: tuple[str, ...]  # A rendered tool prompt that contains all of these uses this format.
+    synonyms: tuple[str, ...] = ()  # Models also write these in place of the opener.
+    other_openers: tuple[str, ...] = ()  # These begin a call whose opener the model left out.
+    closers: tuple[str, ...] = ()  # These end a call, the innermost first. Models may repeat them.
+    bare = False  # The format lets a reply begin with a call that has no opener.
+    bare_by_mistake = False  # The format does not allow that, but its models do it by mistake.
+    separator = ""  # This stands between the end of a call and the next opener.
+    no_calls = ""  # This follows the opener when a model writes an empty list of calls.
+    short_ids = False  # The template requires call ids of nine letters and digits.
+    # These end the turn, even if the checkpoint does not list them.
+    end_markers: tuple[str, ...] = ()
+    # These identify the format in the source of a template that renders no tools.
+    source_cues: tuple[str, ...] = ()
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -133,7 +145,10 @@ def skip(scanner: Scanner, literals: Sequence[str]) -> Reading[None]:
 
 
 def end_call_unless_cut(scanner: Scanner, calls: Calls) -> Reading[None]:
-    """Ends a call after its arguments. If more of them follow, a brace too many has cut them."""
+    """Ends a call after its arguments.
+
+    A comma there means that an extra brace has closed them early, which makes the call malformed.
+    """
     yield from scanner.skip_space_if_any()
     if not (yield from scanner.at_end()) and (yield from scanner.peek()) == ",":
         raise BrokenCallError

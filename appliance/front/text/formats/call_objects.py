@@ -14,13 +14,14 @@ from appliance.front.text.formats.scanner import Reading, Scanner, Sink
 from appliance.front.text.formats.values import JsonReader
 
 ARGUMENT_KEYS = ("arguments", "parameters")
-ENVELOPE_KEYS = ("id", "type")  # beside the name, these say nothing
+ENVELOPE_KEYS = ("id", "type")  # These keys may stand beside the name, and are ignored.
 
 
 def read_call(scanner: Scanner, calls: Calls, *, may_be_text: bool = False) -> Reading[None]:
     """Reads an object with a name and arguments, in either order.
 
-    Where the object may as well be a JSON answer, only a known name with arguments makes a call.
+    If the object could also be a JSON answer (`may_be_text`), it is a call only if it has arguments
+    and the name of a known tool.
     """
     yield from expect(scanner, "{")
     envelope = _Envelope(scanner, calls, may_be_text=may_be_text)
@@ -33,7 +34,7 @@ def read_call(scanner: Scanner, calls: Calls, *, may_be_text: bool = False) -> R
 
 
 class _Envelope:
-    """The object around one call's arguments."""
+    """Reads the object that holds one call's name and arguments."""
 
     def __init__(self, scanner: Scanner, calls: Calls, *, may_be_text: bool) -> None:
         self._scanner = scanner
@@ -41,14 +42,16 @@ class _Envelope:
         self._may_be_text = may_be_text
         self.name: str | None = None
         self.begun = False
-        self._arguments: list[str] = []  # without their closing brace
-        self._strays: list[tuple[str, str]] = []  # its other members: keys, and values as JSON
+        self._arguments: list[str] = []  # The closing brace is left out.
+        # These are the other members, with their values as JSON.
+        self._strays: list[tuple[str, str]] = []
 
     def read(self) -> Reading[None]:
         scanner = self._scanner
         while True:
             yield from scanner.skip_space()
-            if (yield from scanner.peek()) in "}]<":  # a closing marker may come a brace early
+            # A closing marker may come before the last brace.
+            if (yield from scanner.peek()) in "}]<":
                 break
             key = yield from JsonReader(scanner, self._add).key()
             yield from self._read_member(json.loads(key.rstrip()[:-1]))
@@ -91,7 +94,7 @@ class _Envelope:
             self._calls.add_arguments(text)
 
     def _add_strays(self, name: str) -> None:
-        """A parameter may stand beside the arguments: after a brace too many, or with no object."""
+        """Adds parameters that the model wrote beside the arguments object instead of inside it."""
         declared = self._calls.tools.get(name).declared
         if not self._arguments:
             self._add("{")
@@ -100,21 +103,22 @@ class _Envelope:
         for key, value in self._strays:
             is_envelope = key == "id" or (key, value) == ("type", '"function"')
             if key in ARGUMENT_KEYS and value == inside + "}":
-                continue  # the same arguments once more
+                continue  # The model has repeated the same arguments.
             if key in declared and not (is_envelope and self._calls.enforced):
                 self._add(f"{comma}{prompt_json(key)}: {value}")
                 comma = ", "
             elif key not in ENVELOPE_KEYS:
-                raise BrokenCallError  # a second name, say: two calls have run together
+                # A second name, for example, means that two calls have merged.
+                raise BrokenCallError
 
 
 def read_arguments(scanner: Scanner, sink: Sink) -> Reading[None]:
-    """Passes on an object without its closing brace."""
+    """Passes the arguments object to `sink`, without its closing brace."""
     if (yield from scanner.peek()) == "{":
         yield from JsonReader(scanner, sink).contents()
         return
-    value = yield from _read_whole(scanner)  # some models put the object in a string
-    inner = "{}" if value in ("null", '""', "[]") else JsonReader.mend(_string_in(value) or "")
+    value = yield from _read_whole(scanner)  # Some models put the object inside a string.
+    inner = "{}" if value in ("null", '""', "[]") else JsonReader.repair(_string_in(value) or "")
     if not (inner and inner.startswith("{")):
         raise BrokenCallError
     sink(inner[:-1])
@@ -127,5 +131,5 @@ def _read_whole(scanner: Scanner) -> Reading[str]:
 
 
 def _string_in(value: str) -> str | None:
-    """The string that this JSON is, if it is one. Half a surrogate pair becomes a question mark."""
+    """Decodes a JSON string, or returns None for another type. A lone surrogate becomes "?"."""
     return str(json.loads(value)).encode(errors="replace").decode() if value[0] == '"' else None

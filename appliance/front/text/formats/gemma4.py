@@ -1,4 +1,4 @@
-"""Gemma 4's calls: JSON with bare keys, and with a marker in place of quotes and escapes."""
+"""Gemma 4's tool-call format, which is JSON with bare keys and a marker in place of quotes."""
 
 from collections.abc import Iterable
 
@@ -30,7 +30,7 @@ class Gemma4(ToolFormat):
     markers = (opener, closer, GEMMA_QUOTE)
     cues = ("<|tool>",)
     closers = ("}", ")", closer)
-    bare_by_slip = True
+    bare_by_mistake = True
     end_markers = ("<|tool_response>",)
 
     def read(self, scanner: Scanner, calls: Calls, *, opened: bool) -> Reading[None]:
@@ -40,7 +40,7 @@ class Gemma4(ToolFormat):
             return
         if not ((yield from scanner.take("call:")) or opened):
             raise NotACallError
-        yield from scanner.skip_all(":", "-")  # models write these in place of "call:"
+        yield from scanner.skip_all(":", "-")  # Models also write these in place of "call:".
         name = checked_name((yield from scanner.word(NAME_CHARACTERS)))
         yield from scanner.skip_space()
         if not (yield from scanner.sees("{", "(", self.closer)):

@@ -1,4 +1,4 @@
-"""The formats whose arguments are JSON: Hermes, Llama 3, Mistral, DeepSeek, and the lists."""
+"""The tool-call formats whose arguments are JSON, such as Hermes, Llama 3 and Mistral."""
 
 from collections.abc import Sequence
 
@@ -37,7 +37,7 @@ class Hermes(ToolFormat):
     markers = (opener, closer)
     cues = (opener, '"name"')
     closers = ("</function>", closer)
-    bare_by_slip = True
+    bare_by_mistake = True
     separator = "\n"
 
     def read(self, scanner: Scanner, calls: Calls, *, opened: bool) -> Reading[None]:
@@ -91,7 +91,7 @@ class Llama3(ToolFormat):
 
 
 class CallList(ToolFormat):
-    """One opener, and then `[{"name": "f", "arguments": {...}}, ...]`"""
+    """The formats in which one opener precedes `[{"name": "f", "arguments": {...}}, ...]`."""
 
     closer = ""
 
@@ -132,21 +132,21 @@ class Mistral(CallList):
 class Granite(CallList):
     name = "granite"
     opener = "<|tool_call|>"
-    synonyms = ("<tool_call>", "<function_call>")  # Granite 3.1 spells these out
+    synonyms = ("<tool_call>", "<function_call>")  # Granite 3.1 writes these as plain text.
     markers = (opener, *synonyms)
     cues = (opener,)
-    bare_by_slip = True
+    bare_by_mistake = True
 
 
 class Phi4(CallList):
-    """Phi-4-mini's. Its template takes the tools as text, in the system message."""
+    """Phi-4-mini's format. Its template takes the tools as text in the system message."""
 
     name = "phi4"
     opener = "<|tool_call|>"
     closer = "<|/tool_call|>"
     markers = (opener, closer)
     cues = source_cues = ("<|/tool|>",)
-    bare_by_slip = True
+    bare_by_mistake = True
 
     def with_tools(self, system: str, tools: Sequence[Tool], disguise: Disguise) -> str:
         listed = prompt_json([tool_description(tool)["function"] for tool in tools])
@@ -155,7 +155,7 @@ class Phi4(CallList):
 
 
 class Nemotron(CallList):
-    """Up to Nemotron Nano 2. Nemotron 3 writes Qwen's XML."""
+    """The format of models up to Nemotron Nano 2. Nemotron 3 uses Qwen's XML format."""
 
     name = "nemotron"
     opener = "<TOOLCALL>"
@@ -195,7 +195,7 @@ class MistralArgs(ToolFormat):
 
 
 class DeepSeek(ToolFormat):
-    """R1's: one opener, and then for each call its name and a fenced block of JSON."""
+    """DeepSeek-R1's format: one opener, and then each call's name and a fenced block of JSON."""
 
     name = "deepseek"
     opener, closer, begin, sep, end = (

@@ -15,7 +15,7 @@ from appliance.front.text.formats.json_calls import (
 from appliance.front.text.formats.messages import Harmony, Muse
 from appliance.front.text.formats.tagged import Glm, QwenXml
 
-HERMES = Hermes()  # this is also the format of the built-in tool prompt
+HERMES = Hermes()  # The built-in tool prompt uses this format too.
 TOOL_FORMATS = (
     *(QwenXml(), Glm("\n"), Glm(""), HERMES, Gemma4()),
     *(MistralArgs(), Mistral(), Phi4(), Granite(), Nemotron(), DeepSeek(), Llama3()),

@@ -1,7 +1,7 @@
-"""The formats of a whole reply: messages whose headers say what they hold. Harmony, and Muse's.
+"""The formats in which a reply is a series of messages with headers: Harmony and Muse.
 
-A prompt ends with START, and the reply is `header<|message|>body`, then for each further message
-the format's closer, START, and the same again.
+A prompt ends with START, and the reply is `header<|message|>body`. Each further message begins with
+the format's closer and START, and then has the same form.
 """
 
 import re
@@ -35,7 +35,7 @@ START, BODY = "<|start|>assistant", "<|message|>"
 HEADER_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>")
 RECIPIENT = re.compile(rf"to=({NAME_CHARACTERS.pattern})")
 CHANNEL = re.compile(r"<\|channel\|>\s*(analysis|commentary|final)")
-# What is surely header, where the model has left out the marker that ends one.
+# This matches the part that is certainly a header, for replies that leave out the marker after it.
 HEADER = re.compile(
     rf"(\s*(<\|start\|>(assistant)?|{CHANNEL.pattern}|<\|channel\|>|<\|constrain\|>\w*"
     rf"|{RECIPIENT.pattern}|json(?=\s*{{)))*\s*"
@@ -43,7 +43,7 @@ HEADER = re.compile(
 
 
 class Route(NamedTuple):
-    """What a message holds."""
+    """The kind of a message, and for a call the tool that it is addressed to."""
 
     kind: Literal["reasoning", "text", "call"]
     tool: str = ""
@@ -54,11 +54,13 @@ THOUGHT, ANSWER = Route("reasoning"), Route("text")
 
 class MessageFormat(ToolFormat):
     opener = START
-    reasoning: ReasoningFormat  # a thought's header, and what ends a message that another follows
-    answer_headers: tuple[str, ...]  # the usual one first
-    preamble_header: str  # of text for the user that comes before a call
-    efforts: tuple[Effort, ...]  # those that the model knows; its template takes any word
-    thought_breaks: tuple[str, ...] = ()  # further starts of a header in a thought left unclosed
+    # The opener is the header of a reasoning message, and the closer ends any message that another
+    # follows.
+    reasoning: ReasoningFormat
+    answer_headers: tuple[str, ...]  # The usual header comes first.
+    preamble_header: str  # This heads content that comes before a call.
+    efforts: tuple[Effort, ...]  # The model knows these, although its template accepts any word.
+    thought_breaks: tuple[str, ...] = ()  # These also begin a header in unclosed reasoning.
 
     @property
     def boundary(self) -> str:
@@ -90,9 +92,9 @@ class Harmony(MessageFormat):
     end_markers = ("<|return|>", "<|call|>")
 
     def route(self, header: str) -> Route:
-        """A recipient makes a call, on any channel and on either side of it.
+        """Treats a message with a recipient as a call, whatever its channel.
 
-        That holds also for one that the request does not offer, such as `python`. The model ends
+        That includes a recipient that the request does not offer, such as `python`. The model ends
         its turn there and waits for a result, and only the client can tell it that there is none.
         """
         for recipient in RECIPIENT.findall(header):
@@ -127,7 +129,7 @@ class Harmony(MessageFormat):
         return f"({channel} {to} | {to} {channel}) {ending} {json_arguments(lark, tool)}"
 
     def calls_rule(self, lark: Lark, call: str, *, several: bool) -> str:
-        return call  # `<|call|>` ends the turn
+        return call  # There is only one call, since `<|call|>` ends the turn.
 
 
 def _read_plain_body(scanner: Scanner, ends: Sequence[str], sink: Sink) -> Reading[None]:

@@ -1,8 +1,9 @@
 """Reads parameters that are plain text between tags, and gives them the types of the tool's schema.
 
-Nothing in such a value is escaped, so a file may hold the very tags that end it, and a model may
-leave those out. Where a value ends is therefore decided by what follows, and by which parameters
-the tool has. If that leaves a doubt, the call is broken: it is never cut or merged in silence.
+Such a value is not escaped, so it may contain its own closing tag, and a model may also leave that
+tag out. The end of a value is therefore decided by what follows it and by which parameters the tool
+has. If it stays ambiguous, the call is reported as malformed, and is never silently truncated or
+merged.
 """
 
 import json
@@ -22,11 +23,11 @@ from appliance.front.text.formats.values import JsonReader, escaped
 from appliance.front.text.grammar.json_schema.schema import to_json, type_of
 from appliance.front.text.stops import Needles
 
-MAX_REPEATS = 3  # of a value's closing tag; more of them belong to the value
+MAX_REPEATS = 3  # A closing tag may be repeated this often. Further ones belong to the value.
 
 
 class ParameterReader:
-    """`openers` begin a call, and `closers` end one, the innermost first."""
+    """Reads one call's parameters. `openers` begin a call, and `closers` end one."""
 
     def __init__(
         self,
@@ -47,7 +48,7 @@ class ParameterReader:
             (tags.after_value, tags.after_key) if tags.before_value else (tags.after_value,)
         )
         self._seen: set[str] = set()
-        self._has_guessed = False  # that a value had ended without its closing tag
+        self._has_guessed = False  # A value was assumed to end without its closing tag.
 
     def read_call(self, name: str) -> Reading[None]:
         """Reads from the end of the tool's name up to the call's closers."""
@@ -56,7 +57,7 @@ class ParameterReader:
         self._declared = signature.declared
         calls.begin_call(name)
         yield from scanner.skip_space()
-        if (yield from scanner.peek()) == "{":  # the model has written the arguments as JSON
+        if (yield from scanner.peek()) == "{":  # The model has written the arguments as JSON.
             yield from JsonReader(scanner, calls.add_arguments).contents()
             yield from end_call_unless_cut(scanner, calls)
             yield from scanner.skip_all("}", *self._strays)
@@ -71,13 +72,14 @@ class ParameterReader:
         calls.end_call()
 
     def sees_bare_key(self) -> Reading[bool]:
-        """Whether a key comes next that lacks its opening tag, but has the two tags after it."""
+        """Says whether a key comes next that lacks its opening tag but has its closing one."""
         if not self._tags.before_value:
             return False
         return (yield from self._scanner.look_ahead(self._is_bare_key))
 
     def _is_bare_key(self, scanner: Scanner) -> Reading[bool]:
-        yield from scanner.take(self._openers[0])  # models write this for the key's opening tag
+        # Models also write this for the key's opening tag.
+        yield from scanner.take(self._openers[0])
         key = yield from scanner.word(NAME_CHARACTERS)
         return bool(key) and (yield from scanner.sees(self._tags.after_key))
 
@@ -102,7 +104,7 @@ class ParameterReader:
         """Reads a key and the tag that ends it. Returns None if no such tag follows."""
         scanner, tags = self._scanner, self._tags
         key = yield from scanner.word(TAG_KEY)
-        if tags.before_value:  # any of the format's tags shows where the key ends
+        if tags.before_value:  # Any of the format's tags marks the end of the key.
             if not (yield from scanner.take_any(self._strays)):
                 yield from scanner.skip_space()
                 if not (yield from scanner.sees(tags.before_value)):
@@ -128,25 +130,26 @@ class ParameterReader:
         value.end()
 
     def _read_text(self, key: str, sink: Sink, *, padded: bool) -> Reading[None]:
-        """Reads one value and its closing tag. `padded`: its real tags each have a line."""
+        """Reads one value and its closing tag. If `padded`, real tags have lines of their own."""
         scanner, tags = self._scanner, self._tags
-        nested = tags.after_value.replace("/", "").removesuffix(">")  # how the text's own tags open
-        misnamed = f"</{key}>"  # models also close a value by its key
+        # This opens a nested tag inside the value.
+        nested = tags.after_value.replace("/", "").removesuffix(">")
+        misnamed = f"</{key}>"  # Models also close a value with its key's name.
         own = [nested, f"<{key}", *self._strays, misnamed, tags.before_key]
         marks = [*own, self._openers[-1], *self._closers]
         needles = Needles(line + mark for mark in marks for line in ("", tags.padding))
-        depth = 0  # the text's own tags that are open
-        lookalikes = 0  # those of them that could be a parameter of this call
-        quoted_calls = 0  # calls that the text quotes, and that are open
+        depth = 0  # This counts the nested tags that are open.
+        lookalikes = 0  # This counts those that could be a parameter of this call.
+        quoted_calls = 0  # This counts the open calls that the value quotes.
         has_closer = names_key = False
         while True:
             found = yield from scanner.until(needles, sink)
             mark = found.lstrip("\n")
-            placed = not padded or found != mark  # it stands where a real tag would
+            placed = not padded or found != mark  # The tag stands where a real one would.
             scanner.unread(mark)
             if quoted_calls:
                 quoted_calls += (mark == self._openers[-1]) - (mark == self._closers[0])
-                has_closer = True  # unless this value is closed, that call may be a real one
+                has_closer = True  # Unless this value is closed, that call may be a real one.
             elif mark == self._openers[-1]:
                 quoted_calls += placed
             elif mark in self._strays or (mark == misnamed and not names_key):
@@ -158,7 +161,8 @@ class ParameterReader:
                     return
                 if mark == tags.after_value:
                     if self._has_guessed and not depth:
-                        raise BrokenCallError  # the guess was wrong: this closes the earlier value
+                        # The earlier value had not ended, and this tag closes it.
+                        raise BrokenCallError
                     depth, lookalikes, has_closer = max(depth - 1, 0), max(lookalikes - 1, 0), True
             elif placed and (yield from self._sees_markup()):
                 if has_closer or lookalikes:
@@ -173,9 +177,10 @@ class ParameterReader:
             sink(found)
 
     def _closes_value(self, mark: str, *, placed: bool, in_doubt: bool) -> Reading[bool]:
-        """Whether more of the call follows this tag, or the end of the turn.
+        """Says whether this tag ends the value, which it does if markup or the turn's end follows.
 
-        `placed`: it stands where a real tag would. `in_doubt`: it may close one of the text's own.
+        `placed` says that the tag stands where a real one would, and `in_doubt` that it could close
+        a nested tag instead.
         """
         scanner = self._scanner
         scanner.anchor()
@@ -205,7 +210,7 @@ class ParameterReader:
         return found
 
     def _goes_on(self) -> Reading[bool]:
-        """Whether a parameter comes next that the call still lacks, or else the call's very end."""
+        """Says whether a parameter that the call still lacks comes next, or the end of the call."""
         scanner = self._scanner
         if (yield from scanner.take(self._tags.before_key)):
             key = yield from self._read_key()
@@ -222,7 +227,7 @@ class ParameterReader:
 
 
 class _TypedValue:
-    """Turns one value's text into JSON. A string streams; anything else has to be seen whole."""
+    """Converts one value's text to JSON. A string streams, and other types are buffered."""
 
     def __init__(self, sink: Sink, types: Types) -> None:
         self._sink = sink
@@ -248,12 +253,13 @@ class _TypedValue:
         self._sink('"' if self._streams else self._typed("".join(self._held)))
 
     def _typed(self, text: str) -> str:
-        """The JSON that `text` is, unless the schema would rather have a string."""
+        """Parses `text` as JSON, or quotes it if the schema calls for a string."""
         types = self._types
         if word := self._words.get(text if "string" in types else text.strip()):
             return word
-        value = JsonReader.mend(text)
+        value = JsonReader.repair(text)
         if value is None or ("string" in types and value != text.strip()):
             return to_json(text)
-        kind = type_of(json.loads(value, parse_int=lambda _: 0))  # JSON sets numbers no length
+        # Python refuses to parse very long integers, which JSON allows.
+        kind = type_of(json.loads(value, parse_int=lambda _: 0))
         return value if kind in types or "string" not in types else to_json(text)

@@ -18,19 +18,20 @@ from appliance.front.text.grammar.json_schema.values import JsonValues
 from appliance.front.text.grammar.lark import ANY_TEXT, Lark, quoted, regex
 
 SPACE = r"/[ \t\r\n]{0,4}/"
-NO_OBJECT = r"/[ \t\r\n]*([^{ \t\r\n](?s:.*))?/"  # text that does not begin like a bare call
+# This matches text that does not begin like a bare call.
+NO_OBJECT = r"/[ \t\r\n]*([^{ \t\r\n](?s:.*))?/"
 
 
 class ReplyGrammar(Struct, frozen=True):
-    """A grammar, and what becomes of the keywords that it leaves out.
+    """A reply's grammar, and the treatment of the schema keywords that it cannot enforce.
 
-    A strict schema with such a keyword has a check, which the finished reply has to pass: see
-    `json_schema.check.violation`. For any other schema the keywords are only named.
+    If a strict schema has such a keyword, the finished reply is validated against a check: see
+    `json_schema.check.violation`. For any other schema, the keywords are only reported.
     """
 
     source: str
     answer_check: str | None = None
-    call_checks: dict[str, str] = {}  # by the tool's name
+    call_checks: dict[str, str] = {}  # The keys are the tools' names.
     unenforced_in_shape: tuple[str, ...] = ()
     unenforced_in_tools: tuple[str, ...] = ()
 
@@ -46,13 +47,16 @@ def build_grammar(
     reasoning: ReasoningFormat | None,
     markers: Mapping[str, int],
 ) -> ReplyGrammar:
-    """Raises SchemaError for the output's shape, and InputError for a tool."""
+    """Builds the grammar.
+
+    Raises SchemaError for a bad output format, and InputError for a bad tool.
+    """
     lark = Lark(markers)
     rules: list[str] = []
     call_checks: dict[str, str] = {}
     unenforced: set[str] = set()
     for tool in expected.tools:
-        with _blaming(tool):
+        with _naming_tool(tool):
             rules.append(_call_rule(lark, tools, tool, expected))
             if lark.left_out and tool.strict:
                 call_checks[tool.name] = check_for(schema.arguments_schema(tool))
@@ -86,7 +90,7 @@ def build_grammar(
 def _after_thought(
     lark: Lark, expected: Expectation, reasoning: ReasoningFormat, drafted: list[str], answer: str
 ) -> str:
-    """`drafted` has the marker tokens of calls, which a thought may hold as a draft."""
+    """Puts reasoning before `answer`. It may contain the tool-call tokens in `drafted`."""
     # A thought has to close, since the parser would take a call in an open one for real.
     thought = rf"{lark.through(reasoning.closer)} /\n{{0,2}}/ {answer}"
     if drafted:
@@ -135,7 +139,7 @@ def _answers(
 
 
 @contextmanager
-def _blaming(tool: Tool) -> Iterator[None]:
+def _naming_tool(tool: Tool) -> Iterator[None]:
     try:
         yield
     except (SchemaError, RecursionError) as error:

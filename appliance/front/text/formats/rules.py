@@ -1,6 +1,7 @@
-"""The grammar of a call's arguments, for each way of writing them.
+"""Writes the grammar of a call's arguments in each notation.
 
-A tool that is not strict is held to what can be enforced, and its properties may come in any order.
+For a tool that is not strict, keywords that cannot be enforced are dropped, and the properties may
+come in any order.
 """
 
 from collections.abc import Set
@@ -38,7 +39,8 @@ def json_arguments(lark: Lark, tool: Tool) -> str:
 
 
 def call_object(lark: Lark, tool: Tool, key: str, *, with_id: bool = False) -> str:
-    # The lexemes are those of any JSON, so that it can share its first bytes with an answer.
+    # A call uses the same lexemes as any other JSON, so that the lexer can read the first bytes
+    # before it is known whether they begin a call or an answer.
     def member(name: str, value: str) -> str:
         return f"{quoted(to_json(name))} {JsonValues.colon} {value}"
 
@@ -66,10 +68,10 @@ class _Arguments(JsonValues):
 
 
 class _BareKeys(_Arguments):
-    """A notation whose keys have no quotes."""
+    """Writes arguments in a notation whose keys have no quotes."""
 
     def has_extras(self, found: Alternative) -> bool:
-        """Only where the schema is about them, since nothing marks where such a key begins."""
+        """Allows undeclared keys only if the schema asks for them, since no quote delimits them."""
         return bool(found.scopes or found.least or not found.members)
 
     def bare_key(self, key: Alternative, spelling: str) -> str | None:
@@ -92,7 +94,7 @@ class _GemmaArguments(_BareKeys):
         return f"{self.lark.literal(GEMMA_QUOTE)} {self.lark.through(GEMMA_QUOTE, text)}"
 
     def keys(self, found: Alternative) -> list[str]:
-        """Sorted as the template sorts them, which is what the model has learnt."""
+        """Sorts the keys as the template does, because that is the order that the model learnt."""
         return sorted(found.members, key=str.lower)
 
     def member(self, key: str, value: Conjunction) -> str:
@@ -107,7 +109,7 @@ class _GemmaArguments(_BareKeys):
 
 
 class _TaggedParameters(_BareKeys):
-    """Each parameter is text between tags. What is nested in one is JSON."""
+    """Writes each parameter as text between tags. Values nested inside a parameter are JSON."""
 
     def __init__(self, lark: Lark, tool: Tool, tags: Tags) -> None:
         super().__init__(lark, tool)
@@ -133,7 +135,7 @@ class _TaggedParameters(_BareKeys):
         return text and self._parameter(self.lark.terminal(text), value, types)
 
     def _parameter(self, key: str, value: Conjunction, types: Set[str]) -> str:
-        """`types` are those that the parser will consider, for nothing in the text says which."""
+        """Writes one parameter. `types` are the types that the parser will try for its text."""
         before, after = self._opening
         if not value and "string" in types:
             rules = [self._closed(self._text(Alternative("string"), set()))]
@@ -177,7 +179,7 @@ class _TaggedParameters(_BareKeys):
         return self._delimited(f"{text} & ~({' | '.join(others)})" if others else text)
 
     def _delimited(self, text: str) -> str:
-        """Bars the closing tag, also at the start, where it would end an empty value."""
+        """Excludes the closing tag from the text, also at its start."""
         end = self._tags.after_value
         closing = quoted(self._tags.padding + end)
         return f"({text} & ~({quoted(end)} {ANY_TEXT}) & ~({ANY_TEXT} {closing} {ANY_TEXT}))"

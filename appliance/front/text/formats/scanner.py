@@ -23,17 +23,19 @@ class EndOfTextError(Exception):
 
 
 def discard(text: str) -> None:
-    """The sink for text that is only markup."""
+    """Drops the text. This is the sink for markup."""
 
 
 class Scanner:
+    """A cursor over streaming text, whose reading methods yield until enough text has arrived."""
+
     def __init__(self) -> None:
         self._text = ""
         self._at = 0
-        self._dropped = 0  # the characters before `_text`
+        self._dropped = 0  # This many characters were consumed before `_text`.
         self._anchor: int | None = None
         self._ended = False
-        self.is_cut = False  # it ended where the model would have gone on
+        self.is_cut = False  # A limit ended the text, and the model would have gone on.
 
     @property
     def consumed(self) -> int:
@@ -78,7 +80,7 @@ class Scanner:
             self._text, self._at = text + self._text[self._at :], 0
 
     def look_ahead(self, read: Callable[["Scanner"], Reading[T]]) -> Reading[T]:
-        """Returns what `read` makes of the text that comes next, and consumes none of that."""
+        """Runs `read` on the upcoming text without consuming it, and returns the result."""
         other, seen = Scanner(), list[str]()
         reading = read(other)
         try:
@@ -97,7 +99,7 @@ class Scanner:
             self.unread("".join(seen))
 
     def rest(self) -> str:
-        """Consumes what has come so far."""
+        """Consumes and returns all the text that has arrived."""
         text, self._at = self._text[self._at :], len(self._text)
         return text
 
@@ -143,7 +145,7 @@ class Scanner:
             yield from self.skip_space()
 
     def sees(self, *literals: str) -> Reading[bool]:
-        """Whether one of `literals` comes next."""
+        """Says whether one of `literals` comes next, and consumes nothing."""
         for literal in literals:
             if (yield from self.take(literal)):
                 self._at -= len(literal)
@@ -161,7 +163,7 @@ class Scanner:
         return False
 
     def run(self, characters: re.Pattern[str], sink: Sink) -> Reading[None]:
-        """Consumes a run of one class of characters, and waits to see another."""
+        """Consumes a run of `characters`, up to the first character that is not one of them."""
         while True:
             if (found := characters.match(self._text, self._at)) and found[0]:
                 self._at = found.end()
@@ -179,7 +181,7 @@ class Scanner:
         return self.run(SPACE, discard)
 
     def skip_space_if_any(self) -> Reading[None]:
-        """Skips space, and does not mind if the text ends there."""
+        """Skips whitespace. Unlike `skip_space`, it allows the text to end there."""
         with suppress(EndOfTextError):
             yield from self.skip_space()
 

@@ -16,7 +16,7 @@ Types = frozenset[str]
 
 ANY_TYPE: Types = frozenset((*TYPES, "integer"))
 NO_TYPE: Types = frozenset()
-MAX_DEPTH = 32  # of references and alternatives; what lies deeper may have any type
+MAX_DEPTH = 32  # A value behind more references and alternatives than this may have any type.
 
 
 class Signature(Struct, frozen=True):
@@ -30,7 +30,7 @@ class Signature(Struct, frozen=True):
 
 
 class Signatures:
-    """The tools that a reply may call, under each name that a model may give them."""
+    """Looks up the tools that a reply may call, under each name that a model may give them."""
 
     def __init__(self, tools: Iterable[Tool]) -> None:
         self._by_name = {tool.name: signature_of(tool.parameters) for tool in tools}
@@ -59,7 +59,7 @@ class Signatures:
         return called
 
     def get(self, called: str) -> Signature:
-        """An unknown tool has no declared parameters, and takes values of any type."""
+        """Returns the tool's signature. An unknown tool takes any parameters of any type."""
         return self._by_name.get(self.full_name(called)) or Signature()
 
     def text_parameter(self, called: str) -> str:
@@ -72,10 +72,10 @@ class Signatures:
 
 
 def signature_of(parameters: Schema) -> Signature:
-    """The result errs towards more types, and it gives all of them where the schema is no help."""
+    """Returns the types that each parameter may have. When in doubt, it allows more types."""
     reader = _TypeReader(parameters)
-    certain: dict[str, Types] = {}  # from the parts that all arguments have to match
-    possible: dict[str, Types] = {}  # from the parts that are one of several alternatives
+    certain: dict[str, Types] = {}  # These come from subschemas that always apply.
+    possible: dict[str, Types] = {}  # These come from subschemas that are alternatives.
     undeclared = NO_TYPE
     for part, is_certain in reader.parts(parameters):
         for key, schema in _members(part, "properties").items():
@@ -99,7 +99,7 @@ class _TypeReader:
 
     def __init__(self, root: Schema) -> None:
         self._root = root
-        self._types: dict[int, Types] = {}  # by the identity of a subschema
+        self._types: dict[int, Types] = {}  # The key is a subschema's `id`.
         self._visited: set[int] = set()
 
     def parts(
@@ -120,7 +120,7 @@ class _TypeReader:
         if not isinstance(schema, dict) or depth > MAX_DEPTH:
             return NO_TYPE if schema is False else ANY_TYPE
         if id(schema) not in self._types:
-            self._types[id(schema)] = ANY_TYPE  # for a reference that leads back here
+            self._types[id(schema)] = ANY_TYPE  # A circular reference finds this entry.
             types = _stated_types(schema)
             for part in self._conjuncts(schema):
                 types &= self.types(part, depth + 1)
@@ -136,7 +136,7 @@ class _TypeReader:
         parts = schema["allOf"] if isinstance(schema.get("allOf"), list) else []
         try:
             return [*parts, pointed_at(self._root, schema["$ref"])] if "$ref" in schema else parts
-        except SchemaError:  # only a grammar needs a reference to hold, and it says so itself
+        except SchemaError:  # A broken reference matters only to a grammar, which reports it.
             return parts
 
 

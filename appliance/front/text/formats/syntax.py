@@ -1,4 +1,4 @@
-"""The markup of the formats that are not JSON, as both their parsers and their grammars need it."""
+"""Defines the markup of the non-JSON formats, which their parsers and their grammars share."""
 
 import re
 from collections.abc import Set
@@ -22,11 +22,11 @@ class Tags(Struct, frozen=True):
 
     before_key: str
     after_key: str
-    before_value: str  # a second tag, or nothing
+    before_value: str  # This is empty if the format has no separate tag for the value.
     after_value: str
-    padding: str  # inside the tags, on each side of the value
-    gap: str  # after `after_value`, and between `after_key` and any `before_value`
-    quote: str = ""  # on each side of the key
+    padding: str  # This stands inside the tags, on each side of the value.
+    gap: str  # This follows `after_value`, and separates `after_key` from `before_value`.
+    quote: str = ""  # This stands on each side of the key.
 
     def opening(self, key: str) -> str:
         second = self.before_value and self.gap + self.before_value

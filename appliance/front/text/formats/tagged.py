@@ -19,7 +19,7 @@ from appliance.front.text.formats.scanner import Reading, Scanner
 from appliance.front.text.formats.syntax import Tags
 from appliance.front.text.grammar.lark import Lark, quoted
 
-MAX_SPLIT_CHARACTERS = 256  # this is more than a tool's name may have
+MAX_SPLIT_CHARACTERS = 256  # This is longer than any tool's name.
 
 
 class TaggedFormat(ToolFormat):
@@ -28,7 +28,7 @@ class TaggedFormat(ToolFormat):
     def read(self, scanner: Scanner, calls: Calls, *, opened: bool) -> Reading[None]:
         yield from scanner.skip_space()
         if opened and (yield from scanner.peek()) == "{":
-            yield from read_call(scanner, calls)  # these models' predecessors wrote JSON here
+            yield from read_call(scanner, calls)  # Earlier models of these families wrote JSON.
             yield from scanner.skip_all("}")
         else:
             yield from self._read_tagged(scanner, calls, opened=opened)
@@ -56,7 +56,7 @@ class QwenXml(TaggedFormat):
         name = checked_name((yield from scanner.word(NAME_CHARACTERS)))
         yield from skip(scanner, ['"'])
         is_closed = yield from scanner.take(">")
-        if not (opened and is_closed):  # only what follows can tell that this is a call
+        if not (opened and is_closed):  # Only the following text can show that this is a call.
             yield from scanner.skip_space()
             goes_on = yield from scanner.sees(self.tags.before_key, "{", *self.closers)
             if not (goes_on and (opened or name in calls.tools)):
@@ -113,7 +113,7 @@ class Glm(TaggedFormat):
 
 
 def _split_name(word: str, calls: Calls) -> tuple[str, str]:
-    """Parts a tool's name from its first key, where the tag between them is missing."""
+    """Splits a tool's name from its first key, where the tag between them is missing."""
     ways = [(word[:at], word[at:]) for at in range(1, min(len(word), MAX_SPLIT_CHARACTERS))]
     found = [(name, key) for name, key in ways if key in calls.tools.get(name).declared]
     return found[0] if len(found) == 1 else (word, "")

@@ -1,8 +1,8 @@
 """Reads JSON as models write it, and passes on valid JSON while it arrives.
 
-Valid JSON passes unchanged. A slip that has one meaning is mended: a raw newline or a stray
-backslash in a string, single quotes, a bare key, a trailing comma, and Python's True, False and
-None. Anything else raises BrokenCallError.
+Valid JSON passes unchanged. Unambiguous mistakes are repaired: a raw newline or a stray backslash
+in a string, single quotes, a bare key, a trailing comma, and Python's True, False and None.
+Anything else raises BrokenCallError.
 """
 
 import re
@@ -27,19 +27,19 @@ def escaped(text: str) -> str:
 
 
 class JsonReader:
-    """Each method starts at the first character of what it reads."""
+    """Reads JSON from a scanner into a sink. Each method starts at the first character to read."""
 
     bare_key = re.compile(r"[\w-]*")
     bare_value = re.compile(r"[\w.+-]*")
-    colons: tuple[str, ...] = (":",)  # what may stand between a key and its value
+    colons: tuple[str, ...] = (":",)  # One of these separates a key from its value.
 
     def __init__(self, scanner: Scanner, sink: Sink) -> None:
         self._scanner = scanner
         self._sink = sink
 
     @classmethod
-    def mend(cls, text: str) -> str | None:
-        """Returns the JSON that a whole text means, if it is one value."""
+    def repair(cls, text: str) -> str | None:
+        """Returns the text as valid JSON, or None if it cannot be read as one value."""
         scanner, pieces = Scanner(), list[str]()
         scanner.feed(f"{text.strip()} ")
         scanner.end(cut=False)
@@ -68,7 +68,8 @@ class JsonReader:
         opening = yield from scanner.character()
         closing, is_object = BRACKETS[opening], opening != "["
         sink("{" if is_object else "[")
-        gap = yield from self._space()  # held back, since a comma in it may be a trailing one
+        # This is held back, since a comma in it may be a trailing one.
+        gap = yield from self._space()
         while not (yield from scanner.take(closing)):
             sink(gap)
             if is_object:
@@ -117,7 +118,7 @@ class JsonReader:
             sink((yield from self._escape(quote)))
 
     def _escape(self, quote: str) -> Reading[str]:
-        """Reads on from a backslash. One that escapes nothing is itself, as in `\\d` or `"\\'"`."""
+        """Reads an escape. A backslash that escapes nothing, as in `\\d`, stays a backslash."""
         scanner = self._scanner
         if quote == "'" and (yield from scanner.take(quote)):
             return "'"
@@ -132,7 +133,7 @@ class JsonReader:
 
 
 class GemmaReader(JsonReader):
-    """Gemma 4 has bare keys, and a marker in place of quotes and escapes."""
+    """Reads Gemma 4's notation, which has bare keys and a marker in place of quotes."""
 
     bare_key = GEMMA_BARE_KEY
     bare_value = re.compile(r"[^,{}\[\]<]*")
@@ -156,7 +157,7 @@ class GemmaReader(JsonReader):
 
 
 class GemmaKeywordReader(GemmaReader):
-    """In long conversations Gemma 4 also writes its arguments as Python does: `(key=value)`."""
+    """Reads arguments in the form `(key=value)`, which Gemma 4 uses in long conversations."""
 
     bare_key = re.compile(r"""[^:=,(){}\[\]<"']*""")
     bare_value = re.compile(r"[^,(){}\[\]<]*")

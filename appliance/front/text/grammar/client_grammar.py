@@ -1,7 +1,7 @@
-"""Restates a client's own grammar, in GBNF or Lark, as one that can only describe text.
+"""Rewrites a client's GBNF or Lark grammar as a Lark grammar that can only describe text.
 
-It is written out again token by token, so nothing reaches llguidance that was not read here: no
-options, no special tokens, no attributes of rules, and no brace that would end the embedding.
+The grammar is tokenized and written out again, so only known syntax reaches llguidance. That
+excludes options, special tokens, rule attributes, and a brace that would end the nested grammar.
 """
 
 import re

@@ -39,11 +39,11 @@ def repeated(body: str, least: int, most: int | None) -> str:
 
 
 class Lark:
-    """One grammar. Each method returns an expression to use in later rules."""
+    """Builds one grammar. Each method returns an expression to use in later rules."""
 
     def __init__(self, markers: Mapping[str, int]) -> None:
         self.probe = TerminalProbe()
-        self.left_out: set[str] = set()  # the keywords that the latest schema's rules let pass
+        self.left_out: set[str] = set()  # The latest schema's rules do not enforce these keywords.
         self._markers = markers
         self._marker_pattern = any_of(markers)
         self._names: dict[tuple[str, str, str], str] = {}
@@ -71,7 +71,7 @@ class Lark:
         return self._named("T", "", body)
 
     def lazy(self, terminals: str) -> str:
-        """A lexeme that ends at its first match, and then wins over all others."""
+        """Returns a lexeme that ends at its first match, and then takes priority over others."""
         return self._named("r", "[lazy]", self.terminal(terminals))
 
     def either(self, options: Sequence[str]) -> str:
@@ -80,7 +80,7 @@ class Lark:
         return self.rule(" | ".join(options))
 
     def literal(self, text: str, *, or_spelt: bool = False) -> str:
-        """Fixed markup, with its markers as tokens where they are tokens."""
+        """Matches fixed text, in which a marker that is a special token is matched by its id."""
         parts, start = [], 0
         for marker in self._marker_pattern.finditer(text):
             token = f"<[{self._markers[marker[0]]}]>"
@@ -90,11 +90,11 @@ class Lark:
         return " ".join(part for part in [*parts, quoted(text[start:])] if part != '""')
 
     def markup(self, text: str) -> str:
-        """The framing of a message, in every spelling that the parser takes for it."""
+        """Matches fixed text, in which a marker may be either its special token or plain text."""
         return self.literal(text, or_spelt=True)
 
     def through(self, marker: str, text: str = ANY_TEXT) -> str:
-        """`text` and then `marker`. The parser reads text, so a marker spelt out counts too."""
+        """Matches `text` followed by `marker`, which may be a special token or plain text."""
         options = [self.lazy(f"{text} {quoted(marker)}")]
         if self._marker_pattern.match(marker):
             options.append(f"{text} {self.literal(marker)}")

@@ -14,22 +14,22 @@ BYTES_AS_TOKENS = LLTokenizer("byte", slices=[])
 
 
 class TerminalProbe:
-    """Remembers its answers. Each grammar has a probe of its own."""
+    """Answers questions about terminals, and caches the matchers for one grammar's build."""
 
     def __init__(self) -> None:
         self._matchers: dict[str, LLMatcher] = {}
 
     def is_empty(self, terminal: str, definitions: Iterable[str] = ()) -> bool:
-        """Raises UnenforceableError if llguidance cannot tell, or cannot compile the terminal.
+        """Says whether the terminal matches no text. `definitions` define the names in it.
 
-        `definitions` are the lines that define the names in it.
+        Raises UnenforceableError if llguidance cannot compile the terminal, or cannot tell.
         """
         return self._matcher(
             "\n".join(["start: T", f'T: "<" ({terminal})', *definitions])
         ).is_error()
 
     def has_no_value(self, schema_json: str) -> bool:
-        """Does the same for a schema that llguidance's own JSON compiles."""
+        """Says whether no value matches a schema, as compiled by llguidance's own JSON support."""
         return self._matcher(f"start: %json {schema_json}").is_error()
 
     def matches(self, terminal: str, text: str) -> bool:

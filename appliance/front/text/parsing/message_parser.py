@@ -22,7 +22,10 @@ MAX_HEADER_WORDS = 8
 
 
 class MessageParser(ReplyReader):
-    """Stop strings count only in text. Messages of one kind are joined by a newline."""
+    """Parses a reply in Harmony's or Muse's format.
+
+    Stop strings apply only to the content. Messages of the same kind are joined by a newline.
+    """
 
     def __init__(
         self,
@@ -36,8 +39,9 @@ class MessageParser(ReplyReader):
         self._ends = (form.reasoning.closer, *form.end_markers)
         self._route = THOUGHT if expected.reasoning == "open" else ANSWER
         self._may_stop = True
-        self._last_ends: dict[str, int] = {}  # in characters, of the reasoning and of the text
-        self._position = 0  # where the next piece of this message begins
+        # These are the offsets at which the reasoning and the text last ended.
+        self._last_ends: dict[str, int] = {}
+        self._position = 0  # This is the offset of the current message's next piece.
 
     @property
     def in_reasoning(self) -> bool:
@@ -66,7 +70,7 @@ class MessageParser(ReplyReader):
             pass
 
     def _begins_with_header(self) -> Reading[bool]:
-        """A model that writes no header is giving its answer."""
+        """Says whether the reply begins with a header. If it does not, it is the answer."""
         scanner = self._scanner
         scanner.anchor()
         try:
@@ -88,7 +92,7 @@ class MessageParser(ReplyReader):
                 raise
             found = ""
         header = "".join(parts) + ("" if found else scanner.rest())
-        if found != BODY:  # the model has left that out
+        if found != BODY:  # The model has left out the marker that ends the header.
             length = known.end() if (known := HEADER.match(header)) else 0
             scanner.unread(header[length:] + found)
             header = header[:length]
@@ -99,7 +103,10 @@ class MessageParser(ReplyReader):
         self._route = THOUGHT if is_stray or self.in_call else route
 
     def _read_calls(self) -> Reading[None]:
-        """Any text after them is the user's. A message with no call in it is only a thought."""
+        """Reads a message's calls, after which any text is content.
+
+        A message that holds no call is treated as reasoning.
+        """
         scanner, before, self.in_call = self._scanner, self.calls, True
         scanner.anchor()
         try:
@@ -116,7 +123,7 @@ class MessageParser(ReplyReader):
     def _read_text(self) -> Reading[None]:
         """Reads up to the end of the message."""
         scanner, self._position = self._scanner, self._scanner.consumed
-        sink: Sink = self._add if self.in_reasoning else self._say
+        sink: Sink = self._add if self.in_reasoning else self._emit_text
         breaks = Needles(self._breaks())
         try:
             while True:
@@ -135,16 +142,16 @@ class MessageParser(ReplyReader):
                 self._add(self._stops.flush())
 
     def _breaks(self) -> tuple[str, ...]:
-        """Where a message may end."""
+        """Returns the markers at which the current message may end."""
         if not self.enforced:
             unclosed = self._format.thought_breaks if self.in_reasoning else ()
             return (*self._ends, "<|start|>", "<|channel|>", *unclosed)
         if self._expected.shape and not (self.in_reasoning or self.calls):
-            return ()  # inside a constrained answer a marker is just the contents of a string
+            return ()  # Inside a constrained answer, a marker is only the contents of a string.
         return (self._format.reasoning.closer,)
 
     def _sees_boundary(self) -> Reading[bool]:
-        """A marker that no header follows is one that the text only mentions."""
+        """Says whether a message ends here. A marker that no header follows is only quoted."""
         scanner, is_closed = self._scanner, False
         scanner.anchor()
         try:
@@ -164,7 +171,7 @@ class MessageParser(ReplyReader):
             scanner.rewind()
         return False
 
-    def _say(self, text: str) -> None:
+    def _emit_text(self, text: str) -> None:
         if self._stops is None:
             self._add(text)
             return

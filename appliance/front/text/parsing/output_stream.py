@@ -18,18 +18,20 @@ Reason = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class OutputOptions:
+    """The settings for decoding a request's output, which all of its choices share."""
+
     expected: Expectation
     hidden: frozenset[int]
     starts_text: bool
     stops: Needles | None = None
     stop_tokens: frozenset[int] = frozenset()
     keep_stop: bool = False
-    min_tokens: int = 0  # stop strings count only after this many
+    min_tokens: int = 0  # Stop strings are ignored until this many tokens are out.
     show_reasoning: bool = True
     inputs: ParserInputs = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        """This reads the tools' schemas, so the options must not be made on the event loop."""
+        """Reads the tools' schemas. That can be slow, so it must not run on the event loop."""
         object.__setattr__(self, "inputs", ParserInputs.of(self.expected))
 
 
@@ -40,7 +42,7 @@ def reply_parser(
     stops: StopFilter | None = None,
     inputs: ParserInputs | None = None,
 ) -> ReplyReader | None:
-    """Returns None where all of the reply is text."""
+    """Returns the parser for this kind of reply, or None if the whole reply is plain text."""
     if isinstance(tools, MessageFormat) and expected.place != "plain":
         return MessageParser(expected, tools, stops, inputs)
     may_think = reasoning and expected.is_chat and not expected.shape
@@ -50,6 +52,8 @@ def reply_parser(
 
 
 class OutputStream:
+    """Decodes the output of one sequence, a token at a time."""
+
     def __init__(self, model: TextModel, decoding: OutputOptions) -> None:
         self._decoding = decoding
         self._silent = frozenset() if decoding.keep_stop else decoding.stop_tokens
@@ -57,10 +61,11 @@ class OutputStream:
         stops = decoding.stops
         self._stops = StopFilter(stops, keep_stop=decoding.keep_stop) if stops else None
         self._parser = reply_parser(decoding.expected, *model.formats, self._stops, decoding.inputs)
-        self._said = 0  # characters, where there is no parser
+        self._said = 0  # This counts the characters sent when there is no parser.
         self.tokens = 0
         self.reasoning_tokens = 0
-        self.stopped = False  # by a stop string, a broken call, or the end of the only call allowed
+        # A stop string, a malformed call or the end of the only permitted call sets this.
+        self.stopped = False
 
     def push(self, token: int) -> list[Piece]:
         self.tokens += 1
@@ -71,7 +76,10 @@ class OutputStream:
         return self._pass_on(self._text.push(token), counted=True)
 
     def finish(self, *, cut: bool) -> tuple[list[Piece], Reason]:
-        """Returns what was held back, and why the reply ended. It is `cut` by a token limit."""
+        """Returns the remaining pieces and the finish reason.
+
+        `cut` says that a token limit ended the reply.
+        """
         pieces = [] if self.stopped else self._pass_on(self._text.flush(), counted=False)
         reason: Reason = "length" if cut and not self.stopped else "stop"
         parser = self._parser

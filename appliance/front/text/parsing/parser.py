@@ -11,16 +11,19 @@ from appliance.front.text.formats.base import (
     skip,
 )
 from appliance.front.text.formats.scanner import SPACE, EndOfTextError, Reading
-from appliance.front.text.parsing.prose import Prose
-from appliance.front.text.parsing.rehearsal import Rehearsal
+from appliance.front.text.parsing.lookahead import CallLookahead
+from appliance.front.text.parsing.markdown_context import MarkdownContext
 from appliance.front.text.parsing.reply_reader import ParserInputs, ReplyReader
 from appliance.front.text.parsing.thought import ThoughtSplitter
 from appliance.front.text.stops import Needles, StopFilter, on_a_new_line
 
 
 class ReplyParser(ReplyReader):
-    """The text passes three stages. The leading thought is split off, stop strings end what is
-    left, and that is read as text, calls, and any thoughts that the model strays into."""
+    """Parses a reply in which markers delimit the reasoning and the tool calls.
+
+    The text passes three stages. The leading reasoning is split off, stop strings are applied to
+    the rest, and that is read as content, tool calls and any further reasoning blocks.
+    """
 
     def __init__(
         self,
@@ -33,25 +36,27 @@ class ReplyParser(ReplyReader):
         super().__init__(expected, stops, inputs)
         self._format = tools
         self._is_finished = False
-        self._offset = 0  # the characters before the answer
+        self._offset = 0  # This is the number of characters before the answer.
         self._openers = (*tools.openers, *tools.other_openers) if expected.tools else ()
-        self._rehearsal = Rehearsal(tools, self.tools)
-        self._awaited: Needles | None = None  # the markers that would end the text being read
-        self._prose = Prose()  # the text since the last call
-        self._mention_end = -1  # where the last opener ended that was only mentioned
-        self._mentions_thought = False  # an opener was mentioned, so the next closer is too
-        self._is_closer_missing = False  # the rest of the reply is known to close no thought
+        self._lookahead = CallLookahead(tools, self.tools)
+        self._awaited: Needles | None = None  # These markers would end the current text.
+        self._context = MarkdownContext()  # This tracks the text since the last call.
+        self._mention_end = -1  # This is the end of the last opener that was quoted in the text.
+        self._mentions_thought = False  # After a quoted opener, the next closer is quoted too.
+        self._is_closer_missing = False  # The rest of the reply is known to have no closer.
         self._has_thought = self._in_stray_thought = False
         self._splitter: ThoughtSplitter | None = None
         self._answer_tags: tuple[str, str] | None = None
-        self._strays: ReasoningFormat | None = None  # the markers to look for in the answer
+        # These markers may open reasoning inside the answer.
+        self._strays: ReasoningFormat | None = None
         if reasoning and expected.reasoning != "none":
-            # No grammar has checked what a thought holds, so under one that is never a call.
+            # A grammar does not constrain the reasoning, so under a grammar a call in the reasoning
+            # is only text.
             openers = () if self.enforced else self._openers
             self._splitter = ThoughtSplitter(
                 reasoning,
                 openers,
-                self._rehearsal.begins_call,
+                self._lookahead.begins_call,
                 is_open=expected.reasoning == "open",
             )
             self._stops_at_closer = stops is not None and stops.has(reasoning.closer)
@@ -81,7 +86,7 @@ class ReplyParser(ReplyReader):
         # Most tokens are plain text, and resuming the generators would cost more than all the rest.
         markers = self._awaited
         if markers is not None and not markers.may_begin_in(text) and self._scanner.pass_over(text):
-            self._say(text)
+            self._emit_text(text)
             pieces, self._pieces = self._pieces, []
             return pieces
         return self._read_on(text)
@@ -94,13 +99,14 @@ class ReplyParser(ReplyReader):
         self._scanner.end(cut=cut or self.done)
         return pieces + self._read_on(self._stops.flush() if self._stops else "")
 
-    def _say(self, text: str) -> None:
+    def _emit_text(self, text: str) -> None:
         """Adds to the answer the text that the scanner has consumed last."""
-        if text and not self._expected.must_call:  # there, it can only begin an opener
-            self._prose.add(text)
+        # If a call is required, such text can only be the start of an opener.
+        if text and not self._expected.must_call:
+            self._context.add(text)
             self._pieces.append(Piece("text", text, self._offset + self._scanner.consumed))
 
-    def _think(self, thought: str) -> None:
+    def _emit_reasoning(self, thought: str) -> None:
         """Adds a further thought to the reasoning."""
         if thought := thought.strip("\n"):
             self._pieces.append(
@@ -118,10 +124,10 @@ class ReplyParser(ReplyReader):
             rest = self._scanner.rest()
             is_last = self._expected.one_call and self.calls
             if not (self.in_call or is_last or self._begins_markup(rest)):
-                self._say(rest)
+                self._emit_text(rest)
 
     def _begins_markup(self, held: str) -> bool:
-        """Whether what may have begun a marker cannot be text, since the text has to be JSON."""
+        """Says whether held text must be a partial marker, because the answer has to be JSON."""
         shape = self._expected.shape
         return shape is not None and shape.schema is not None and held.lstrip().startswith("<")
 
@@ -133,10 +139,10 @@ class ReplyParser(ReplyReader):
         thought_markers = (strays.opener, strays.closer) if strays else ()
         while True:
             self._awaited = on_a_new_line(*openers, *closers, *thought_markers)
-            found = yield from scanner.until(self._awaited, self._say)
+            found = yield from scanner.until(self._awaited, self._emit_text)
             self._awaited = None
             if found.endswith(closers):
-                yield from self._say_unless_last(found)
+                yield from self._emit_unless_last(found)
             elif strays and found.endswith(thought_markers):
                 if (yield from self._read_stray_marker(found, strays)):
                     closers = (yield from self._read_start()) or closers
@@ -144,7 +150,7 @@ class ReplyParser(ReplyReader):
                 yield from self._read_at_opener(found)
 
     def _read_start(self) -> Reading[tuple[str, ...]]:
-        """Reads what only the start of an answer may hold. Returns the tag that will close it."""
+        """Reads the markup that may begin an answer, and returns the tags that would close it."""
         scanner, form, closers = self._scanner, self._format, tuple[str, ...]()
         if self._answer_tags and (yield from scanner.take_after_space(self._answer_tags[0])):
             closers = self._answer_tags[1:]
@@ -152,47 +158,48 @@ class ReplyParser(ReplyReader):
         if self._openers:
             if (yield from scanner.take_after_space(form.opener)):
                 yield from self._read_calls(form.opener)
-            elif form.bare or (form.bare_by_slip and not self.enforced):
+            elif form.bare or (form.bare_by_mistake and not self.enforced):
                 yield from self._read_calls("")
         return closers
 
-    def _say_unless_last(self, closer: str) -> Reading[None]:
+    def _emit_unless_last(self, closer: str) -> Reading[None]:
         self._scanner.anchor()
         yield from self._scanner.skip_space_if_any()
         if (yield from self._scanner.at_end()):
             self._scanner.release()
         else:
             self._scanner.rewind()
-            self._say(closer)
+            self._emit_text(closer)
 
     def _read_stray_marker(self, found: str, markers: ReasoningFormat) -> Reading[bool]:
-        """Reads on from a thought's marker. Returns whether the answer starts anew after it."""
+        """Reads past a reasoning marker in the answer. Returns whether the answer restarts."""
         scanner, is_opener = self._scanner, found.endswith(markers.opener)
-        if self._prose.may_mention(found) or (self._mentions_thought and not is_opener):
+        if self._context.may_mention(found) or (self._mentions_thought and not is_opener):
             self._mentions_thought = is_opener
-            self._say(found)
+            self._emit_text(found)
             return False
         if is_opener and not (yield from self._read_stray_thought(found, markers)):
             return False
         space: list[str] = []
         with suppress(EndOfTextError):
             yield from scanner.run(SPACE, space.append)
-        if self._prose.is_blank():
+        if self._context.is_blank():
             return True
         if (yield from scanner.at_end()):
             return False
-        self._say("".join(space) or "\n" * found.count("\n"))
+        self._emit_text("".join(space) or "\n" * found.count("\n"))
         if is_opener or self.calls:
             return False
-        self._pieces.append(Piece("late_thought", ""))  # this closes a thought that had no opener
-        self._prose, self._has_thought = Prose(), True
+        # The text so far was reasoning that had no opener.
+        self._pieces.append(Piece("late_thought", ""))
+        self._context, self._has_thought = MarkdownContext(), True
         return True
 
     def _read_stray_thought(self, opener: str, markers: ReasoningFormat) -> Reading[bool]:
         """Holds text back until a closer shows that it is a thought. Returns whether one did."""
         scanner, held = self._scanner, list[str]()
         if self._is_closer_missing:
-            self._say(opener)
+            self._emit_text(opener)
             return False
         self._in_stray_thought = True
         try:
@@ -203,13 +210,13 @@ class ReplyParser(ReplyReader):
                 text, self._is_closer_missing = "".join(held), True
                 scanner.unread(text)
                 if not text.startswith("\n"):
-                    self._say(opener)
-                elif self._prose.is_blank():
+                    self._emit_text(opener)
+                elif self._context.is_blank():
                     yield from scanner.take("\n")
                 return False
         finally:
             self._in_stray_thought = False
-        self._think("".join(held).replace(markers.opener, ""))
+        self._emit_reasoning("".join(held).replace(markers.opener, ""))
         return True
 
     def _read_at_opener(self, found: str) -> Reading[None]:
@@ -218,26 +225,29 @@ class ReplyParser(ReplyReader):
         scanner.unread(found)
         if (yield from self._is_mention(found, opened=opened)):
             yield from scanner.take(found)
-            self._say(found)
+            self._emit_text(found)
             self._mention_end = scanner.consumed
         elif opened:
             yield from scanner.take(found)
             yield from self._read_calls(found)
         elif not (yield from self._read_calls("")):
             yield from scanner.take(found)
-            self._say(found)
+            self._emit_text(found)
 
     def _is_mention(self, found: str, *, opened: bool) -> Reading[bool]:
-        """An opener where calls usually stand is trusted, so that the arguments can stream."""
+        """Says whether the opener is quoted in the text and begins no call.
+
+        An opener in the usual position is trusted at once, so that the arguments can stream.
+        """
         if self.enforced:
             return False
-        prose = self._prose
-        quoted = prose.may_mention(found) or self._scanner.consumed == self._mention_end
-        if not quoted and (opened or prose.is_blank()):
+        context = self._context
+        quoted = context.may_mention(found) or self._scanner.consumed == self._mention_end
+        if not quoted and (opened or context.is_blank()):
             return False
-        in_code = prose.is_code(found)
+        in_code = context.is_code(found)
         return (
-            yield from self._rehearsal.is_mention(self._scanner, quoted=quoted, in_code=in_code)
+            yield from self._lookahead.is_mention(self._scanner, quoted=quoted, in_code=in_code)
         )
 
     def _read_calls(self, opener: str) -> Reading[bool]:
@@ -263,11 +273,11 @@ class ReplyParser(ReplyReader):
             if self.calls > before:
                 yield from scanner.skip_all(*form.closers)
         except EndOfTextError:
-            if self.calls > before:  # what is left is markup
+            if self.calls > before:  # The remaining text is markup.
                 scanner.rest()
             raise
         if self.calls == before:
-            self._say(opener)
+            self._emit_text(opener)
             return False
-        self._prose = Prose()
+        self._context = MarkdownContext()
         return True

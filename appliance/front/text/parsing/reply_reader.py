@@ -1,4 +1,4 @@
-"""What both parsers of a reply share: the scanner, the pieces read so far, and the calls."""
+"""The base class of the two reply parsers. It collects the pieces and the tool calls."""
 
 import json
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from appliance.front.text.stops import StopFilter
 
 
 class ParserInputs(NamedTuple):
-    """All that takes longer with more or larger tools. A request's choices share one of these."""
+    """The parser's inputs whose cost grows with the tools. A request's choices share them."""
 
     tools: Signatures
     enforced: bool
@@ -23,6 +23,8 @@ class ParserInputs(NamedTuple):
 
 
 class ReplyReader:
+    """Runs a parser, which is written as a generator, over text that arrives in pieces."""
+
     def __init__(
         self, expected: Expectation, stops: StopFilter | None, inputs: ParserInputs | None
     ) -> None:
@@ -30,29 +32,29 @@ class ReplyReader:
         self._stops = stops
         self._scanner = Scanner()
         self._pieces: list[Piece] = []
-        self._arguments: list[str] = []  # of the open call
+        self._arguments: list[str] = []  # These are the argument pieces of the current call.
         self._reading = self._read()
         self.tools, self.enforced = inputs or ParserInputs.of(expected)
         self.calls = 0
-        self.in_call = False  # after `finish`: a call was cut short or is broken
-        self.done = False  # no more text is wanted
+        self.in_call = False  # After `finish`, this means that a call is truncated or malformed.
+        self.done = False  # The reply has ended, and the sequence can stop.
 
     @property
     def in_reasoning(self) -> bool:
         raise NotImplementedError
 
     def push(self, text: str, *, may_stop: bool = True) -> list[Piece]:
-        """Unless `may_stop`, no stop string ends in this text."""
+        """Returns the pieces that `text` completes. Stop strings apply only if `may_stop`."""
         raise NotImplementedError
 
     def finish(self, *, cut: bool = False) -> list[Piece]:
-        """Returns what was held back. If the reply is `cut`, the model would have gone on."""
+        """Returns the remaining pieces. `cut` says that a limit ended the reply, not the model."""
         raise NotImplementedError
 
     def _read(self) -> Reading[None]:
         raise NotImplementedError
 
-    # What a tool format reports: see `formats.base.Calls`.
+    # The next three methods implement `formats.base.Calls`.
 
     def begin_call(self, name: str) -> None:
         self._scanner.release()
@@ -72,7 +74,7 @@ class ReplyReader:
         members = json.loads("".join(self._arguments) + "}", object_pairs_hook=list, parse_int=str)
         last = dict(members)
         if not self.enforced and any(last[key] != value for key, value in members):
-            raise BrokenCallError  # two calls have run together, and a client would see one
+            raise BrokenCallError  # Two calls have merged, and a client would see only one.
         self.add_arguments("}")
         self.in_call = False
         self._pieces.append(Piece("call_end", ""))

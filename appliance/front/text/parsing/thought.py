@@ -8,10 +8,11 @@ from appliance.front.text.stops import on_a_new_line
 
 
 class ThoughtSplitter:
-    """A call inside a thought is a draft, and stays reasoning, if the model goes on to an answer.
+    """Separates the leading reasoning from the answer.
 
-    If the turn ends with none, the call is the answer. So from a call on, a thought is held back.
-    `openers` begin a call, and `begins_call` tells at one of them whether a call really follows.
+    A tool call inside the reasoning stays reasoning if the model goes on to an answer. If the turn
+    ends without one, the call is the answer. So the reasoning is held back from the first call on.
+    `openers` are the markers of a call, and `begins_call` checks whether a call follows one.
     """
 
     def __init__(
@@ -30,8 +31,9 @@ class ThoughtSplitter:
         self._held: list[str] = []
         self._reading = self._read()
         self.in_thought = is_open
-        self.is_closed = False  # by its marker
-        self.answer_start: int | None = None  # in characters, once the rest is the answer
+        self.is_closed = False  # This is set when the closing marker has been read.
+        # This is a character offset, set when the answer begins.
+        self.answer_start: int | None = None
 
     def push(self, text: str) -> tuple[str, str]:
         """Returns what `text` adds to the reasoning, and to the answer."""
@@ -62,7 +64,7 @@ class ThoughtSplitter:
     def _read_thought(self) -> Reading[None]:
         scanner, closer = self._scanner, self._markers.closer
         while (yield from scanner.take_after_space(self._markers.opener)):
-            pass  # a model may open the thought that its prompt has opened already
+            pass  # A model may repeat the opener that its prompt already ends with.
         yield from scanner.take("\n")
         ends = on_a_new_line(closer, *self._openers)
         while not (found := (yield from scanner.until(ends, self._thought.append))).endswith(

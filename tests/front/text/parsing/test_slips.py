@@ -255,7 +255,7 @@ QUOTINGS = [
     "~~~\n{}\n~~~\nThat is the form.",
     "````md\n```\n{0}\n{0}\n```\n````",
     "Write `{}` there.",
-    "." * 61 + "\n```\n{}\n```",  # the fence lies across two of the batches that `Prose` reads
+    "." * 61 + "\n```\n{}\n```",  # the fence lies across two of the batches that the context reads
     "The log has {} in it.",
     'It says "{}".',
 ]

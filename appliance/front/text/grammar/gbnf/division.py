@@ -1,4 +1,4 @@
-"""A division of a GBNF grammar into lexemes and the parser's rules above them, written as Lark."""
+"""Divides a GBNF grammar into lexemes and parser rules, and writes the result as Lark."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ from appliance.front.text.grammar.lark import repeated
 
 
 class Division:
-    """At first, each part without recursion is one lexeme."""
+    """The current choice of lexemes. Initially, each part without recursion is one lexeme."""
 
     def __init__(self, rules: dict[str, Node]) -> None:
         self.rules = rules
@@ -41,10 +41,10 @@ class Division:
         return self.rules[node.name] if isinstance(node, Reference) else node
 
     def split(self, lexeme: Node, stops: Ranges) -> None:
-        """Makes lexemes of its parts. It could run past one of the characters in `stops`.
+        """Splits a lexeme that could run past a character in `stops` into smaller lexemes.
 
-        The parser would be slow at a repeated class, one character at a time. So the characters of
-        such a class that are no stops still form runs.
+        The parser would be slow if it read a repeated character class one character at a time. So
+        the characters of such a class that are not in `stops` are still read in runs.
         """
         node = self.body(lexeme)
         if node in self._split:  # Another reference to the same rule came first.
@@ -108,7 +108,7 @@ class Division:
 
 
 def classes_of(node: Node) -> list[Ranges] | None:
-    """Returns the class at each place, if the node is only a row of classes."""
+    """Returns the character class at each position, if the node is only a sequence of them."""
     parts = node.parts if isinstance(node, Sequence) else [node]
     classes = [part.ranges for part in parts if isinstance(part, Characters)]
     return classes if len(classes) == len(parts) else None

@@ -32,6 +32,8 @@ def as_lark(rules: dict[str, Node]) -> str:
 
 
 class _Overruns:
+    """Finds the lexemes that the greedy lexer would read past the end of another lexeme."""
+
     def __init__(self, division: Division, probe: TerminalProbe) -> None:
         self._division = division
         self._probe = probe
@@ -51,7 +53,7 @@ class _Overruns:
         return found
 
     def _rivals(self) -> dict[Node, set[Node]]:
-        """Returns for each lexeme those that the lexer may be reading at the same time."""
+        """Returns, for each lexeme, the lexemes that the lexer may be reading at the same time."""
         following, first = self._successors.following, self._successors.first
         rivals: dict[Node, set[Node]] = defaultdict(set)
         # Each pair has two sets of lexemes that the parser may allow at one place.
@@ -66,7 +68,7 @@ class _Overruns:
         return rivals
 
     def _beginning_alike(self, ours: Lexemes, theirs: Lexemes) -> Iterator[tuple[Node, Node, bool]]:
-        """Yields pairs whose second may match a prefix of the first, and if it may match all."""
+        """Yields a lexeme, a rival that may match its prefix, and whether the two may be equal."""
         by_text: dict[str | None, list[Node]] = defaultdict(list)
         for rival in theirs:
             by_text[self._text(rival)].append(rival)

@@ -15,16 +15,16 @@ from appliance.front.text.grammar.gbnf.syntax import (
 from appliance.front.text.grammar.json_schema.ranges import Ranges, union
 
 Lexemes = frozenset[Node]
-# The lexemes that a node's text may begin with, and whether that text may be empty.
+# This pairs the lexemes that may begin a node's text with whether that text may be empty.
 _Start = tuple[Lexemes, bool]
 
 
 class Successors:
-    """These are the FIRST and FOLLOW sets of one division."""
+    """Computes the FIRST and FOLLOW sets of one division."""
 
     def __init__(self, division: Division) -> None:
         self._division = division
-        self._in_rules: dict[str, _Start] = {}  # Inside a lexeme, single classes stand for them.
+        self._in_rules: dict[str, _Start] = {}  # Inside a lexeme, the sets hold character classes.
         self._inside = functools.cache(self._start_inside)
         for name in division.regular:  # Each comes after the rules that it uses.
             self._in_rules[name] = self._inside(division.rules[name])

@@ -10,7 +10,7 @@ from appliance.front.text.errors import SchemaError
 from appliance.front.text.grammar.json_schema.characters import ALL, LAST_CODE_POINT, inverse
 from appliance.front.text.grammar.json_schema.ranges import Ranges, intersection, union
 
-Token = tuple[str, str]  # its kind and its text
+Token = tuple[str, str]  # A token is its kind and its text.
 
 MAX_GROUP_DEPTH = 64
 CHARACTER = r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)|."

@@ -1,4 +1,4 @@
-"""The normal form of a schema: alternatives that each have one type and no combiner."""
+"""Defines a schema's normal form: a list of alternatives that each have a single type."""
 
 from collections.abc import Iterable
 from fractions import Fraction
@@ -13,7 +13,7 @@ from appliance.front.text.grammar.json_schema.schema import type_of
 
 
 class Postponed(Struct, frozen=True):
-    """A keyword that can be met in several ways, which are worked out once the rest is known."""
+    """A keyword, such as `not` or `if`, that is expanded after the simple keywords."""
 
     keyword: str
     schema: Subschema  # A value must violate it, unless one of the next two fields is set.
@@ -44,10 +44,12 @@ def excluding(given: Conjunction, schema: Subschema, keyword: str) -> Conjunctio
 
 
 class Alternative(Struct, frozen=True):
+    """A set of values of one JSON type, described without `anyOf`, `$ref` or other combiners."""
+
     kind: Kind
-    constants: tuple[Any, ...] | None = None  # all the values of a scalar, if they are listed
+    constants: tuple[Any, ...] | None = None  # A scalar's values are listed here if they are known.
     excluded: tuple[Any, ...] = ()
-    least: int = 0  # characters, items or properties
+    least: int = 0  # The bounds count characters, items or properties.
     most: int | None = None
 
     low: Bound | None = None
@@ -55,21 +57,24 @@ class Alternative(Struct, frozen=True):
     divisors: tuple[Number, ...] = ()
     fractional: bool = False
 
-    patterns: tuple[tuple[str, bool], ...] = ()  # each with whether it has to match
+    # The flag says whether the pattern must match or must not.
+    patterns: tuple[tuple[str, bool], ...] = ()
 
     prefix: tuple[Conjunction, ...] = ()
-    items: Conjunction = ()  # after the prefix
+    items: Conjunction = ()  # This applies to the items after the prefix.
     unique: bool = False
 
     members: dict[str, Conjunction] = {}
-    order: tuple[str, ...] = ()  # the keys in `properties`; other members may stand anywhere
+    # These are the keys of `properties`. Other members may stand anywhere.
+    order: tuple[str, ...] = ()
     required: frozenset[str] = frozenset()
-    scopes: tuple[Subschema, ...] = ()  # the schemas that constrain other keys' values
+    scopes: tuple[Subschema, ...] = ()  # These schemas constrain the values of undeclared keys.
     names: Conjunction = ()
-    extras: tuple[tuple["Alternative", Conjunction], ...] = ()  # other keys and their values
+    # These describe the undeclared keys and their values.
+    extras: tuple[tuple["Alternative", Conjunction], ...] = ()
 
     postponed: tuple[Postponed, ...] = ()
-    left_out: frozenset[str] = frozenset()  # the keywords that a value of it may still break
+    left_out: frozenset[str] = frozenset()  # A value in this set may still violate these keywords.
 
     def leaving_out(self, *keywords: str) -> Self:
         return replace(self, left_out=self.left_out.union(keywords))
@@ -114,7 +119,7 @@ def is_multiple(number: Number, divisor: Number) -> bool:
 
 
 def bounds_of(schema: Subschema) -> tuple[list[Bound], list[Bound]]:
-    """Returns its lower bounds and its upper ones."""
+    """Returns the schema's lower bounds and its upper bounds."""
 
     def side(inclusive: Number | None, exclusive: Number | None) -> list[Bound]:
         stated = ((inclusive, False), (exclusive, True))

@@ -21,7 +21,8 @@ from appliance.front.text.grammar.lark import quoted
 
 LAST_CODE_POINT = 0x10FFFF
 FIRST_ASTRAL = 0x10000
-HIGH_SURROGATES, LOW_SURROGATES = 0xD800, 0xDC00  # each block has SURROGATE_BLOCK code points
+# Each of these two blocks has SURROGATE_BLOCK code points.
+HIGH_SURROGATES, LOW_SURROGATES = 0xD800, 0xDC00
 SURROGATE_BLOCK = 0x400
 BASIC_PLANE: Ranges = ((0, HIGH_SURROGATES - 1), (0xE000, FIRST_ASTRAL - 1))
 ALL: Ranges = (BASIC_PLANE[0], (0xE000, LAST_CODE_POINT))
@@ -49,8 +50,8 @@ def _members(characters: Ranges) -> str:
 
 SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', [*'"', r"\\", r"\x2f", *"bfnrt"], strict=True))
 LITERAL = inverse(union([(0, 0x1F), *points_of('"\\')]))
-# JSON encoders write these as \uXXXX: Python's all that is not ASCII, and Go's, Java's and .NET's
-# what has a meaning in HTML. None of them escapes a letter or a digit of ASCII.
+# JSON encoders write these as \uXXXX. Python escapes everything outside ASCII, and Go, Java and
+# .NET escape the characters that have a meaning in HTML. None escapes an ASCII letter or digit.
 USUALLY_ESCAPED = union([(0, 0x1F), *points_of("\"\\/<>&'+=`"), (0x7F, LAST_CODE_POINT)])
 ESCAPED_RUN = re.compile(f"([{_members(USUALLY_ESCAPED)}]+)")
 
@@ -73,7 +74,7 @@ def in_any_case(characters: Ranges) -> Ranges:
 
 
 def as_regex(characters: Ranges) -> str:
-    """Matches one of the characters as it is."""
+    """Returns a regex for one of the characters, without JSON escapes."""
     if len(characters) == 1 and characters[0][0] == characters[0][1]:
         return _members(characters)
     return f"[{_members(characters)}]" if characters else NO_CHARACTER
@@ -81,7 +82,7 @@ def as_regex(characters: Ranges) -> str:
 
 @functools.lru_cache(256)
 def as_json_regex(characters: Ranges, escapable: Ranges = USUALLY_ESCAPED) -> str:
-    """Matches one of the characters inside a JSON string. Half a surrogate pair is no character."""
+    """Returns a regex for one of the characters inside a JSON string, but no lone surrogate."""
     escapes = [
         letter
         for character, letter in SHORT_ESCAPES.items()

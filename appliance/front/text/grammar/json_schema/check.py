@@ -1,4 +1,4 @@
-"""Checks a finished reply against a schema of which its grammar left keywords out.
+"""Validates a finished reply against a schema that its grammar could not fully enforce.
 
 The validator never sees the client's own text. It gets the schema as the grammar read it: in one
 draft, with every reference resolved and every pattern restated. So the two cannot disagree on what
@@ -29,7 +29,10 @@ FIELDS, EMPTY = msgspec.structs.fields(Subschema), Subschema()
 
 
 def check_for(schema: Schema) -> str:
-    """Returns the first argument of `violation`. Raises UnenforceableError if there can be none."""
+    """Returns the normalized schema that `violation` takes.
+
+    Raises UnenforceableError if the schema cannot be validated.
+    """
     check = to_json(_Restatement(SchemaDocument(schema)).whole(schema))
     try:
         _validator(check)
@@ -42,8 +45,8 @@ def check_for(schema: Schema) -> str:
 def violation(check: str, text: str) -> str | None:
     """Says how the JSON `text` breaks the schema, or returns None if it is valid.
 
-    The grammar has seen to the syntax. So a text that is no JSON was cut short by one of the
-    client's own stop strings, and is not judged.
+    The grammar guarantees the syntax. So a text that is not JSON was truncated by one of the
+    client's own stop strings, and is not validated.
     """
     try:
         _validator(check).validate(json.loads(text))
@@ -62,7 +65,7 @@ def _validator(check: str) -> jsonschema_rs.Draft202012Validator:
 
 
 class _Restatement:
-    """Every subschema becomes a definition, so the result is flat however deep the schema is."""
+    """Rewrites a schema so that every subschema is a definition, which makes the result flat."""
 
     def __init__(self, document: SchemaDocument) -> None:
         self._document = document

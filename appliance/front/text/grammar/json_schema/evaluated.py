@@ -1,14 +1,14 @@
 """Restates `unevaluatedProperties` and `unevaluatedItems` as keywords that stand by themselves.
 
-What counts as evaluated may depend on which branches a value satisfies. The result then takes all
-that any branch evaluates for evaluated, and so allows more than the keyword does.
+What counts as evaluated may depend on which branches a value satisfies. In that case the result
+treats everything that any branch evaluates as evaluated, and so allows more than the keyword does.
 """
 
 from collections.abc import Callable
 
 from appliance.front.text.grammar.json_schema.keywords import ALWAYS, SchemaDocument, Subschema
 
-# Each schema that may apply to a value, with whether it always does.
+# This maps each schema that may apply to a value to whether it always does.
 _Applied = dict[Subschema, bool]
 
 

@@ -1,4 +1,4 @@
-"""Finishes strings and numbers, which takes all of their keywords to be known."""
+"""Simplifies string and number alternatives, once all of their keywords are known."""
 
 from contextlib import suppress
 from itertools import pairwise
@@ -17,7 +17,7 @@ MAX_LISTED_MULTIPLES = 256
 def finished_scalar(
     found: Alternative, strings: StringTerminals, probe: TerminalProbe
 ) -> list[Alternative]:
-    """Splits it into alternatives that llguidance can compile, and of which none is empty."""
+    """Splits an alternative into non-empty ones that llguidance can compile."""
     if found.kind == "string":
         return finished_string(found, strings)
     if found.kind not in NUMBERS or found.constants is not None:
@@ -33,7 +33,7 @@ def finished_scalar(
 def finished_string(found: Alternative, strings: StringTerminals) -> list[Alternative]:
     try:
         return [] if strings.is_empty(found) else [found]
-    except UnenforceableError:  # Its patterns are too much together.
+    except UnenforceableError:  # The combination of its patterns is too complex.
         return [replace(found, patterns=()).leaving_out("pattern")]
 
 

@@ -70,16 +70,16 @@ class Subschema(Struct, eq=False, rename="camel"):
     dependent_required: dict[str, list[str]] = {}
     dependent_schemas: dict[str, Any] = {}
 
-    # This is no keyword. It says whether the properties that the combiners declare come first.
+    # This is not a keyword. It says whether the properties that combiners declare come first.
     combiners_first: bool = field(default=False, name="")
 
     def constant_lists(self) -> list[list[Any]]:
-        """Returns the lists, from `const` and `enum`, that each have to hold the value."""
+        """Returns the lists from `const` and `enum`. A valid value must be in each of them."""
         lists = [None if self.const is UNSET else [self.const], self.enum]
         return [constants for constants in lists if constants is not None]
 
     def dependents(self) -> list[tuple[str, Any]]:
-        """Returns keys, each with a schema for an object that has it, or a list of further keys."""
+        """Returns pairs of a key and what its presence requires: a schema or a list of keys."""
         stated = (self.dependencies, self.dependent_required, self.dependent_schemas)
         return [pair for pairs in stated for pair in pairs.items()]
 
@@ -102,7 +102,8 @@ _FOR_KIND = {
     "array": "minItems maxItems uniqueItems prefixItems",
     "object": "minProperties maxProperties properties patternProperties required dependencies",
 }
-# These are not even checked: people write `"required": true` on a string, to no effect.
+# Keywords for another type are dropped without validation, because people write things like
+# `"required": true` on a string.
 FOR_OTHER_KINDS = {
     kind: {
         keyword
@@ -116,6 +117,8 @@ ALWAYS, NEVER = Subschema(), Subschema(type=[])
 
 
 class SchemaDocument:
+    """A client's whole schema, whose parts are converted to `Subschema` as they are needed."""
+
     def __init__(self, root: Schema) -> None:
         dialect = str(root.get("$schema"))
         self._draft = next((n for n in (3, 4, 6, 7) if f"draft-0{n}" in dialect), 2020)
@@ -123,7 +126,7 @@ class SchemaDocument:
         # The key is a part's identity, so the value keeps the part alive.
         self._read: dict[int, tuple[object, Subschema]] = {}
         self._made: dict[str, Subschema] = {}
-        self._named: dict[str, Schema] = {"": root}  # by URI
+        self._named: dict[str, Schema] = {"": root}  # The keys are URIs.
         self._bases: dict[int, str] = {}
         self._referrers: dict[Subschema, int] = {}
         self._index(root, "")
@@ -140,7 +143,7 @@ class SchemaDocument:
         return self._read[id(part)][1]
 
     def shared(self, part: object) -> Subschema:
-        """Reads a part, but gives a bare reference's target, so that both share one rule."""
+        """Reads a part. A bare reference is replaced by its target, so that both share one rule."""
         schema = self.read(part)
         if isinstance(part, dict) and schema.ref and KEYWORDS.intersection(part) == {"$ref"}:
             return self.target(schema) or schema
@@ -159,7 +162,7 @@ class SchemaDocument:
         return self._made[text]
 
     def target(self, schema: Subschema) -> Subschema | None:
-        """Returns what its `$ref` points at, or None if that is outside the document."""
+        """Returns the target of the schema's `$ref`, or None if it is outside the document."""
         reference = schema.ref or ""
         address = _joined(self._bases.get(self._referrers[schema], ""), reference)
         resource, _, fragment = address.partition("#")
@@ -199,7 +202,7 @@ class SchemaDocument:
         return schema
 
     def _as_draft_2020(self, part: Schema) -> Schema:
-        """Restates what older drafts say in other ways. A later keyword holds in every draft."""
+        """Translates the keywords of older drafts. Newer keywords are honoured in every draft."""
         if self._hides_siblings(part):
             return {"$ref": part["$ref"]}
         stated = dict(part)

@@ -8,7 +8,8 @@ from msgspec import Struct
 from appliance.front.text.errors import SchemaError
 from appliance.front.text.grammar.lark import Lark, repeated
 
-MAX_MEMBERS = 63  # in any order: a rule's parameter has 64 bits to remember them by
+# A rule's parameter has 64 bits with which to track members that come in any order.
+MAX_MEMBERS = 63
 
 
 class Member(Struct, frozen=True):
@@ -18,9 +19,9 @@ class Member(Struct, frozen=True):
 
 
 class ListRules:
-    """Each rule runs from after the opening bracket through the closing one.
+    """Writes rules that run from after the opening bracket through the closing one.
 
-    An `extra` is the rule of a member that the schema does not list, and may come many times.
+    An `extra` is the rule of a member that the schema does not list. It may occur many times.
     """
 
     def __init__(self, lark: Lark, separator: str, closer: str) -> None:
@@ -35,7 +36,7 @@ class ListRules:
         least: int = 0,
         most: int | None = None,
     ) -> str:
-        """The rules' parameter has a bit for each member that has come. Extras are not counted."""
+        """Allows any order, with a parameter bit for each member seen. Extras are not counted."""
         members = sorted(members, key=lambda member: not (member.ordered or member.required))
         members = sorted(members, key=lambda member: not member.ordered)
         if not members:
@@ -66,13 +67,14 @@ class ListRules:
     def in_order(
         self, members: Sequence[Member], extra: str | None, least: int, most: int | None
     ) -> str:
-        """Extras come last. The counts include them, also where two have the same key."""
+        """Keeps the members in order, with extras last. The bounds count repeated extras too."""
         if most is not None and extra is None and most >= len(members):
             most = None
         if least <= sum(member.required for member in members):
             least = 0
         top = min(len(members), least if most is None else most)  # No higher count matters.
-        # Going backwards, this has for each count so far the rule of one or more further members.
+        # The rules are built from the last member to the first. For each number of members so far,
+        # this holds the rule for one or more further members.
         further = [extra and self._extras(extra, least, most, count) for count in range(top + 1)]
         may_close = True
         for member in reversed(members):

@@ -1,14 +1,14 @@
 """Finds the values that violate a schema, as `not`, `if` and `oneOf` need them.
 
-No such value is ever lost. Where they cannot be told exactly, the alternative stays as it was, and
-names the keyword that asked for the negation as left out.
+The result always contains every such value. Where they cannot be described exactly, the alternative
+stays unchanged, and the keyword that asked for the negation is marked as left out.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import combinations
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,6 +16,7 @@ from appliance.front.text.grammar.json_schema.alternatives import (
     IMPOSSIBLE,
     NUMBERS,
     Alternative,
+    Conjunction,
     bounds_of,
     excluding,
     is_multiple,
@@ -23,39 +24,55 @@ from appliance.front.text.grammar.json_schema.alternatives import (
     shape_of,
     typed,
 )
+from appliance.front.text.grammar.json_schema.finishing import finished_scalar
 from appliance.front.text.grammar.json_schema.keywords import ALWAYS, NEVER, Subschema
+from appliance.front.text.grammar.json_schema.narrowing import Narrowing
 from appliance.front.text.grammar.json_schema.string_formats import FORMATS, INEXACT_FORMATS
 
-if TYPE_CHECKING:
-    from appliance.front.text.grammar.json_schema.normal_form import NormalForm
-
-MAX_SPLITS = 32  # the alternatives that the postponed keywords of one value may add
+MAX_SPLITS = 32  # The postponed keywords of one value may add this many alternatives.
 
 # Each way is a part of the given alternative that violates a keyword. None is an empty part.
 _Ways = Iterator[Alternative | None]
 
 
 class Negation:
-    def __init__(self, form: NormalForm) -> None:
-        self._form = form
-        self._document = form.document
+    """`is_empty` and `is_viable` are those of `NormalForm`, which looks into nested values."""
+
+    def __init__(
+        self,
+        narrowing: Narrowing,
+        is_empty: Callable[[Conjunction], bool],
+        is_viable: Callable[[Alternative], bool],
+    ) -> None:
+        self._narrowing = narrowing
+        self._document = narrowing.document
+        self._is_empty = is_empty
+        self._is_viable = is_viable
 
     def violating(
         self, given: Alternative, part: object, keyword: str, depth: int = 0
     ) -> list[Alternative]:
         """Returns parts of `given` that hold all of its values that violate the schema."""
         schema = self._document.read(part)
-        if not self._form.overlaps(given, schema, depth):
+        if not self._overlaps(given, schema, depth):
             return [given]
         unknown = given.leaving_out(keyword)
         ways: list[Alternative] = []
         for way in self._violations(given, schema, keyword, depth + 1):
-            found = way and self._form.checked(way)
-            if found and found not in ways and self._form.is_viable(found):
+            found = way and self._narrowing.checked(way)
+            if found and found not in ways and self._is_viable(found):
                 ways.append(found)
             if found == unknown or len(ways) > MAX_SPLITS:
                 return [unknown]
         return ways
+
+    def _overlaps(self, given: Alternative, schema: Subschema, depth: int) -> bool:
+        """Returns False if it is known that no value of `given` satisfies the schema."""
+        narrowing = self._narrowing
+        return any(
+            self._is_viable(each) and finished_scalar(each, narrowing.strings, narrowing.probe)
+            for each in narrowing.satisfying([given], schema, depth)
+        )
 
     def _violating_all(
         self, given: Alternative, parts: list[Any], keyword: str, depth: int
@@ -70,7 +87,8 @@ class Negation:
     def _violations(self, given: Alternative, schema: Subschema, keyword: str, depth: int) -> _Ways:
         """Yields the ways for every keyword, since one violated keyword is enough."""
         if typed(given, schema) != given:  # The schema asks for an integer.
-            # Enough digits turn a fraction into a whole float, which only the check can tell.
+            # With enough digits a fraction rounds to a whole float, which only the final validation
+            # can detect.
             fractional = replace(given, fractional=True)
             yield fractional if given.constants else fractional.leaving_out(keyword)
         for constants in schema.constant_lists():
@@ -93,7 +111,7 @@ class Negation:
     def _of_combiners(
         self, given: Alternative, schema: Subschema, keyword: str, depth: int
     ) -> _Ways:
-        form = self._form
+        narrowing = self._narrowing
         target = None if schema.ref is None else self._document.target(schema)
         if (schema.ref is not None and not target) or schema.dynamic_ref or schema.recursive_ref:
             yield given.leaving_out(keyword)
@@ -102,12 +120,12 @@ class Negation:
         for parts in (schema.any_of, schema.one_of):
             yield from () if parts is None else self._violating_all(given, parts, keyword, depth)
         for first, second in combinations(schema.one_of or (), 2):
-            for met in form.unordered(given, first, depth):
-                yield from form.unordered(met, second, depth)
+            for met in narrowing.unordered(given, first, depth):
+                yield from narrowing.unordered(met, second, depth)
         if schema.negation is not None:
-            yield from form.unordered(given, schema.negation, depth)
+            yield from narrowing.unordered(given, schema.negation, depth)
         if schema.condition is not None:
-            for met in form.unordered(given, schema.condition, depth):
+            for met in narrowing.unordered(given, schema.condition, depth):
                 yield from self.violating(met, schema.then, keyword, depth)
             neither = [schema.condition, schema.otherwise]
             yield from self._violating_all(given, neither, keyword, depth)
@@ -131,7 +149,7 @@ class Negation:
             if pattern is None:
                 continue
             is_loose = pattern != schema.pattern and schema.format in INEXACT_FORMATS
-            if is_loose or not self._form.strings.is_exact(pattern):
+            if is_loose or not self._narrowing.strings.is_exact(pattern):
                 yield given.leaving_out(keyword)
             elif (pattern, True) not in given.patterns:
                 yield given.matching(pattern, holds=False)
@@ -145,7 +163,7 @@ class Negation:
             broken = excluding(item, own[index] if index < len(own) else later, keyword)
             items = (*prefix[:index], broken, *prefix[index + 1 :])
             yield replace(given, prefix=items).counted(index + 1, None)
-        if not self._form.is_empty(excluding(given.items, later, keyword)):
+        if not self._is_empty(excluding(given.items, later, keyword)):
             longer = given.counted(length + 1, None)
             yield longer if later is NEVER else longer.leaving_out(keyword)
         if schema.unique_items and not given.unique:
@@ -160,7 +178,7 @@ class Negation:
             yield given.leaving_out(keyword)
 
     def _of_object(self, given: Alternative, schema: Subschema, keyword: str, depth: int) -> _Ways:
-        keys = self._form.keys
+        keys = self._narrowing.keys
         if self._may_break_at_any_key(given, schema):
             yield given.leaving_out(keyword)
             return
@@ -172,7 +190,7 @@ class Negation:
                     members = given.members | {key: value}
                     yield replace(given, members=members, required=given.required | {key})
         for key, needs in schema.dependents():
-            for keyed in self._form.unordered(given, self._document.needed([key]), depth):
+            for keyed in self._narrowing.unordered(given, self._document.needed([key]), depth):
                 yield from self.violating(keyed, self._document.needed(needs), keyword, depth)
 
     def _may_break_at_any_key(self, given: Alternative, schema: Subschema) -> bool:
@@ -180,7 +198,7 @@ class Negation:
         read = self._document.read
         if read(schema.property_names) is not ALWAYS or schema.unevaluated_properties is not None:
             return True
-        if not self._form.keys.has_exact_patterns(schema):
+        if not self._narrowing.keys.has_exact_patterns(schema):
             return True
         others = [*schema.pattern_properties.values(), schema.additional_properties]
         is_closed = any(

@@ -17,7 +17,8 @@ from appliance.front.text.grammar.json_schema.schema import to_json
 
 WHOLE_DIGITS = 78  # A 256-bit integer has that many.
 FRACTION_DIGITS = 24  # JavaScript writes a float with up to 22.
-MAX_ENDINGS = 1000  # of the multiples of a step, when they are told by their last digits
+# A step's multiples are recognized by their last digits if there are this few endings.
+MAX_ENDINGS = 1000
 MAX_DIVISOR = 4096  # The automaton of llguidance has a state for each remainder.
 LARGEST_EXACT = 2**53 - 1  # llguidance holds bounds as 64-bit floats.
 SMALLEST_FLOAT, LARGEST_FLOAT = exact(math.ulp(0)), exact(sys.float_info.max)
@@ -71,7 +72,7 @@ class NumberSet:
         return to_json({"type": "integer", **bounds, "x-guidance": {"whitespace_flexible": False}})
 
     def terminal(self) -> str:
-        """Returns the terminal of a set that `has_endings`."""
+        """Returns the set's terminal. `has_endings` must be true."""
         signs, zero = [], Fraction(0)
         if self.high is None or self.high >= 0:
             signs.append(_unsigned(max(self.low or zero, zero), self.high, self._is_integer))
@@ -196,7 +197,7 @@ def _multiples(step: Fraction) -> str:
         digits = str(ending).zfill(period + places) if period + places else ""
         head, tail = digits[: max(period, 0)], digits[max(period, 0) :].rstrip("0")
         whole = f"(?:[0-9]*{head}|{int(head)})" if head else "[0-9]+"
-        free = max(-period, 0)  # digits after the point that may be anything
+        free = max(-period, 0)  # This many digits after the point are unconstrained.
         options.append(
             rf"{whole}\.[0-9]{{{free}}}{tail}0*" if tail else rf"{whole}(?:\.[0-9]{{0,{free}}}0*)?"
         )

@@ -16,6 +16,8 @@ MAX_KEY_GROUPS = 48  # Each group has the keys that match the same `patternPrope
 
 
 class ObjectKeys:
+    """Applies the keywords that constrain an object's keys and the values under them."""
+
     def __init__(self, document: SchemaDocument, strings: StringTerminals) -> None:
         self._document = document
         self._strings = strings
@@ -53,7 +55,7 @@ class ObjectKeys:
         return [self._document.shared(part) for part in parts]
 
     def without(self, given: Alternative, key: str) -> Alternative | None:
-        """Returns its objects that lack the key, which is `given` itself if all do."""
+        """Returns the objects in `given` that lack the key. That is `given` itself if all do."""
         if key in given.required:
             return None
         if self.member(given, key) == IMPOSSIBLE:
@@ -89,7 +91,7 @@ class ObjectKeys:
     def _extras(
         self, found: Alternative, name: Alternative
     ) -> list[tuple[Alternative, Conjunction]]:
-        """Splits the keys that are no members into groups whose values have the same schemas."""
+        """Splits the undeclared keys into groups whose values have the same schemas."""
         groups = finished_string(name, self._strings)
         for pattern in dict.fromkeys(p for scope in found.scopes for p in scope.pattern_properties):
             halves = [key.matching(pattern, holds=half) for key in groups for half in (False, True)]

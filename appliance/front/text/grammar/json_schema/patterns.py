@@ -36,8 +36,8 @@ NOTHING = f"/{NO_CHARACTER}/"
 START = Anchor("^")
 NO_TEXT = Branches([[]])
 
-# The terminals of what may follow a place: the first only if that place is the string's start, and
-# the second wherever it is.
+# These are two terminals for the text after a position. The first applies only if the position is
+# the start of the string, and the second applies anywhere.
 _Rest = tuple[str | None, str | None]
 
 
@@ -119,7 +119,7 @@ def _both(ours: str | None, theirs: str | None) -> str | None:
 
 
 class _Writer:
-    """Works from a pattern's end to its start, since an assertion is about what follows it."""
+    """Writes a pattern's terminal backwards, since a lookahead constrains what follows it."""
 
     def __init__(self, in_json: bool) -> None:
         self._spelt = as_json_regex if in_json else as_regex

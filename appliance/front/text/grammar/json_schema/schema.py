@@ -53,7 +53,7 @@ def arguments_schema(tool: Tool) -> Schema:
 
 
 def children(schema: Schema) -> Iterator[Schema]:
-    """Yields the objects in it that may be schemas. A `$ref` can point under any keyword."""
+    """Yields the nested objects that may be schemas. A `$ref` can point under any keyword."""
     for keyword, value in schema.items():
         if keyword in NAMED_SCHEMAS and isinstance(value, dict):
             value = list(value.values())

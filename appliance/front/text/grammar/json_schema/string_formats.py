@@ -1,4 +1,4 @@
-"""The values of `format` that are enforced, each as a pattern. Any other format is only a note."""
+"""Defines a pattern for each `format` that is enforced. Any other format is an annotation."""
 
 _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
@@ -19,7 +19,7 @@ _GROUP = f"{_HEX}{{1,4}}"
 
 
 def _ipv6() -> str:
-    """`::` stands for at least one of eight groups, and the last two may be an IPv4 address."""
+    """Returns the pattern of an IPv6 address, including the `::` and the IPv4-suffix forms."""
     forms = [f"({_GROUP}:){{6}}({_GROUP}:{_GROUP}|{_IPV4})"]
     for before in range(8):
         after = [f"({_GROUP}:){{0,{6 - before}}}{_GROUP}"] * (before < 7)

@@ -42,7 +42,7 @@ class StringTerminals:
         return parts[0] if len(parts) == 1 else f"({' & '.join(parts)})"
 
     def is_empty(self, string: Alternative) -> bool:
-        """Raises UnenforceableError if its patterns are too much for llguidance."""
+        """Says whether no string matches. Raises UnenforceableError if that is too hard to tell."""
         if string.constants is not None:
             return not string.constants
         if string.least > min(MAX_COUNT, MAX_COUNT if string.most is None else string.most):

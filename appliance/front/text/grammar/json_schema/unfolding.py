@@ -13,7 +13,7 @@ from appliance.front.text.errors import InputError, SchemaError
 from appliance.front.text.grammar.json_schema.schema import pointed_at, to_json, type_of
 
 MAX_DEPTH = 32
-MAX_COPIED_CHARACTERS = 1 << 20  # references to references multiply
+MAX_COPIED_CHARACTERS = 1 << 20  # Nested references multiply a schema's size.
 NULL = {"type": "null"}
 
 
@@ -32,7 +32,7 @@ class _Unfolder:
         return plain
 
     def _unfold(self, schema: Any, within: tuple[object, ...]) -> Any:
-        """`within` has the enclosing schemas' references, or None for one that is no reference."""
+        """Inlines one schema. `within` lists each enclosing schema's `$ref`, or None for it."""
         if not isinstance(schema, dict) or len(within) > MAX_DEPTH:
             return schema
         if replacement := self._one_level_less(schema, within):
@@ -49,11 +49,12 @@ class _Unfolder:
             plain.setdefault("type", types.pop())
         is_choice = "enum" in plain or "oneOf" in plain
         if is_choice and not isinstance(plain.get("default", ""), str):
-            plain["default"] = to_json(plain["default"])  # gpt-oss's template adds it to a string
+            # gpt-oss's template concatenates it with a string.
+            plain["default"] = to_json(plain["default"])
         return plain
 
     def _one_level_less(self, schema: Schema, within: tuple[object, ...]) -> Schema | None:
-        """The same without one of its indirections, if it has any that can go."""
+        """Returns the schema with one `$ref` or single-branch combiner removed, if it has one."""
         if "$ref" in schema:
             return self._inlined(schema, recurs=schema["$ref"] in within)
         for keyword in ("allOf", "anyOf", "oneOf", "type"):
@@ -70,7 +71,7 @@ class _Unfolder:
         try:
             target = pointed_at(self._root, schema["$ref"])
         except SchemaError:
-            return None  # only a grammar needs it to hold, and says so if it does not
+            return None  # A broken reference matters only to a grammar, which reports it.
         if not isinstance(target, dict):
             return None
         self._copied += len(to_json(target))

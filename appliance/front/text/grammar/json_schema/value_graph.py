@@ -1,4 +1,4 @@
-"""The graph of values that a schema allows, pruned so that no path leads to a dead end."""
+"""Expands a whole schema, and drops the alternatives that no finite value satisfies."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,10 @@ from appliance.front.text.grammar.terminal_probe import TerminalProbe
 
 
 class ValueGraph:
-    """`forgiving` is as for `NormalForm`. With `only_objects`, the root has no other type."""
+    """The alternatives of every value in a schema. A value is live if it can be completed.
+
+    `forgiving` is passed to `NormalForm`. With `only_objects`, the root must be an object.
+    """
 
     def __init__(
         self, schema: Schema, probe: TerminalProbe, *, forgiving: bool, only_objects: bool = False
@@ -40,7 +43,7 @@ class ValueGraph:
         return list(filter(self._has_value, self._unfolded[conjunction]))
 
     def listed_items(self, array: Alternative) -> list[Alternative] | None:
-        """Returns each value that an item may have, if they are few enough to remember."""
+        """Returns every value that an item may have, if a grammar can track that many."""
         values: dict[tuple[bool, object], Alternative] = {}
         for each in self._form.alternatives(array.items):
             constants = each.constants

@@ -19,7 +19,7 @@ GAP = rf" ?(?:\r?\n[ \t]{{0,{MAX_INDENT}}})?"
 
 
 class JsonValues:
-    """Another notation overrides the punctuation, and how scalars and keys are spelt.
+    """Writes rules for JSON. A subclass for another notation overrides punctuation and spelling.
 
     The keywords that the written rules do not enforce are added to `lark.left_out`.
     """
@@ -43,7 +43,7 @@ class JsonValues:
         return self.finished(self.rule(self.graph.root))
 
     def finished(self, rule: str) -> str:
-        """Defines the rules that so far have only names, since a schema may contain itself."""
+        """Defines the rules that were only declared so far, which is how recursion is handled."""
         while self._undefined:
             conjunction = self._undefined.pop()
             options = [self.option(each) for each in self.alternatives(conjunction)]
@@ -51,7 +51,7 @@ class JsonValues:
         return rule
 
     def alternatives(self, conjunction: Conjunction) -> list[Alternative]:
-        """Returns the alternatives, which the caller is about to write."""
+        """Returns the alternatives to write, and records the keywords that they leave out."""
         found = self.graph.alternatives(conjunction)
         self.lark.left_out.update(*(each.left_out for each in found))
         return found
@@ -126,7 +126,7 @@ class JsonValues:
         return self.lark.either(rules) if rules else None
 
     def number_terminal(self, found: Alternative) -> str | None:
-        """Returns None for the multiples that take a rule of llguidance's own JSON."""
+        """Returns a number's terminal, or None if its `multipleOf` needs llguidance's JSON rule."""
         if found.constants is not None:
             is_integer = found.kind == "integer"
             spellings = (constant_regex(each, is_integer=is_integer) for each in found.constants)

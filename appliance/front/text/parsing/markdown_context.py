@@ -1,17 +1,18 @@
-"""Follows an answer's text, to tell whether markup that comes next may be only a mention."""
+"""Tracks an answer's Markdown context, to tell whether the next marker is only being quoted."""
 
 import re
 
 DELIMITERS = re.compile(r'(`+|~+|"|\n)')
-# A quotation mark, a bracket, an escaped newline, an indent, or a space that ends no sentence.
+# A quoted marker follows a quotation mark, a bracket, an escaped newline, an indent, or a space
+# within a sentence.
 BEFORE_A_MENTION = re.compile(r"""(['“(]|\\n|[ \t]{4}|[^.!?\s][ \t]+)\Z""")
 FENCE_LENGTH = 3
 TAIL_CHARACTERS = 8
 BATCH_PIECES = 64
 
 
-class Prose:
-    """Models quote markup in Markdown's code spans and fences, or in the middle of a sentence.
+class MarkdownContext:
+    """Tracks code fences, code spans and quotation marks, in which models quote markup.
 
     The text is looked at in batches and then forgotten, so a token costs little time and no memory.
     """
@@ -19,8 +20,8 @@ class Prose:
     def __init__(self) -> None:
         self._unread: list[str] = []
         self._tail = ""
-        self._fence = ""  # the delimiter that opened the code block, if the text is inside one
-        self._span = ""  # the delimiter that opened the code span, if the text is inside one
+        self._fence = ""  # This delimiter opened the current code block, if there is one.
+        self._span = ""  # This delimiter opened the current code span, if there is one.
         self._is_in_quotes = False
         self._line_is_blank = True
         self._is_blank = True
@@ -29,7 +30,7 @@ class Prose:
         self._unread.append(text)
         if len(self._unread) == BATCH_PIECES:
             text = "".join(self._unread)
-            settled = text.rstrip("`~")  # a run of these may go on in the next piece
+            settled = text.rstrip("`~")  # A run of these may continue in the next piece.
             self._unread = [text[len(settled) :]]
             self._read(settled)
 
@@ -38,12 +39,12 @@ class Prose:
         return self._is_blank
 
     def is_code(self, markup: str) -> bool:
-        """Whether `markup` would stand in a code block or a code span, if it came next."""
+        """Says whether `markup` would be inside a code block or a code span if it came next."""
         self._catch_up()
         return bool(self._fence or (self._span and not markup.startswith("\n")))
 
     def may_mention(self, markup: str) -> bool:
-        """Whether `markup` would stand where a text quotes markup, if it came next."""
+        """Says whether `markup` would look like a quotation if it came next."""
         if self.is_code(markup):
             return True
         if self._is_blank or markup.startswith("\n"):

@@ -1,4 +1,4 @@
-"""Reads calls on trial, to tell them from text that only mentions their markup."""
+"""Parses ahead without consuming, to tell real tool calls from text that quotes their markup."""
 
 from contextlib import suppress
 
@@ -6,16 +6,17 @@ from appliance.front.text.formats.base import BrokenCallError, NotACallError, To
 from appliance.front.text.formats.scanner import EndOfTextError, Reading, Scanner
 from appliance.front.text.formats.signatures import Signatures
 
-# Each trial may read to the end of the reply. After so much reading in vain there are no more.
-MAX_REHEARSED_CHARACTERS = 1 << 16
+# A lookahead may read to the end of the reply. To keep the total cost linear, lookaheads stop once
+# this many characters have turned out to be text.
+MAX_LOOKAHEAD_CHARACTERS = 1 << 16
 
 
 class _CallBeginsError(Exception):
     pass
 
 
-class _Tally:
-    """The `Calls` that only counts them."""
+class _CallCounter:
+    """An implementation of `Calls` that only counts the calls."""
 
     in_call = enforced = False
 
@@ -33,15 +34,15 @@ class _Tally:
         self.ended += 1
 
 
-class _Lookout(_Tally):
-    """The `Calls` that stops the reading where the first one begins."""
+class _FirstCallDetector(_CallCounter):
+    """An implementation of `Calls` that stops parsing where the first call begins."""
 
     def begin_call(self, name: str) -> None:
         raise _CallBeginsError
 
 
-class Rehearsal:
-    """Each method takes a scanner that stands before an opener, and consumes nothing of it."""
+class CallLookahead:
+    """Looks ahead from a scanner that stands before an opener, and consumes nothing."""
 
     def __init__(self, form: ToolFormat, tools: Signatures) -> None:
         self._format = form
@@ -51,7 +52,7 @@ class Rehearsal:
     def begins_call(self, scanner: Scanner) -> Reading[bool]:
         def read(ahead: Scanner) -> Reading[bool]:
             try:
-                yield from self._read_block(ahead, _Lookout(self._tools))
+                yield from self._read_block(ahead, _FirstCallDetector(self._tools))
             except _CallBeginsError:
                 return True
             except BrokenCallError:
@@ -61,14 +62,14 @@ class Rehearsal:
         return scanner.look_ahead(read)
 
     def is_mention(self, scanner: Scanner, *, quoted: bool, in_code: bool) -> Reading[bool]:
-        """A model that calls a tool ends its turn there. One that quotes a call writes on.
+        """Says whether the call is only quoted. A real call ends the turn, and a quote does not.
 
-        A malformed call is taken for a mention only if it is `quoted`, and one that the token
-        limit cuts only if it is `in_code`.
+        A malformed call is taken for a mention only if it is `quoted`, and one that the token limit
+        cuts only if it is `in_code`.
         """
 
         def read(ahead: Scanner) -> Reading[bool]:
-            calls = _Tally(self._tools)
+            calls = _CallCounter(self._tools)
             try:
                 yield from self._read_blocks(ahead, calls)
                 is_text = True
@@ -80,12 +81,12 @@ class Rehearsal:
             self._characters += ahead.consumed if is_text else 0
             return is_text
 
-        if self._characters > MAX_REHEARSED_CHARACTERS:
+        if self._characters > MAX_LOOKAHEAD_CHARACTERS:
             return quoted
         return (yield from scanner.look_ahead(read))
 
-    def _read_blocks(self, scanner: Scanner, calls: _Tally) -> Reading[None]:
-        """Returns once it meets text. Raises EndOfTextError if calls are all that there is."""
+    def _read_blocks(self, scanner: Scanner, calls: _CallCounter) -> Reading[None]:
+        """Reads calls until text follows. Raises EndOfTextError if the reply ends first."""
         form, before = self._format, -1
         while calls.ended > before:
             before = calls.ended
@@ -95,7 +96,7 @@ class Rehearsal:
                 if not (yield from scanner.sees(*form.openers, *form.other_openers)):
                     return
 
-    def _read_block(self, scanner: Scanner, calls: _Tally) -> Reading[None]:
+    def _read_block(self, scanner: Scanner, calls: _CallCounter) -> Reading[None]:
         yield from scanner.skip_space()
         opened = yield from scanner.take_any(self._format.openers)
         with suppress(NotACallError):
