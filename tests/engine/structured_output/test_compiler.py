@@ -4,7 +4,6 @@ import functools
 import json
 import random
 
-import jsonschema
 import pytest
 
 from appliance.engine.step import ConstraintError
@@ -12,31 +11,20 @@ from appliance.engine.structured_output.compiler import GrammarCompiler
 from appliance.front.text.chat import Expectation, OutputShape, Tool
 from appliance.front.text.errors import InputError, SchemaError
 from appliance.wire import Grammar
+from tests.engine.structured_output.grammars import (
+    UNENFORCEABLE,
+    accepts,
+    chain,
+    compiled,
+    validate,
+)
 from tests.front.text.grammar.json_schema.walks import allowed
 from tests.front.text.models import EFFORT, OWN, TEMPLATES, sample
-from tests.front.text.parsing.test_parser import ARGUMENTS, NOTE, PING, TOOLS, written
+from tests.front.text.parsing.calls import ARGUMENTS, NOTE, PING, TOOLS, written
 from tests.front.text.schemas import SCHEMAS, record
 
 
 @functools.cache
-def grammars(folder, vocab_size):
-    return GrammarCompiler(folder, vocab_size)
-
-
-def compiled(model, expected):
-    grammar = Grammar(model.text.grammar(expected), model.text.end_tokens)
-    return grammars(model.folder, model.text.tokenizer.vocab_size).compile(grammar).result()
-
-
-def accepts(constraint, tokens):
-    constraint = constraint.fork()
-    for token in tokens:
-        if token not in allowed(constraint):
-            return False
-        constraint.advance(token)
-    return True
-
-
 def walk(model, constraint, chooser, script=()):
     """Random allowed tokens, nudged towards markup so that free text comes to an end.
 
@@ -59,10 +47,6 @@ def walk(model, constraint, chooser, script=()):
             tokens.append(int(chooser.choice(options)))
         constraint.advance(tokens[-1])
     return tokens
-
-
-def validate(text, schema):
-    jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
 
 
 @pytest.mark.parametrize("name", SCHEMAS)
@@ -221,25 +205,6 @@ def test_forks_are_independent_and_an_end_token_completes():
     assert not set(allowed(constraint)) & set(model.text.end_tokens)
     with pytest.raises(ConstraintError):
         constraint.advance(model.encode("c")[0])
-
-
-def chain(length, link):
-    definitions = {f"d{i}": link({"$ref": f"#/$defs/d{i + 1}"}) for i in range(length)}
-    return record(a={"$ref": "#/$defs/d0"}) | {"$defs": definitions | {f"d{length}": {}}}
-
-
-UNENFORCEABLE = {
-    "pattern": record(a={"type": "string", "pattern": "(unclosed"}),
-    "barred constant": record(a={"const": 1, "not": {"const": 1}}),
-    "empty": record(a={"type": "integer", "minimum": 2, "maximum": 1}),
-    "type": record(a={"type": "text"}),
-    "guidance": record(a={"type": "string"}) | {"x-guidance": {"lenient": True}},
-    "remote": record(a={"$ref": "urn:elsewhere"}),
-    "dangling": record(a={"$ref": "#/$defs/absent"}),
-    "circle": record(a={"$ref": "#/properties/a"}),
-    "parts": chain(6000, lambda inner: {"type": "array", "items": inner}),
-    "properties": record(**{f"p{i}": {} for i in range(1001)}),
-}
 
 
 @pytest.mark.parametrize("name", UNENFORCEABLE)

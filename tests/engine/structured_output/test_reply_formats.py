@@ -6,17 +6,17 @@ import pytest
 
 from appliance.front.text.chat import Expectation, OutputShape, Tool, ToolCall
 from appliance.wire import Grammar
-from tests.engine.structured_output.test_compiler import (
+from tests.engine.structured_output.grammars import (
     accepts,
-    allowed,
     compiled,
+    forced_after,
     grammars,
     validate,
 )
-from tests.engine.structured_output.test_thought_budget import forced_after
+from tests.front.text.grammar.json_schema.walks import allowed
 from tests.front.text.models import EFFORT, sample
-from tests.front.text.parsing import test_messages as written
-from tests.front.text.parsing.test_parser import ARGUMENTS, NOTE, TOOLS, calls_of
+from tests.front.text.parsing import messages as written
+from tests.front.text.parsing.calls import ARGUMENTS, NOTE, TOOLS, calls_of
 from tests.front.text.schemas import record
 
 COUNT = record(n={"type": "integer", "minimum": 1, "maximum": 9}, text={"type": "string"})

@@ -5,7 +5,8 @@ import pytest
 from appliance.engine.step import ConstraintError
 from appliance.front.text.chat import Expectation, OutputShape
 from appliance.wire import Grammar, ThoughtBudget
-from tests.engine.structured_output.test_compiler import accepts, allowed, grammars
+from tests.engine.structured_output.grammars import accepts, forced_after, grammars
+from tests.front.text.grammar.json_schema.walks import allowed
 from tests.front.text.models import sample
 
 KINDS = ["bytes", "spelt"]
@@ -15,18 +16,6 @@ def bounded(model, budget, *, opener="<think>", source=""):
     thought = ThoughtBudget(budget, tuple(model.encode(opener)), tuple(model.encode("</think>")))
     grammar = Grammar(source, model.text.end_tokens, thought)
     return grammars(model.folder, model.text.tokenizer.vocab_size).compile(grammar).result().fork()
-
-
-def forced_after(constraint, tokens):
-    """The tokens that follow with no choice."""
-    constraint, forced = constraint.fork(), []
-    for token in tokens:
-        assert token in allowed(constraint)
-        constraint.advance(token)
-    while len(options := allowed(constraint)) == 1:
-        forced.append(int(options[0]))
-        constraint.advance(forced[-1])
-    return forced
 
 
 @pytest.mark.parametrize("kind", KINDS)

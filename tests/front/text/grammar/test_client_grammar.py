@@ -9,7 +9,7 @@ import pytest
 
 from appliance.front.text.chat import Expectation, OutputShape
 from appliance.front.text.errors import SchemaError
-from tests.engine.structured_output.test_compiler import accepts, compiled
+from tests.engine.structured_output.grammars import accepts, compiled
 from tests.front.text.grammar.json_schema.judging import Judge
 from tests.front.text.models import EFFORT, sample
 

@@ -5,53 +5,32 @@ import random
 
 import pytest
 
-from appliance.front.text.chat import Chat, ChatMessage, Expectation, OutputShape, Tool, ToolCall
+from appliance.front.text.chat import ChatMessage, Expectation, OutputShape, Tool, ToolCall
 from appliance.front.text.parsing.output_stream import reply_parser
-from appliance.front.text.stops import Needles, StopFilter
 from tests.front.text.models import EFFORT, fold, sample
-from tests.front.text.parsing.test_slips import TOOLS
+from tests.front.text.parsing.messages import (
+    ANALYSIS,
+    FINAL,
+    HARMONY,
+    MUSE,
+    N3,
+    NEXT,
+    ON,
+    PREAMBLE,
+    REPLIES,
+    SAVED,
+    SELF,
+    TO_SAVE,
+    USER,
+    heard,
+    invoke,
+    prompted,
+    read,
+    to_tool,
+)
+from tests.front.text.parsing.save_tool import TOOLS
 
-HARMONY, MUSE = ("harmony", "openai--gpt-oss-20b"), ("muse", "meta-models--Muse-Glimmer-30B")
-NEXT, ON = "<|end|><|start|>assistant", "<|eom|><|start|>assistant"
-ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
-PREAMBLE = "<|channel|>commentary<|message|>"
-TO_SAVE = "<|channel|>commentary to=functions.save <|constrain|>json<|message|>"
-SELF, USER = " to=self<|message|>", " to=user<|message|>"
-N3, SAVED = '{"n": 3}', [("save", {"n": 3})]
 RUN = ("python", {"input": "print(1)"})
-
-
-def invoke(name="save", **values):
-    listed = "".join(
-        f'<atem:parameter name="{k}">{v}</atem:parameter>\n' for k, v in values.items()
-    )
-    return f'<atem:invoke name="{name}">\n{listed}</atem:invoke>\n'
-
-
-def to_tool(*invokes, to="save"):
-    return f" to={to}<|message|><atem:function_calls>\n{''.join(invokes)}</atem:function_calls>"
-
-
-def read(template, parts, *, cut=False, stops=None, **expected):
-    expected = Expectation(
-        **{"reasoning": "optional", "tools": TOOLS, "place": "header"} | expected
-    )
-    stops = stops and StopFilter(Needles(stops), keep_stop=False)
-    parser = reply_parser(expected, *sample(template).text.formats, stops)
-    pieces = [piece for part in parts for piece in parser.push(part)] + parser.finish(cut=cut)
-    return pieces, not parser.in_call
-
-
-def heard(template, text, **options):
-    """Reasoning, text and calls, the same whole and by characters. None for a broken call."""
-    (pieces, is_whole), (again, is_again) = (read(template, p, **options) for p in ([text], text))
-    reply = fold(pieces)
-    assert (reply, is_whole) == (fold(again), is_again), text
-    for piece in again:
-        assert piece.kind != "text" or piece.text in ("\n", text[: piece.end][-len(piece.text) :])
-    if not is_whole:
-        return None
-    return reply["reasoning"], reply["text"], [(n, json.loads(a)) for n, a in reply["calls"]]
 
 
 @pytest.mark.parametrize(
@@ -151,12 +130,6 @@ def test_text_and_arguments_are_not_held_back():
     assert said == ["", "Hm", "", "So", "save", '{"text": "ea']
 
 
-REPLIES = {
-    "harmony": f"{ANALYSIS}Hm.{NEXT}{PREAMBLE}So.{NEXT}{TO_SAVE}{N3}",
-    "muse": f"{SELF}Hm.{ON}{USER}So.{ON}{to_tool(invoke(n=3))}",
-}
-
-
 @pytest.mark.parametrize("template", REPLIES)
 def test_a_reply_cut_at_any_token_leaks_no_markup(template):
     model, expected = sample(template), Expectation("optional", TOOLS, place="header")
@@ -181,12 +154,6 @@ def test_spoilt_replies_parse_alike_however_they_are_cut(template):
             text = text[:start] + chooser.choice(["", *fragments]) + text[end:]
         place = chooser.choice(["header", "body"])
         heard(template, text, cut=chooser.random() < 0.3, stops=["o."], place=place)
-
-
-def prompted(template, *messages, **options):
-    text = sample(template).text
-    prompt = text.prompt_builder.prompt(Chat(messages, **options), 100_000)
-    return text.tokenizer.decode(prompt.tokens), prompt
 
 
 QUESTION = ChatMessage("user", "Go.")

@@ -5,14 +5,11 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from appliance.front.text.chat import Expectation, Tool
+from appliance.front.text.chat import Expectation
 from appliance.front.text.parsing.parser import ReplyParser
 from appliance.front.text.stops import Needles
 from tests.front.text.models import fold, sample
-
-TEXT = {"type": "string"}
-FIELDS = {"path": TEXT, "text": TEXT, "n": {"type": "integer"}, "opt": {"type": "object"}}
-TOOLS = (Tool("save", None, {"properties": FIELDS | {"tags": {"type": "array"}}}),)
+from tests.front.text.parsing.save_tool import TOOLS
 
 
 def heard(template, text, reasoning="none", *, cut=False, tools=TOOLS):

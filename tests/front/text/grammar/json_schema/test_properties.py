@@ -14,7 +14,7 @@ import pytest
 from appliance.front.text.chat import Expectation, OutputShape
 from appliance.front.text.errors import SchemaError
 from appliance.front.text.grammar.json_schema.check import violation
-from tests.engine.structured_output.test_compiler import compiled
+from tests.engine.structured_output.grammars import compiled
 from tests.front.text.grammar.json_schema.judging import Judge
 from tests.front.text.grammar.json_schema.walks import errors_in, random_reply
 from tests.front.text.models import EFFORT, sample

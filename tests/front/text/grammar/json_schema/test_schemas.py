@@ -11,11 +11,11 @@ from appliance.front.text.chat import Expectation, OutputShape, Tool
 from appliance.front.text.errors import InputError, SchemaError, UnenforceableError
 from appliance.front.text.formats.reply_grammar import build_grammar
 from appliance.front.text.grammar.json_schema.check import violation
-from tests.engine.structured_output.test_compiler import UNENFORCEABLE, accepts, compiled
+from tests.engine.structured_output.grammars import UNENFORCEABLE, accepts, compiled
 from tests.front.text.grammar.json_schema.judging import Judge
 from tests.front.text.grammar.json_schema.walks import errors_in, random_reply
 from tests.front.text.models import EFFORT, sample
-from tests.front.text.parsing.test_parser import written
+from tests.front.text.parsing.calls import written
 from tests.front.text.schemas import SMALL, record, text
 
 FORMATS = ["hermes", "qwen_xml", "gemma4"]

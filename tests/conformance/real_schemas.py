@@ -1,4 +1,4 @@
-"""How many real schemas are accepted, and whether random walks under their masks validate.
+"""Counts the real schemas that are accepted, and validates random replies under their masks.
 
 The file is gzipped JSON: rows that each end in a schema, as JSONSchemaBench's do.
 """
@@ -18,7 +18,7 @@ from appliance.front.text.chat import Expectation, OutputShape, Tool
 from appliance.front.text.errors import InputError, SchemaError
 from appliance.front.text.formats.reply_grammar import build_grammar
 from appliance.front.text.grammar.json_schema.check import violation
-from tests.engine.structured_output.test_compiler import compiled
+from tests.engine.structured_output.grammars import compiled
 from tests.front.text.grammar.json_schema.walks import errors_in, random_reply
 from tests.front.text.models import sample
 
