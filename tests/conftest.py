@@ -14,7 +14,7 @@ os.environ["no_proxy"] = (
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """A folder with a small random Llama, a byte tokenizer and a ChatML template."""
+    """Makes a folder with a small random Llama, a byte tokenizer and a ChatML template."""
     from tests.support.checkpoints import save_checkpoint
 
     folder = tmp_path_factory.mktemp("tiny-model")
@@ -24,7 +24,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_server(tiny_model):
-    """Shared between tests: leave it running and its settings as they are."""
+    """Serves the tiny model. Tests share it, so they must not stop or reconfigure it."""
     from tests.support.serving import Server
 
     with Server(tiny_model) as server:
@@ -33,7 +33,7 @@ def tiny_server(tiny_model):
 
 @pytest.fixture(scope="session")
 def small_server():
-    """SmolLM2-135M-Instruct, shared likewise."""
+    """Serves SmolLM2-135M-Instruct. Tests share it, so they must not stop or reconfigure it."""
     from tests.support.serving import SMALL_MODEL, Server
 
     with Server(SMALL_MODEL, model={"max_context": 4096}, engine={"threads": None}) as server:

@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-# What .ci/run cannot install: other people's files, and traits of the processor and the kernel.
+# These skips depend on what .ci/run cannot install: other people's files, and features of the
+# processor or the kernel.
 EXPECTED = (
     "the published templates are not here",
     "the recorded requests are not here",

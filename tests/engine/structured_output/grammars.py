@@ -48,7 +48,7 @@ UNENFORCEABLE = {
 
 
 def forced_after(constraint, tokens):
-    """The tokens that follow with no choice."""
+    """Returns the tokens that the constraint forces after `tokens`."""
     constraint, forced = constraint.fork(), []
     for token in tokens:
         assert token in allowed(constraint)

@@ -30,7 +30,7 @@ def start(rig):
 
 @pytest.fixture
 def bad_masks(monkeypatch):
-    """Takes the work that each mask of the grammar BAD does."""
+    """Lets a test set the work that each mask of the grammar BAD does."""
 
     def plant(work):
         def mask(rule, original=Rule.mask):

@@ -1,4 +1,4 @@
-"""The front's grammars, compiled as the engine does: random walks end in valid replies."""
+"""Random replies under the front's grammars are valid when the engine compiles them."""
 
 import functools
 import json
@@ -26,7 +26,7 @@ from tests.front.text.schemas import SCHEMAS, record
 
 @functools.cache
 def walk(model, constraint, chooser, script=()):
-    """Random allowed tokens, nudged towards markup so that free text comes to an end.
+    """Picks random allowed tokens, favouring markup so that free text comes to an end.
 
     Returns None if it does not end.
     """

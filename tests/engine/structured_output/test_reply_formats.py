@@ -1,4 +1,4 @@
-"""The grammars of harmony, Muse and the rarer lists of calls, against their parsers."""
+"""The grammars of Harmony, Muse and the rarer call formats agree with their parsers."""
 
 import random
 
@@ -27,7 +27,7 @@ KINDS = ["bytes", "spelt"]
 
 
 def walk(model, constraint, chooser):
-    """Random allowed tokens, nudged towards markup as tokens and spelt out. None if endless."""
+    """Picks random allowed tokens, favouring markup. Returns None if the reply does not end."""
     form, constraint, tokens, planned = model.text.formats[0], constraint.fork(), [], []
     nudges = ['"', "}", "</s>", "</atem:parameter>", *form.markers]
     nudges += [getattr(form, "boundary", form.opener), written.FINAL, written.TO_SAVE]

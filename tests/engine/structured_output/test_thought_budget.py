@@ -1,4 +1,4 @@
-"""A thought's budget: the closer is forced at the bound, and only there."""
+"""The reasoning's closing marker is forced at its token budget, and only there."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Stop strings, fuzzed against a definition that looks at one character at a time."""
+"""Fuzzes stop strings against a definition that looks at one character at a time."""
 
 import pytest
 from hypothesis import given
@@ -60,7 +60,7 @@ def test_stops_wait_for_min_tokens():
     model = sample()
     reply, _ = model.decode(model.spell("a.b.c"), Expectation(), stops=Needles(["."]), min_tokens=3)
     assert reply["text"] == "a.b"
-    stops = Needles(["bcd", "c"])  # the one may begin early; the other has ended early
+    stops = Needles(["bcd", "c"])  # The first stop begins earlier, but the second ends earlier.
     assert (
         model.decode(model.spell("abcde"), Expectation(), stops=stops, min_tokens=3)[0]["text"]
         == "a"

@@ -37,7 +37,7 @@ QUESTION = ChatMessage("user", "Go on.")
 
 
 def written(model, *calls):
-    """The tokens that the template writes for a turn with these (name, arguments)."""
+    """Returns the tokens that the template writes for a turn with these (name, arguments)."""
     prompt_builder, markers = model.text.prompt_builder, model.text.tokenizer.markers
     turn = ChatMessage(
         "assistant", calls=tuple(ToolCall(f"call_{i}", *c) for i, c in enumerate(calls))

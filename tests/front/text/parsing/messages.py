@@ -39,7 +39,10 @@ def read(template, parts, *, cut=False, stops=None, **expected):
 
 
 def heard(template, text, **options):
-    """Reasoning, text and calls, the same whole and by characters. None for a broken call."""
+    """Parses a reply whole and by characters, and checks that both agree.
+
+    Returns its reasoning, text and calls, or None if a call is malformed.
+    """
     (pieces, is_whole), (again, is_again) = (read(template, p, **options) for p in ([text], text))
     reply = fold(pieces)
     assert (reply, is_whole) == (fold(again), is_again), text

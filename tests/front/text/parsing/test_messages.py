@@ -1,4 +1,4 @@
-"""Replies that are a series of messages, harmony's and Muse's: as models write and spoil them."""
+"""Harmony's and Muse's replies are parsed, both well-formed and with common mistakes."""
 
 import json
 import random

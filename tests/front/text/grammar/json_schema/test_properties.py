@@ -1,4 +1,4 @@
-"""Seeded random schemas, numbers and patterns, held against other implementations both ways."""
+"""Compares seeded random schemas, numbers and patterns with other implementations."""
 
 import json
 import math

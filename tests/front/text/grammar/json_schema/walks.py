@@ -1,4 +1,4 @@
-"""Random replies under a grammar's masks, and what `jsonschema` makes of them."""
+"""Writes random replies under a grammar's masks, and validates them with `jsonschema`."""
 
 import json
 
@@ -15,7 +15,7 @@ def allowed(constraint):
 
 
 def random_reply(model, constraint, expected, chooser):
-    """The answer or the first call's arguments, or None if it does not end.
+    """Returns a random answer or first call's arguments, or None if the reply does not end.
 
     Texts stay short, and containers grow until it is time to close them.
     """

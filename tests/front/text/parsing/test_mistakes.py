@@ -1,4 +1,4 @@
-"""Models' small slips are read where their intent is plain. No other is passed off as a call."""
+"""Unambiguous mistakes in tool calls are repaired, and no other is passed off as a call."""
 
 import json
 
@@ -13,7 +13,7 @@ from tests.front.text.parsing.save_tool import TOOLS
 
 
 def heard(template, text, reasoning="none", *, cut=False, tools=TOOLS):
-    """The reply, which has to be the same whole and a character at a time, and if it is whole."""
+    """Parses a reply whole and by characters. Returns it, and whether its calls are complete."""
     results = []
     for cuts in ([text], text):
         expected = Expectation(reasoning, tools, is_chat=True)
