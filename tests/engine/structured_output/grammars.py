@@ -1,5 +1,6 @@
 """Compiles grammars as the engine does, and feeds them tokens."""
 
+import functools
 import json
 
 import jsonschema
@@ -10,6 +11,7 @@ from tests.front.text.grammar.json_schema.walks import allowed
 from tests.front.text.schemas import record
 
 
+@functools.cache
 def grammars(folder, vocab_size):
     return GrammarCompiler(folder, vocab_size)
 

@@ -1,6 +1,5 @@
 """Random replies under the front's grammars are valid when the engine compiles them."""
 
-import functools
 import json
 import random
 
@@ -24,7 +23,6 @@ from tests.front.text.parsing.calls import ARGUMENTS, NOTE, PING, TOOLS, written
 from tests.front.text.schemas import SCHEMAS, record
 
 
-@functools.cache
 def walk(model, constraint, chooser, script=()):
     """Picks random allowed tokens, favouring markup so that free text comes to an end.
 
