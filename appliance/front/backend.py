@@ -3,16 +3,11 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
-from appliance.front.call import HttpCall as HttpCall
-from appliance.front.call import call_of as call_of
+from appliance.front.call import HttpCall
 from appliance.wire import Output, Ready, Request
 
 # Returns the pixels of the tile that has this index in `Request.images`, or raises ApiError.
 PixelSource = Callable[[int], Awaitable[bytes]]
-
-
-def hold_nothing(size_bytes: int) -> None:
-    """The `hold` of a call that counts against no limit."""
 
 
 class Generation(Protocol):

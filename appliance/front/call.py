@@ -7,7 +7,6 @@ import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from starlette.types import Scope
 
@@ -74,20 +73,6 @@ class EngineRecord:
     first_token_steps: int | None = None
 
 
-_OLD = {
-    "key_name": ("tenant", "name"),
-    "name": ("tenant", "name"),
-    "share": ("tenant", "share"),
-    "policy": ("tenant", "policy"),
-    "hold": ("memory", "hold"),
-    "hold_tokens": ("memory", "hold_tokens"),
-    "planning_seconds": ("planning", "seconds"),
-    **{name: ("planning", name) for name in ("ignored", "bodies_ahead")},
-    **{name: ("http", name) for name in ("body_bytes", "error_code", "note_failure")},
-    **{name: ("reply", name) for name in ("prompt_tokens", "cached_tokens", "completion_tokens")},
-}
-
-
 @dataclass(slots=True, eq=False)
 class HttpCall:
     """One HTTP request, from the middleware to its log line."""
@@ -100,21 +85,6 @@ class HttpCall:
     engine: EngineRecord = field(default_factory=EngineRecord)
     # The middleware calls these in reverse order when the request ends, however it ends.
     on_end: list[Callable[[], None]] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        old: Any = (self.tenant, self.memory, self.http)
-        if isinstance(old[0], str):
-            self.tenant = Tenant(*(part for part in old[1:] if not isinstance(part, HttpRecord)))
-            self.memory, self.http = RequestMemory(), HttpRecord()
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in _OLD:
-            raise AttributeError(name)
-        return getattr(getattr(self, _OLD[name][0]), _OLD[name][1])
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        part, name = _OLD.get(name, ("", name))
-        object.__setattr__(getattr(self, part) if part else self, name, value)
 
 
 def call_of(scope: Scope) -> HttpCall:

@@ -12,7 +12,6 @@ import sys
 import time
 from collections.abc import Callable
 from importlib.metadata import version
-from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 import structlog
@@ -60,20 +59,14 @@ class Service:
 
     def __init__(
         self,
-        reread_config: Callable[[], Config] | Path | None,
+        reread_config: Callable[[], Config] | None,
         config: Config,
         keys: KeyRing,
         listener: socket.socket,
         tls: ssl.SSLContext | None,
         launcher: Launcher,
-        on_ready: Callable[[str], None] = lambda _: None,
+        on_ready: Callable[[str], None],
     ) -> None:
-        if isinstance(reread_config, Path):
-            from functools import partial
-
-            from appliance.front.service.configfile import load_config
-
-            reread_config = partial(load_config, reread_config.absolute())
         self._on_ready = on_ready
         tune_allocator()
         sys.setswitchinterval(SWITCH_SECONDS)

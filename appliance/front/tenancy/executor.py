@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from appliance.fair_share import Debts
 from appliance.front.tenancy.tenant import Tenant
@@ -40,7 +40,7 @@ class FairExecutor:
 
     async def run(
         self,
-        tenant: Tenant | Any,
+        tenant: Tenant,
         work: Callable[[], T],
         at_turn: Callable[[], None] = lambda: None,
     ) -> T:

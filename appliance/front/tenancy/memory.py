@@ -4,7 +4,6 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from appliance.config import Config
 from appliance.fair_share import FairLimit
@@ -78,7 +77,7 @@ class RequestMemory:
 class Accumulation:
     """Counts tokens and log-probabilities as they accumulate, and holds their memory in steps."""
 
-    def __init__(self, memory: RequestMemory | Any) -> None:
+    def __init__(self, memory: RequestMemory) -> None:
         self._memory = memory
         self._held_bytes = 0
         self.entries = 0
