@@ -19,7 +19,7 @@ class Format(Struct, frozen=True):
     # "rows" is `[outputs, inputs]`, with codes from the lowest bits of a byte or a word up.
     packing: Literal["rows", "gptq", "gptq_v2", "awq"] = "rows"
     zeros: bool = False
-    rounds_inputs: bool = False  # FP8 weights that are meant for FP8 activations
+    rounds_inputs: bool = False  # the checkpoint declares activations in FP8 or NVFP4 too
 
     def loaded_group(self, inputs: int) -> int:
         """Where the last group is short, all are cut to a length that divides the inputs."""

@@ -99,7 +99,7 @@ def _fp4(module: Mapping[str, Stored], form: Format, outputs: int) -> Quantized:
     if not overall.isfinite().all():
         raise ConfigError(f"{stored.path}: {stored.name} makes weights that are not finite")
     by_output = overall.repeat_interleave(outputs // len(overall))
-    return Quantized("nvfp4", codes, scales.view(dtype), output_scales=by_output)
+    return Quantized("nvfp4", codes, scales.view(dtype), None, form.rounds_inputs, by_output)
 
 
 def _nibbles(words: Tensor) -> Tensor:
