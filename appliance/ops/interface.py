@@ -34,8 +34,8 @@ class Quantized:
 
     A group is a run of inputs with one scale for each output, and in int4 perhaps a zero. In the
     first three formats it is a multiple of 32 long, and the scales are float32.
-    With `rounds_inputs` an implementation may round the matrix's input to FP8 as well, each token's
-    group with a scale of its own.
+    With `rounds_inputs` an implementation may round the matrix's input to the matrix's own format,
+    FP8 or NVFP4, with scales that it computes for each token.
     """
 
     format: Literal["int8", "int4", "fp8", "nvfp4", "mxfp4"]
@@ -100,6 +100,7 @@ class Attention:
     fp8_scales: tuple[float, float] | None = None
     sinks: Tensor | None = None  # [heads] float32: one more score in the softmax, with no value
     query_scales: Tensor | None = None  # [positions] float32: multiplies a query after RoPE
+    bidirectional: bool = False  # the layer obeys `Batch.visible_ends`
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,6 +217,12 @@ class Batch:
     # [sequences]: 1 for a sequence whose later tokens are drafts. It has at most 16
     # tokens, none at position 0, and its recurrent state is left as it is until `keep`.
     drafted: Tensor | None = None
+    # [tokens]: the row of `Attention.rope` for each token, where that is not its position.
+    rope_rows: Tensor | None = None
+    # [tokens]: in a bidirectional layer, a token attends up to this position, exclusive. That is
+    # past the token and within its sequence's length, and never falls along a sequence. A window
+    # still starts where it does for the token's own position. Padding has 0.
+    visible_ends: Tensor | None = None
 
 
 class Ops(Protocol):

@@ -104,6 +104,7 @@ class AttentionSpec(Struct, frozen=True):
     fp8_cache: bool = False
     sinks: VectorSpec | None = None
     query_growth: QueryGrowthSpec | None = None
+    bidirectional: bool = False  # an image token attends to all the tokens of its tile
 
     @property
     def module(self) -> str:
@@ -265,9 +266,20 @@ def parts(spec: object) -> Iterator[MatrixSpec | VectorSpec | ExpertsSpec]:
                 yield from parts(getattr(spec, field))
             if isinstance(spec, ExpertsSpec):
                 yield spec
-        case (BlockSpec() | NormSpec(), *_):
+        case (Struct(), *_) | (tuple(), *_):
             for each in spec:
                 yield from parts(each)
+
+
+def active_weights(spec: object) -> int:
+    """Returns how many weights of matrices one token is multiplied by in this part of a model."""
+    return sum(
+        part.chosen * active_weights(next(part.experts()))
+        if isinstance(part, ExpertsSpec)
+        else part.outputs * part.inputs
+        for part in parts(spec)
+        if not isinstance(part, VectorSpec)
+    )
 
 
 def tensors(spec: object) -> Iterator[MatrixSpec | VectorSpec]:

@@ -60,7 +60,7 @@ class Checkpoint:
             self._tensors.setdefault(table, self._tensors["lm_head.weight"])
         self._unstack([part for part in parts(spec) if isinstance(part, ExpertsSpec)])
         self._unused = set(self._tensors)
-        for part in parts(spec):
+        for part in parts((spec, spec.vision and spec.vision.encoder)):
             if isinstance(part, VectorSpec):
                 self.vector(part)
             elif isinstance(part, MatrixSpec):

@@ -23,6 +23,8 @@ from appliance.spec.blocks import (
 )
 from appliance.spec.formats import Format, Formats
 from appliance.spec.kv_cache import CacheKind, FullAttention, Recurrent, SlidingWindow
+from appliance.spec.tensor_names import is_of_encoder
+from appliance.spec.vision.encoder import VisionSpec
 
 # What `appliance.model.loader.quantize` makes.
 _AT_LOAD = {
@@ -60,9 +62,18 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     mtp_prefix: str = "mtp."  # of the tensors of the checkpoint's own draft head, if it has one
     # A draft's layers, whose KV lies in this model's blocks. They are numbered after `blocks`.
     draft_attention: tuple[AttentionSpec, ...] = ()
+    vision: VisionSpec | None = None  # is set only if `model.images` is on
+
+    @property
+    def is_bidirectional(self) -> bool:
+        """Whether the tokens of an image attend to each other in both directions in any layer."""
+        bodies = (block.body for block in self.blocks)
+        return any(isinstance(body, AttentionSpec) and body.bidirectional for body in bodies)
 
     def accounts_for(self, tensor: str) -> bool:
         """Whether a tensor of the checkpoint is one that this spec has to have a place for."""
+        if is_of_encoder(tensor):
+            return self.vision is not None
         return not tensor.startswith(self.mtp_prefix)
 
     def with_cache(self, dtype: CacheType) -> "ModelSpec":
@@ -153,7 +164,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
                 total += source.height * row
             return total
 
-        return round(sum(map(size, parts(self))))
+        encoder_bytes = self.vision.weight_bytes(on_cpu=on_cpu) if self.vision else 0
+        return round(sum(map(size, parts(self)))) + encoder_bytes
 
 
 def own_state(body: Body) -> CacheKind | None:

@@ -13,16 +13,21 @@ _PREFIXES = (
     "model.language_model.language_model.language_model.",
     "model.language_model.language_model.",
     "model.language_model.",
+    "model.text_model.",
     "language_model.model.",
     "language_model.",
     "backbone.",
     "model.",
     "",
 )
-# Text generation has no use for other modalities, nor for the tables that we compute.
+_ENCODER = re.compile(
+    r"(visual|vision_(tower|model|embedder|adapter|projection)|embed_vision|connector"
+    r"|multi_modal_projector)\."
+)
+# These are never read: audio encoders, SigLIP's pooling head, and the tables that we compute.
 _SKIPPED = re.compile(
-    r"(visual|vision_(tower|embedder|adapter|projection)|embed_vision|audio_tower|embed_audio"
-    r"|multi_modal_projector)\.|.*rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
+    r"(audio_tower|embed_audio|vision_tower\.head)\."
+    r"|.*rotary_(pos_)?emb\.(inv_freq|cos_cached|sin_cached)$"
 )
 # Each key is part of a name in published checkpoints, and its value is what specs have there.
 _RENAMED = {
@@ -30,6 +35,10 @@ _RENAMED = {
     "block_sparse_moe.output_linear": "block_sparse_moe.experts.down_proj",
     "block_sparse_moe.router.layer": "block_sparse_moe.router",
     ".moe.experts": ".experts",  # NVFP4 builds of Gemma 4
+    "vision_tower.vision_model.": "vision_tower.",  # Gemma 3
+    "embed_vision.patch_": "vision_embedder.patch_",  # the unified Gemma 4 inside transformers
+    "embed_vision.pos_": "vision_embedder.pos_",
+    "embed_vision.multimodal_embedder.": "embed_vision.",
 }
 _EXPERT = re.compile(r"(.*\.experts)\.\d+\.(\w+)")
 _STACK = re.compile(r"((?:gate_up|up|down)_proj)(?:[._](\w+))?")
@@ -51,6 +60,11 @@ def canonical(name: str) -> str | None:
     if name == "embedding.weight":  # transformers 5.5 saved Nemotron's table under this name
         return "embeddings.weight"
     return None if _SKIPPED.match(name) else name
+
+
+def is_of_encoder(name: str) -> bool:
+    """Returns whether the tensor with this canonical name belongs to a vision encoder."""
+    return _ENCODER.match(name) is not None
 
 
 def spellings(module: str) -> set[str]:

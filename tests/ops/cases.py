@@ -33,7 +33,7 @@ SHAPES = {
 
 def check(ops, name, seed, *, half=None, tolerance=None):
     """`name` is a key of CASES or CPU_CASES, or a case. `half` is the type of 16-bit weights."""
-    case = (CASES | CPU_CASES)[name] if isinstance(name, str) else name
+    case = (CASES | CPU_CASES | IMAGE_CASES)[name] if isinstance(name, str) else name
     if half is None:
         half = (
             (torch.bfloat16, torch.float16)[seed % 2] if ops.dtype == torch.float32 else ops.dtype
@@ -105,8 +105,27 @@ def gated_linear(b, form):
     return {"out": out}
 
 
-def attention(b, shape, head_size, window=False, borrowed=False, fp8=False, sinks=False):
-    """Caches each sequence's past, and then computes one batch."""
+def with_image_tokens(b, batch, chunks, rope_rows):
+    """Gives each token any row of RoPE's table, and makes runs of tokens that see each other."""
+    ends = [0] * len(batch.positions)
+    token = 0
+    for _, start, count in sorted(chunks, key=lambda chunk: chunk[2]):
+        position = start
+        while position < start + count:
+            run = min(b.pick(1, 1, 3, 20, 50), start + count - position)
+            ends[token : token + run] = [position + run] * run
+            token, position = token + run, position + run
+    rows = [b.random.randrange(rope_rows) for _ in ends]
+    return replace(batch, rope_rows=b.put(rows), visible_ends=b.put(ends))
+
+
+def attention(
+    b, shape, head_size, window=False, borrowed=False, fp8=False, sinks=False, images=None
+):
+    """Caches each sequence's past, and then computes one batch.
+
+    With `images`, the batch has image tokens, and the layer is "causal" or "bidirectional".
+    """
     counts, starts, padding = SHAPES[shape]
     chunks = b.chunks(counts, starts, most=4 if head_size <= 128 else 2)
     kv_heads, group = b.pick(1, 2, 3) if head_size <= 128 else 1, b.pick(1, 2, 3, 4, 7, 8)
@@ -138,6 +157,9 @@ def attention(b, shape, head_size, window=False, borrowed=False, fp8=False, sink
         cache.table[row, : max(0, start - layer.window + 1) // BLOCK_TOKENS] = 0
 
     batch = b.batch(chunks, padding)
+    if images:
+        layer = replace(layer, bidirectional=images == "bidirectional")
+        batch = with_image_tokens(b, batch, chunks, len(angles))
     tokens = len(batch.positions)
     qkv, out = b.input(tokens, qkv_width), b.output(tokens, width)
     b.ops.rope_store(qkv, layer, cache, batch)
@@ -561,5 +583,24 @@ CPU_CASES = {
         f"attention-{shape}-{size}": partial(attention, shape=shape, head_size=size)
         for shape in SHAPES
         for size in (32, 96)
+    },
+}
+IMAGE_CASES = {
+    "attention, M-RoPE in decode": partial(
+        attention, shape="decode", head_size=128, images="causal"
+    ),
+    "attention, M-RoPE in prefill": partial(
+        attention, shape="prefill", head_size=256, images="causal"
+    ),
+    **{
+        f"attention, bidirectional, {size}, window {window}, fp8 {fp8}": partial(
+            attention,
+            shape="prefill",
+            head_size=size,
+            window=window,
+            fp8=fp8,
+            images="bidirectional",
+        )
+        for size, window, fp8 in ((128, False, False), (256, True, False), (128, True, True))
     },
 }

@@ -31,6 +31,7 @@ class AttentionLayer:
             fp8_scales=workspace.weights.kv_scales.get(spec, (0, 0)) if spec.fp8_cache else None,
             sinks=workspace.weights.vectors[spec.sinks] if spec.sinks else None,
             query_scales=workspace.query_scales(spec.query_growth) if spec.query_growth else None,
+            bidirectional=spec.bidirectional,
         )
 
     def __call__(self, x: Tensor, forward: ForwardPass, cache: LayerCache | None) -> None:

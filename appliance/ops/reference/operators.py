@@ -161,7 +161,8 @@ class ReferenceOps:
     def rope_store(self, qkv: Tensor, layer: Attention, cache: LayerCache, batch: Batch) -> None:
         heads = torch.unflatten(qkv, 1, (-1, layer.head_size))
         queries = heads[:, : layer.heads]
-        rotated = _rotate(_normalize(queries.float(), layer.q_norm), layer, batch.positions)
+        rope_rows = batch.positions if batch.rope_rows is None else batch.rope_rows
+        rotated = _rotate(_normalize(queries.float(), layer.q_norm), layer, rope_rows)
         if layer.query_scales is not None:
             rotated = rotated * layer.query_scales[batch.positions, None, None]
         queries.copy_(rotated)
@@ -170,7 +171,7 @@ class ReferenceOps:
         real = batch.token_rows >= 0
         rows, positions = batch.token_rows[real], batch.positions[real]
         keys, values = heads[real, layer.heads :].float().chunk(2, dim=1)
-        keys = _rotate(_normalize(keys, layer.k_norm), layer, positions)
+        keys = _rotate(_normalize(keys, layer.k_norm), layer, rope_rows[real])
         pairs = torch.stack([keys, _normalize(values, layer.v_norm)], dim=1)
         blocks = cache.table[rows, positions // BLOCK_TOKENS]
         self._kv(layer, cache)[blocks, positions % BLOCK_TOKENS] = self._narrow(pairs, layer)
@@ -189,8 +190,11 @@ class ReferenceOps:
             queries = qkv[tokens, : layer.heads * layer.head_size].float()
             queries = queries.view(span.count, layer.kv_heads, -1, layer.head_size)
             scores = torch.einsum("tkgd,skd->kgts", queries, keys) * layer.scale
-            distance = torch.arange(start, span.length, device=self.device).unsqueeze(1) - seen
-            scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf)
+            positions = torch.arange(start, span.length, device=self.device).unsqueeze(1)
+            ends = positions + 1
+            if layer.bidirectional and batch.visible_ends is not None:
+                ends = batch.visible_ends[tokens].unsqueeze(1)
+            scores.masked_fill_((seen >= ends) | (seen <= positions - window), -torch.inf)
             if layer.sinks is not None:
                 sinks = layer.sinks.view(layer.kv_heads, -1, 1, 1).expand(-1, -1, span.count, 1)
                 scores = torch.cat([scores, sinks], dim=3)

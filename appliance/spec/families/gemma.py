@@ -36,7 +36,8 @@ def gemma3(config: Settings) -> ModelSpec:
 
     def blocks(layer: int, kind: str) -> list[BlockSpec]:
         attention = parts.attention(layer, kind, ropes[kind], head_norms=True)
-        return _sandwich(parts, layer, replace(attention, scale=scale), parts.mlp(layer))
+        attention = replace(attention, scale=scale, bidirectional=True)
+        return _sandwich(parts, layer, attention, parts.mlp(layer))
 
     return _model(parts, [blocks(layer, kind) for layer, kind in enumerate(types)], ropes)
 
@@ -118,7 +119,8 @@ def _gemma4_attention(parts: Parts, layer: int, kind: str, rope: Settings) -> At
         values = keys
     v_norm = NormSpec(None, plain.head_size, config.number("rms_norm_eps"))
     qkv = replace(plain.qkv, sources=(queries, keys, values))
-    attention = replace(plain, scale=1.0, qkv=qkv, v_norm=v_norm)
+    bidirectional = kind == WINDOW and config.values.get("use_bidirectional_attention") == "vision"
+    attention = replace(plain, scale=1.0, qkv=qkv, v_norm=v_norm, bidirectional=bidirectional)
     if rope_kind(rope) == "proportional":
         return _turning_pairs_first(attention)
     rope.require("partial_rotary_factor", 1)

@@ -32,7 +32,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "use_bidirectional_attention": (False,),
 }
 # Each of these multimodal models holds a language model as `text_config`, of this type by default.
-_WRAPPERS = {"mistral3": "mistral"} | {
+_WRAPPERS = {"mistral3": "mistral", "idefics3": "llama"} | {
     name: name
     for name in FAMILIES
     if name.startswith(("gemma", "muse", "qwen3_5")) or "_vl" in name

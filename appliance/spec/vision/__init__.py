@@ -1,0 +1,1 @@
+"""Describes how a model reads images: their sizing, their tokens and the vision encoder."""
