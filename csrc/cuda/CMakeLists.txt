@@ -13,7 +13,8 @@ if(APPLIANCE_STRICT) # for CI: elsewhere another compiler's spill must not fail 
   target_compile_options(cuda_kernels PRIVATE -Werror=all-warnings -Xptxas=--warning-as-error)
 endif()
 
-nanobind_add_module(_cuda NB_STATIC NB_DOMAIN _cuda module.cpp)
+nanobind_add_module(_cuda NB_STATIC NB_DOMAIN _cuda module.cpp gpu/cubin.cpp)
+target_include_directories(_cuda PRIVATE . ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_link_libraries(_cuda PRIVATE cuda_kernels)
 set_target_properties(_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static)
 # Our runtime's symbols must not stand in for those of the one that torch loads, nor the reverse.

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <stdexcept>
+#include <string>
 
 #ifdef __CUDACC__
 #define HOST_AND_DEVICE __host__ __device__
@@ -155,6 +156,14 @@ struct Draws {
   Matrix scratch;
 };
 
+// A Triton kernel that the driver has loaded. It stays loaded until the process ends.
+struct Cubin {
+  std::string name;
+  void* function;
+  int warps;
+  int shared_bytes;
+};
+
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
@@ -163,9 +172,19 @@ inline void require(bool condition, const char* message) {
 void use_device(int index);
 // From this call on, no kernel of this process starts before the one before it has ended.
 void forbid_dependent_launch();
+// Says whether kernels may start early. The code that this GPU runs must have been compiled with
+// the wait for earlier kernels, and dependent launch must not have been forbidden.
+bool kernels_follow();
+void* driver_function(const char* name);
 uintptr_t pin(Pointer<void> host, size_t size_bytes);  // returns its address for kernels
 void unpin(Pointer<void> host);
 void copy(uintptr_t stream, Pointer<void> target, Pointer<const void> source, size_t size_bytes);
+
+// gpu/cubin.cpp
+Cubin load_cubin(const char* image, const char* name, int warps, int shared_bytes);
+// Each of the arguments begins a slot of eight bytes.
+void launch_cubin(const Context& context, const Cubin& cubin, unsigned x, unsigned y, unsigned z,
+                  const char* arguments, size_t size_bytes);
 
 // elementwise.cu
 void add_norm(const Context& context, Matrix out, Matrix residual, Matrix delta, Norm norm,

@@ -93,6 +93,21 @@ NB_MODULE(_cuda, m) {
   nb::class_<Draws>(m, "Draws")
       .def(nb::init<Ints, Ints, Ints, Matrix, Matrix, Matrix>(), "rows"_a, "positions"_a,
            "mask_rows"_a, "masks"_a, "results"_a, "scratch"_a);
+  nb::class_<Cubin>(m, "Cubin");
+
+  m.def(
+      "load_cubin",
+      [](nb::bytes image, const char* name, int warps, int shared_bytes) {
+        return load_cubin(image.c_str(), name, warps, shared_bytes);
+      },
+      "image"_a, "name"_a, "warps"_a, "shared_bytes"_a);
+  m.def(
+      "launch_cubin",
+      [](const Context& context, const Cubin& cubin, unsigned x, unsigned y, unsigned z,
+         nb::bytes arguments) {
+        launch_cubin(context, cubin, x, y, z, arguments.c_str(), arguments.size());
+      },
+      "context"_a, "cubin"_a, "x"_a, "y"_a, "z"_a, "arguments"_a);
 
   m.def("use_device", use_device, "index"_a);
   m.def("forbid_dependent_launch", forbid_dependent_launch);

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib.machinery
 import inspect
+import json
 import os
 import random
 import sys
@@ -19,6 +20,7 @@ from unittest import mock
 import torch
 
 import appliance.ops
+from tests.cuda import cubins
 from tests.cuda.build import emulated_kernels
 from tests.cuda.memory import CudaError, DeviceMemory
 
@@ -155,7 +157,6 @@ class EmulatedGpu(contextlib.ExitStack):
         self.capability = major, minor = capability
         self.waits = set()  # (file, line, who waits)
         self.pinned = {}
-        self.dependent_launch = True
         self.destroyed_graphs = 0
         self.memory = DeviceMemory(self, memory_bytes)
         self.controls = emulated_kernels().controls()
@@ -189,6 +190,7 @@ class EmulatedGpu(contextlib.ExitStack):
     def __enter__(self):
         super().__enter__()
         self.controls.order, self.controls.skipped_wait = self._seed, ""
+        self.controls.dependent_launch = True
         self.enter_context(mock.patch.object(_native_module(), "gpu", self))
         # Only these modules see the double, so that transformers, say, is not misled.
         seen = types.ModuleType("torch")
@@ -201,6 +203,7 @@ class EmulatedGpu(contextlib.ExitStack):
             "torch.backends.cuda.is_built": lambda: True,
             "torch.backends.cuda.is_flash_attention_available": lambda: True,
             "appliance.runner.devices.discovery._count_gpus": lambda: 1,
+            "appliance.ops.cuda.triton.read_cubins": cubins.read_cubins,
             "appliance.ops.cuda.operators.WORKSPACE_BYTES": self._workspace_bytes,
             **{
                 f"appliance.runner.kernel_trials.{name}": value
@@ -210,6 +213,10 @@ class EmulatedGpu(contextlib.ExitStack):
             self.enter_context(mock.patch(name, value))
         self.enter_context(self.memory.installed())
         return self
+
+    @property
+    def dependent_launch(self):
+        return self.controls.dependent_launch
 
     def launch(self, stream, name, kernel):
         def work():
@@ -297,6 +304,8 @@ def _native_module():
                 for launch in kernels.take_launches():
                     module.gpu.launch_shapes.add((launch.name, launch.threads, launch.shared_bytes))
                     module.gpu.launch(module.gpu.streams[launch.stream], launch.name, launch)
+                if described := kernels.take_cubin_launch():
+                    cubins.enqueue(module.gpu, json.loads(described))
 
         return call
 
@@ -309,7 +318,6 @@ def _native_module():
     for key, value in vars(kernels).items():
         setattr(module, key, enqueuing(value) if type(value) is type(kernels.copy) else value)
     module.use_device, module.pin = kernels.use_device, pin
-    module.forbid_dependent_launch = lambda: setattr(module.gpu, "dependent_launch", False)
     module.unpin = lambda start: module.gpu and module.gpu.pinned.pop(start, None)
     module.gpu, module.__spec__ = None, importlib.machinery.ModuleSpec(name, None)
     sys.modules[name] = appliance.ops._cuda = module

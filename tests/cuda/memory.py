@@ -4,7 +4,9 @@ An operation that writes into one is enqueued on the current stream. One that mi
 fails as it would on a GPU, and one that shows the host a value first waits for the stream.
 """
 
+import bisect
 import contextlib
+import math
 
 import torch
 from torch import Tensor
@@ -29,6 +31,7 @@ class DeviceMemory:
     def __init__(self, gpu, total_bytes):
         self.gpu, self._total_bytes = gpu, total_bytes
         self._storages = {}  # by address. They are all kept, since queued work may point into them.
+        self._ranges = []  # The first and the end address of each storage, in order.
         self._freed = set()
         self._used_bytes = 0
 
@@ -46,10 +49,8 @@ class DeviceMemory:
         return isinstance(tensor, Tensor) and tensor.untyped_storage()._cdata in self._storages
 
     def holds(self, start, size_bytes):
-        return any(
-            0 <= start - storage.data_ptr() <= storage.nbytes() - size_bytes
-            for storage in self._storages.values()
-        )
+        index = bisect.bisect(self._ranges, (start, math.inf))
+        return index > 0 and start + size_bytes <= self._ranges[index - 1][1]
 
     def adopt(self, tensor, poison=False):
         if self.gpu.current.captured is not None:
@@ -61,6 +62,7 @@ class DeviceMemory:
             if self._used_bytes + storage.nbytes() > self._total_bytes:
                 raise torch.OutOfMemoryError("the emulated GPU is out of memory")
             self._storages[storage._cdata] = storage
+            bisect.insort(self._ranges, (storage.data_ptr(), storage.data_ptr() + storage.nbytes()))
             self._used_bytes += storage.nbytes()
             if poison:
                 self._poison(storage)

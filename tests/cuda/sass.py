@@ -1,21 +1,26 @@
 """Reads the hot loops out of compiled kernels, so that their cost can be seen without a GPU.
 
     python -m tests.cuda.sass [--target 90] [FILE]
+    python -m tests.cuda.sass [--target 90] --triton KERNEL [CONSTANT=VALUE ...]
 
-prints them for the built module, or for a cubin.
+The first form reads the built module or a cubin. The second compiles a Triton kernel's variants.
 """
 
 import argparse
 import functools
 import re
+import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from importlib import metadata
 
+from csrc.triton.build import compile_all
+from csrc.triton.declaration import specializations
 from tests.cuda.build import in_python, run_tool
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+ )?(\w+)[^;]*?(?:0x([0-9a-f]+))?\s*;")
 _INSTRUCTION_BYTES = 16
+TENSOR_OPCODES = {"HMMA", "QMMA", "HGMMA", "QGMMA", "UTCHMMA", "UTCQMMA", "UTCOMMA", "OMMA"}
 _RESOURCES = re.compile(r"Function (\w+):\s+REG:(\d+) STACK:(\d+)")
 _ENUMS = {
     "Type": ("bf16", "fp16"),
@@ -31,10 +36,15 @@ class Kernel:
     registers: int
     stack_bytes: int
     loop: Counter  # the instructions of its loop with the most products, by opcode
+    opcodes: frozenset[str]  # all that it contains
 
     @property
     def instructions_per_product(self):
-        return self.loop.total() / self.loop["HMMA"]
+        return self.loop.total() / _products(self.loop)
+
+
+def _products(loop):
+    return sum(loop[opcode] for opcode in TENSOR_OPCODES)
 
 
 @functools.cache
@@ -46,16 +56,28 @@ def built_module():
     return in_python("-c", script).strip()
 
 
-def read_kernels(path, target):
+def _read_functions(path, *options):
+    """Yields each function's symbol, and the fields of `Kernel` that follow the variant."""
     tools = metadata.distribution("nvidia-cuda-cuobjdump").locate_file("nvidia/cu13/bin")
-    dump = ["env", f"NVDISASM_PATH={tools}", tools / "cuobjdump", f"-arch=sm_{target}", path]
-    bodies = re.split(r"Function : (\w+)", run_tool(*dump, "-sass"))
-    loops = dict(zip(bodies[1::2], map(_hot_loop, bodies[2::2]), strict=True))
-    return [
-        Kernel(*_demangle(symbol), int(registers), int(stack), loops[symbol])
-        for symbol, registers, stack in _RESOURCES.findall(run_tool(*dump, "-res-usage"))
-        if "_kernel" in symbol
-    ]
+    dump = ["env", f"NVDISASM_PATH={tools}", tools / "cuobjdump", *options, path]
+    parts = re.split(r"Function : (\w+)", run_tool(*dump, "-sass"))
+    bodies = dict(zip(parts[1::2], map(_INSTRUCTION.findall, parts[2::2]), strict=True))
+    for symbol, registers, stack in _RESOURCES.findall(run_tool(*dump, "-res-usage")):
+        opcodes = frozenset(opcode for _, opcode, _ in bodies[symbol])
+        yield symbol, (int(registers), int(stack), _hot_loop(bodies[symbol]), opcodes)
+
+
+def read_kernels(path, target):
+    functions = _read_functions(path, f"-arch=sm_{target}")
+    return [Kernel(*_demangle(name), *fields) for name, fields in functions if "_kernel" in name]
+
+
+def read_triton_kernel(kernel, image):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(image)
+        file.flush()
+        [(_, fields)] = _read_functions(file.name)
+    return Kernel(kernel.name, tuple(map(str, kernel.variant.values())), *fields)
 
 
 def _demangle(symbol):
@@ -71,7 +93,7 @@ def _hot_loop(body):
 
     A stretch that a forward branch skips counts as rare, unless it multiplies or copies.
     """
-    code = [(int(at, 16), opcode, last) for at, opcode, last in _INSTRUCTION.findall(body)]
+    code = [(int(at, 16), opcode, last) for at, opcode, last in body]
     opcodes = {at: opcode for at, opcode, _ in code}
     branches = [(at, int(target, 16)) for at, opcode, target in code if opcode == "BRA" and target]
 
@@ -81,28 +103,52 @@ def _hot_loop(body):
     rare = set()
     for at, target in branches:
         skipped = between(at + _INSTRUCTION_BYTES, target)
-        if {"HMMA", "LDGSTS"}.isdisjoint(map(opcodes.get, skipped)):
+        if {*TENSOR_OPCODES, "LDGSTS"}.isdisjoint(map(opcodes.get, skipped)):
             rare.update(skipped)
     loops = [
         Counter(opcodes[at] for at in between(start, end + 1) if at not in rare)
         for end, start in branches
         if start < end
     ]
-    return max(loops, key=lambda loop: (loop["HMMA"], -loop.total()), default=Counter())
+    return max(loops, key=lambda loop: (_products(loop), -loop.total()), default=Counter())
+
+
+def _describe(kernel):
+    line = f"{' '.join([kernel.name, *kernel.variant]):30} {kernel.registers:3} registers"
+    if kernel.stack_bytes:
+        line += f", {kernel.stack_bytes} bytes SPILLED"
+    if _products(kernel.loop):
+        most = " ".join(f"{count} {opcode}" for opcode, count in kernel.loop.most_common(12))
+        line += f", {kernel.loop.total()} instructions in the loop"
+        line += f", {kernel.instructions_per_product:.1f} for each product: {most}"
+    return line
+
+
+def _print_triton_kernels(target, name, *settings):
+    kernels = [
+        kernel
+        for kernel in specializations(target)
+        if kernel.name == name and set(settings) <= {f"{k}={v}" for k, v in kernel.variant.items()}
+    ]
+    for kernel, cubin in zip(kernels, compile_all(kernels), strict=True):
+        read = read_triton_kernel(kernel, cubin.image)
+        used = " ".join(sorted(read.opcodes & TENSOR_OPCODES))
+        print(f"{_describe(read)}; {used}; {cubin.shared_bytes / 1024:.1f} KiB shared")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("file", nargs="?", default=built_module())
+    parser.add_argument("file", nargs="?")
     parser.add_argument("--target", type=int, default=90)
-    options = parser.parse_args()
-    for kernel in read_kernels(options.file, options.target):
-        if kernel.loop["HMMA"] and "fp16" not in kernel.variant:
-            most = " ".join(f"{count} {opcode}" for opcode, count in kernel.loop.most_common(8))
-            print(
-                f"{' '.join([kernel.name, *kernel.variant]):30} {kernel.registers:3} registers, "
-                f"{kernel.instructions_per_product:4.1f} instructions an HMMA: {most}"
-            )
+    parser.add_argument("--triton", nargs="+", metavar="WORD")
+    options, settings = parser.parse_known_args()
+    if options.triton:
+        settings += [options.file] if options.file else []
+        _print_triton_kernels(options.target, *options.triton, *settings)
+        return
+    for kernel in read_kernels(options.file or built_module(), options.target):
+        if _products(kernel.loop) and "fp16" not in kernel.variant:
+            print(_describe(kernel))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ _NO_MATRIX = _cuda.Matrix(0, _cuda.Type.float32, 0, 0, 0)
 _NO_NORM = _cuda.Norm(0, 0)
 
 
-def _on_gpu(tensor: Tensor) -> int:
+def device_address(tensor: Tensor) -> int:
     if not tensor.is_cuda:
         raise ValueError("a CUDA kernel was given a tensor in host memory")
     return tensor.data_ptr()
@@ -28,7 +28,7 @@ def address(tensor: Tensor | None, dtype: torch.dtype = torch.int32) -> int:
         return 0
     if tensor.dtype != dtype or not tensor.is_contiguous():
         raise ValueError(f"a CUDA kernel needs a contiguous {dtype} tensor, not {tensor.dtype}")
-    return _on_gpu(tensor)
+    return device_address(tensor)
 
 
 def matrix(tensor: Tensor | None) -> _cuda.Matrix:
@@ -38,7 +38,7 @@ def matrix(tensor: Tensor | None) -> _cuda.Matrix:
     if inner_stride != 1 and width > 1:
         raise ValueError("a CUDA kernel needs unit stride along a matrix's width")
     stride_bytes = stride * tensor.itemsize if rows > 1 else 0  # torch leaves a lone row's free
-    return _cuda.Matrix(_on_gpu(tensor), TYPES[tensor.dtype], rows, width, stride_bytes)
+    return _cuda.Matrix(device_address(tensor), TYPES[tensor.dtype], rows, width, stride_bytes)
 
 
 def norm(layer: Norm | None) -> _cuda.Norm:
@@ -81,7 +81,7 @@ def mamba(layer: Mamba) -> _cuda.Mamba:
 
 
 def cache(layer: LayerCache) -> _cuda.Cache:
-    return _cuda.Cache(_on_gpu(layer.blocks), layer.blocks.stride(0), matrix(layer.table))
+    return _cuda.Cache(device_address(layer.blocks), layer.blocks.stride(0), matrix(layer.table))
 
 
 def batch(tokens: Batch, sequences: int | None = None) -> _cuda.Batch:

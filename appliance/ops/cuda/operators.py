@@ -11,6 +11,7 @@ from appliance.ops.cuda import arguments
 from appliance.ops.cuda.arguments import address, matrix
 from appliance.ops.cuda.flash import FlashAttention
 from appliance.ops.cuda.products import OUR_KERNELS, Products
+from appliance.ops.cuda.triton import TritonKernels
 from appliance.ops.cuda.weights import DeviceMatrix, pack_matrix, pack_strips
 from appliance.ops.interface import (
     Activation,
@@ -37,8 +38,14 @@ class CudaOps:
     name = "cuda"
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, stream: int, multiprocessors: int
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        stream: int,
+        multiprocessors: int,
+        target: int,
     ) -> None:
+        """`target` is the GPU's compute capability as one number, such as 90."""
         self.device = device
         self.dtype = dtype
         # The most that a step has borrowed from torch's allocator, or might have at its size.
@@ -50,6 +57,7 @@ class CudaOps:
         self._context = _cuda.Context(
             stream, multiprocessors, address(self._workspace, dtype), size, address(self._counters)
         )
+        self.triton = TritonKernels(self._context, target, dtype)
         self.choices = KernelChoices()
         self._products = Products(self._context, self._workspace, self.choices)
         self._flash = FlashAttention(self._context, self._workspace)

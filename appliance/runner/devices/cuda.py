@@ -106,7 +106,13 @@ class CudaDevice:
         self.properties = replace(
             CUDA, memory_bytes=gpu.total_memory, shares_host_memory=bool(gpu.is_integrated)
         )
-        self.ops = CudaOps(self._device, dtype, self.compute.handle, gpu.multi_processor_count)
+        self.ops = CudaOps(
+            self._device,
+            dtype,
+            self.compute.handle,
+            gpu.multi_processor_count,
+            10 * gpu.major + gpu.minor,
+        )
         self.choices = self.ops.choices
         self.choices.has_fp8 = (gpu.major, gpu.minor) >= (8, 9)
         self.choices.has_fp8_groups = gpu.major == 9 and _cuda_version() >= (12, 9)  # of cuBLAS

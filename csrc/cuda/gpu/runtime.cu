@@ -31,6 +31,14 @@ bool kernels_follow() {
   return follow && dependent_launch_allowed;
 }
 
+void* driver_function(const char* name) {
+  constexpr unsigned kDriverVersion = 12000;  // The functions have the signatures of CUDA 12.0.
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, kDriverVersion, cudaEnableDefault), name);
+  if (!function) throw std::runtime_error(std::string("the CUDA driver lacks ") + name);
+  return function;
+}
+
 void use_device(int index) { check(cudaSetDevice(index), "cudaSetDevice"); }
 
 uintptr_t pin(Pointer<void> host, size_t size_bytes) {

@@ -249,10 +249,6 @@ DEVICE float fast_exp2(float x) {
 // Throws if `status` is an error, naming `what`.
 void check(cudaError_t status, const char* what);
 
-// Whether kernels may start early. The code that this GPU runs must have been compiled with the
-// wait for earlier kernels, and dependent launch must not have been forbidden.
-bool kernels_follow();
-
 template <class... Parameters, class... Arguments>
 void launch(const char* name, void (*kernel)(Parameters...), const Context& context, dim3 grid,
             int threads, size_t shared_bytes, const Arguments&... arguments) {

@@ -10,9 +10,21 @@ set(KERNELS ${CMAKE_CURRENT_SOURCE_DIR}/../../../csrc/cuda)
 file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS ${KERNELS}/*.cu)
 set_source_files_properties(${KERNEL_SOURCES} PROPERTIES LANGUAGE CXX)
 
+# Triton's wheel has the driver's header, so the emulator needs no CUDA toolkit.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} ${KERNELS}/find_triton.py
+  OUTPUT_STRIP_TRAILING_WHITESPACE
+  OUTPUT_VARIABLE triton_folder
+  COMMAND_ERROR_IS_FATAL ANY)
+include_directories(SYSTEM ${triton_folder}/triton/backends/nvidia/include)
+
+# Triton's own launcher looks for the driver as libcuda.so.1.
+add_library(driver SHARED driver.cpp)
+set_target_properties(driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY driver-only)
+
 # The bindings are compiled once, without optimization, and serve both modules.
 nanobind_build_library(nanobind-static)
-add_library(bindings OBJECT ${KERNELS}/module.cpp runtime.cpp)
+add_library(bindings OBJECT ${KERNELS}/module.cpp ${KERNELS}/gpu/cubin.cpp driver.cpp runtime.cpp)
 target_compile_definitions(bindings PRIVATE APPLIANCE_EMULATED NB_DOMAIN=emulator)
 target_include_directories(bindings PUBLIC . ${KERNELS})
 target_link_libraries(bindings PUBLIC nanobind-static)

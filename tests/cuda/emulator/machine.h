@@ -41,6 +41,7 @@ struct Launch {
 // What the tests set and read.
 struct Controls {
   unsigned order = 0;  // 0 is forward and 1 backward. Any other seeds a shuffle.
+  bool dependent_launch = true;
   std::string skipped_wait;
   bool finds_conflicts = false;
   std::set<std::string> waits;      // the barriers and waits for copies that were reached
