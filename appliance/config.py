@@ -109,7 +109,7 @@ class CacheConfig(Table, frozen=True):
 
 
 class LimitsConfig(Table, frozen=True):
-    max_body_mib: Annotated[int, Meta(ge=1, le=1024)] = 16
+    max_body_mib: Annotated[int, Meta(ge=1, le=1024)] | None = None  # see `Config.max_body_bytes`
     max_waiting: Size = 1024
     max_waiting_tokens: Annotated[int, Meta(ge=1, le=1 << 32)] = 1 << 24
     max_connections: Count = 8192
