@@ -1,85 +1,101 @@
-"""Times each kind of layer at its published size, on random weights, with one request.
+"""Writes a small model with random weights for each kind of layer, for `benchmarks.compare`.
 
-A dense model is the yardstick: decoding should read the weights in use as fast, and a prompt should
-be multiplied as fast. To keep the run short, the models have a few layers and a small vocabulary.
+    python -m benchmarks.families FOLDER
+
+Each has the layer sizes of a published model, and the tokenizer and vocabulary of SmolLM2, so that
+every model gets the same prompts. llama.cpp's convert_hf_to_gguf.py converts all of them.
 """
 
 import argparse
 import json
-import tempfile
+import shutil
 from pathlib import Path
 
-from appliance.config import CacheConfig, EngineConfig, ModelConfig
-from appliance.engine.core import EngineCore
-from appliance.model.loader.weights import random_weights
-from appliance.spec import load_spec
-from appliance.spec.blocks import ExpertsSpec, MatrixSpec, parts
-from appliance.wire import Launch
-from appliance.worker.boot import build_runner, model_dtype, open_device
-from benchmarks.in_process import race
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
-PROMPT_TOKENS, ANSWER_TOKENS, ROUNDS = 512, 24, 3
-KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+from benchmarks.folders import model_folder
+
+COMMON = {
+    "vocab_size": 49_152,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 2,
+}
 MODELS = {
-    "Qwen3-4B (dense)": ((2560, 4, 32, 8), {"model_type": "qwen3", "intermediate_size": 9728}),
-    "Gemma 3 4B": ((2560, 6, 8, 4), {"model_type": "gemma3_text", "intermediate_size": 10_240}),
-    "Qwen3.5-4B": ((2560, 4, 16, 4), {"model_type": "qwen3_5_text", "intermediate_size": 9216}),
-    "Qwen3-30B-A3B": (
-        (2048, 2, 32, 4),
-        {
-            "model_type": "qwen3_moe",
-            "head_dim": 128,
-            "num_experts": 128,
-            "num_experts_per_tok": 8,
-            "moe_intermediate_size": 768,
-        },
-    ),
+    # The first 8 of Qwen3.5-0.8B's 24 layers.
+    "delta-net": {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 8,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+    },
+    # Five of the 40 layers of Granite 4.0 H 1B.
+    "mamba": {
+        "model_type": "granitemoehybrid",
+        "num_hidden_layers": 5,
+        "layer_types": ["mamba"] * 4 + ["attention"],
+        "hidden_size": 1536,
+        "intermediate_size": 4096,
+        "shared_intermediate_size": 4096,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 4,
+        "position_embedding_type": "nope",
+        "mamba_n_heads": 48,
+        "mamba_d_head": 64,
+        "mamba_d_state": 128,
+    },
+    # All of Gemma 3 270M's layers.
+    "window": {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 18,
+        "hidden_size": 640,
+        "intermediate_size": 2048,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "sliding_window": 512,
+    },
+    # The first 8 of the 24 layers of Granite 3.1 1B-A400M.
+    "experts": {
+        "model_type": "granitemoe",
+        "num_hidden_layers": 8,
+        "hidden_size": 1024,
+        "intermediate_size": 512,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 8,
+    },
 }
 
 
-def weights_a_token(spec):
-    count = 0
-    for part in parts(spec.blocks):
-        if isinstance(part, ExpertsSpec):
-            count += part.chosen * 3 * part.width * spec.hidden_size
-        elif isinstance(part, MatrixSpec):
-            count += part.outputs * part.inputs
-    return count
-
-
-def measure(folder, options):
-    spec = load_spec(folder)
-    launch = Launch(
-        str(folder),
-        ModelConfig(str(folder), max_context=1024),
-        EngineConfig(device=options.device, threads=options.threads, max_running=1),
-        CacheConfig(device_mib=256, host_mib=0),
-    )
-    dtype = model_dtype(spec, launch)
-    device = open_device(launch.engine, dtype)
-    runner = build_runner(device, spec, random_weights(spec, device.ops, dtype, "none"), launch)
-    engine = EngineCore(runner, compile_grammar=None, speculate=False)
-    prompt = list(range(PROMPT_TOKENS))
-    replies = [
-        race([engine], prompt, 1 + ANSWER_TOKENS, temperature=1, cache_salt=str(turn))[0]
-        for turn in range(ROUNDS)
-    ]
-    prompt_seconds = min(reply.first_token_seconds for reply in replies) / PROMPT_TOKENS
-    token_seconds = min(r.seconds - r.first_token_seconds for r in replies) / ANSWER_TOKENS
-    return (2e-9 * weights_a_token(spec) / seconds for seconds in (token_seconds, prompt_seconds))
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--threads", type=int)
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     options = parser.parse_args()
-    for name, (sizes, settings) in MODELS.items():
-        config = dict(zip(KEYS, sizes, strict=True), vocab_size=1024) | settings
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(config))
-            decode, prefill = measure(Path(folder), options)
-        print(f"{name:<18} decode {decode:6.1f} GB/s   prompt {prefill:7.0f} GFLOP/s", flush=True)
+    tokenizer = Path(model_folder(options.tokenizer))
+    for name, settings in MODELS.items():
+        torch.manual_seed(0)
+        config = AutoConfig.for_model(**COMMON, **settings)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        folder = options.folder / name
+        model.save_pretrained(folder)
+        # transformers renames Granite's layer types, and llama.cpp knows only the published names.
+        config_file = folder / "config.json"
+        config_file.write_text(json.dumps(json.loads(config_file.read_text()) | settings))
+        for path in tokenizer.glob("tokenizer*.json"):
+            shutil.copyfile(path, folder / path.name)
 
 
 if __name__ == "__main__":
