@@ -143,7 +143,7 @@ class Attend final : public Op {
                       .first_query = first,
                       .queries = std::min(kPieceQueries, count * group_ - first)};
           piece.begin = window_start(position_of(piece, 0));
-          piece.end = position_of(piece, piece.queries - 1) + 1;
+          piece.end = visible_end(piece, piece.queries - 1);
           pieces_.push_back(piece);
         }
       }
@@ -152,6 +152,18 @@ class Attend final : public Op {
 
   int position_of(const Piece& piece, int query) const {
     return piece.first_position + (piece.first_query + query) / group_;
+  }
+
+  int token_of(const Piece& piece, int query) const {
+    return piece.first_token + (piece.first_query + query) / group_;
+  }
+
+  // The position after the last key that a query sees. Within an image, it sees later keys too.
+  int visible_end(const Piece& piece, int query) const {
+    if (layer_.bidirectional && batch_.visible_ends) {
+      return batch_.visible_ends[token_of(piece, query)];
+    }
+    return position_of(piece, query) + 1;
   }
 
   int window_start(int position) const {
@@ -163,8 +175,7 @@ class Attend final : public Op {
   }
 
   float* head_of(Rows rows, const Piece& piece, int query) const {
-    const int token = piece.first_token + (piece.first_query + query) / group_;
-    return rows[token] + head_index(piece, query) * layer_.head_size;
+    return rows[token_of(piece, query)] + head_index(piece, query) * layer_.head_size;
   }
 
   // A sink is a key that comes before all segments, with a value of zeros.
@@ -221,9 +232,8 @@ class Attend final : public Op {
                      .head_size = layer_.head_size,
                      .partials = partials + share.begin * partial_floats_};
       for (int r = 0; r < share.size(); ++r) {
-        const int position = position_of(piece, share.begin + r);
-        tile.begin[r] = within(window_start(position));
-        tile.end[r] = within(position + 1);
+        tile.begin[r] = within(window_start(position_of(piece, share.begin + r)));
+        tile.end[r] = within(visible_end(piece, share.begin + r));
       }
       (layer_.is_fp8 ? kTiles<Fp8> : kTiles<Half>)[share.size() - 1](tile, segment);
     }

@@ -25,6 +25,7 @@ struct Attention {
   bool is_fp8 = false;
   float least_key_scale = 0, least_value_scale = 0;
   Rows sinks = {}, query_scales = {};
+  bool bidirectional = false;  // whether it honours the batch's `visible_ends`
 
   // The keys or the values of one head in one block.
   int tile_bytes() const {

@@ -31,7 +31,8 @@ namespace cpu {
 enum class Format { kBf16, kFp16, kFp8, kInt8, kInt4, kInt4Zeros, kNvFp4, kMxFp4 };
 
 constexpr int kStripWidth = 2 * kLanes;
-constexpr int kChunk = 32;  // inputs come in multiples of this
+constexpr int kChunk = 32;           // inputs come in multiples of this
+constexpr int kMaxInputs = 1 << 18;  // as many as a `Patch` can tell apart
 constexpr int kInt4Zero = 8;
 constexpr int kPaletteBytes = kCacheLine;
 // Twice an FP4 value is an integer. By code, they are these, less kFp4Zero.

@@ -9,6 +9,7 @@
 #include "mamba.h"
 #include "matmul.h"
 #include "packing.h"
+#include "peak.h"
 #include "rowwise.h"
 #include "sample.h"
 
@@ -34,6 +35,36 @@ namespace {
 using Indices = Table<int32_t>;
 using Bytes = Table<uint8_t>;
 
+// Python takes these names and limits from here, so that each is defined once.
+void bind_constants(nb::module_& m) {
+  nb::enum_<Format>(m, "Format", nb::is_arithmetic())
+      .value("bfloat16", Format::kBf16)
+      .value("float16", Format::kFp16)
+      .value("fp8", Format::kFp8)
+      .value("int8", Format::kInt8)
+      .value("int4", Format::kInt4)
+      .value("int4_zeros", Format::kInt4Zeros)
+      .value("nvfp4", Format::kNvFp4)
+      .value("mxfp4", Format::kMxFp4);
+  nb::enum_<Activation>(m, "Activation", nb::is_arithmetic())
+      .value("silu", Activation::kSilu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("clamped_swiglu", Activation::kClampedSwiglu)
+      .value("relu2", Activation::kRelu2)
+      .value("none", Activation::kNone);
+  nb::enum_<Gate>(m, "Gate", nb::is_arithmetic())
+      .value("silu", Gate::kSilu)
+      .value("gelu_tanh", Gate::kGeluTanh)
+      .value("sigmoid", Gate::kSigmoid)
+      .value("relu", Gate::kRelu);
+  m.attr("CHUNK") = kChunk;
+  m.attr("MAX_INPUTS") = kMaxInputs;
+  m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
+  m.attr("MAX_EXPERTS") = kMaxExperts;
+  m.attr("MAX_CHOSEN") = kMaxChosen;
+  m.attr("MAX_TAPS") = kMaxTaps;
+}
+
 void bind_arguments(nb::module_& m) {
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__",
@@ -50,15 +81,21 @@ void bind_arguments(nb::module_& m) {
   nb::class_<Norm>(m, "Norm").def(
       "__init__", [](Norm* self, Rows weight, float eps) { new (self) Norm{weight.data, eps}; });
   nb::class_<Batch>(m, "Batch")
-      .def("__init__", [](Batch* self, Indices rows, Indices offsets, Indices lengths,
-                          Indices token_rows, Indices positions, Indices drafted) {
-        new (self) Batch{rows.width,      rows.data,      offsets.data, lengths.data,
-                         token_rows.data, positions.data, drafted.data};
+      .def("__init__",
+           [](Batch* self, Indices rows, Indices offsets, Indices lengths, Indices token_rows,
+              Indices positions, Indices drafted) {
+             new (self) Batch{rows.width,      rows.data,      offsets.data, lengths.data,
+                              token_rows.data, positions.data, drafted.data};
+           })
+      .def("set_image_fields", [](Batch& self, Indices rope_rows, Indices visible_ends) {
+        self.rope_rows = rope_rows.data;
+        self.visible_ends = visible_ends.data;
       });
   nb::class_<LayerCache>(m, "LayerCache").def(nb::init<Bytes, Indices>());
   nb::class_<Attention>(m, "Attention")
       .def(nb::init<int, int, int, float, int, Rows, Norm, Norm, Norm, bool, bool, float, float,
-                    Rows, Rows>());
+                    Rows, Rows>())
+      .def_rw("bidirectional", &Attention::bidirectional);
   nb::class_<Convolution>(m, "Convolution")
       .def(nb::init<Rows, Rows>())
       .def("scratch_bytes", &Convolution::scratch_bytes);
@@ -101,6 +138,8 @@ void bind_program(nb::module_& m) {
       .def("mix_experts", add_mix_experts)
       .def("gate", [](Program& self, Rows out, Rows x, Rows gates,
                       int gate) { add_gate(self, out, x, gates, Gate(gate)); })
+      .def("peak_read", add_peak_read)
+      .def("peak_multiply", add_peak_multiply)
       .def("soft_cap", add_soft_cap)
       .def("clear", add_clear)
       .def("take_columns", [](Program& self, Rows out, Rows x,
@@ -137,6 +176,7 @@ struct nb::detail::is_copy_constructible<Program> : std::false_type {};
 
 NB_MODULE(MODULE_NAME, m) {
   nb::set_leak_warnings(false);  // a process may end with its weights still loaded
+  bind_constants(m);
   bind_arguments(m);
   bind_program(m);
   nb::class_<Pool>(m, "Pool")

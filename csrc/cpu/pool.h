@@ -62,6 +62,22 @@ class Op {
 
 using Program = std::vector<std::unique_ptr<Op>>;
 
+// Adds an operator with a fixed number of tasks, each of which calls `work(task, worker)`.
+template <class Work>
+void add_tasks(Program& program, int tasks, Work work) {
+  class Tasks final : public Op {
+   public:
+    Tasks(int tasks, Work work) : tasks_(tasks), work_(work) {}
+    int plan(int, Buffer&) override { return tasks_; }
+    void run(int task, Worker& worker) override { work_(task, worker); }
+
+   private:
+    const int tasks_;
+    const Work work_;
+  };
+  program.push_back(std::make_unique<Tasks>(tasks, work));
+}
+
 constexpr int ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Part `index` of `total` things that are cut into `parts` nearly equal runs.

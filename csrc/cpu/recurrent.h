@@ -58,25 +58,11 @@ Sequence sequence_of(const RecurrentPass& pass, int index);
 // Adds an operator that calls `work(sequence, part, worker)` for each part of each sequence.
 template <class Work>
 void add_by_sequence(Program& program, const RecurrentPass& pass, int parts, Work work) {
-  class BySequence final : public Op {
-   public:
-    BySequence(const RecurrentPass& pass, int parts, Work work)
-        : pass_(pass), parts_(parts), work_(work) {}
-
-    int plan(int, Buffer&) override { return pass_.batch.sequences * parts_; }
-
-    void run(int task, Worker& worker) override {
-      // The longest are last in a batch.
-      const Sequence sequence = sequence_of(pass_, pass_.batch.sequences - 1 - task / parts_);
-      if (sequence.count > 0) work_(sequence, task % parts_, worker);
-    }
-
-   private:
-    const RecurrentPass pass_;
-    const int parts_;
-    const Work work_;
-  };
-  program.push_back(std::make_unique<BySequence>(pass, parts, work));
+  add_tasks(program, pass.batch.sequences * parts, [=](int task, Worker& worker) {
+    // The longest sequences come last in a batch, and should start first.
+    const Sequence sequence = sequence_of(pass, pass.batch.sequences - 1 - task / parts);
+    if (sequence.count > 0) work(sequence, task % parts, worker);
+  });
 }
 
 inline float softplus(float x) { return std::max(x, 0.0f) + std::log1p(std::exp(-std::abs(x))); }

@@ -5,11 +5,11 @@
 namespace cpu {
 namespace {
 
-void prepare_head(float* head, const Attention& layer, Norm norm, int position) {
+void prepare_head(float* head, const Attention& layer, Norm norm, int rope_row) {
   if (norm.weight) rms_norm(head, head, layer.head_size, norm);
   if (!layer.rope) return;
   const int half = layer.rope.width / 2;
-  const float *cosines = layer.rope[position], *sines = cosines + half;
+  const float *cosines = layer.rope[rope_row], *sines = cosines + half;
   for (int i = 0; i < half; i += kLanes) {
     const int count = half - i;
     const Vec a = load_first(head + i, count, 0), b = load_first(head + half + i, count, 0);
@@ -50,9 +50,10 @@ void add_rope_store(Program& program, Rows qkv, const Attention& layer, const La
   add_rowwise(program, qkv.count, qkv.width, [=](int token) {
     const int row = batch.token_rows[token], position = batch.positions[token];
     if (row < 0) return;
+    const int rope_row = batch.rope_rows ? batch.rope_rows[token] : position;
     const int size = layer.head_size, slot = position % kBlockTokens;
     for (int head = 0; head < layer.heads; ++head) {
-      prepare_head(qkv[token] + head * size, layer, layer.q_norm, position);
+      prepare_head(qkv[token] + head * size, layer, layer.q_norm, rope_row);
     }
     if (layer.query_scales) {
       const float scale = layer.query_scales.data[position];
@@ -64,7 +65,7 @@ void add_rope_store(Program& program, Rows qkv, const Attention& layer, const La
       float key[kMaxHeadSize], value[kMaxHeadSize];
       std::copy_n(qkv[token] + (layer.heads + head) * size, size, key);
       std::copy_n(qkv[token] + (layer.heads + layer.kv_heads + head) * size, size, value);
-      prepare_head(key, layer, layer.k_norm, position);
+      prepare_head(key, layer, layer.k_norm, rope_row);
       if (layer.v_norm.weight) rms_norm(value, value, size, layer.v_norm);
 
       char* keys = keys_of(layer, cache, row, position / kBlockTokens, head);

@@ -29,7 +29,7 @@ struct Norm {
 struct Batch {
   int sequences;
   const int32_t *rows, *offsets, *lengths, *token_rows, *positions;
-  const int32_t* drafted = nullptr;
+  const int32_t *drafted = nullptr, *rope_rows = nullptr, *visible_ends = nullptr;
 };
 
 struct LayerCache {

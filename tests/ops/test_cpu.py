@@ -2,22 +2,23 @@
 
 import itertools
 import re
+import timeit
 from dataclasses import replace
 
 import psutil
 import pytest
 import torch
 
-from appliance.ops.cpu import CpuOps
+from appliance.ops.cpu import CpuOps, operators
 from appliance.ops.cpu.arena import huge_pages, populate
 from appliance.ops.cpu.native import runnable_builds
 from appliance.ops.interface import Attention
 from appliance.ops.reference import ReferenceOps
 from appliance.ops.reference.operators import dequantize
 from tests.ops.bench import Bench
-from tests.ops.cases import CPU_CASES, DENSE_CASES, FORMS, FP4_CASES, FP4_FORMS, check
+from tests.ops.cases import CPU_CASES, DENSE_CASES, FORMS, FP4_CASES, FP4_FORMS, IMAGE_CASES, check
 
-NAMES = [*DENSE_CASES, *FP4_CASES, *(name for name in CPU_CASES if not name.endswith("any"))]
+NAMES = [*DENSE_CASES, *FP4_CASES, *IMAGE_CASES, *(n for n in CPU_CASES if not n.endswith("any"))]
 
 
 @pytest.fixture(scope="module", params=runnable_builds())
@@ -130,6 +131,25 @@ def test_long_attention_is_right_and_does_not_depend_on_chunks_or_threads(build,
     torch.testing.assert_close(whole, run(ReferenceOps(), ()), rtol=0, atol=2e-2)
 
 
+@pytest.mark.parametrize("window", [0, 100])
+def test_attention_within_an_image_does_not_depend_on_chunks_or_threads(build, window):
+    length, layer = 600, Attention(6, 2, 64, 0.3, window, bidirectional=True)
+    ends = torch.arange(1, length + 1, dtype=torch.int32)
+    ends[200:530] = 530  # the image crosses the ends of two segments
+
+    def run(threads, cuts):
+        b = Bench(CpuOps(threads, build), 2, torch.float16)
+        qkv, out = b.input(length, 640), b.output(length, 384)
+        cache = b.kv_cache(layer, [(3, 0, length)])
+        for start, end in itertools.pairwise([0, *cuts, length]):
+            batch = replace(b.batch([(3, start, end - start)]), visible_ends=ends[start:end])
+            b.ops.rope_store(qkv[start:end], layer, cache, batch)
+            b.ops.attend(out[start:end], qkv[start:end], layer, cache, batch)
+        return out
+
+    assert torch.equal(run(3, (1, 199, 531, 599)), run(1, ()))
+
+
 @pytest.mark.parametrize("form", FORMS + FP4_FORMS)
 def test_nan_reaches_its_own_row_and_no_other(build, form):
     b = Bench(CpuOps(1, build), 0, torch.bfloat16)
@@ -167,3 +187,11 @@ def test_populating_memory_makes_it_resident_and_keeps_its_contents():
     populate(memory)
     assert process.memory_info().rss - before > 48 << 20
     assert memory.count_nonzero() == 1
+
+
+def test_the_limits_count_all_the_work_that_they_time(build, monkeypatch):
+    monkeypatch.setattr(operators, "PEAK_BYTES", 1 << 20)
+    monkeypatch.setattr(timeit, "repeat", lambda work, **_: [work() or 1.0])
+    read, bfloat16, int8 = CpuOps(2, build).measure_limits()
+    assert read == pytest.approx(1 << 20, rel=0.05)
+    assert int8 / bfloat16 == (2 if build.endswith("bf16") else 4)

@@ -5,13 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from appliance.ops.cpu.recorder import ACTIVATIONS, Recorder, require
+from appliance.ops.cpu.recorder import Recorder, require
 from appliance.ops.interface import Batch, DeltaNet, Experts, Gate, LayerCache, Mamba, Recurrence
-
-GATES = ("silu", "gelu_tanh", "sigmoid", "relu")  # as in csrc/cpu/elementwise.h
-MAX_EXPERTS = 512  # these two as in csrc/cpu/experts.h
-MAX_CHOSEN = 32
-MAX_TAPS = 4  # as in csrc/cpu/recurrent.h
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +77,7 @@ class FamilyOperators(Recorder):
 
     def gate(self, out: Tensor, x: Tensor, gates: Tensor, activation: Gate) -> None:
         require(out.shape == x.shape == gates.shape and x.shape[1] % 16 == 0, "gate: shapes differ")
-        self._program.gate(*map(self._floats, (out, x, gates)), GATES.index(activation))
+        self._program.gate(*map(self._floats, (out, x, gates)), self._native.Gate[activation])
         self._run()
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
@@ -138,7 +133,7 @@ class FamilyOperators(Recorder):
     def _convolution(self, layer: Recurrence) -> Any:
         bias = layer.taps_bias if isinstance(layer, Mamba) else None
         require(
-            1 <= len(layer.taps) <= MAX_TAPS
+            1 <= len(layer.taps) <= self._native.MAX_TAPS
             and (bias is None or bias.shape == layer.taps.shape[1:]),
             "recurrence: unsupported convolution",
         )
@@ -185,8 +180,8 @@ class FamilyOperators(Recorder):
         require(
             (gate_up.gated, down.gated) == (layer.activation != "relu2", False)
             and (gate_up.outputs, gate_up.inputs) == (down.inputs << gate_up.gated, down.outputs)
-            and len(gate_up.members) == len(down.members) == layer.count <= MAX_EXPERTS
-            and 1 <= layer.chosen <= min(layer.count, MAX_CHOSEN)
+            and len(gate_up.members) == len(down.members) == layer.count <= self._native.MAX_EXPERTS
+            and 1 <= layer.chosen <= min(layer.count, self._native.MAX_CHOSEN)
             and all(
                 x is None or x.shape == (layer.count,) for x in (layer.scales, layer.choice_bias)
             ),
@@ -197,7 +192,7 @@ class FamilyOperators(Recorder):
             gate_up.matrices,
             down.matrices,
             layer.chosen,
-            ACTIVATIONS.index(layer.activation),
+            self._native.Activation[layer.activation],
             layer.normalize,
             self._floats(layer.scales),
             self._floats(layer.choice_bias),

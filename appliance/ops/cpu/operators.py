@@ -1,18 +1,18 @@
 """Packs matrices, and checks the shapes of the operators that every model uses."""
 
 import math
+import timeit
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from appliance.ops.cpu.arena import Arena
+from appliance.ops.cpu.arena import Arena, huge_pages
 from appliance.ops.cpu.families import FamilyOperators, Stack
 from appliance.ops.cpu.native import Table
-from appliance.ops.cpu.recorder import ACTIVATIONS, require
+from appliance.ops.cpu.recorder import require
 from appliance.ops.interface import (
     Activation,
     Attention,
@@ -25,24 +25,11 @@ from appliance.ops.interface import (
 from appliance.ops.sampling import Draws, Result, RowSettings, Setting
 from appliance.spec.kv_cache import kv_block_bytes
 
-CHUNK = 32
-MAX_HEAD_SIZE = 512
-MAX_INPUTS = 1 << 18  # for `Patch` in csrc/cpu/matrix.h
 # The type of the scales, and the inputs to each.
 FP4_SCALES = {"nvfp4": (torch.float8_e4m3fn, 16), "mxfp4": (torch.float8_e8m0fnu, 32)}
-
-
-class PackedFormat(IntEnum):
-    """As in csrc/cpu/matrix.h."""
-
-    BF16 = 0
-    FP16 = 1
-    FP8 = 2
-    INT8 = 3
-    INT4 = 4
-    INT4_ZEROS = 5
-    NVFP4 = 6
-    MXFP4 = 7
+PEAK_BYTES = 1 << 30  # this is more than a processor's last-level cache holds
+PEAK_TASKS_PER_THREAD = 16
+PEAK_REPEATS = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,27 +55,26 @@ class CpuOps(FamilyOperators):
         self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False
     ) -> Packed:
         scales = zeros = output_scales = None
-        factor = 1.0
+        native, factor = self._native, 1.0
         if isinstance(weight, Quantized):
-            _check_scales(weight)
+            _check_scales(weight, native.CHUNK)
             source, scales, zeros = weight.codes, weight.scales, weight.zeros
             output_scales = weight.output_scales
-            layout = PackedFormat[weight.format.upper() + ("" if zeros is None else "_ZEROS")]
+            layout = weight.format + ("" if zeros is None else "_zeros")
             if weight.format not in FP4_SCALES:
                 # The largest scale lands near 2**14, well inside float16.
                 factor = 2.0 ** (math.frexp(scales.abs().max().item())[1] - 14)
         else:
-            source = weight
-            layout = {torch.bfloat16: PackedFormat.BF16, torch.float16: PackedFormat.FP16}[
-                weight.dtype
-            ]
+            source, layout = weight, str(weight.dtype).removeprefix("torch.")
         outputs, inputs = source.shape
         groups = 1 if scales is None else scales.shape[1]
-        require(inputs % CHUNK == 0, "inputs come in multiples of 32")
-        require(inputs <= MAX_INPUTS, f"a matrix has at most {MAX_INPUTS} inputs")
-        require(not gated or outputs % (2 * CHUNK) == 0, "gates come in multiples of 32")
+        require(inputs % native.CHUNK == 0, "inputs come in multiples of 32")
+        require(inputs <= native.MAX_INPUTS, f"a matrix has at most {native.MAX_INPUTS} inputs")
+        require(not gated or outputs % (2 * native.CHUNK) == 0, "gates come in multiples of 32")
         require(bias is None or bias.shape == (outputs,), "a bias has one value an output")
-        matrix = self._native.Matrix(layout, outputs, inputs, inputs // groups, gated, factor)
+        matrix = native.Matrix(
+            native.Format[layout], outputs, inputs, inputs // groups, gated, factor
+        )
         data = self._arena.take(matrix.size_bytes())
         by_output = [
             None if x is None else torch.empty(outputs, dtype=torch.float32).copy_(x)
@@ -225,6 +211,25 @@ class CpuOps(FamilyOperators):
         self._program.accept(*map(self._ints, (kept, draws.rows, draws.results, drafts)))
         self._run()
 
+    def measure_limits(self) -> tuple[float, float, float]:
+        """Returns the most bytes, bfloat16 operations and int8 operations that a second holds."""
+        rows = 4 * PEAK_TASKS_PER_THREAD * self._threads
+        row_bytes = PEAK_BYTES // rows // 4096 * 4096 + 320  # rows fall into different cache sets
+        memory = huge_pages(rows * row_bytes).fill_(1).view(rows, row_bytes)
+        bandwidths = []
+        for streams in (1, 2, 4):
+            self._program.peak_read(self._bytes(memory), streams)
+            bandwidths.append(memory.numel() / self._best_seconds())
+        tasks = PEAK_TASKS_PER_THREAD * self._threads
+        bfloat16, int8 = (
+            self._program.peak_multiply(tasks, is_int8) / self._best_seconds()
+            for is_int8 in (False, True)
+        )
+        return max(bandwidths), bfloat16, int8
+
+    def _best_seconds(self) -> float:
+        return min(timeit.repeat(self._finish_program(), number=1, repeat=PEAK_REPEATS))
+
     def _multiply(
         self, out: Tensor, x: Tensor, weight: Linear, activation: Activation | None
     ) -> None:
@@ -234,7 +239,7 @@ class CpuOps(FamilyOperators):
             target[1:3] == (source[1], weight.outputs >> gated) and source[2] == weight.inputs,
             "linear: shapes differ",
         )
-        code = ACTIVATIONS.index(activation)
+        code = self._native.Activation[activation or "none"]
         self._program.linear(target, source, self._matrix(weight, gated), code)
         self._run()
 
@@ -242,7 +247,7 @@ class CpuOps(FamilyOperators):
         self, qkv: Tensor, layer: Attention, cache: LayerCache, batch: Batch
     ) -> tuple[Table, Any, Any, Any]:
         size, is_fp8 = layer.head_size, layer.fp8_scales is not None
-        require(size % CHUNK == 0 and size <= MAX_HEAD_SIZE, "unsupported head size")
+        require(size % 32 == 0 and size <= self._native.MAX_HEAD_SIZE, "unsupported head size")
         require(
             len(qkv) == len(batch.positions)
             and qkv.shape[1] >= (layer.heads + 2 * layer.kv_heads * layer.stores) * size
@@ -264,6 +269,7 @@ class CpuOps(FamilyOperators):
             self._floats(layer.sinks),
             self._floats(layer.query_scales),
         )
+        native_layer.bidirectional = layer.bidirectional
         return self._floats(qkv), native_layer, self._cache(cache), self._batch(batch)
 
     def _matrix(self, weight: Linear, gated: bool) -> Any:
@@ -273,9 +279,9 @@ class CpuOps(FamilyOperators):
         return weight.matrix
 
 
-def _check_scales(weight: Quantized) -> None:
+def _check_scales(weight: Quantized, chunk: int) -> None:
     (outputs, inputs), groups = weight.codes.shape, weight.scales.shape[1]
-    dtype, group = FP4_SCALES.get(weight.format, (torch.float32, inputs // groups // CHUNK * CHUNK))
+    dtype, group = FP4_SCALES.get(weight.format, (torch.float32, inputs // groups // chunk * chunk))
     require(
         groups * group == inputs,
         "groups of inputs are 16 long in nvfp4, 32 in mxfp4, and otherwise a multiple of 32",

@@ -10,8 +10,6 @@ from torch import Tensor
 from appliance.ops.cpu.native import ABSENT, Table, best_build, describe, load_build
 from appliance.ops.interface import Batch, LayerCache, Norm
 
-ACTIVATIONS = ("silu", "gelu_tanh", "clamped_swiglu", "relu2", None)  # as in csrc/cpu/matmul.h
-
 
 class Recorder:
     """The program being built, and the native form of the operators' arguments."""
@@ -20,7 +18,7 @@ class Recorder:
         self.build = build or best_build()
         self.name = self.build.removesuffix("_bf16")
         self._native = load_build(self.build)
-        self._pool = self._native.Pool(threads)
+        self._threads, self._pool = threads, self._native.Pool(threads)
         self._program = self._native.Program()
         self._held: list[object] = []  # all that the program points into
         self._capturing = False
@@ -43,7 +41,14 @@ class Recorder:
         require(
             batch.drafted is None or batch.drafted.shape == batch.rows.shape, "batch: shapes differ"
         )
-        return self._native.Batch(*map(self._ints, (*tensors, batch.drafted)))
+        by_token = batch.rope_rows, batch.visible_ends
+        require(
+            all(x is None or x.shape == batch.positions.shape for x in by_token),
+            "batch: shapes differ",
+        )
+        native = self._native.Batch(*map(self._ints, (*tensors, batch.drafted)))
+        native.set_image_fields(*map(self._ints, by_token))
+        return native
 
     def _norm(self, norm: Norm | None, width: int) -> Any:
         if norm is None:
