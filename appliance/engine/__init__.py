@@ -1,1 +1,1 @@
-"""The engine core: scheduler, KV cache manager, drafting and grammars. It imports no torch."""
+"""The engine core: scheduling, the KV cache, drafts and token masks. It needs no torch."""

@@ -1,14 +1,25 @@
-"""The engine core's loop: schedule, enqueue the forward pass, commit the previous step, sample."""
+"""The engine core's loop: schedule, enqueue the forward pass, commit the previous step, sample.
+
+To commit a step is to wait for its tokens and add them to their sequences. Until then the step is
+in flight. On a GPU the next step is scheduled and enqueued while one is in flight, as in vLLM's
+asynchronous scheduling. On a CPU every step is committed at once.
+"""
 
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from appliance.engine.drafting.draft_model import DraftModelProposer
+from appliance.engine.drafting.ngram import NgramProposer
+from appliance.engine.drafting.proposer import Proposer
 from appliance.engine.kv_cache.manager import KVCacheManager
 from appliance.engine.outputs import OutputProcessor
+from appliance.engine.requests import OpenRequests
+from appliance.engine.scheduler.prefill_budget import PrefillBudget
 from appliance.engine.scheduler.scheduled_step import ScheduledStep
 from appliance.engine.scheduler.scheduler import Scheduler
 from appliance.engine.step import Constraint, Runner
+from appliance.engine.step_masks import StepMasks
 from appliance.engine.structured_output.compile_queue import CompileQueue
 from appliance.engine.structured_output.masks import MaskBuilder
 from appliance.engine.tenants import Tenants
@@ -16,7 +27,7 @@ from appliance.wire import Abort, Bundle, Grammar, Pixels, Report, Stats, ToEngi
 
 
 class EngineCore:
-    """Call `step` for as long as it is `busy`, and `receive` between steps."""
+    """Call `step` for as long as the engine is `busy`, and `receive` between steps."""
 
     def __init__(
         self,
@@ -30,61 +41,62 @@ class EngineCore:
         self.runner = self._runner = runner
         self.device = runner.properties
         self._clock = clock
-        self._tenants = Tenants()
-        self._cache = KVCacheManager(runner, self._tenants)
-        if speculate and not runner.capacity.speculates:
-            raise ValueError("the runner has no room for drafts")
-        self._offload = self._cache.offload
-        self._scheduler = Scheduler(
-            self._cache, self._tenants, runner, clock, self._commit, speculate=speculate
+        self._tenants = tenants = Tenants()
+        self._cache = cache = KVCacheManager(runner, tenants)
+        self._offload = cache.offload
+        capacity, budget = runner.capacity, PrefillBudget(self.device.prefill_costs)
+        self._proposer = _proposer_for(runner, cache, budget) if speculate else None
+        self._scheduler = Scheduler(cache, tenants, capacity, budget, self._proposer, clock)
+        masks = MaskBuilder(capacity.vocab_size, mask_threads)
+        self._requests = OpenRequests(
+            self._scheduler, cache, tenants, capacity, CompileQueue(compile_grammar), masks
         )
-        grammars = CompileQueue(compile_grammar)
-        self._masks = masks = MaskBuilder(runner.capacity.vocab_size, mask_threads)
-        self._outputs = OutputProcessor(
-            self._scheduler, self._cache, self._tenants, runner.capacity, grammars, masks
-        )
-        self._in_flight: ScheduledStep | None = None  # sampled, and not yet committed
+        self._masks = StepMasks(masks, runner, self._scheduler, self._requests)
+        self._outputs = OutputProcessor(self._requests, cache, masks)
+        self._in_flight: ScheduledStep | None = None
         self._step_began = 0.0
-        self._unreported = False  # a message has come since the last report
+        self._unreported = False  # A message has arrived since the last report.
 
     @property
     def busy(self) -> bool:
         """Whether there is work to do, or a report to give."""
         return bool(
-            self._outputs.sequences or self._in_flight or self._unreported or self._offload.busy
+            self._requests.sequences or self._in_flight or self._unreported or self._offload.busy
         )
 
     @property
     def awaits_compiler(self) -> bool:
-        return self._outputs.awaits_compiler
+        return self._requests.awaits_compiler
 
     def receive(self, message: ToEngine) -> None:
         self._unreported = True
         if isinstance(message, Abort):
-            self._outputs.abort(message.sequences)
+            self._requests.abort(message.sequences)
         elif not isinstance(message, Pixels):
-            now = self._clock()
-            self._tenants.tick(now)
-            self._outputs.open(
-                message.requests() if isinstance(message, Bundle) else [message], now
-            )
+            self._tenants.tick(self._clock())
+            requests = message.requests() if isinstance(message, Bundle) else [message]
+            self._requests.open(requests, self._outputs.committed_steps)
 
     def offload_cache(self) -> None:
-        """Starts moving every cached block that no request holds to the host tier."""
-        self._cache.offload_all()
+        """Starts to move every cached block that no request holds to the host tier."""
+        self._offload.store_all()
         self._offload.send()
 
     def step(self) -> Report:
-        """Runs one step. It blocks only to wait for the device to finish one."""
-        scheduler, processor = self._scheduler, self._outputs
+        """Runs one step. It blocks only to wait for the device, or for the step's masks."""
+        scheduler = self._scheduler
         progressed = self._in_flight is not None
-        if self._offload.busy and (finished := self._offload.poll()):
-            scheduler.resume(finished)
+        if self._offload.busy and self._offload.poll():
+            scheduler.running.finish_loads()
             progressed = True
-        processor.take_grammars()
+        self._requests.take_compiled_grammars()
+        paused = self._masks.paused_sequences()
+        if not scheduler.admit(may_preempt=self._in_flight is None):
+            self._commit()
+            scheduler.admit(may_preempt=True)
 
-        batch = scheduler.schedule(self._masks.begin_step())
-        self._offload.send()  # loads need not wait for this step
+        batch = scheduler.schedule(paused, self._in_flight)
+        self._offload.send()  # Loads from the host tier need not wait for this step.
         if batch is None:
             self._commit()
             return self._report(progressed)
@@ -92,11 +104,9 @@ class EngineCore:
             self._step_began = self._clock()
         self.runner.forward(batch.step)
         self._commit()
-        self.runner.sample(*processor.masks(batch, self.runner.drafts))
+        self.runner.sample(*self._masks.make(batch))
         self._in_flight = batch
-        scheduler.launched(batch)
-        awaited = batch.drafted and scheduler.proposer and not scheduler.proposer.runs_ahead
-        if awaited or not self.device.overlaps:
+        if not self.device.overlaps or batch.blocks_next_step:
             self._commit()
         return self._report(progressed=True)
 
@@ -106,25 +116,33 @@ class EngineCore:
             result = self.runner.collect()
             began, self._step_began = self._step_began, self._clock()
             self._tenants.tick(self._step_began)
-            self._scheduler.observe(batch, self._step_began - began)
             self._outputs.commit(batch, result)
+            self._scheduler.end_step(batch, self._step_began - began)
 
     def _report(self, progressed: bool) -> Report:
-        processor = self._outputs
-        if not processor.sequences:
-            self._offload.send()  # offload now, so that the next request finds free blocks
-        outputs, processor.outputs = processor.outputs, []
+        requests, proposer = self._requests, self._proposer
+        if not requests.sequences:
+            self._offload.send()  # Offload now, so that the next request finds free blocks.
+        outputs, requests.outputs = requests.outputs, []
         self._unreported = False
-        running = self._scheduler.admission.running
+        running = len(self._scheduler.running)
         stats = Stats(
             running,
-            len(processor.sequences) - running,
-            self._scheduler.preemptions,
-            processor.drafted_tokens,
-            processor.accepted_tokens,
+            len(requests.sequences) - running,
+            self._scheduler.admission.preemptions,
+            proposer.drafted_tokens if proposer else 0,
+            proposer.accepted_tokens if proposer else 0,
             *self._cache.stats(),
             self._offload.host_tokens,
         )
-        # Compilations have a time limit of their own, so waiting for one is no stall.
+        # A compilation has a time limit of its own, so waiting for one does not count as a stall.
         progressed = progressed or bool(outputs) or not self.busy or self.awaits_compiler
         return Report(outputs, stats, progressed)
+
+
+def _proposer_for(runner: Runner, cache: KVCacheManager, budget: PrefillBudget) -> Proposer:
+    if not runner.capacity.speculates:
+        raise ValueError("the runner has no room for drafts")
+    if runner.draft_model:
+        return DraftModelProposer(runner.draft_model, runner.capacity, cache, budget)
+    return NgramProposer(runner.capacity, cache)

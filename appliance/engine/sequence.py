@@ -1,7 +1,7 @@
 """A request in the engine, and the progress of each of its choices.
 
-Only what several parts read is here. The KV cache, prefix waits, preemption, drafting and grammars
-each keep their own record of a sequence.
+Only the state that several parts of the engine read is here. The KV cache, preemption, drafting and
+grammars each keep their own record of a sequence.
 """
 
 from dataclasses import dataclass, field
@@ -12,26 +12,27 @@ from appliance.engine.tenants import Tenant
 from appliance.wire import Request, Score
 
 
-class Phase(Enum):
-    COMPILING = auto()  # its grammar, if it has one
-    QUEUED = auto()
-    FOLLOWING = auto()  # waits for another sequence to compute a prefix that they share
-    LOADING = auto()  # waits for blocks from the host tier; it has a row from here on
-    PREFILL = auto()  # computes its prompt, and after a preemption its output so far
+class Status(Enum):
+    COMPILING = auto()  # It waits for its grammar to compile.
+    QUEUED = auto()  # It waits for admission, for the first time or after a preemption.
+    FOLLOWING = auto()  # It waits for another sequence to compute a prefix that they share.
+    LOADING = auto()  # It has been admitted, and waits for blocks from the host tier.
+    PREFILL = auto()  # It computes its prompt, and after a preemption also its output so far.
     DECODE = auto()
+    WITHDRAWN = auto()  # It was preempted during a step, and is queued when that is committed.
     DONE = auto()
 
 
 @dataclass(slots=True, eq=False)
 class SequenceGroup:
-    """What the choices of a request share. The output processor writes it."""
+    """The state that all choices of a request share."""
 
     request: Request
     tenant: Tenant
     arrived_at: float
-    arrived_step: int  # the steps that had been committed by then
+    arrived_step: int  # how many steps had been committed when it arrived
     stops: frozenset[int]
-    live: int  # choices that have not ended
+    live: int  # how many of its choices have not ended
     prompt_scores: list[Score] = field(default_factory=list)
 
     @property
@@ -41,7 +42,7 @@ class SequenceGroup:
 
 
 class FirstAdmission(NamedTuple):
-    order: int  # among all sequences, from 1
+    order: int  # among all sequences, counted from 1
     cached_tokens: int
     queued_seconds: float
 
@@ -51,28 +52,28 @@ NOT_ADMITTED = FirstAdmission(0, 0, 0.0)
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """One choice. While it has a row, `computed <= scheduled <= mapped <= limit`."""
+    """One choice of a request. While it runs, `computed <= scheduled <= mapped <= limit`."""
 
     id: int
     group: SequenceGroup
-    arrival: int  # its order among all sequences
-    limit: int  # the positions that it computes if it runs to `max_tokens`
+    arrival: int  # its order of arrival among all sequences
+    limit: int  # how many positions it computes if it runs to `max_tokens`
 
     # The output processor advances these.
     tokens: list[int]  # the prompt and the committed output; the request's own list until admitted
-    computed: int = 0  # positions of committed steps
+    computed: int = 0  # how many positions committed steps have computed
+    has_started: bool = False  # its first output has been made
+    is_plain: bool = False  # its further tokens need neither masks nor logprobs
 
-    # The scheduler advances these.
-    phase: Phase = Phase.COMPILING
-    row: int = -1  # in the runner's persistent batch
-    scheduled: int = (
-        0  # those, and the positions of the step in flight, as if its drafts were right
-    )
-    mapped: int = 0  # positions for which the runner has block table entries
+    # The scheduler advances these, and has the proposer do so for drafts.
+    status: Status = Status.COMPILING
+    row: int = -1  # its slot in the runner's persistent batch, or -1 if it is not running
+    scheduled: int = 0  # `computed` plus the positions in flight, with all drafts taken as accepted
+    mapped: int = 0  # how many positions the runner's block table covers
     admitted: FirstAdmission = NOT_ADMITTED
 
     def start(self, row: int, cached_tokens: int) -> None:
-        """Takes a row, to go on after a cached prefix."""
+        """Takes a row, and prepares to compute from the end of the cached prefix."""
         if self.tokens is self.group.request.prompt:
             self.tokens = self.tokens.copy()
         self.row, self.mapped = row, 0

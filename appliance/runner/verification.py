@@ -16,7 +16,7 @@ from appliance.runner.uploads import Uploader
 
 
 @dataclass(frozen=True, slots=True)
-class _Pending:
+class _PendingDrafts:
     step: Step
     landing: int = 0
     arrived: Event | None = None  # None: the host has the drafts already
@@ -40,12 +40,12 @@ class Verifier:
         self._landings = pinned.view(STEPS_IN_FLIGHT, -1)
         self._landed = self._landings.numpy()
         self._next_landing = 0
-        self._pending: deque[_Pending] = deque()
+        self._pending: deque[_PendingDrafts] = deque()
 
     def note(self, step: Step, *, drawn: bool) -> None:
         """Sets the drafts aside, since sampling overwrites them. Drawn ones go to the host too."""
         if not step.drafts:
-            self._pending.append(_Pending(step))
+            self._pending.append(_PendingDrafts(step))
             return
         width = self._history.shape[1]
         rows: list[int] = []
@@ -58,11 +58,11 @@ class Verifier:
         self._uploader.send(drafts, [min(row, 0) for row in rows])
         self._device.ops.add_at(drafts, self._history.view(-1), index)
         if not drawn:
-            self._pending.append(_Pending(step))
+            self._pending.append(_PendingDrafts(step))
             return
         landing, self._next_landing = self._next_landing, (self._next_landing + 1) % STEPS_IN_FLIGHT
         self._device.compute.copy(self._landings[landing, : len(rows)], drafts)
-        self._pending.append(_Pending(step, landing, self._device.compute.record()))
+        self._pending.append(_PendingDrafts(step, landing, self._device.compute.record()))
 
     def accept(self, step: Step, last_draws: Collection[int]) -> None:
         """Once the step has been sampled."""
@@ -79,7 +79,7 @@ class Verifier:
     def collect(self) -> dict[int, list[int]]:
         return self._read(self._pending.popleft())
 
-    def _read(self, pending: _Pending) -> dict[int, list[int]]:
+    def _read(self, pending: _PendingDrafts) -> dict[int, list[int]]:
         step = pending.step
         if pending.arrived is None:
             return step.drafts

@@ -158,24 +158,24 @@ class Contest:
             all(
                 row == sliced.row or count == 1 for row, count in zip(s.rows, s.counts, strict=True)
             )
-            or sliced.phase.name != "PREFILL"
+            or sliced.status.name != "PREFILL"
             for s in steps
         )
 
     def step(self):
         rig, policy = self.rig, self.rig.engine._scheduler.admission.policy
-        before, sliced = rig.runner.collected, policy.sliced
+        before, sliced = rig.runner.collected, policy.slice_holder
         outputs = rig.step().outputs
         steps = rig.runner.steps[before : rig.runner.collected]
-        self.events["time slices"] += policy.sliced not in (None, sliced)
-        contested = policy.sliced and rig.engine._scheduler.admission.waiting
+        self.events["time slices"] += policy.slice_holder not in (None, sliced)
+        contested = policy.slice_holder and rig.engine._scheduler.admission.waiting
         self.slice_steps = (
-            self.slice_steps + self.own_steps(policy.sliced, steps) if contested else 0
+            self.slice_steps + self.own_steps(policy.slice_holder, steps) if contested else 0
         )
         assert self.slice_steps <= SLICE_STEPS, "a time slice is too long"
         for sequence in list(self.deadlines):
-            record = rig.engine._outputs.sequences.get(sequence)
-            if sliced or policy.sliced or (record and rig.waits_for_the_host(record)):
+            record = rig.engine._requests.sequences.get(sequence)
+            if sliced or policy.slice_holder or (record and rig.waits_for_the_host(record)):
                 self.deadlines[sequence] += len(steps)
             if start := rig.starts.get(sequence):
                 assert start.steps <= self.deadlines.pop(sequence), "a short request waits"

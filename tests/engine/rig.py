@@ -186,8 +186,8 @@ class Rig:
     def computed(self):
         return sum(sum(step.counts) for step in self.runner.steps)
 
-    def phase(self, sequence):
-        return self.engine._outputs.sequences[sequence].phase.name
+    def status(self, sequence):
+        return self.engine._requests.sequences[sequence].status.name
 
     def check_answer(self, sequence):
         request, got = self.requests[sequence], self.answers[sequence]
@@ -205,7 +205,7 @@ class Rig:
         cache = self.engine._cache
         offload = cache.offload
         holds, pins = ({offload.device: Counter(), offload.host: Counter()} for _ in range(2))
-        for sequence in self.engine._outputs.sequences.values():
+        for sequence in self.engine._requests.sequences.values():
             for group in cache.groups if sequence.row >= 0 else ():
                 holds[offload.device].update(group.held(cache._records[sequence]))
         holds[offload.host].update(source for _, source in offload._unplaced_loads)
@@ -219,19 +219,15 @@ class Rig:
     def _records_left(self):
         """The containers, of any part of the engine, that still know of a sequence."""
         engine, scheduler = self.engine, self.engine._scheduler
-        admission, outputs = scheduler.admission, engine._outputs
-        owners = [
-            scheduler,
-            admission,
-            admission.policy,
-            admission.prefix_waits,
-            scheduler.proposer,
-        ]
-        owners += [engine._cache, *engine._cache.groups, outputs, outputs._masks, outputs._grammars]
+        admission, requests = scheduler.admission, engine._requests
+        owners = [scheduler, scheduler.running, admission, admission.policy, admission.prefix_waits]
+        owners += [engine._proposer, engine._cache, *engine._cache.groups]
+        owners += [requests, requests._masks, requests._grammars]
         kinds = (Sequence, SequenceGroup, SequenceCache)
         return [
             name
-            for owner in filter(None, owners)
+            for owner in owners
+            if owner is not None
             for name, held in vars(owner).items()
             if isinstance(held, dict | set)
             and any(
@@ -242,14 +238,14 @@ class Rig:
     def _check_that_nothing_can_run(self):
         """A transfer may hold up those that need its pages, and nobody else."""
         cache = self.engine._cache
-        for sequence in self.engine._outputs.sequences.values():
-            if sequence.phase.name in ("PREFILL", "DECODE") and not cache.is_exhausted(sequence):
+        for sequence in self.engine._requests.sequences.values():
+            if sequence.status.name in ("PREFILL", "DECODE") and not cache.is_exhausted(sequence):
                 assert self.waits_for_the_host(sequence), "waits for the host"
 
     def waits_for_the_host(self, sequence):
         """Whether a load is under way for it, or a copy whose end will give its blocks memory."""
         cache = self.engine._cache
-        if sequence.row < 0 or sequence.phase.name == "LOADING":
+        if sequence.row < 0 or sequence.status.name == "LOADING":
             return sequence.row >= 0
         held = chain(*(group.held(cache._records[sequence]) for group in cache.groups))
         was_busy = cache.offload.busy or self._was_copying

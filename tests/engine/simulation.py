@@ -122,9 +122,9 @@ def simulate(seed):
             rig.step()
             if random.random() < 0.03:
                 rig.check_books()
-            live = rig.engine._outputs.sequences
+            live = rig.engine._requests.sequences
             if live and random.random() < abort_odds:
-                by_phase = {rig.phase(sequence): sequence for sequence in live}
+                by_phase = {rig.status(sequence): sequence for sequence in live}
                 phase = random.choice(list(by_phase))  # the rare ones as often as the others
                 events[f"aborted while {phase.lower()}"] += 1
                 rig.abort(by_phase[phase], len(rig.requests) + 5)

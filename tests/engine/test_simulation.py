@@ -76,7 +76,7 @@ def ended_sequences_are_remembered(patch):
 
 
 def nobody_is_preempted(patch):
-    patch.setattr(Scheduler, "_make_room", lambda scheduler: scheduler._short.clear())
+    patch.setattr(Scheduler, "_make_room", lambda scheduler: scheduler._out_of_blocks.clear())
 
 
 def followers_are_never_woken(patch):
@@ -104,7 +104,7 @@ def a_reused_block_is_taken_to_have_a_drafts_kv(patch):
 
     def take_as_drafted(pool, *arguments):
         block = take(pool, *arguments)
-        block.drafted = True
+        block.has_draft_kv = True
         return block
 
     patch.setattr(BlockPool, "take", take_as_drafted)
@@ -128,7 +128,7 @@ def a_window_is_one_token_short(patch):
 
 
 def a_hit_skips_prompt_scores(patch):
-    place, needs_scores = Admission._place, SequenceGroup.needs_scores
+    place, needs_scores = Admission._try_to_admit, SequenceGroup.needs_scores
 
     def place_blindly(admission, sequence):
         SequenceGroup.needs_scores = False
@@ -137,7 +137,7 @@ def a_hit_skips_prompt_scores(patch):
         return placed
 
     patch.setattr(SequenceGroup, "needs_scores", needs_scores)
-    patch.setattr(Admission, "_place", place_blindly)
+    patch.setattr(Admission, "_try_to_admit", place_blindly)
 
 
 def a_tail_counts_a_token_that_was_only_sampled(patch):
@@ -159,10 +159,12 @@ def the_host_is_used_before_it_is_pinned(patch):
 def steps_wait_for_transfers(patch):
     schedule = Scheduler.schedule
 
-    def schedule_when_copied(scheduler, resting):
+    def schedule_when_copied(scheduler, *arguments):
         offload = scheduler._cache.offload
         return (
-            None if offload.busy and offload._runner.stuck_polls else schedule(scheduler, resting)
+            None
+            if offload.busy and offload._runner.stuck_polls
+            else schedule(scheduler, *arguments)
         )
 
     patch.setattr(Scheduler, "schedule", schedule_when_copied)

@@ -1,79 +1,50 @@
-"""N-gram drafts (prompt lookup): what followed a sequence's last tokens earlier in it."""
+"""Proposes n-gram drafts for a step's decoding sequences, as far as they are likely to pay."""
 
-from bisect import bisect_right
+from collections.abc import Iterator
 
-DRAFT_LENGTHS = (0, 1, 2, 3, 5, 7, 11, 15)  # few, since a runner may capture each shape of step
-# By how many of the last tokens match, from none: the class, and each class's odds at the start.
-MATCH_CLASSES = (0, 0, 0, 1, 2, 2, 3, 3, 3, 3, 4)
-FIRST_ODDS = (0.25, 0.4, 0.55, 0.7, 0.88)
-LONGEST_MATCH = len(MATCH_CLASSES) - 1
-LEARNING_RATE = 0.08
-RECENT_TOKENS = 32  # more than a step yields
-INDEXED_A_STEP = 2048  # so that a long prompt holds up no step
+from appliance.capacity.pools import Capacity
+from appliance.engine.drafting.cost import DraftCost
+from appliance.engine.drafting.ngram_index import NgramIndex
+from appliance.engine.drafting.proposer import Proposer
+from appliance.engine.kv_cache.manager import KVCacheManager
+from appliance.engine.scheduler.scheduled_step import ScheduledStep
+from appliance.engine.sequence import Sequence
+
+LOOKUPS_A_STEP = 32  # in a larger batch, the sequences with no match take turns to look for one
 
 
-class NgramIndex:
-    """Each proposal, drafted or not, is held against the token that came: so it learns its odds."""
+class NgramProposer(Proposer):
+    needs_tokens = True
 
-    __slots__ = ("_cursor", "_followers", "_known", "_matched", "_odds")
+    def __init__(self, capacity: Capacity, cache: KVCacheManager) -> None:
+        super().__init__(capacity, cache)
+        self._cost = DraftCost()
+        self._indexes: dict[Sequence, NgramIndex] = {}
+        self._rounds = 0
 
-    def __init__(self) -> None:
-        self._followers: dict[int, int] = {}  # a pair of tokens: the position after its last use
-        self._known = 2  # the tokens that it has seen
-        self._cursor = 0  # the position of its proposal for the next one; 0 if it has none
-        self._matched = 0  # how many tokens before the cursor equal the last ones
-        self._odds = list(FIRST_ODDS)  # that a proposal is right, by class
+    def _drafts(self, batch: ScheduledStep) -> Iterator[tuple[int, list[int]]]:
+        sequences = batch.sequences
+        price = self._cost.price(len(sequences))
+        if price >= 1:
+            return
+        stride = 1 + len(sequences) // LOOKUPS_A_STEP
+        self._rounds += 1
+        for index, sequence in enumerate(sequences):
+            ngrams = self._indexes.get(sequence)
+            if ngrams is None:
+                ngrams = self._indexes[sequence] = NgramIndex()
+            if (index + self._rounds) % stride and not ngrams.has_match:
+                continue
+            unknown = sequence.scheduled - len(sequence.tokens)
+            if draft := ngrams.draft(sequence.tokens, unknown, price):
+                yield index, draft
 
-    @property
-    def has_match(self) -> bool:
-        return bool(self._cursor)
+    def _observe(self, batch: ScheduledStep, seconds: float) -> None:
+        if not batch.prefill_work:
+            self._cost.observe(seconds, batch.decodes, batch.drafted)
 
-    def draft(self, tokens: list[int], unknown: int, price: float) -> list[int]:
-        """Drafts for as long as the odds of acceptance are above `price`.
+    def _learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        """Each sequence's index learns from its tokens, drafted or not."""
 
-        `unknown` tokens have been sampled after `tokens`, and the draft follows those.
-        """
-        if not self._catch_up(tokens) or not self._cursor:
-            return []
-        odds, count = 1.0, 0
-        while count < DRAFT_LENGTHS[-1] + unknown:
-            odds *= self._odds[MATCH_CLASSES[min(self._matched + count, LONGEST_MATCH)]]
-            if odds <= price:
-                break
-            count += 1
-        if count <= unknown:
-            return []
-        count = DRAFT_LENGTHS[bisect_right(DRAFT_LENGTHS, count - unknown) - 1] + unknown
-        proposed = tokens[self._cursor : self._cursor + count]
-        return (proposed * -(-count // len(proposed)))[
-            unknown:count
-        ]  # a match near the end is a loop
-
-    def _catch_up(self, tokens: list[int]) -> bool:
-        followers, known = self._followers, self._known
-        if len(tokens) - known > RECENT_TOKENS:
-            end = min(len(tokens) - 1, known + INDEXED_A_STEP)
-            followers.update({tokens[i - 2] << 32 | tokens[i - 1]: i for i in range(known, end)})
-            self._known = known = end
-            self._cursor = 0
-            if len(tokens) - known > RECENT_TOKENS:
-                return False
-        cursor, matched = self._cursor, self._matched
-        for position in range(known, len(tokens)):
-            previous, token = tokens[position - 1], tokens[position]
-            followers[tokens[position - 2] << 32 | previous] = position
-            if cursor:
-                right = tokens[cursor] == token
-                group = MATCH_CLASSES[min(matched, LONGEST_MATCH)]
-                self._odds[group] += (right - self._odds[group]) * LEARNING_RATE
-                if right:
-                    cursor, matched = cursor + 1, matched + 1
-                    continue
-            cursor, matched = followers.get(previous << 32 | token, 0), 2
-            while (
-                matched < min(cursor, LONGEST_MATCH)
-                and tokens[cursor - matched - 1] == tokens[position - matched]
-            ):
-                matched += 1
-        self._cursor, self._matched, self._known = cursor, matched, max(known, len(tokens))
-        return True
+    def forget(self, sequence: Sequence) -> None:
+        self._indexes.pop(sequence, None)

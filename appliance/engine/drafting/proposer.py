@@ -1,25 +1,85 @@
-"""The interface of whatever proposes drafts: n-grams, or the runner's draft model."""
+"""The scheduler's one interface to speculative decoding."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Protocol
+from typing import ClassVar
 
+from appliance.capacity.pools import Capacity
+from appliance.engine.kv_cache.manager import KVCacheManager
 from appliance.engine.scheduler.scheduled_step import ScheduledStep
 from appliance.engine.sequence import Sequence
 
 
-class Proposer(Protocol):
-    @property
-    def runs_ahead(self) -> bool:
-        """Whether it can draft for a sequence whose last drafts have not been judged yet."""
+class Proposer(ABC):
+    """Adds drafts to steps, and takes the rejected tokens back once a step has been committed.
 
-    def propose(self, batch: ScheduledStep) -> Iterable[tuple[int, list[int]]]:
-        """For a step of decodes: by index, the drafts that are likely to pay. They may be cut."""
+    A sequence's `scheduled` advances as if all of its draft were accepted. The runner samples at
+    every drafted position, and a drafted token is accepted if it equals the sample. So the output
+    is the same as without drafts.
+    """
 
-    def observe(self, batch: ScheduledStep, seconds: float) -> None:
-        """Learns from the time that a step took, of whatever kind."""
+    # Whether it needs a step's tokens on the host before it can draft for the next step.
+    needs_tokens: ClassVar[bool]
 
-    def judged(self, sequence: Sequence, drafted: int, accepted: int) -> None:
-        """Learns from a committed draft."""
+    def __init__(self, capacity: Capacity, cache: KVCacheManager) -> None:
+        self.drafted_tokens = 0
+        self.accepted_tokens = 0
+        self._capacity = capacity
+        self._cache = cache
 
+    def propose(
+        self, batch: ScheduledStep, in_flight: ScheduledStep | None, *, may_draft: bool
+    ) -> None:
+        """Completes a step that has only its decodes so far."""
+        step = batch.step
+        if in_flight and in_flight.drafted:
+            # Only the device knows yet how many of those drafts were accepted, so it adds them.
+            for index, sequence in enumerate(batch.sequences):
+                if sequence.row in in_flight.step.drafts:
+                    step.starts[index] = sequence.computed
+                    step.unsettled.append(sequence.row)
+        room = self._capacity.max_drafted_tokens - batch.decodes
+        for index, draft in self._drafts(batch) if may_draft else ():
+            self._add(batch, index, draft[: max(room - batch.drafted, 0)])
+        batch.blocks_next_step = self.needs_tokens and batch.drafted > 0
+
+    def end_step(self, batch: ScheduledStep, seconds: float) -> None:
+        """Learns from a committed step of any kind, and takes back its rejected tokens."""
+        self._observe(batch, seconds)
+        self.drafted_tokens += batch.drafted
+        for index, accepted in batch.accepted.items():
+            sequence, drafted = batch.sequences[index], batch.step.counts[index] - 1
+            self.accepted_tokens += accepted
+            if sequence.row >= 0:
+                if accepted < drafted:
+                    sequence.scheduled -= drafted - accepted
+                    self._cache.drop_unreached_checkpoints(sequence)
+                self._learn(sequence, drafted, accepted)
+
+    @abstractmethod
     def forget(self, sequence: Sequence) -> None:
-        """Of a sequence that has ended or been preempted."""
+        """Drops what it knows of a sequence that has ended or been preempted."""
+
+    @abstractmethod
+    def _drafts(self, batch: ScheduledStep) -> Iterable[tuple[int, list[int]]]:
+        """Yields the index and the draft of each sequence for which drafting should save time."""
+
+    @abstractmethod
+    def _observe(self, batch: ScheduledStep, seconds: float) -> None: ...
+
+    @abstractmethod
+    def _learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        """Takes note of how much of a running sequence's draft was accepted."""
+
+    def _add(self, batch: ScheduledStep, index: int, draft: list[int]) -> None:
+        """Adds as much of a draft as the sequence has blocks for. It never causes a preemption."""
+        step, sequence, cache = batch.step, batch.sequences[index], self._cache
+        start = sequence.scheduled
+        end = min(start + len(draft), sequence.limit)
+        end = cache.grow(sequence, cache.draft_end(sequence, start, end))
+        if end > start:
+            sequence.mapped = cache.map(sequence, end)
+            step.drafts[sequence.row] = draft[: end - start]
+            step.counts[index] = step.logit_rows[index] = 1 + end - start
+            batch.drafted += end - start
+            sequence.scheduled = end

@@ -8,7 +8,7 @@ from typing import Protocol
 from appliance.engine.kv_cache.block import Block
 
 
-class Arena(Protocol):
+class PageArena(Protocol):
     size: int  # in pages
     free: int
 

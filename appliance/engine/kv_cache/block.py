@@ -37,7 +37,13 @@ class Block(Struct, eq=False, gc=False):
     pins: int = 0  # by transfers. A pinned block is neither moved nor overwritten.
     standing: Standing | None = None  # None: it is spare whenever nobody holds it
     entry: int = 0  # its position in the block table of every sequence that has mapped it
-    drafted: bool = False  # a draft model that lags has its KV in it too
+    has_draft_kv: bool = False  # It also holds the KV of a separate draft model.
+
+    def twin(self, holds: int) -> "Block":
+        """Returns an unplaced block for a copy of this one's contents in the other tier."""
+        return Block(
+            self.kind, self.pages, self.tenant, holds=holds, has_draft_kv=self.has_draft_kv
+        )
 
     @property
     def number(self) -> int:

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from appliance.engine.kv_cache.arenas import Arena
+from appliance.engine.kv_cache.arenas import PageArena
 from appliance.engine.kv_cache.block import UNPLACED, Block, Standing
 from appliance.engine.kv_cache.block_hash import BlockHash
 from appliance.engine.kv_cache.eviction import EvictionPolicy, Victims
@@ -22,7 +22,7 @@ class BlockPool:
     A new block only ever replaces spare ones. It is for the caller to make enough of them spare.
     """
 
-    def __init__(self, arena: Arena, block_pages: Sequence[int], tenants: Tenants) -> None:
+    def __init__(self, arena: PageArena, block_pages: Sequence[int], tenants: Tenants) -> None:
         self.arena = arena
         self.policy = EvictionPolicy(tenants)
         self.indexes: list[dict[BlockHash, Block]] = [{} for _ in block_pages]  # by kind
@@ -62,11 +62,14 @@ class BlockPool:
 
     def take(self, kind: int, tenant: Tenant) -> Block:
         """Holds a new, unplaced block. Its pages must be available."""
-        pages = self._block_pages[kind]
-        self.held += pages
-        self.unplaced += pages
-        self.policy.count_held(tenant, pages)
-        return Block(kind, pages, tenant)
+        return self.add(Block(kind, self._block_pages[kind], tenant))
+
+    def add(self, block: Block) -> Block:
+        """Counts a new block that is held and unplaced."""
+        self.held += block.pages
+        self.unplaced += block.pages
+        self.policy.count_held(block.tenant, block.pages)
+        return block
 
     def place(self, block: Block) -> bool:
         """Gives a held block memory, if enough is ready."""
@@ -80,10 +83,10 @@ class BlockPool:
         copies = []
         for original in originals:
             assert original.hash is not None
-            block = Block(original.kind, original.pages, original.tenant, holds=0)
+            block = original.twin(holds=0)
             if not self._allocate(block):
                 break
-            block.hash, block.standing, block.drafted = original.hash, standing, original.drafted
+            block.hash, block.standing = original.hash, standing
             self.indexes[block.kind][original.hash] = block
             copies.append(block)
         if copies:

@@ -1,6 +1,5 @@
 """Gathers copies of blocks between the tiers into transfers."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from appliance.engine.kv_cache.block import Block
@@ -42,5 +41,5 @@ class CopyQueue:
             self._unsent.clear()
             self._open.clear()
 
-    def finished(self) -> Iterator[Copies]:
-        return map(self.unfinished.pop, sorted(self._runner.finished_transfers()))
+    def finished(self) -> list[Copies]:
+        return [self.unfinished.pop(id_) for id_ in sorted(self._runner.finished_transfers())]

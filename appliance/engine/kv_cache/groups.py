@@ -208,15 +208,6 @@ class AttentionGroup(CacheGroup):
 
 
 class FullAttentionGroup(AttentionGroup):
-    def drafted_blocks(self, owner: SequenceCache) -> int:
-        """How many of its first blocks hold a draft model's KV as well."""
-        blocks = self.tables[owner].blocks
-        return next((at for at, block in enumerate(blocks) if not block.drafted), len(blocks))
-
-    def note_drafted(self, owner: SequenceCache, entries: slice) -> None:
-        for block in self.tables[owner].blocks[entries]:
-            block.drafted = True
-
     def headroom(self, running: int, step_blocks: int) -> int:
         return running * self.pages
 

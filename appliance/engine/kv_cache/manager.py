@@ -1,6 +1,7 @@
 """The KV cache manager: prefix lookups, and each sequence's blocks in every cache group."""
 
 from bisect import bisect_right
+from collections import defaultdict
 
 from appliance.engine.kv_cache.block import UNPLACED, Block, Standing
 from appliance.engine.kv_cache.block_hash import BlockHash, BlockHasher
@@ -14,7 +15,7 @@ from appliance.engine.kv_cache.groups import (
 )
 from appliance.engine.kv_cache.offload import SHORT_BLOCKS, OffloadManager
 from appliance.engine.kv_cache.resume_points import RecentHashes, ResumePoints
-from appliance.engine.sequence import Phase, Sequence
+from appliance.engine.sequence import Sequence, Status
 from appliance.engine.step import Runner, Step
 from appliance.engine.tenants import Tenant, Tenants
 from appliance.spec.kv_cache import BLOCK_TOKENS, blocks_for
@@ -49,6 +50,7 @@ class KVCacheManager:
         self._resume_points = ResumePoints(self.groups, self.offload)
         self._next_step = StepBlocks()
         self._records: dict[Sequence, SequenceCache] = {}
+        self._attached: dict[Tenant, dict[Sequence, None]] = defaultdict(dict)  # ordered sets
         # Complete groups show where a prompt leaves earlier ones. With none, bare hashes have to.
         self._remembered = RecentHashes()
         self._device_hits = 0
@@ -145,7 +147,7 @@ class KVCacheManager:
         self._device_hits += end - from_host * BLOCK_TOKENS
 
         for group, hashes, missing in zip(self.groups, needed, absent, strict=True):
-            offload.load(group.number, missing, record.tenant)
+            offload.load(group.number, missing)
             cached = [group.on_device[block_hash] for block_hash in hashes]
             record.loads += filter(offload.arriving.__contains__, cached)
             fresh = [tails[group.number]] if tails else []
@@ -154,6 +156,7 @@ class KVCacheManager:
             group.attach(record, hit, cached, fresh)
         offload.make_room(record.tenant)
         record.published = hit
+        self._attached[record.tenant][sequence] = None
         return end
 
     def choose_resume_points(self, sequence: Sequence, hit: int, seen: int) -> None:
@@ -176,7 +179,7 @@ class KVCacheManager:
         """Takes and places blocks for the positions before `end`. Returns how far it may write."""
         record, offload, start = self._records[sequence], self.offload, sequence.scheduled
         first, entries = blocks_for(start), self._reachable(record, blocks_for(end))
-        decodes = sequence.phase is Phase.DECODE
+        decodes = sequence.status is Status.DECODE
         is_short = len(sequence.tokens) - start <= SHORT_BLOCKS * BLOCK_TOKENS
         for group in self._growing:
             for entry, block in enumerate(group.grow(record, first, entries), first):
@@ -226,14 +229,9 @@ class KVCacheManager:
         for group in self._recurrent:
             group.drop_snapshots(self._records[sequence])
 
-    def drafted_prefix(self, sequence: Sequence) -> int:
-        """The positions for which a draft model that lags finds its KV in the sequence's blocks."""
-        return self._complete[0].drafted_blocks(self._records[sequence]) * BLOCK_TOKENS
-
-    def note_drafted(self, sequence: Sequence, start: int, end: int) -> None:
-        """Committed steps have taken that KV from position `start` on to `end`."""
-        entries = slice(start // BLOCK_TOKENS, end // BLOCK_TOKENS)
-        self._complete[0].note_drafted(self._records[sequence], entries)
+    def full_attention_blocks(self, sequence: Sequence) -> list[Block]:
+        """Returns a running sequence's blocks in the first group with full attention."""
+        return self._complete[0].tables[self._records[sequence]].blocks
 
     def complete(self, sequences: list[Sequence], step: Step) -> None:
         """Adds the checkpoints that are due to a step, and then tells it where its blocks are.
@@ -280,13 +278,7 @@ class KVCacheManager:
         for group in self._complete:
             group.release(record, tail, {end: standings[end], shared: usual})
         record.loads.clear()
-
-    def offload_all(self) -> None:
-        """Starts to move every cached block that no sequence holds to the host tier.
-
-        Call it while the engine is idle. A block that the host has no room for stays where it is.
-        """
-        self.offload.store_all()
+        del self._attached[record.tenant][sequence]
 
     def stats(self) -> tuple[TierStats, TierStats]:
         """The device's and the host's."""
@@ -323,7 +315,8 @@ class KVCacheManager:
         if device.can_take(tenant, pages + left):
             return entries
         # A tenant's only running sequence may evict anything, or a long one might never end.
-        room = device.available - (device.reserved_from(tenant) if len(tenant.running) > 1 else 0)
+        is_alone = len(self._attached[tenant]) == 1
+        room = device.available - (0 if is_alone else device.reserved_from(tenant))
         return bisect_right(
             range(1, entries + 1),
             max(room - left, 0),
@@ -337,7 +330,7 @@ class KVCacheManager:
             moved.setdefault((block.tenant, block.kind), []).append(block)
         self.offload.moved.clear()
         for (tenant, kind), blocks in moved.items():
-            for sequence in tenant.running:
+            for sequence in self._attached[tenant]:
                 for block in self.groups[kind].uses(self._records[sequence], blocks):
                     if block.entry < blocks_for(sequence.mapped):
                         self._next_step.tables[sequence.row, block] = None

@@ -73,13 +73,13 @@ class OffloadManager:
         if (on_host := self.host.indexes[kind].get(block_hash)) and not on_host.holds:
             self.host.rank(on_host, None)
 
-    def load(self, kind: int, hashes: list[BlockHash], tenant: Tenant) -> None:
+    def load(self, kind: int, hashes: list[BlockHash]) -> None:
         """Takes a device block for each of these on the host. Call `make_room` afterwards."""
         for block_hash in hashes:
-            source, target = self.host.indexes[kind][block_hash], self.device.take(kind, tenant)
+            source = self.host.indexes[kind][block_hash]
+            target = self.device.add(source.twin(holds=1))
             self.host.hold(source)
             self.device.publish(target, block_hash)
-            target.drafted = source.drafted
             self.arriving.add(target)
             if len(hashes) <= SHORT_BLOCKS and self.device.place(target):
                 self._start_load(target, source)
@@ -136,11 +136,11 @@ class OffloadManager:
         self._evict_ahead(None)
         self._copies.send()
 
-    def poll(self) -> list[int]:
-        """Sends what has gathered, and returns the ids of the transfers that have finished."""
+    def poll(self) -> bool:
+        """Starts the transfers that have gathered, and says whether any transfer has finished."""
         self._copies.send()
-        finished = []
-        for transfer, blocks in self._copies.finished():
+        finished = self._copies.finished()
+        for transfer, blocks in finished:
             for on_device, on_host in blocks:
                 self.device.unpin(on_device)
                 self.host.unpin(on_host)
@@ -151,12 +151,11 @@ class OffloadManager:
             else:
                 self.loaded_bytes += size_bytes
                 self.arriving.difference_update(on_device for on_device, _ in blocks)
-            finished.append(transfer.id)
         for block in [block for block in self._leaving if not block.pins]:
             self._leaving.remove(block)
             if not (block.holds or block.standing):
                 self.device.evict(block)
-        return finished
+        return bool(finished)
 
     def _grow_host(self) -> None:
         """Only memory that is pinned is used, so the tier stays smaller if the rest cannot be."""

@@ -1,1 +1,1 @@
-"""Which sequences run in the next step: admission, preemption and chunked prefill."""
+"""Decides which sequences run, and what each step computes."""

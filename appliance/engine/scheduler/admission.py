@@ -1,218 +1,247 @@
-"""Admission: which waiting sequences get a row and blocks."""
+"""Admission: moves sequences from the waiting queue into the running batch, and back again."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import NamedTuple
 
-from appliance.capacity.pools import Capacity
 from appliance.engine.kv_cache.manager import KVCacheManager
-from appliance.engine.scheduler.preemption import PreemptionPolicy, Resource, elders
+from appliance.engine.scheduler.preemption import PreemptionPolicy, Resource
 from appliance.engine.scheduler.prefix_waits import PrefixWaits
+from appliance.engine.scheduler.running import RunningSequences
 from appliance.engine.scheduler.waiting import WaitingQueue
-from appliance.engine.sequence import NOT_ADMITTED, FirstAdmission, Phase, Sequence
+from appliance.engine.sequence import NOT_ADMITTED, FirstAdmission, Sequence, Status
 from appliance.engine.tenants import Tenant, Tenants
 from appliance.spec.kv_cache import BLOCK_TOKENS
 
-LOOKAHEAD = 8  # how far into the queue to look for a sequence that fits; two for each of many keys
-RETRY_ROUNDS = 32  # between lookups for one that does not: others may come to hold its prefix
-# Lookups hold up the running sequences, so those of one round are bounded.
+# How many waiting sequences are tried in search of one that fits. Each tenant gets at least two.
+LOOKAHEAD = 8
+# A sequence that did not fit is looked up in the prefix cache again after so many rounds, since
+# other sequences may by then hold its prefix, so that it needs fewer pages.
+RETRY_ROUNDS = 32
+# Lookups delay the running sequences, so a round looks up about this many blocks at most.
 ROUND_BLOCKS = 4096
-LOOKUP_BLOCKS = 32  # what a lookup costs besides its blocks
+LOOKUP_BLOCKS = 32  # The fixed cost of a lookup counts as this many blocks.
 
 
 class _Shortfall(NamedTuple):
-    """What is remembered of a sequence that did not fit."""
+    """The result of the last lookup for a sequence that did not fit."""
 
-    demand: int  # in pages
-    retry_round: int  # when to look its prefix up again
+    demand: int  # how many pages it needed
+    retry_round: int
+
+
+class _StepInFlightError(Exception):
+    """Ends a round at the point where it would preempt a sequence while a step is in flight."""
 
 
 class Admission:
-    """A sequence starts only when all of its tokens fit, with room left for the others to grow.
+    """A sequence is admitted only if all its tokens fit, with room left for the others to grow.
 
-    The tenant that has the least for its share goes first. Sequences that fit may overtake one that
-    does not, unless their tenant holds them less urgent. `preempt` makes way where `policy` allows.
+    There is one round of admission before each step at which a sequence waits. The tenant with the
+    lowest load goes first. Within a tenant, a sequence that fits may overtake one that does not,
+    unless it has a worse priority. Running sequences are preempted where `policy` allows it.
     """
 
     def __init__(
         self,
         cache: KVCacheManager,
         tenants: Tenants,
-        capacity: Capacity,
+        running: RunningSequences,
         clock: Callable[[], float],
-        preempt: Callable[[Sequence], None],
     ) -> None:
         self.waiting = WaitingQueue()
-        self._cache = cache
-        self._clock = clock
-        self._preempt = preempt
-        # Every running sequence must be able to have a token in every step.
-        self._row_count = min(capacity.max_rows, capacity.max_step_tokens)
-        self._free_rows = list(reversed(range(self._row_count)))
-        self._pool = cache.device
-        self.policy = PreemptionPolicy(tenants, self._pool, self._row_count)
+        self.policy = PreemptionPolicy(tenants, cache.device, running)
         self.prefix_waits = PrefixWaits(cache, self.enqueue)
+        self.preemptions = 0
+        self._cache = cache
+        self._pool = cache.device
+        self._running = running
+        self._clock = clock
         self._shortfalls: dict[Sequence, _Shortfall] = {}
         self._admitted = 0
         self._round = 0
-        self._effort: Counter[Tenant] = Counter()
-
-    @property
-    def running(self) -> int:
-        return self._row_count - len(self._free_rows)
+        self._looked_up: Counter[Tenant] = Counter()  # in blocks, during this round
+        self._may_preempt = False
+        self._is_round_over = True
 
     def enqueue(self, sequence: Sequence) -> None:
-        sequence.phase = Phase.QUEUED
+        sequence.status = Status.QUEUED
         self.waiting.add(sequence)
 
-    def admit(self) -> Iterator[Sequence]:
-        """Gives rows and blocks to as many as there is room for, one by one."""
-        policy, lines = self.policy, self.waiting.lines
-        self._round += 1
-        self._effort.clear()
-        policy.begin_round(self.waiting)
-        if (sliced := policy.sliced) and sliced.phase is Phase.QUEUED:
-            if not self._place(sliced):
-                return
-            yield sliced
+    def admit(self, *, may_preempt: bool) -> bool:
+        """Runs a round. If that stops for lack of `may_preempt`, the next call goes on with it.
 
-        tenants = [tenant for tenant in lines if self._free_rows or policy.owed_a_row(tenant)]
-        if not tenants or not (self._free_rows or policy.beyond_share(Resource.ROWS, tenants[0])):
+        Returns whether the round is over.
+        """
+        if self._is_round_over:
+            self._round += 1
+            self.policy.begin_round(self.waiting)
+        self._looked_up.clear()
+        self._may_preempt = may_preempt
+        try:
+            self._admit_all()
+            self._is_round_over = True
+        except _StepInFlightError:
+            self._is_round_over = False
+        return self._is_round_over
+
+    def preempt(self, victim: Sequence) -> None:
+        """Takes back a sequence's row and blocks. It keeps its tokens and its place in line."""
+        self.policy.note_preempted(victim)
+        self.withdraw(victim)
+        self.enqueue(victim)
+
+    def withdraw(self, sequence: Sequence) -> None:
+        """Preempts a sequence without putting it back in the queue, which the caller does later."""
+        self.preemptions += 1
+        self._remove(sequence, has_ended=False)
+        sequence.status = Status.WITHDRAWN
+
+    def finish(self, sequence: Sequence) -> None:
+        """Ends a sequence of any status. A step in flight may still compute it, to no effect."""
+        self._remove(sequence, has_ended=True)
+        sequence.status = Status.DONE
+        self.policy.forget(sequence)
+        self.prefix_waits.forget(sequence)
+
+    def _remove(self, sequence: Sequence, *, has_ended: bool) -> None:
+        self.policy.end_time_slice(sequence)
+        if sequence.status is Status.QUEUED:
+            self._dequeue(sequence, served=False)
+        elif sequence.status is Status.FOLLOWING:
+            self.prefix_waits.unfollow(sequence)
+        elif sequence.row >= 0:
+            self.prefix_waits.stop_leading(sequence)
+            self._running.remove(sequence, has_ended=has_ended)
+
+    def _admit_all(self) -> None:
+        policy, queues, free_rows = self.policy, self.waiting.by_tenant, self._running.free_rows
+        holder = policy.slice_holder
+        if holder and holder.status is Status.QUEUED and not self._try_to_admit(holder):
             return
-        effort, lookahead = ROUND_BLOCKS / len(tenants), max(LOOKAHEAD // len(tenants), 2)
+        tenants = [tenant for tenant in queues if free_rows or policy.is_owed_a_row(tenant)]
+        if not tenants or not (free_rows or policy.beyond_share(Resource.ROWS, tenants[0])):
+            return
+        most_blocks, lookahead = ROUND_BLOCKS / len(tenants), max(LOOKAHEAD // len(tenants), 2)
         turns = count()
         heap = [(policy.load(tenant), next(turns), tenant) for tenant in tenants]
         heapify(heap)
         while heap:
             tenant = heappop(heap)[2]
-            if sequence := self._next(tenant, lookahead, effort):
-                if sequence.row >= 0:
-                    yield sequence
-                if tenant in lines:
-                    heappush(heap, (policy.load(tenant), next(turns), tenant))
+            if self._admit_one(tenant, lookahead, most_blocks) and tenant in queues:
+                heappush(heap, (policy.load(tenant), next(turns), tenant))
 
-    def remove(self, sequence: Sequence, *, has_ended: bool) -> None:
-        """Takes a sequence out of wherever it waits, or takes back its row and its blocks."""
-        self.policy.end_slice(sequence)
-        if sequence.phase is Phase.QUEUED:
-            self._dequeue(sequence, served=False)
-        elif sequence.phase is Phase.FOLLOWING:
-            self.prefix_waits.unfollow(sequence)
-        elif sequence.row >= 0:
-            self.prefix_waits.stop_leading(sequence)
-            self._cache.release(sequence, has_ended=has_ended)
-            self._free_rows.append(sequence.row)
-            del sequence.group.tenant.running[sequence]
-            sequence.row = -1
-
-    def _next(self, tenant: Tenant, lookahead: int, effort: float) -> Sequence | None:
-        """Takes one of a tenant's sequences out of the queue, to start or to follow."""
-        if not (self._free_rows or self.policy.owed_a_row(tenant)):
-            return None
-        passed = None  # the priority of one that did not fit
-        for sequence in self.waiting.lines[tenant].head(lookahead):
+    def _admit_one(self, tenant: Tenant, lookahead: int, most_blocks: float) -> bool:
+        """Tries a tenant's next sequences in order, and says whether one has left the queue."""
+        if not (self._running.free_rows or self.policy.is_owed_a_row(tenant)):
+            return False
+        passed = None  # the priority of the last sequence that did not fit
+        for sequence in self.waiting.by_tenant[tenant].head(lookahead):
             priority = sequence.group.request.priority
-            if self._effort[tenant] >= effort:
+            if self._looked_up[tenant] >= most_blocks:
                 break
             if passed is None or priority <= passed:
-                if self._place(sequence):
-                    return sequence
+                if self._try_to_admit(sequence):
+                    return True
                 passed = priority
-        return None
+        return False
 
-    def _place(self, sequence: Sequence) -> bool:
-        """Whether it has left the queue, to start or to follow."""
+    def _try_to_admit(self, sequence: Sequence) -> bool:
+        """Says whether the sequence has left the queue, to run or to wait for a shared prefix."""
         last = self._shortfalls.get(sequence)
-        recent = last.demand if last and self.running and self._round < last.retry_round else None
-        if recent and not self._fits(sequence, recent) and not self._victim(sequence, recent):
+        is_recent = last and self._running and self._round < last.retry_round
+        demand = last.demand if last and is_recent else 0
+        if demand and not self._fits(sequence, demand) and not self._victim(sequence, demand):
             return False
         group, hashes = sequence.group, self._cache.hashes(sequence)
+        may_follow = sequence is not self.policy.slice_holder
+        # The last token is always computed, for its logits, and so is any that still needs a score.
+        reusable = len(group.prompt_scores) if group.needs_scores else len(sequence.tokens) - 1
+        limit = reusable // BLOCK_TOKENS
         while True:
-            self._effort[group.tenant] += LOOKUP_BLOCKS + len(hashes)
-            # The last token is always computed, for its logits; so is any that lacks a score.
-            reusable = len(group.prompt_scores) if group.needs_scores else len(sequence.tokens) - 1
-            limit = reusable // BLOCK_TOKENS
+            self._looked_up[group.tenant] += LOOKUP_BLOCKS + len(hashes)
             hit, seen = self._cache.match(hashes, limit)
-            if sequence is not self.policy.sliced and self.prefix_waits.follow(
-                sequence, hit, limit
-            ):
+            if may_follow and self.prefix_waits.follow(sequence, hit, limit):
                 self._dequeue(sequence, served=False)
-                sequence.phase = Phase.FOLLOWING
+                sequence.status = Status.FOLLOWING
                 return True
             demand = self._cache.demand(sequence, hit)
             if self._fits(sequence, demand):
                 self._start(sequence, hit, seen, reusable)
                 return True
-            by_age = self._only_juniors_in_the_way(sequence, hit, demand)
+            by_age = self._only_younger_in_the_way(sequence, hit, demand)
             victim = self._victim(sequence, demand, by_age=by_age)
             if victim is None:
-                break
-            while victim:  # after which its hit may have changed
-                self._preempt(victim)
+                self._shortfalls[sequence] = _Shortfall(demand, self._round + RETRY_ROUNDS)
+                return False
+            if not self._may_preempt:
+                raise _StepInFlightError
+            while victim:  # Preemption changes what is cached, so the lookup is then repeated.
+                self.preempt(victim)
                 victim = self._victim(sequence, demand, by_age=by_age)
-        self._shortfalls[sequence] = _Shortfall(demand, self._round + RETRY_ROUNDS)
-        return False
-
-    def _has_room(self, tenant: Tenant, pages: int) -> bool:
-        """A tenant's first sequence may evict anything."""
-        pool = self._pool
-        return pool.can_take(tenant, pages) if tenant.running else pages <= pool.available
 
     def _fits(self, sequence: Sequence, demand: int) -> bool:
-        return bool(self._free_rows) and self._has_pages(sequence, demand)
+        return bool(self._running.free_rows) and self._has_pages(sequence, demand)
 
     def _has_pages(self, sequence: Sequence, demand: int) -> bool:
-        """One that may preempt other tenants need not leave room for them to grow."""
-        tenant = sequence.group.tenant
-        needs = demand + self._cache.headroom(len(tenant.running))
-        return self._has_room(tenant, needs) and (
-            sequence is self.policy.sliced
-            or self.policy.within_share(tenant, needs)
-            or sequence is self.waiting.lines[tenant].overdue
-            or self._has_room(tenant, demand + self._cache.headroom(self.running))
+        """Says whether the device has that many pages, and headroom for the running sequences.
+
+        A sequence that would have the right to preempt leaves headroom only for its own tenant's.
+        """
+        tenant, needs = sequence.group.tenant, self._with_own_headroom(sequence, demand)
+        return self._can_take(tenant, needs) and (
+            sequence is self.policy.slice_holder
+            or self.policy.is_within_share(tenant, needs)
+            or sequence is self.waiting.by_tenant[tenant].overdue
+            or self._can_take(tenant, demand + self._cache.headroom(len(self._running)))
         )
 
+    def _with_own_headroom(self, sequence: Sequence, demand: int) -> int:
+        return demand + self._cache.headroom(len(self._running.of(sequence.group.tenant)))
+
+    def _can_take(self, tenant: Tenant, pages: int) -> bool:
+        """A tenant with nothing running may even evict the cache that is reserved for others."""
+        pool = self._pool
+        return pool.can_take(tenant, pages) if self._running.of(tenant) else pages <= pool.available
+
     def _victim(self, sequence: Sequence, demand: int, *, by_age: bool = False) -> Sequence | None:
-        """The next to preempt for the row or the pages that a sequence lacks, if it may."""
+        """Returns a sequence that this one may preempt, for the row or the pages that it lacks."""
         policy, tenant = self.policy, sequence.group.tenant
-        needs = demand + self._cache.headroom(len(tenant.running))
-        lacking = Resource.ROWS if self._has_room(tenant, needs) else Resource.PAGES
-        if lacking is Resource.ROWS and self._free_rows:
+        needs = self._with_own_headroom(sequence, demand)
+        lacking = Resource.ROWS if self._can_take(tenant, needs) else Resource.PAGES
+        if lacking is Resource.ROWS and self._running.free_rows:
             return None
-        if sequence is policy.sliced:
+        if sequence is policy.slice_holder:
             return policy.victim(lacking)
         if lacking is Resource.ROWS:
-            owed = policy.owed_a_row(tenant) and self._has_pages(sequence, demand)
+            owed = policy.is_owed_a_row(tenant) and self._has_pages(sequence, demand)
             return policy.victim(lacking, policy.beyond_share(lacking, tenant)) if owed else None
-        if policy.within_share(tenant, needs):
+        if policy.is_within_share(tenant, needs):
             return policy.victim(lacking, policy.beyond_share(lacking, tenant))
         return policy.victim(lacking, [tenant], sequence.arrival) if by_age else None
 
-    def _only_juniors_in_the_way(self, sequence: Sequence, hit: int, demand: int) -> bool:
-        """Whether it is overdue, and would fit but for its tenant's younger sequences."""
+    def _only_younger_in_the_way(self, sequence: Sequence, hit: int, demand: int) -> bool:
+        """Says whether it is overdue, and would fit without its tenant's younger sequences."""
         tenant, pool = sequence.group.tenant, self._pool
-        if sequence is not self.waiting.lines[tenant].overdue:
+        if sequence is not self.waiting.by_tenant[tenant].overdue:
             return False
-        staying = elders(sequence)
+        staying = self._running.older_than(sequence)
         room = pool.available + self._cache.freed_without(sequence, hit, staying)
         reserved = pool.reserved_from(tenant) if staying else 0
         return demand + self._cache.headroom(len(staying)) <= room - reserved
 
     def _start(self, sequence: Sequence, hit: int, seen: int, reusable: int) -> None:
-        group = sequence.group
         self._dequeue(sequence, served=True)
         cached_tokens = self._cache.attach(sequence, hit, reusable)
-        sequence.start(self._free_rows.pop(), cached_tokens)
+        self._running.add(sequence, cached_tokens)
         if sequence.admitted is NOT_ADMITTED:
             self._admitted += 1
-            queued_seconds = self._clock() - group.arrived_at
+            queued_seconds = self._clock() - sequence.group.arrived_at
             sequence.admitted = FirstAdmission(self._admitted, cached_tokens, queued_seconds)
             self._cache.choose_resume_points(sequence, hit, seen)
-        group.tenant.running[sequence] = None
         self.prefix_waits.lead(sequence, hit)
-        sequence.phase = Phase.LOADING if self._cache.is_loading(sequence) else Phase.PREFILL
 
     def _dequeue(self, sequence: Sequence, *, served: bool) -> None:
         self.waiting.remove(sequence, served=served)

@@ -1,16 +1,16 @@
-"""Chunked prefill: how many prompt tokens fit in a step, by how long earlier steps took."""
+"""Sizes prefill chunks so that a step takes a target time, by timing the earlier steps."""
 
 from math import sqrt
 
 from appliance.capacity.devices import PrefillCosts
 from appliance.spec.kv_cache import BLOCK_TOKENS
 
-SHARED_SECONDS = 0.15  # a step that somebody waits on for a token
-ALONE_SECONDS = 0.5  # any other: a new request or an abort has to wait for its end
+SHARED_SECONDS = 0.15  # the target for a step that gives some sequence a token
+ALONE_SECONDS = 0.5  # the target for other steps, which new requests and aborts have to wait for
 
 
 class PrefillBudget:
-    """Work is counted in prompt tokens at position 0."""
+    """The unit of work is one prompt token at position 0. Later tokens cost more, for attention."""
 
     def __init__(self, costs: PrefillCosts) -> None:
         self._decode_work = costs.decode_work
@@ -21,17 +21,17 @@ class PrefillBudget:
         return count * (1 + (start + count / 2) / self._doubling)
 
     def chunk_within(self, start: int, work: float) -> int:
-        """The inverse of `chunk_work`."""
+        """Returns how many tokens from `start` on take that much work. It inverts `chunk_work`."""
         offset = self._doubling + start
         return int(sqrt(offset * offset + 2 * self._doubling * max(work, 0)) - offset)
 
     def allowance(self, seconds: float, decodes: int) -> float:
-        """The prefill work that fits in a step of that length beside its decodes."""
+        """Returns the prefill work that fits in a step of that length beside its decodes."""
         return seconds / self._seconds - decodes * self._decode_work
 
     @staticmethod
     def least_tokens(decodes: int) -> int:
-        """What prefill gets even when that overruns: less would be all overhead."""
+        """Prefill gets this much even if the step then overruns, since less is mostly overhead."""
         return max(BLOCK_TOKENS, decodes // 2)
 
     def observe(self, seconds: float, work: float, decodes: int) -> None:

@@ -8,23 +8,27 @@ from appliance.engine.kv_cache.manager import KVCacheManager
 from appliance.engine.sequence import Sequence, SequenceGroup
 from appliance.spec.kv_cache import BLOCK_TOKENS
 
-MAX_FOLLOWS = 4
+MAX_FOLLOWS = 4  # After waiting for so many leaders, a sequence computes its prefix itself.
 
 
 class PrefixWaits:
-    """A leader is a running sequence, and its followers wait outside the queue until `wake`."""
+    """The sequence that computes the prefix is the leader, and those that wait are its followers.
+
+    A follower is outside the waiting queue. `wake` puts it back once the prefix is in the cache, or
+    once its leader has stopped. This is also how the choices of a request share their prompt.
+    """
 
     def __init__(self, cache: KVCacheManager, wake: Callable[[Sequence], None]) -> None:
         self._cache = cache
         self._wake = wake
         self._promised: dict[BlockHash, Sequence] = {}  # blocks that a leader has yet to fill
         self._scorers: dict[SequenceGroup, Sequence] = {}  # the choice that scores their prompt
-        self._followers: dict[Sequence, dict[Sequence, int]] = {}  # and the position each awaits
+        self._followers: dict[Sequence, dict[Sequence, int]] = {}  # with the awaited position
         self._leaders: dict[Sequence, Sequence] = {}
         self._follows: Counter[Sequence] = Counter()
 
     def follow(self, sequence: Sequence, hit: int, limit: int) -> bool:
-        """Puts it behind a leader, if one will compute more than `hit` of its `limit` blocks."""
+        """Makes it a follower, if a leader will compute more than `hit` of its `limit` blocks."""
         if self._follows[sequence] >= MAX_FOLLOWS:
             return False
         group = sequence.group
@@ -45,25 +49,25 @@ class PrefixWaits:
         return True
 
     def lead(self, sequence: Sequence, hit: int) -> None:
-        """It has started, and will compute all of its blocks after `hit`."""
+        """Records that a sequence has been admitted, and will compute its blocks after `hit`."""
         if sequence.group.needs_scores:
             self._scorers.setdefault(sequence.group, sequence)
         self._promised.update(dict.fromkeys(self._cache.hashes(sequence)[hit:], sequence))
 
     def nearest_goal(self, leader: Sequence) -> int:
-        """The first position that a follower awaits, or 0."""
+        """Returns the first position that a follower waits for, or 0 if there is none."""
         return min(self._followers.get(leader, {}).values(), default=0)
 
     def advance(self, leader: Sequence, start: int) -> None:
-        """It has computed a chunk from position `start` on."""
-        self._withdraw(leader, slice(start // BLOCK_TOKENS, leader.computed // BLOCK_TOKENS))
+        """Wakes followers after a committed chunk, which began at position `start`."""
+        self._drop_promises(leader, slice(start // BLOCK_TOKENS, leader.computed // BLOCK_TOKENS))
         for follower, position in list(self._followers.get(leader, {}).items()):
             if position <= leader.computed:
                 self.unfollow(follower)
                 self._wake(follower)
 
     def stop_leading(self, leader: Sequence) -> None:
-        self._withdraw(leader, slice(leader.computed // BLOCK_TOKENS, None))
+        self._drop_promises(leader, slice(None))
         for follower in self._followers.pop(leader, ()):
             del self._leaders[follower]
             self._wake(follower)
@@ -76,7 +80,7 @@ class PrefixWaits:
     def forget(self, sequence: Sequence) -> None:
         self._follows.pop(sequence, None)
 
-    def _withdraw(self, leader: Sequence, blocks: slice) -> None:
+    def _drop_promises(self, leader: Sequence, blocks: slice) -> None:
         for block_hash in self._cache.hashes(leader)[blocks]:
             if self._promised.get(block_hash) is leader:
                 del self._promised[block_hash]

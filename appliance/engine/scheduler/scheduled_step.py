@@ -1,4 +1,4 @@
-"""ScheduledStep: a step for the runner, and the sequence behind each of its entries."""
+"""A step for the runner, with the sequence behind each of its entries."""
 
 from dataclasses import dataclass, field
 
@@ -8,9 +8,15 @@ from appliance.engine.step import Step
 
 @dataclass(slots=True)
 class ScheduledStep:
+    """An index is a position in `sequences`, and in the step's first four lists."""
+
     step: Step
     sequences: list[Sequence]
-    decodes: int  # the first sequences; the others prefill a chunk
-    work: float = 0.0  # of the chunks
-    drafted: int = 0
-    usable_rows: dict[int, int] = field(default_factory=dict)  # by index, where a mask cut a draft
+    decodes: int  # The first so many sequences decode, and the others prefill a chunk.
+    prefill_work: float = 0.0  # in the unit of `PrefillBudget`
+    drafted: int = 0  # the number of drafted tokens
+    blocks_next_step: bool = False  # It must be committed before another step is scheduled.
+    # By index, how many logit rows count where a mask has ruled out the rest of a draft.
+    usable_rows: dict[int, int] = field(default_factory=dict)
+    accepted: dict[int, int] = field(default_factory=dict)  # by index, the accepted draft tokens
+    withdrawn: list[Sequence] = field(default_factory=list)

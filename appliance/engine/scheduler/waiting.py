@@ -1,4 +1,4 @@
-"""The waiting queue: a line for each key, by priority and then by arrival."""
+"""The sequences that wait for admission: a queue for each tenant, by priority and arrival."""
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass, field
@@ -18,46 +18,43 @@ def _age(sequence: Sequence) -> int:
 
 
 @dataclass(slots=True)
-class WaitingLine:
-    """One tenant's sequences. Priorities order these, and no other tenant's."""
+class TenantQueue:
+    """A priority orders only the sequences of one tenant, so no tenant gains by claiming one."""
 
     by_urgency: list[Sequence] = field(default_factory=list)
     by_age: list[Sequence] = field(default_factory=list)
-    overtakes: int = 0  # admissions since the oldest last had its turn
+    overtakes: int = 0  # how many have been admitted since the oldest one last was
 
     @property
     def overdue(self) -> Sequence | None:
-        """The oldest, once MAX_OVERTAKES others have gone before it."""
+        """The oldest sequence, once MAX_OVERTAKES others have overtaken it. It then goes first."""
         return self.by_age[0] if self.overtakes >= MAX_OVERTAKES else None
 
     def head(self, count: int) -> list[Sequence]:
-        """The next sequences, in order."""
+        """Returns the next sequences to try, in order."""
         urgent, overdue = self.by_urgency[:count], self.overdue
         return [overdue, *(s for s in urgent if s is not overdue)] if overdue else urgent
 
 
 class WaitingQueue:
     def __init__(self) -> None:
-        self.lines: dict[Tenant, WaitingLine] = {}  # the longest unserved comes first
+        self.by_tenant: dict[Tenant, TenantQueue] = {}  # the longest unserved tenant is first
 
     def __bool__(self) -> bool:
-        return bool(self.lines)
+        return bool(self.by_tenant)
 
     def add(self, sequence: Sequence) -> None:
-        tenant = sequence.group.tenant
-        line = self.lines.get(tenant)
-        if line is None:
-            line = self.lines[tenant] = WaitingLine()
-        insort(line.by_urgency, sequence, key=_urgency)
-        insort(line.by_age, sequence, key=_age)
+        queue = self.by_tenant.setdefault(sequence.group.tenant, TenantQueue())
+        insort(queue.by_urgency, sequence, key=_urgency)
+        insort(queue.by_age, sequence, key=_age)
 
-    def remove(self, sequence: Sequence, *, served: bool = False) -> None:
+    def remove(self, sequence: Sequence, *, served: bool) -> None:
         tenant = sequence.group.tenant
-        line = self.lines[tenant]
+        queue = self.by_tenant[tenant]
         if served:
-            line.overtakes = 0 if sequence is line.by_age[0] else line.overtakes + 1
-            self.lines[tenant] = self.lines.pop(tenant)
-        del line.by_urgency[bisect_left(line.by_urgency, _urgency(sequence), key=_urgency)]
-        del line.by_age[bisect_left(line.by_age, sequence.arrival, key=_age)]
-        if not line.by_age:
-            del self.lines[tenant]
+            queue.overtakes = 0 if sequence is queue.by_age[0] else queue.overtakes + 1
+            self.by_tenant[tenant] = self.by_tenant.pop(tenant)
+        del queue.by_urgency[bisect_left(queue.by_urgency, _urgency(sequence), key=_urgency)]
+        del queue.by_age[bisect_left(queue.by_age, sequence.arrival, key=_age)]
+        if not queue.by_age:
+            del self.by_tenant[tenant]

@@ -13,8 +13,8 @@ from appliance.wire import Grammar
 
 MASK_SECONDS = 0.6  # for one sequence's masks in one step
 # A key earns this much at each step, and begins masks for as long as it has any left.
-KEY_SECONDS_A_STEP = 0.15
-KEY_SECONDS = 0.3  # the most that it can save up
+TENANT_SECONDS_A_STEP = 0.15
+TENANT_SECONDS = 0.3  # the most that it can save up
 
 # A request starts with MASK_SECONDS, and with more for each sequence's first, slower masks.
 SECONDS_A_SEQUENCE = 0.02
@@ -24,16 +24,16 @@ DRAFT_RESERVE_SECONDS = 0.4  # with less left, a request goes on without drafts
 
 # llguidance builds its lexer as it goes, and each sequence has a copy of its own.
 REQUEST_BYTES = 384 << 20
-KEY_BYTES = 1 << 30
-KEY_COMPILED_BYTES = 512 << 20  # with more than this compiled, a key's next grammar waits
+TENANT_BYTES = 1 << 30
+TENANT_COMPILED_BYTES = 512 << 20  # with more than this compiled, a key's next grammar waits
 
 # A mask cannot be interrupted, so one that passes its budget runs on alone, and is thrown away.
 MAX_OVERRUNS = 2  # requests of one key that may have such masks still running
 
 TOO_SLOW = "it takes too long to apply; simplify its patterns, or ask for fewer choices"
 TOO_LARGE = "it takes too much memory to apply; simplify its patterns, or ask for fewer choices"
-KEY_OVERRAN = "other grammars of this key took too long, and are still running; try again later"
-KEY_TOO_LARGE = "this key's grammars together take too much memory; send fewer at once"
+TENANT_OVERRAN = "other grammars of this key took too long, and are still running; try again later"
+TENANT_TOO_LARGE = "this key's grammars together take too much memory; send fewer at once"
 
 
 def compile_seconds(grammar: Grammar) -> float:
@@ -42,7 +42,7 @@ def compile_seconds(grammar: Grammar) -> float:
 
 
 @dataclass(slots=True, eq=False)
-class KeyBudget:
+class TenantBudget:
     seconds: float = 0  # below zero, the key is in debt, and its sequences sit steps out
     grammars: "dict[RequestGrammar, None]" = field(default_factory=dict)  # of its open requests
     overruns: "set[RequestGrammar]" = field(default_factory=set)
@@ -55,7 +55,7 @@ class RequestGrammar:
     source: Grammar
     tenant: Tenant
     groups: list[SequenceGroup]
-    key: KeyBudget
+    tenant_budget: TenantBudget
     live_groups: int = field(init=False)
     most_seconds: float = field(init=False)
     seconds: float = field(init=False)
@@ -73,17 +73,17 @@ class RequestGrammar:
 
     def spend(self, seconds: float) -> None:
         self.seconds -= seconds
-        self.key.seconds -= seconds
+        self.tenant_budget.seconds -= seconds
 
     def check(self) -> None:
         """Raises ConstraintError if the request has passed a limit. Its failure is for good."""
         if self.failure is None:
-            if self.seconds <= 0 or self.advance_seconds > KEY_SECONDS:
+            if self.seconds <= 0 or self.advance_seconds > TENANT_SECONDS:
                 self.failure = TOO_SLOW
             elif self.grown_bytes + self.touched_bytes > REQUEST_BYTES:
                 self.failure = TOO_LARGE
-            elif len(self.key.overruns) >= MAX_OVERRUNS:
-                self.failure = KEY_OVERRAN
+            elif len(self.tenant_budget.overruns) >= MAX_OVERRUNS:
+                self.failure = TENANT_OVERRAN
             else:
                 return
         raise ConstraintError(self.failure)

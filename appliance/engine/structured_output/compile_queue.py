@@ -14,7 +14,7 @@ from appliance.engine.tenants import Tenant, share_of
 from appliance.fair_share import lightest
 from appliance.wire import Grammar
 
-Verdict = tuple[RequestGrammar, Constraint | BaseException]
+CompileResult = tuple[RequestGrammar, Constraint | BaseException]
 
 
 class CompileQueue:
@@ -29,9 +29,9 @@ class CompileQueue:
         self._compile_grammar = compile_grammar
         self._lock = threading.RLock()
         # The tenant that has gone unserved for longest comes first.
-        self._lines: dict[Tenant, OrderedDict[RequestGrammar, None]] = {}
+        self._queues: dict[Tenant, OrderedDict[RequestGrammar, None]] = {}
         self._compiling: dict[RequestGrammar, Future[Constraint]] = {}  # and still wanted
-        self._verdicts: deque[Verdict] = deque()
+        self._results: deque[CompileResult] = deque()
         self._threads: Counter[Tenant] = Counter()
         self._grammar_bytes: dict[RequestGrammar, int] = {}  # from its compilation to its release
         self._tenant_bytes: Counter[Tenant] = Counter()
@@ -39,39 +39,39 @@ class CompileQueue:
 
     def add(self, grammar: RequestGrammar) -> None:
         with self._lock:
-            self._lines.setdefault(grammar.tenant, OrderedDict())[grammar] = None
+            self._queues.setdefault(grammar.tenant, OrderedDict())[grammar] = None
             self._dispatch()
 
     def release(self, grammar: RequestGrammar) -> None:
         """Forgets the grammar of a request that has ended, however far it has come."""
         with self._lock:
-            line = self._lines.get(grammar.tenant)
-            if line and grammar in line:
-                del line[grammar]
-                if not line:
-                    del self._lines[grammar.tenant]
+            queue = self._queues.get(grammar.tenant)
+            if queue and grammar in queue:
+                del queue[grammar]
+                if not queue:
+                    del self._queues[grammar.tenant]
             self._tenant_bytes[grammar.tenant] -= self._grammar_bytes.pop(grammar, 0)
             if future := self._compiling.pop(grammar, None):
                 future.cancel()
             self._dispatch()
 
-    def take_verdicts(self) -> list[Verdict]:
+    def take_results(self) -> list[CompileResult]:
         """The compilations that have ended, and those that have passed their time."""
-        if not (self._compiling or self._verdicts):
+        if not (self._compiling or self._results):
             return []
         with self._lock:
-            verdicts = list(self._verdicts)
-            self._verdicts.clear()
+            results = list(self._results)
+            self._results.clear()
             for grammar, future in list(self._compiling.items()):
-                limit = budgets.compile_seconds(grammar.source)
-                if isinstance(future, MeteredFuture) and future.seconds > limit:
+                meter = future.meter if isinstance(future, MeteredFuture) else None
+                if meter and meter.seconds > budgets.compile_seconds(grammar.source):
                     del self._compiling[grammar]  # its thread stays taken until it ends
-                    verdicts.append((grammar, ConstraintError(budgets.TOO_SLOW)))
-        return verdicts
+                    results.append((grammar, ConstraintError(budgets.TOO_SLOW)))
+        return results
 
     def _next(self) -> Tenant | None:
         free = COMPILER_THREADS - self._threads.total()
-        ready = (t for t in self._lines if self._tenant_bytes[t] < budgets.KEY_COMPILED_BYTES)
+        ready = (t for t in self._queues if self._tenant_bytes[t] < budgets.TENANT_COMPILED_BYTES)
         tenant = lightest({t: self._threads[t] for t in ready}, share_of)
         return tenant if tenant and free > min(self._threads[tenant], 1) else None
 
@@ -80,10 +80,10 @@ class CompileQueue:
             return
         self._dispatching = True
         while tenant := self._next():
-            line = self._lines.pop(tenant)
-            grammar, _ = line.popitem(last=False)
-            if line:
-                self._lines[tenant] = line
+            queue = self._queues.pop(tenant)
+            grammar, _ = queue.popitem(last=False)
+            if queue:
+                self._queues[tenant] = queue
             self._threads[tenant] += 1
             self._count_at_least(grammar, grammar.source.trial_bytes)
             future = self._compiling[grammar] = self._compile_grammar(grammar.source)
@@ -95,7 +95,7 @@ class CompileQueue:
             self._threads[grammar.tenant] -= 1
             if grammar in self._compiling:
                 error = CancelledError() if future.cancelled() else future.exception()
-                self._verdicts.append((grammar, error or future.result()))
+                self._results.append((grammar, error or future.result()))
                 del self._compiling[grammar]
                 if isinstance(future, MeteredFuture):
                     self._count_at_least(grammar, future.touched_bytes)

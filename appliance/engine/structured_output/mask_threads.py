@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from appliance.engine.step import ConstraintError, Mask
 from appliance.engine.structured_output import budgets
 from appliance.engine.structured_output.budgets import RequestGrammar
-from appliance.engine.structured_output.threads import LargeStackPool, thread_clock
+from appliance.engine.structured_output.threads import LargeStackPool, ThreadMeter
 
 WAKE_SECONDS = 0.0003  # masks that take less are done before one more thread would wake
 POLL_SECONDS = 0.02  # how often the running masks' time is compared with their budgets
@@ -24,15 +24,14 @@ class MaskJob:
     grammar: RequestGrammar
     work: Callable[[], list[Mask | None]]
     outcome: Outcome = None
-    seconds: float = 0
-    clock: int = 0  # the processor clock of the thread that runs it
-    charged_until: float = 0  # by that clock
+    seconds: float = 0  # the processor time that has been charged for it
+    meter: ThreadMeter | None = None  # set when it begins
 
     def charge(self) -> None:
-        now = time.clock_gettime(self.clock)
-        self.grammar.spend(now - self.charged_until)
-        self.seconds += now - self.charged_until
-        self.charged_until = now
+        """Takes the time that it has used since the last call from its budgets."""
+        assert self.meter is not None
+        before, self.seconds = self.seconds, self.meter.seconds
+        self.grammar.spend(self.seconds - before)
         if self.seconds > budgets.MASK_SECONDS:
             self.grammar.failure = self.grammar.failure or budgets.TOO_SLOW
 
@@ -75,8 +74,7 @@ class MaskThreads:
         self._last_seconds = (time.perf_counter() - began) * threads
 
     def _work(self, current: _Round) -> None:
-        clock = thread_clock()
-        while job := self._take(current, clock):
+        while job := self._take(current):
             outcome: Outcome
             try:
                 outcome = job.work()
@@ -93,7 +91,7 @@ class MaskThreads:
                 job.outcome = outcome
                 current.running.remove(job)
 
-    def _take(self, current: _Round, clock: int) -> MaskJob | None:
+    def _take(self, current: _Round) -> MaskJob | None:
         """The next job that has budget left. After the last one, the engine's thread is woken."""
         with self._lock:
             while current.waiting:
@@ -103,8 +101,8 @@ class MaskThreads:
                 except ConstraintError as error:
                     job.outcome = error
                     continue
-                if job.grammar.key.seconds > 0:
-                    job.clock, job.charged_until = clock, time.clock_gettime(clock)
+                if job.grammar.tenant_budget.seconds > 0:
+                    job.meter = ThreadMeter()
                     current.running.add(job)
                     return job
             if not current.running:
@@ -125,11 +123,11 @@ class MaskThreads:
                     job.outcome = error
                     current.running.remove(job)
                     grammar.overrunning_masks += 1
-                    grammar.key.overruns.add(grammar)
+                    grammar.tenant_budget.overruns.add(grammar)
             return len(running) - len(current.running)
 
 
 def _end_overrun(grammar: RequestGrammar) -> None:
     grammar.overrunning_masks -= 1
     if not grammar.overrunning_masks:
-        grammar.key.overruns.remove(grammar)
+        grammar.tenant_budget.overruns.remove(grammar)

@@ -1,6 +1,5 @@
 """Token masks: what a sequence's grammar allows next, less its stops before `min_tokens`."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,11 +7,12 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from appliance.engine.sequence import Phase, Sequence, SequenceGroup
+from appliance.engine.sequence import Sequence, SequenceGroup, Status
 from appliance.engine.step import Constraint, ConstraintError, Mask
 from appliance.engine.structured_output import budgets
-from appliance.engine.structured_output.budgets import KeyBudget, RequestGrammar
+from appliance.engine.structured_output.budgets import RequestGrammar, TenantBudget
 from appliance.engine.structured_output.mask_threads import MaskJob, MaskThreads, Outcome
+from appliance.engine.structured_output.threads import ThreadMeter
 from appliance.engine.tenants import Tenant
 from appliance.system.allocator import resident_bytes, touched_bytes
 from appliance.system.resources import release_freed_ram
@@ -40,19 +40,21 @@ class MaskBuilder:
         self._vocab_size = vocab_size
         self._threads = MaskThreads(threads)
         self._token_seconds = budgets.SECONDS_A_TOKEN * (1 + vocab_size / budgets.VOCABULARY_UNIT)
-        self._keys: defaultdict[Tenant, KeyBudget] = defaultdict(KeyBudget)
+        self._budgets: defaultdict[Tenant, TenantBudget] = defaultdict(TenantBudget)
         self._grammars: dict[SequenceGroup, RequestGrammar] = {}
         self._forks: dict[Sequence, _Fork] = {}  # the one that has waited longest comes first
-        self._open_keys: dict[Tenant, KeyBudget] = {}  # those that have a request with a grammar
+        self._open_budgets: dict[
+            Tenant, TenantBudget
+        ] = {}  # those that have a request with a grammar
         self._resident_bytes = 0
         self._freed_bytes = 0.0
 
     def open(self, source: Grammar, groups: list[SequenceGroup]) -> RequestGrammar:
         """The caller sets the result's `compiled` before any of the groups runs."""
         tenant = groups[0].tenant
-        key = self._open_keys[tenant] = self._keys[tenant]
-        grammar = RequestGrammar(source, tenant, groups, key)
-        key.grammars[grammar] = None
+        budget = self._open_budgets[tenant] = self._budgets[tenant]
+        grammar = RequestGrammar(source, tenant, groups, budget)
+        budget.grammars[grammar] = None
         self._grammars.update(dict.fromkeys(groups, grammar))
         return grammar
 
@@ -61,20 +63,20 @@ class MaskBuilder:
 
         Each is expected to take as long as it did last time.
         """
-        if not self._open_keys:
+        if not self._open_budgets:
             return set()
         allowances = {}
-        for tenant, key in self._open_keys.items():
-            earned = min(key.seconds + budgets.KEY_SECONDS_A_STEP, budgets.KEY_SECONDS)
-            key.seconds = earned if tenant.fraction < 1 else budgets.KEY_SECONDS
-            allowances[key] = min(key.seconds, budgets.KEY_SECONDS_A_STEP)
-        resting = set()
+        for tenant, budget in self._open_budgets.items():
+            earned = min(budget.seconds + budgets.TENANT_SECONDS_A_STEP, budgets.TENANT_SECONDS)
+            budget.seconds = earned if tenant.fraction < 1 else budgets.TENANT_SECONDS
+            allowances[budget] = min(budget.seconds, budgets.TENANT_SECONDS_A_STEP)
+        paused = set()
         for sequence, fork in self._forks.items():
-            if allowances[fork.grammar.key] <= 0:
-                resting.add(sequence)
-            elif sequence.phase is Phase.DECODE:
-                allowances[fork.grammar.key] -= fork.seconds
-        return resting
+            if allowances[fork.grammar.tenant_budget] <= 0:
+                paused.add(sequence)
+            elif sequence.status is Status.DECODE:
+                allowances[fork.grammar.tenant_budget] -= fork.seconds
+        return paused
 
     def advance(self, sequence: Sequence, token: int) -> bool:
         """Whether the token completes its grammar. Raises ConstraintError."""
@@ -84,10 +86,10 @@ class MaskBuilder:
         grammar = fork.grammar
         grammar.seconds = min(grammar.seconds + self._token_seconds, grammar.most_seconds)
         grammar.check()
-        began = time.thread_time()  # one token is little work, but there may be many sequences
+        meter = ThreadMeter()  # one token is little work, but there may be many sequences
         fork.constraint.advance(token)
         is_complete = fork.constraint.is_complete()
-        seconds = time.thread_time() - began
+        seconds = meter.seconds
         fork.seconds += seconds
         grammar.spend(seconds)
         grammar.advance_seconds += seconds
@@ -107,9 +109,9 @@ class MaskBuilder:
         grammar.live_groups -= 1
         if grammar.live_groups:
             return None
-        del grammar.key.grammars[grammar]
-        if not grammar.key.grammars:
-            del self._open_keys[grammar.tenant]
+        del grammar.tenant_budget.grammars[grammar]
+        if not grammar.tenant_budget.grammars:
+            del self._open_budgets[grammar.tenant]
         return grammar
 
     def make(self, drafted: list[tuple[Sequence, list[int]]]) -> list[Outcome]:
@@ -147,10 +149,10 @@ class MaskBuilder:
             fork.grown_bytes += kept * fork.touched_bytes
             fork.grammar.grown_bytes += kept * fork.touched_bytes
             fork.touched_bytes = fork.grammar.touched_bytes = 0
-        for key in {fork.grammar.key for fork in forks}:
-            if sum(grammar.grown_bytes for grammar in key.grammars) > budgets.KEY_BYTES:
-                largest = max(key.grammars, key=lambda grammar: grammar.grown_bytes)
-                largest.failure = largest.failure or budgets.KEY_TOO_LARGE
+        for budget in {fork.grammar.tenant_budget for fork in forks}:
+            if sum(grammar.grown_bytes for grammar in budget.grammars) > budgets.TENANT_BYTES:
+                largest = max(budget.grammars, key=lambda grammar: grammar.grown_bytes)
+                largest.failure = largest.failure or budgets.TENANT_TOO_LARGE
 
     def _masks_for(
         self, sequence: Sequence, draft: list[int], fork: _Fork | None = None

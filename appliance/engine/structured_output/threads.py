@@ -15,27 +15,32 @@ STACK_BYTES = 256 << 20
 _stack_size_lock = threading.Lock()  # the size for new threads is a setting of the whole process
 
 
-def thread_clock() -> int:
-    """The calling thread's processor clock, which any thread can read."""
-    return time.pthread_getcpuclockid(threading.get_ident())
+class ThreadMeter:
+    """Measures the processor time that the thread which creates it uses from then on.
 
+    Any thread can read it, so work that cannot be interrupted can be watched while it runs.
+    """
 
-class MeteredFuture(Future[T]):
-    """A future that says what its work has cost, also while that is still running."""
-
-    touched_bytes = 0  # known once it is done
-    _began: tuple[int, float] | None = None  # the clock of its thread, and the time by it
+    def __init__(self) -> None:
+        self._clock = time.pthread_getcpuclockid(threading.get_ident())
+        self._began = time.clock_gettime(self._clock)
 
     @property
     def seconds(self) -> float:
-        began = self._began
-        return 0 if began is None else time.clock_gettime(began[0]) - began[1]
+        return time.clock_gettime(self._clock) - self._began
+
+
+class MeteredFuture(Future[T]):
+    """A future that says what its work has cost."""
+
+    meter: ThreadMeter | None = None  # set when the work begins
+    touched_bytes = 0  # set when the work ends
 
     def run(self, work: Callable[[], T]) -> None:
         if not self.set_running_or_notify_cancel():
             return
         touched_before = touched_bytes()
-        self._began = thread_clock(), time.thread_time()
+        self.meter = ThreadMeter()
         try:
             result = work()
         except BaseException as error:  # a panic in Rust is no Exception

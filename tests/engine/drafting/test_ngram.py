@@ -2,7 +2,7 @@
 
 import pytest
 
-from appliance.engine.drafting.ngram import NgramIndex
+from appliance.engine.drafting.ngram_index import NgramIndex
 from tests.engine.rig import Rig, words
 
 

@@ -97,7 +97,7 @@ def test_a_follower_takes_over_from_an_aborted_leader():
     rig = Rig()
     leader = rig.ask(words(2000, 0), choices=3)
     rig.step()
-    assert rig.phase(leader + 1) == "FOLLOWING"
+    assert rig.status(leader + 1) == "FOLLOWING"
     rig.abort(leader)
     rig.finish()
     assert rig.computed == 2000 + 16
@@ -135,7 +135,7 @@ def test_requests_that_need_one_load_share_it_while_others_run():
     rig.runner.haste = 0
     sharers = [rig.ask(words(600, 0) + words(5, number)) for number in range(3)]
     rig.run(until=lambda: stream in rig.ended)
-    assert [rig.phase(sharer) for sharer in sharers] == ["LOADING"] * 3
+    assert [rig.status(sharer) for sharer in sharers] == ["LOADING"] * 3
     rig.abort(sharers[0])  # the one that began the load
     rig.runner.haste = 1
     rig.finish()

@@ -79,7 +79,7 @@ def test_a_stream_is_in_every_step_while_others_evict_and_return(haste):
         rig.serve(words(PROMPT, number), ANSWER)
     stream = rig.ask(words(5, 99), 400)
     rig.run(until=lambda: rig.answers[stream].tokens)
-    row, before = rig.engine._outputs.sequences[stream].row, len(rig.runner.steps)
+    row, before = rig.engine._requests.sequences[stream].row, len(rig.runner.steps)
     for number in range(12):
         asked = rig.ask(words(PROMPT, number), ANSWER)
         while asked not in rig.ended and stream not in rig.ended:
@@ -112,7 +112,7 @@ def test_nothing_is_copied_until_the_device_is_nearly_full():
 def test_the_device_can_be_told_to_offload_all_that_it_has_cached(kinds, host):
     rig = Rig(kinds, device=100, host=host, overlaps=True, haste=0.3)
     rig.serve(words(60, 0), 4, stable_length=55)
-    rig.engine._cache.offload_all()
+    rig.engine.offload_cache()
     rig.run()
     rig.serve(words(60, 1), 4)
     assert rig.serve(words(60, 0), 4, stable_length=55) == 48

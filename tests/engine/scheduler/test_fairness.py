@@ -31,7 +31,7 @@ def turns(rig, count):
 
 
 def running(rig):
-    sequences = rig.engine._outputs.sequences.values()
+    sequences = rig.engine._requests.sequences.values()
     return Counter(sequence.group.request.owner for sequence in sequences if sequence.row >= 0)
 
 
@@ -43,11 +43,11 @@ def test_no_flood_keeps_another_key_waiting():
 
 
 def no_row_is_given_up(patch):
-    patch.setattr(preemption.PreemptionPolicy, "owed_a_row", lambda *_: False)
+    patch.setattr(preemption.PreemptionPolicy, "is_owed_a_row", lambda *_: False)
 
 
 def no_memory_is_given_up(patch):
-    patch.setattr(preemption.PreemptionPolicy, "within_share", lambda *_: False)
+    patch.setattr(preemption.PreemptionPolicy, "is_within_share", lambda *_: False)
 
 
 def anybody_preempts_anybody(patch):
@@ -68,7 +68,9 @@ def a_time_slice_never_ends(patch):
 
 
 def prompts_are_read_as_they_came(patch):
-    patch.setattr(prefill_queue.PrefillQueue, "order", lambda _, prompts: list(prompts))
+    patch.setattr(
+        prefill_queue.PrefillQueue, "order", lambda queue: list(queue._running.prefilling)
+    )
 
 
 def decodes_may_fill_the_step(patch):
@@ -79,7 +81,7 @@ def decodes_may_fill_the_step(patch):
 def one_key_takes_every_compiler_thread(patch):
     def next_tenant(queue):
         free = queue._threads.total() < COMPILER_THREADS
-        return next(iter(queue._lines), None) if free else None
+        return next(iter(queue._queues), None) if free else None
 
     patch.setattr(compile_queue.CompileQueue, "_next", next_tenant)
 
@@ -89,16 +91,16 @@ def eviction_ignores_shares(patch):
 
 
 def a_stalled_prompt_holds_up_the_queue(patch):
-    place = Admission._place
+    place = Admission._try_to_admit
 
     def place_in_order(admission, sequence):
-        oldest = min((line.by_age[0] for line in admission.waiting.lines.values()), key=arrival)
+        oldest = min((line.by_age[0] for line in admission.waiting.by_tenant.values()), key=arrival)
         return sequence is oldest and place(admission, sequence)
 
     def arrival(sequence):
         return sequence.arrival
 
-    patch.setattr(Admission, "_place", place_in_order)
+    patch.setattr(Admission, "_try_to_admit", place_in_order)
 
 
 @pytest.mark.slow
@@ -286,7 +288,7 @@ def test_a_queue_of_grammars_that_compile_at_once_does_not_recurse():
         future.set_result(Rule.compile(grammar.source))
         return future
 
-    rig.engine._outputs._grammars._compile_grammar = compile_at_once
+    rig.engine._requests._grammars._compile_grammar = compile_at_once
     rig.finish_compiling()
     rig.step()
     assert len(rig.announced) == 1498

@@ -118,7 +118,7 @@ def test_who_is_preempted(fields, victim):
         rig.ask(words(10, number), 100, **extra)
         rig.step()
     rig.run(until=lambda: rig.report.stats.preemptions_total)
-    assert [number for number in range(3) if rig.phase(number) == "QUEUED"] == [victim]
+    assert [number for number in range(3) if rig.status(number) == "QUEUED"] == [victim]
 
 
 def test_a_prompt_is_admitted_only_when_all_of_it_fits():

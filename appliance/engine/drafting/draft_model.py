@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from appliance.capacity.pools import Capacity
 from appliance.engine.drafting.depth import DraftDepth
+from appliance.engine.drafting.proposer import Proposer
 from appliance.engine.kv_cache.manager import KVCacheManager
 from appliance.engine.scheduler.prefill_budget import SHARED_SECONDS, PrefillBudget
 from appliance.engine.scheduler.scheduled_step import ScheduledStep
 from appliance.engine.sequence import Sequence
 from appliance.engine.step import UNDRAWN, DraftModel, Step
+from appliance.spec.kv_cache import BLOCK_TOKENS
 
 FIRST_ODDS = 0.7
 PRIOR_DRAFTS = 24  # what was expected counts as so many drafts
@@ -18,7 +21,7 @@ SHARED_MEMORY = 0.998  # the same, for the record of all sequences
 
 
 @dataclass(slots=True)
-class _Tally:
+class _AcceptanceRate:
     tried: float = 0.0  # drafts that came first, or after an accepted one
     accepted: float = 0.0
 
@@ -36,23 +39,24 @@ class _Tally:
 class _Record:
     ready: int  # the positions that a draft model which lags has computed
     noted: int  # those that the cache knows of
-    tally: _Tally
+    tally: _AcceptanceRate
 
 
-class TrainedProposer:
+class DraftModelProposer(Proposer):
     """All sequences of a step get the same number of drafts."""
 
-    runs_ahead = True
+    needs_tokens = False
 
     def __init__(
         self, model: DraftModel, capacity: Capacity, cache: KVCacheManager, budget: PrefillBudget
     ) -> None:
-        self._model, self._capacity, self._cache, self._budget = model, capacity, cache, budget
+        super().__init__(capacity, cache)
+        self._model, self._budget = model, budget
         self._depth = DraftDepth(model.cost)
-        self._tally = _Tally()
+        self._tally = _AcceptanceRate()
         self._records: dict[Sequence, _Record] = {}
 
-    def propose(self, batch: ScheduledStep) -> Iterator[tuple[int, list[int]]]:
+    def _drafts(self, batch: ScheduledStep) -> Iterator[tuple[int, list[int]]]:
         most = self._capacity.max_drafted_tokens // batch.decodes - 1
         if most < 1:
             return
@@ -65,21 +69,23 @@ class TrainedProposer:
         for index in ready:
             yield index, [UNDRAWN] * depth
 
-    def observe(self, batch: ScheduledStep, seconds: float) -> None:
+    def _observe(self, batch: ScheduledStep, seconds: float) -> None:
         self._depth.observe_tokens(seconds, sum(batch.step.counts))
-        if batch.work or batch.step.catch_up:
+        if batch.prefill_work or batch.step.catch_up:
             return
         depth = max(batch.step.counts) - 1
         if 8 * batch.drafted >= 7 * depth * batch.decodes:  # else too many drafts were cut
             self._depth.observe(seconds, batch.decodes, depth)
 
-    def judged(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+    def _learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         record = self._records[sequence]
         record.tally.add(drafted, accepted)
         self._tally.add(drafted, accepted)
         if self._model.lags:
             record.ready = sequence.computed - 1
-            self._cache.note_drafted(sequence, record.noted, record.ready)
+            blocks = self._cache.full_attention_blocks(sequence)
+            for block in blocks[record.noted // BLOCK_TOKENS : record.ready // BLOCK_TOKENS]:
+                block.has_draft_kv = True
             record.noted = record.ready
 
     def forget(self, sequence: Sequence) -> None:
@@ -88,8 +94,9 @@ class TrainedProposer:
     def _record(self, sequence: Sequence) -> _Record:
         record = self._records.get(sequence)
         if record is None:
-            ready = self._cache.drafted_prefix(sequence) if self._model.lags else 0
-            record = self._records[sequence] = _Record(ready, ready, _Tally())
+            blocks = self._cache.full_attention_blocks(sequence) if self._model.lags else []
+            ready = BLOCK_TOKENS * len(list(takewhile(lambda block: block.has_draft_kv, blocks)))
+            record = self._records[sequence] = _Record(ready, ready, _AcceptanceRate())
         return record
 
     def _catch_up(self, step: Step, records: list[_Record]) -> Iterator[int]:
