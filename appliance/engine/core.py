@@ -14,6 +14,7 @@ from appliance.engine.drafting.ngram import NgramProposer
 from appliance.engine.drafting.proposer import Proposer
 from appliance.engine.kv_cache.manager import KVCacheManager
 from appliance.engine.outputs import OutputProcessor
+from appliance.engine.reports import Reporter
 from appliance.engine.requests import OpenRequests
 from appliance.engine.scheduler.prefill_budget import PrefillBudget
 from appliance.engine.scheduler.scheduled_step import ScheduledStep
@@ -23,7 +24,7 @@ from appliance.engine.step_masks import StepMasks
 from appliance.engine.structured_output.compile_queue import CompileQueue
 from appliance.engine.structured_output.masks import MaskBuilder
 from appliance.engine.tenants import Tenants
-from appliance.wire import Abort, Bundle, Grammar, Pixels, Report, Stats, ToEngine
+from appliance.wire import Abort, Bundle, Grammar, Pixels, Report, ToEngine
 
 
 class EngineCore:
@@ -45,14 +46,15 @@ class EngineCore:
         self._cache = cache = KVCacheManager(runner, tenants)
         self._offload = cache.offload
         capacity, budget = runner.capacity, PrefillBudget(self.device.prefill_costs)
-        self._proposer = _proposer_for(runner, cache, budget) if speculate else None
-        self._scheduler = Scheduler(cache, tenants, capacity, budget, self._proposer, clock)
+        proposer = _proposer_for(runner, cache, budget) if speculate else None
+        self._scheduler = Scheduler(cache, tenants, capacity, budget, proposer, clock)
         masks = MaskBuilder(capacity.vocab_size, mask_threads)
         self._requests = OpenRequests(
             self._scheduler, cache, tenants, capacity, CompileQueue(compile_grammar), masks
         )
         self._masks = StepMasks(masks, runner, self._scheduler, self._requests)
         self._outputs = OutputProcessor(self._requests, cache, masks)
+        self._reporter = Reporter(self._requests, self._scheduler, cache, proposer)
         self._in_flight: ScheduledStep | None = None
         self._step_began = 0.0
         self._unreported = False  # A message has arrived since the last report.
@@ -116,28 +118,18 @@ class EngineCore:
             result = self.runner.collect()
             began, self._step_began = self._step_began, self._clock()
             self._tenants.tick(self._step_began)
-            self._outputs.commit(batch, result)
+            self._outputs.commit(batch, result, self._step_began)
             self._scheduler.end_step(batch, self._step_began - began)
+            self._reporter.note_step(batch, self._step_began - began)
 
     def _report(self, progressed: bool) -> Report:
-        requests, proposer = self._requests, self._proposer
-        if not requests.sequences:
+        if not self._requests.sequences:
             self._offload.send()  # Offload now, so that the next request finds free blocks.
-        outputs, requests.outputs = requests.outputs, []
         self._unreported = False
-        running = len(self._scheduler.running)
-        stats = Stats(
-            running,
-            len(requests.sequences) - running,
-            self._scheduler.admission.preemptions,
-            proposer.drafted_tokens if proposer else 0,
-            proposer.accepted_tokens if proposer else 0,
-            *self._cache.stats(),
-            self._offload.host_tokens,
-        )
+        is_idle = not self.busy
         # A compilation has a time limit of its own, so waiting for one does not count as a stall.
-        progressed = progressed or bool(outputs) or not self.busy or self.awaits_compiler
-        return Report(outputs, stats, progressed)
+        progressed = progressed or is_idle or bool(self._requests.outputs) or self.awaits_compiler
+        return self._reporter.report(self._tenants.now, progressed=progressed, is_idle=is_idle)
 
 
 def _proposer_for(runner: Runner, cache: KVCacheManager, budget: PrefillBudget) -> Proposer:

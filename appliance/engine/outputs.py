@@ -18,10 +18,12 @@ class OutputProcessor:
         self._requests = requests
         self._cache = cache
         self._masks = masks
+        self._now = 0.0
 
-    def commit(self, batch: ScheduledStep, result: StepResult) -> None:
+    def commit(self, batch: ScheduledStep, result: StepResult, now: float) -> None:
         row_counts, tokens, outputs = batch.step.logit_rows, result.tokens, self._requests.outputs
         self.committed_steps += 1
+        self._now = now
         first, decodes, decode = 0, batch.decodes, Status.DECODE  # `first` counts logit rows.
         for index, sequence in enumerate(batch.sequences):
             logit_rows = row_counts[index]
@@ -120,4 +122,6 @@ class OutputProcessor:
         group, admitted = sequence.group, sequence.admitted
         scores = PromptScores.of(group.prompt_scores) if group.request.score_prompt else None
         steps = self.committed_steps - group.arrived_step
-        return Start(admitted.cached_tokens, admitted.queued_seconds, scores, steps)
+        cached, queued_seconds = admitted.cached_tokens, admitted.queued_seconds
+        prefill_seconds = self._now - group.arrived_at - queued_seconds
+        return Start(cached, queued_seconds, scores, steps, prefill_seconds, sequence.load_seconds)

@@ -71,6 +71,7 @@ class Sequence:
     scheduled: int = 0  # `computed` plus the positions in flight, with all drafts taken as accepted
     mapped: int = 0  # how many positions the runner's block table covers
     admitted: FirstAdmission = NOT_ADMITTED
+    load_seconds: float = 0.0  # how long it has waited for blocks from the host tier
 
     def start(self, row: int, cached_tokens: int) -> None:
         """Takes a row, and prepares to compute from the end of the cached prefix."""

@@ -8,7 +8,7 @@ import msgspec
 import zmq
 
 from appliance.system.process import ipc_address
-from appliance.wire import Bundle, Output, Report, Request, Spawn, Stats, ToEngine, ToFront
+from appliance.wire import Bundle, Report, Request, Spawn, ToEngine, ToFront
 
 if TYPE_CHECKING:
     from appliance.engine.core import EngineCore
@@ -51,25 +51,24 @@ class Channel:
         """
         requests = self._requests
         idle_milliseconds = max(1, round(heartbeat_seconds * 1000))
-        report = Report([], Stats())
-        gathered: list[Output] = []
+        gathered: list[Report] = []
         due = 0.0
         while True:
             for _ in range(_MESSAGES_A_TURN):
                 if not requests.get(_EVENTS) & _READABLE:  # type: ignore[operator]
                     break
                 if gathered:  # the next step may read a prompt, and be long
-                    self.send(Report(gathered, report.stats))
+                    self.send(_merged(gathered))
                     gathered = []
                 message = self._decode(requests.recv())
                 self._note_intake(message)
                 engine.receive(message)
             report = engine.step()
             now = time.monotonic()
-            if now < due and report.outputs and engine.busy and all(map(_can_wait, report.outputs)):
-                gathered += report.outputs
+            gathered.append(report)
+            if now < due and engine.busy and _can_wait(report):
                 continue
-            self.send(Report(gathered + report.outputs, report.stats) if gathered else report)
+            self.send(_merged(gathered))
             gathered, due = [], now + gather_seconds
             if not engine.busy:
                 requests.poll(idle_milliseconds)
@@ -83,5 +82,23 @@ class Channel:
             os.pwrite(self._intake, (first.id + 1).to_bytes(8), 0)
 
 
-def _can_wait(output: Output) -> bool:
-    return bool(output.tokens) and output.start is None and output.finish is None
+def _can_wait(report: Report) -> bool:
+    """A report can wait if all that it has are further tokens of sequences that go on."""
+    if not report.outputs or report.wanted_pixels:
+        return False
+    return all(each.tokens and not (each.start or each.finish) for each in report.outputs)
+
+
+def _merged(reports: list[Report]) -> Report:
+    if len(reports) == 1:
+        return reports[0]
+    sizes = (report.tenant_bytes for report in reversed(reports))
+    return msgspec.structs.replace(
+        reports[-1],
+        outputs=[output for report in reports for output in report.outputs],
+        progressed=True,
+        steps=[step for report in reports for step in report.steps],
+        admitted=[event for report in reports for event in report.admitted],
+        preempted=[sequence for report in reports for sequence in report.preempted],
+        tenant_bytes=next((each for each in sizes if each is not None), None),
+    )

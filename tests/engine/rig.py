@@ -109,6 +109,7 @@ class Rig:
         self.ended = []
         self.aborted, self.announced = set(), set()
         self.report = None
+        self.step_stats, self.admitted, self.preempted = [], {}, Counter()
         self.idle_turns = 0
         self._was_copying = False  # when the last turn began
 
@@ -146,6 +147,10 @@ class Rig:
         assert self.idle_turns < MAX_IDLE_TURNS, "no progress"
         if self.idle_turns > 1:
             self._check_that_nothing_can_run()
+        self.step_stats += report.steps
+        self.preempted.update(report.preempted)
+        for event in report.admitted:
+            assert self.admitted.setdefault(event.sequence, event) is event, "admitted twice"
         for output in report.outputs:
             self._record(output)
             if output.start:
@@ -181,6 +186,10 @@ class Rig:
         assert not any((self.engine._scheduler.admission.waiting, self.runner.copies))
         assert not self._records_left(), "a record outlives its sequence"
         assert not self.engine._tenants.active
+        reported = [(s.sequences, s.prefill_tokens + s.decode_tokens) for s in self.step_stats]
+        assert reported == [(len(step.rows), sum(step.counts)) for step in self.runner.steps]
+        assert self.preempted.total() == stats.preemptions_total
+        assert stats.drafts_total == sum(len(step.drafts) for step in self.runner.steps)
 
     @property
     def computed(self):
@@ -221,7 +230,7 @@ class Rig:
         engine, scheduler = self.engine, self.engine._scheduler
         admission, requests = scheduler.admission, engine._requests
         owners = [scheduler, scheduler.running, admission, admission.policy, admission.prefix_waits]
-        owners += [engine._proposer, engine._cache, *engine._cache.groups]
+        owners += [scheduler._proposer, engine._cache, *engine._cache.groups]
         owners += [requests, requests._masks, requests._grammars]
         kinds = (Sequence, SequenceGroup, SequenceCache)
         return [
@@ -269,6 +278,7 @@ class Rig:
             assert sequence not in self.starts
             assert output.start.cached_tokens < len(request.prompt)
             assert not request.grammar or request.id in self.announced or self.aborted
+            assert output.start.cached_tokens == self.admitted[sequence].cached_tokens
             self.starts[sequence] = output.start
             scores = output.start.prompt_scores
             answer.prompt_scores = None if scores is None else list(scores)

@@ -9,7 +9,18 @@ import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from appliance.wire import Output, Report, Request, Sampling, Spawn, Start, Stats, ToEngine, ToFront
+from appliance.wire import (
+    Output,
+    Report,
+    Request,
+    Sampling,
+    Spawn,
+    Start,
+    Stats,
+    StepStats,
+    ToEngine,
+    ToFront,
+)
 from appliance.worker.channel import Channel
 from tests.engine.rig import Rig, words
 
@@ -31,7 +42,10 @@ class Scripted:
         self._steps = iter(STEPS)
 
     def step(self):
-        return Report(next(self._steps), Stats())
+        outputs = next(self._steps)
+        token = outputs[0].tokens[0]
+        sizes = {"a": (token, 0)} if token in (2, 3) else None
+        return Report(outputs, Stats(), steps=[StepStats(0.0, 1, 0, token)], tenant_bytes=sizes)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +62,8 @@ def test_only_plain_tokens_wait_and_none_is_lost(tmp_path_factory, gather_second
         front.setsockopt(zmq.RCVTIMEO, 30_000)
         reports = [msgspec.msgpack.decode(front.recv(), type=ToFront) for _ in expected]
     assert [[t for output in r.outputs for t in output.tokens] for r in reports] == expected
+    assert [[step.decode_tokens for step in report.steps] for report in reports] == expected
+    assert [r.tenant_bytes for r in reports if r.tenant_bytes][-1] == {"a": (3, 0)}
 
 
 REQUEST = msgspec.msgpack.encode(

@@ -22,6 +22,7 @@ class Proposer(ABC):
     needs_tokens: ClassVar[bool]
 
     def __init__(self, capacity: Capacity, cache: KVCacheManager) -> None:
+        self.drafts = 0
         self.drafted_tokens = 0
         self.accepted_tokens = 0
         self._capacity = capacity
@@ -46,6 +47,7 @@ class Proposer(ABC):
     def end_step(self, batch: ScheduledStep, seconds: float) -> None:
         """Learns from a committed step of any kind, and takes back its rejected tokens."""
         self._observe(batch, seconds)
+        self.drafts += len(batch.step.drafts)
         self.drafted_tokens += batch.drafted
         for index, accepted in batch.accepted.items():
             sequence, drafted = batch.sequences[index], batch.step.counts[index] - 1

@@ -28,6 +28,10 @@ class Partition:
         default_factory=lambda: defaultdict(OrderedDict)
     )
 
+    @property
+    def pages(self) -> int:
+        return self.held + self.ranked
+
     def oldest(self, now: float) -> Standing:
         heads = [next(iter(queue.values())) for queue in self.queues.values()]
         return heads[0] if len(heads) == 1 else max(heads, key=lambda head: head.age(now))

@@ -123,10 +123,11 @@ class KVCacheManager:
                 kept.update(group.held(self._records[other]))
         return self.device.held_by(record.tenant) - sum(block.pages for block in kept)
 
-    def attach(self, sequence: Sequence, hit: int, reusable: int) -> int:
-        """Gives a sequence its hit and room for all its tokens, and returns the cached tokens.
+    def attach(self, sequence: Sequence, hit: int, reusable: int) -> tuple[int, int]:
+        """Gives a sequence the blocks of its hit, and new blocks for the rest of its tokens.
 
-        A tail may carry the hit on, up to position `reusable`.
+        A cached partial block may extend the hit, up to position `reusable`. Returns the number of
+        cached tokens, and how many of those come from the host tier.
         """
         record, offload = self._records[sequence], self.offload
         end, tails = self._claim_tail(sequence, hit, reusable)
@@ -157,7 +158,7 @@ class KVCacheManager:
         offload.make_room(record.tenant)
         record.published = hit
         self._attached[record.tenant][sequence] = None
-        return end
+        return end, from_host * BLOCK_TOKENS
 
     def choose_resume_points(self, sequence: Sequence, hit: int, seen: int) -> None:
         """Call this at its first admission, with what `match` gave."""
@@ -300,6 +301,16 @@ class KVCacheManager:
                 offload.stored_bytes,
             ),
         )
+
+    def tenant_bytes(self) -> dict[str, tuple[int, int]]:
+        """Returns what each tenant holds or has cached, on the device and on the host."""
+        device, host = self.device.policy.partitions, self.offload.host.policy.partitions
+        size = self._layout.page_bytes
+        return {
+            tenant.name: (on_device.pages * size, host[tenant].pages * size)
+            for tenant, on_device in device.items()
+            if on_device.pages or host[tenant].pages
+        }
 
     def _reachable(self, record: SequenceCache, entries: int) -> int:
         """How many of these entries there is room for. A prefill chunk shrinks to that."""

@@ -14,6 +14,7 @@ from appliance.engine.scheduler.waiting import WaitingQueue
 from appliance.engine.sequence import NOT_ADMITTED, FirstAdmission, Sequence, Status
 from appliance.engine.tenants import Tenant, Tenants
 from appliance.spec.kv_cache import BLOCK_TOKENS
+from appliance.wire import Admitted
 
 # How many waiting sequences are tried in search of one that fits. Each tenant gets at least two.
 LOOKAHEAD = 8
@@ -54,13 +55,15 @@ class Admission:
         self.waiting = WaitingQueue()
         self.policy = PreemptionPolicy(tenants, cache.device, running)
         self.prefix_waits = PrefixWaits(cache, self.enqueue)
-        self.preemptions = 0
+        # The next report takes these two lists.
+        self.first_admissions: list[Admitted] = []
+        self.preempted: list[int] = []
         self._cache = cache
         self._pool = cache.device
         self._running = running
         self._clock = clock
         self._shortfalls: dict[Sequence, _Shortfall] = {}
-        self._admitted = 0
+        self._admissions = 0
         self._round = 0
         self._looked_up: Counter[Tenant] = Counter()  # in blocks, during this round
         self._may_preempt = False
@@ -95,7 +98,7 @@ class Admission:
 
     def withdraw(self, sequence: Sequence) -> None:
         """Preempts a sequence without putting it back in the queue, which the caller does later."""
-        self.preemptions += 1
+        self.preempted.append(sequence.id)
         self._remove(sequence, has_ended=False)
         sequence.status = Status.WITHDRAWN
 
@@ -234,12 +237,17 @@ class Admission:
 
     def _start(self, sequence: Sequence, hit: int, seen: int, reusable: int) -> None:
         self._dequeue(sequence, served=True)
-        cached_tokens = self._cache.attach(sequence, hit, reusable)
+        cached_tokens, host_tokens = self._cache.attach(sequence, hit, reusable)
         self._running.add(sequence, cached_tokens)
         if sequence.admitted is NOT_ADMITTED:
-            self._admitted += 1
+            self._admissions += 1
             queued_seconds = self._clock() - sequence.group.arrived_at
-            sequence.admitted = FirstAdmission(self._admitted, cached_tokens, queued_seconds)
+            sequence.admitted = FirstAdmission(self._admissions, cached_tokens, queued_seconds)
+            self.first_admissions.append(
+                Admitted(
+                    sequence.id, queued_seconds, len(sequence.tokens), cached_tokens, host_tokens
+                )
+            )
             self._cache.choose_resume_points(sequence, hit, seen)
         self.prefix_waits.lead(sequence, hit)
 

@@ -1,7 +1,7 @@
 """The running sequences: those that have a row in the batch, and blocks in the KV cache."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from appliance.capacity.pools import Capacity
 from appliance.engine.drafting.proposer import Proposer
@@ -14,17 +14,22 @@ class RunningSequences:
     """The dictionaries of sequences serve as ordered sets."""
 
     def __init__(
-        self, capacity: Capacity, cache: KVCacheManager, proposer: Proposer | None
+        self,
+        capacity: Capacity,
+        cache: KVCacheManager,
+        proposer: Proposer | None,
+        clock: Callable[[], float],
     ) -> None:
         # Every running sequence must be able to have a token in every step.
         self.row_count = min(capacity.max_rows, capacity.max_step_tokens)
         self.free_rows = list(reversed(range(self.row_count)))
         self.prefilling: dict[Sequence, None] = {}
         self.decoding: dict[Sequence, None] = {}
-        self._loading: dict[Sequence, None] = {}
+        self._loading: dict[Sequence, float] = {}  # with the time at which each began to wait
         self._by_tenant: dict[Tenant, dict[Sequence, None]] = defaultdict(dict)
         self._cache = cache
         self._proposer = proposer
+        self._clock = clock
 
     def __len__(self) -> int:
         return self.row_count - len(self.free_rows)
@@ -42,7 +47,7 @@ class RunningSequences:
         sequence.start(self.free_rows.pop(), cached_tokens)
         self._by_tenant[sequence.group.tenant][sequence] = None
         if self._cache.is_loading(sequence):
-            sequence.status, self._loading[sequence] = Status.LOADING, None
+            sequence.status, self._loading[sequence] = Status.LOADING, self._clock()
         else:
             sequence.status, self.prefilling[sequence] = Status.PREFILL, None
 
@@ -50,7 +55,7 @@ class RunningSequences:
         """Starts the prefill of each sequence whose blocks have all arrived from the host tier."""
         for sequence in list(self._loading):
             if not self._cache.is_loading(sequence):
-                del self._loading[sequence]
+                sequence.load_seconds += self._clock() - self._loading.pop(sequence)
                 sequence.status, self.prefilling[sequence] = Status.PREFILL, None
 
     def finish_prefill(self, sequence: Sequence) -> None:

@@ -30,7 +30,7 @@ class Scheduler:
         proposer: Proposer | None,
         clock: Callable[[], float],
     ) -> None:
-        self.running = RunningSequences(capacity, cache, proposer)
+        self.running = RunningSequences(capacity, cache, proposer, clock)
         self.admission = Admission(cache, tenants, self.running, clock)
         self._cache = cache
         self._capacity = capacity
