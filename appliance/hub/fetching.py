@@ -1,22 +1,23 @@
-"""`appliance fetch`: makes a folder hold exactly one revision of a hub model, and signs it."""
+"""Makes a folder hold exactly one revision of a hub model, with its checksums."""
 
 import contextlib
 import fcntl
 import hashlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import RepoFile, hf_hub_download
+from huggingface_hub import RepoFile
 
 from appliance.errors import ConfigError
 from appliance.hub import source
-from appliance.hub.source import SUMS_FILE, DownloadError
+from appliance.hub.checksums import SUMS_FILE, digests, read_sums, sha256
+from appliance.hub.source import DownloadError
+from appliance.hub.transfer import download_file, download_progress, in_parallel
 from appliance.spec.tokenizer_file import refuse_tekken
+from appliance.system.progress import Progress
 
 STAGING = ".cache/appliance"  # downloads wait here until all of them are whole
-PARALLEL_FILES = 8
 # The hub's client notes each file that it downloads into a folder.
 _DOWNLOAD_NOTE = ".cache/huggingface/download/{}.metadata"
 
@@ -31,7 +32,7 @@ def fetch_revision(hub_id: str, folder: Path, revision: str | None) -> list[str]
         raise ConfigError(f"{hub_id} has no safetensors weights, and pickles are never loaded")
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
-        present = source.digests(folder, source.model_files(folder))
+        present = digests(folder, source.model_files(folder))
         sums = {
             name: digest
             for name, digest in present.items()
@@ -40,10 +41,10 @@ def fetch_revision(hub_id: str, folder: Path, revision: str | None) -> list[str]
         outdated = {name: digest for name, digest in present.items() if name not in sums}
         _refuse_foreign_files(hub_id, folder, outdated, wanted)
         needed = [name for name in wanted if name not in sums]
-        stage = partial(_stage, hub_id, commit, folder / STAGING)
-        with ThreadPoolExecutor(PARALLEL_FILES) as pool:
-            sums |= zip(needed, pool.map(stage, map(wanted.__getitem__, needed)), strict=True)
-        # Until the new sums are in place the old ones fail, so a mixture cannot pass model.verify.
+        entries = [wanted[name] for name in needed]
+        stage = partial(_stage, hub_id, commit, folder / STAGING, download_progress(entries))
+        sums |= zip(needed, in_parallel(stage, entries), strict=True)
+        # The checksums are replaced last, so a mixture of two revisions fails model.verify.
         for name in outdated.keys() - wanted.keys():
             (folder / name).unlink()
         for name in needed:
@@ -59,17 +60,17 @@ def _refuse_foreign_files(
     hub_id: str, folder: Path, outdated: dict[str, str], wanted: dict[str, RepoFile]
 ) -> None:
     """Only what an earlier fetch brought may be replaced, and removed only if it is unchanged."""
-    signed = {}
-    with contextlib.suppress(ConfigError):  # absent or damaged: it vouches for nothing
-        signed = source.read_sums(folder)
+    listed = {}
+    with contextlib.suppress(ConfigError):  # a missing or damaged file lists nothing
+        listed = read_sums(folder)
     foreign = []
     for name, digest in outdated.items():
         note = _DOWNLOAD_NOTE.format(name)
         was_downloaded = (folder / note).exists() or (folder / STAGING / note).exists()
         if name in wanted:
-            is_ours = name in signed or (folder / note).exists()
+            is_ours = name in listed or (folder / note).exists()
         else:
-            is_ours = was_downloaded and signed.get(name) == digest
+            is_ours = was_downloaded and listed.get(name) == digest
         if not is_ours:
             foreign.append(name)
     if foreign:
@@ -80,13 +81,13 @@ def _refuse_foreign_files(
         )
 
 
-def _stage(hub_id: str, commit: str, staging: Path, entry: RepoFile) -> str:
+def _stage(hub_id: str, commit: str, staging: Path, progress: Progress, entry: RepoFile) -> str:
     """Downloads one file, unless an earlier run has finished it, and returns its SHA-256."""
     name = entry.path
     for afresh in (False, True):  # the first try may be a copy from the hub's cache
         with source.hub_errors(hub_id, commit):
-            hf_hub_download(hub_id, name, revision=commit, local_dir=staging, force_download=afresh)
-        digest = source.digests(staging, [name])[name]
+            download_file(hub_id, commit, entry, progress, local_dir=staging, force_download=afresh)
+        digest = sha256(staging / name)
         if _matches(staging / name, digest, entry):
             return digest
     (staging / name).unlink()
@@ -95,10 +96,10 @@ def _stage(hub_id: str, commit: str, staging: Path, entry: RepoFile) -> str:
     )
 
 
-def _matches(path: Path, sha256: str, entry: RepoFile) -> bool:
+def _matches(path: Path, digest: str, entry: RepoFile) -> bool:
     """The hub lists a large file's SHA-256, and a small one's id as a git object."""
     if entry.lfs:
-        return sha256 == entry.lfs.sha256
+        return digest == entry.lfs.sha256
     if path.stat().st_size != entry.size:
         return False
     algorithm = "sha1" if len(entry.blob_id) == 40 else "sha256"

@@ -10,10 +10,10 @@ from appliance.spec.drafts.models import check_checkpoints, load_models
 
 
 class PinnedModel:
-    """The folders of a model and its draft, with links resolved, and their files before any read.
+    """The resolved folders of a model and its draft, with a fingerprint of each file.
 
-    Whoever reads the files calls `check_unchanged` afterwards. Then the checksums, the front and
-    every engine have all seen the same bytes.
+    Whoever reads the files calls `check_unchanged` afterwards. That ensures that the checksums,
+    the front and every engine have all seen the same bytes.
     """
 
     def __init__(self, folder: Path, draft_folder: Path | None = None) -> None:
@@ -22,7 +22,7 @@ class PinnedModel:
         self._states = self._survey()
 
     def check_unchanged(self) -> None:
-        """Raises an OSError and no ConfigError, since a new start would load the files anew."""
+        """Raises OSError rather than ConfigError, because starting again does help."""
         states = self._survey()
         for path in sorted(states.keys() | self._states.keys()):
             before, now = self._states.get(path), states.get(path)
@@ -38,7 +38,10 @@ class PinnedModel:
 
 
 def pin_model(config: Config, *, downloads: bool) -> PinnedModel | None:
-    """Finds the model and its draft, and checks their tensors. None if they need a download."""
+    """Finds the model and its draft, and checks their tensors.
+
+    Returns None if they need a download and `downloads` is False.
+    """
     model = config.model
     folder = find_model(model) or (download(model) if downloads else None)
     draft_folder = find_draft(model, downloads=downloads)

@@ -1,7 +1,6 @@
-"""Where a model's files come from: a folder, the hub's cache or a download; and their checksums."""
+"""Finds a model's files in a folder or in the hub's cache, and downloads them into that cache."""
 
 import contextlib
-import glob
 import hashlib
 import os
 import re
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from appliance.config import ModelConfig
 from appliance.errors import ConfigError
+from appliance.hub.transfer import download_file, download_progress, in_parallel, silent_bar
 from appliance.spec.drafts.models import is_head
 from appliance.spec.safetensors import read_headers
 from appliance.spec.tokenizer_file import refuse_tekken
@@ -23,10 +23,12 @@ from appliance.system.textfile import read_lines
 if TYPE_CHECKING:
     from huggingface_hub import RepoFile
 
-HUB_SECONDS = 30  # for its first answer
+HUB_SECONDS = 30  # the longest wait for the hub's first answer
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 SUMS_FILE = "SHA256SUMS"
-# With TOOL_TEMPLATE, every file that the product reads. No pickle and no code is ever downloaded.
+# These are read only with `model.images`, and so a model is complete without them otherwise.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+# The server reads only these files and TOOL_TEMPLATE. No pickle and no code is ever downloaded.
 _WANTED = [
     "*.safetensors",
     "*.safetensors.index.json",
@@ -40,9 +42,10 @@ _WANTED = [
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    *PROCESSOR_FILES,
 ]
 _UNWANTED = "consolidated*"  # another format's copy of the same weights
-# Not every model has these, so with no hub a cache that may lack them is served, with a warning.
+# Not every model has these. While the hub is down, a cache that lacks them only gets a warning.
 _DISPENSABLE = {TOOL_TEMPLATE, "a chat template", "settings"}
 _SUM_LINE = re.compile(r"([0-9a-fA-F]{64})\s+\*?(?:\./)?(.+)")
 
@@ -56,7 +59,7 @@ class _UnlistedCommitError(OSError):
 
 
 def find_draft(model: ModelConfig, *, downloads: bool, weights: bool = True) -> Path | None:
-    """None if there is no draft, or if it would have to be downloaded and may not be."""
+    """Returns None if there is no draft, or if it needs a download and `downloads` is False."""
     if model.draft_source is None:
         return None
     draft = ModelConfig(model.draft_source, revision=model.draft_revision)
@@ -65,7 +68,7 @@ def find_draft(model: ModelConfig, *, downloads: bool, weights: bool = True) -> 
 
 
 def find_model(model: ModelConfig, key: str = "model.source") -> Path | None:
-    """The model's folder, without touching the network. None if it has yet to be downloaded."""
+    """Returns the model's folder, or None if it has yet to be downloaded. It uses no network."""
     folder = Path(model.source)
     if folder.is_absolute():
         try:
@@ -78,7 +81,7 @@ def find_model(model: ModelConfig, key: str = "model.source") -> Path | None:
         refuse_tekken(folder, names)
         return folder
     cached = _cached_snapshot(model)
-    return cached if cached and not _lacking(model.source, cached) else None
+    return cached if cached and not _lacking(model, cached) else None
 
 
 def download(model: ModelConfig, *, weights: bool = True) -> Path:
@@ -90,21 +93,29 @@ def download(model: ModelConfig, *, weights: bool = True) -> Path:
     try:
         with hub_errors(model.source, model.revision):
             revision = _revision_to_complete(model, cached) if cached else model.revision
-            # Asked apart, since a hub that is down makes `snapshot_download` return what is cached.
+            # `snapshot_download` would return whatever is cached while the hub is down.
             commit, listing = list_revision(model.source, revision)
             refuse_tekken(model.source, listing)
             names = [name for name in listing if is_downloaded(name)]
             if not weights:
                 names = [name for name in names if not name.endswith(".safetensors")]
-            patterns = [glob.escape(name) for name in names]
-            # Asked for by the revision's name, a file makes the cache note that name's commit.
-            hf_hub_download(model.source, "config.json", revision=revision)
-            folder = Path(snapshot_download(model.source, revision=commit, allow_patterns=patterns))
+            # The first call makes the cache record the revision's commit, and the second one the
+            # commit's list of files, by which a later start recognizes an unfinished download.
+            bar = silent_bar()
+            hf_hub_download(model.source, "config.json", revision=revision, tqdm_class=bar)
+            folder = Path(
+                snapshot_download(
+                    model.source, revision=commit, allow_patterns="config.json", tqdm_class=bar
+                )
+            )
+            files = [listing[name] for name in names if not (folder / name).exists()]
+            progress = download_progress(files)
+            in_parallel(lambda file: download_file(model.source, commit, file, progress), files)
             if absent := [name for name in names if not (folder / name).exists()]:
                 raise OSError(f"{absent[0]} did not arrive")
             return folder
     except (ConfigError, DownloadError) as error:
-        if cached is None or not (lacking := _lacking(model.source, cached)) <= _DISPENSABLE:
+        if cached is None or not (lacking := _lacking(model, cached)) <= _DISPENSABLE:
             raise
         structlog.get_logger().warning(
             "model_cache_unconfirmed", may_lack=sorted(lacking), error=str(error)
@@ -139,13 +150,13 @@ def read_sums(folder: Path) -> dict[str, str]:
 
 
 def model_files(folder: Path) -> list[str]:
-    """The files in a folder that the product might read."""
+    """Returns the files in a folder that the server might read."""
     names = [path.name for path in folder.iterdir() if _is_model_file(path.name)]
     return sorted([*names, TOOL_TEMPLATE] if os.path.lexists(folder / TOOL_TEMPLATE) else names)
 
 
 def is_downloaded(name: str) -> bool:
-    """Whether this file of a hub repository is one that the product takes."""
+    """Returns whether a download takes this file of a hub repository."""
     return _is_model_file(name) and not fnmatchcase(name, _UNWANTED)
 
 
@@ -170,7 +181,7 @@ def list_revision(hub_id: str, revision: str | None) -> tuple[str, dict[str, "Re
     from huggingface_hub import HfApi, RepoFile, errors, get_hf_file_metadata, hf_hub_url
 
     hub = HfApi()
-    # The commit that the files come from. A mirror's page of the model may name another.
+    # A file's metadata names the commit. A mirror's page of the model may name an older one.
     url = hf_hub_url(hub_id, "config.json", revision=revision)
     try:
         commit = get_hf_file_metadata(url, timeout=HUB_SECONDS).commit_hash
@@ -196,7 +207,7 @@ def list_revision(hub_id: str, revision: str | None) -> tuple[str, dict[str, "Re
 @contextlib.contextmanager
 def hub_errors(hub_id: str, revision: str | None) -> Iterator[None]:
     """Turns what the hub's client raises into ConfigError or DownloadError."""
-    # Imported late: it takes a quarter of a second, and a model in a folder does without.
+    # This import takes a quarter of a second, and a model in a folder does not need it.
     from huggingface_hub import errors
 
     try:
@@ -226,7 +237,7 @@ def _is_model_file(name: str) -> bool:
 
 
 def _cached_snapshot(model: ModelConfig) -> Path | None:
-    """The revision's folder in the hub's cache, however little it holds. Its name is the commit."""
+    """Returns the revision's folder in the hub's cache, even if it is incomplete."""
     from huggingface_hub import snapshot_download
 
     with contextlib.suppress(DownloadError), hub_errors(model.source, model.revision):
@@ -239,34 +250,41 @@ def _cached_snapshot(model: ModelConfig) -> Path | None:
 
 
 def _revision_to_complete(model: ModelConfig, cached: Path) -> str | None:
-    """The cache's own commit, unless the hub has dropped it and the cache cannot be served."""
+    """Returns the cached commit, unless the hub has dropped it and the cache cannot be served."""
     import structlog
     from huggingface_hub import errors
 
     try:
         list_revision(model.source, cached.name)
     except (errors.RevisionNotFoundError, _UnlistedCommitError):
-        if _lacking(model.source, cached) <= _DISPENSABLE:
+        if _lacking(model, cached) <= _DISPENSABLE:
             raise
         structlog.get_logger().warning("model_cache_abandoned", commit=cached.name)
         return model.revision
     return cached.name
 
 
-def _lacking(hub_id: str, snapshot: Path) -> set[str]:
-    """What the cache lacks by the hub's listing, or else may lack: other tools save no listing."""
+def _lacking(model: ModelConfig, snapshot: Path) -> set[str]:
+    """Returns what the cached revision lacks.
+
+    Other tools save no list of the revision's files, and then this returns what it may lack.
+    """
     from huggingface_hub import errors, get_cached_repo_tree
 
+    hub_id, unread = model.source, () if model.images else PROCESSOR_FILES
     with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
         names = [entry.path for entry in get_cached_repo_tree(hub_id, revision=snapshot.name)]
         refuse_tekken(hub_id, names)
-        return {name for name in names if is_downloaded(name) and not (snapshot / name).exists()}
+        needed = [name for name in names if is_downloaded(name) and name not in unread]
+        return {name for name in needed if not (snapshot / name).exists()}
     present = set(model_files(snapshot))
     lacking = {"config.json", "tokenizer.json"} - present
     try:
         list(read_headers(snapshot))
     except ConfigError:
         lacking.add("weights")
+    if model.images and present.isdisjoint(PROCESSOR_FILES):
+        lacking.add("the image processor's settings")
     if "config.json" in present and is_head(snapshot):
         return lacking - {"tokenizer.json"}
     if not {"generation_config.json", "tokenizer_config.json"} <= present:

@@ -1,5 +1,6 @@
-"""`fetch`, the checksums and the hub's cache, with the hub's real client against a mock hub."""
+"""Tests `fetch`, the checksums and the hub's cache, with the real client and a mock hub."""
 
+import re
 import shutil
 import subprocess
 
@@ -9,8 +10,9 @@ import pytest
 from appliance.cli import main
 from appliance.config import ModelConfig
 from appliance.errors import ConfigError
-from appliance.hub import source
+from appliance.hub import checksums, source
 from appliance.hub.source import TOOL_TEMPLATE
+from appliance.system import progress
 from tests.hub.hub import MockHub
 
 MODEL = ModelConfig("some/model")
@@ -57,8 +59,8 @@ def held(folder):
 
 
 def signed(folder):
-    source.verify(folder)
-    return {name: (folder / name).read_bytes() for name in source.read_sums(folder)}
+    checksums.verify(folder)
+    return {name: (folder / name).read_bytes() for name in checksums.read_sums(folder)}
 
 
 def test_fetch_writes_sums_that_sha256sum_and_verify_accept(folder, files):
@@ -73,7 +75,7 @@ def test_a_folder_with_no_tool_template_verifies_and_a_fetch_adds_only_that(fold
     shutil.rmtree(folder / ".cache")
     shutil.rmtree((folder / TOOL_TEMPLATE).parent)
     subprocess.run("sha256sum *.* > SHA256SUMS", shell=True, cwd=folder, check=True)
-    assert source.verify(folder) == len(files) - 1
+    assert checksums.verify(folder) == len(files) - 1
     assert (fetch(folder), hub.downloads) == (0, [TOOL_TEMPLATE])
     assert signed(folder) == files
 
@@ -92,7 +94,7 @@ def test_a_folder_with_no_tool_template_verifies_and_a_fetch_adds_only_that(fold
 def test_verify_names_a_changed_added_or_missing_file(folder, name, text, cause):
     (folder / name).write_text(text) if text else (folder / name).unlink()
     with pytest.raises(ConfigError, match=cause):
-        source.verify(folder)
+        checksums.verify(folder)
 
 
 def test_a_fetch_that_fails_changes_and_signs_nothing(folder, hub):
@@ -113,6 +115,33 @@ def test_a_second_run_keeps_the_files_that_the_first_finished(hub, files, tmp_pa
     hub.garbled, hub.downloads = set(), []
     assert (fetch(tmp_path / "model"), hub.downloads) == (0, ["model.safetensors"])
     assert signed(tmp_path / "model") == files
+
+
+def test_a_piped_fetch_reports_its_downloads_and_checksums(hub, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
+    monkeypatch.setattr(progress, "REPORT_SECONDS", 0)
+    for label in ("Downloading", "Computing checksums"):
+        assert fetch(tmp_path) == 0
+        lines = capsys.readouterr().err.splitlines()
+        shares = [int(re.match(rf"{label} +(\d+)%", line)[1]) for line in lines]
+        assert shares == sorted(shares)
+        assert shares[0] < shares[-1] == 100
+
+
+def test_processor_files_are_needed_only_with_images(folder, hub, files):
+    name = "preprocessor_config.json"
+    (folder / name).write_text("{}")  # version 0.2.0 neither fetched nor listed such a file
+    checksums.verify(folder)
+    with pytest.raises(ConfigError, match=f"{name} is not in SHA256SUMS"):
+        checksums.verify(folder, images=True)
+    hub.publish(MODEL.source, files | {name: b"{}"})
+    assert fetch(folder) == 0
+    checksums.verify(folder, images=True)
+
+    cached, with_images = source.download(MODEL), ModelConfig(MODEL.source, images=True)
+    (cached / name).unlink()
+    assert (source.find_model(MODEL), source.find_model(with_images)) == (cached, None)
+    assert (source.download(with_images) / name).exists()
 
 
 def test_a_fetch_mends_damaged_files(folder, files, hub):
