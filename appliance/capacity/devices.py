@@ -18,6 +18,7 @@ class DeviceProperties(Struct, frozen=True, kw_only=True):
     kernels: str  # as an error names them
     overlaps: bool  # it computes while the host goes on
     has_own_memory: bool  # a GPU allocates its own; the CPU uses the process's
+    product_name: str = ""  # an open GPU's name, as its driver gives it
     memory_bytes: int | None = None  # all of a GPU's, where the card is known
     shares_host_memory: bool = False  # a GPU whose memory is the machine's RAM, as in a DGX Spark
     # Decode steps are padded to a few sizes, all captured at start. Else any shape is captured when

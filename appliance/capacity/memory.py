@@ -62,17 +62,17 @@ def least_capacity(spec: ModelSpec, launch: Launch, device: DeviceProperties) ->
 
 
 def planned_weight_bytes(spec: ModelSpec, model: ModelConfig, device: DeviceProperties) -> int:
-    return spec.weight_bytes(model.quantization, _cpu_dtype(spec, model, device))
+    return spec.weight_bytes(model.quantization, cpu_dtype(spec, model, device))
 
 
 def planned_draft_bytes(models: Models, model: ModelConfig, device: DeviceProperties) -> int:
     if models.draft is None:
         return 0
     quantization = models.draft_quantization(model.quantization)
-    return models.draft.weight_bytes(quantization, _cpu_dtype(models.target, model, device))
+    return models.draft.weight_bytes(quantization, cpu_dtype(models.target, model, device))
 
 
-def _cpu_dtype(spec: ModelSpec, model: ModelConfig, device: DeviceProperties) -> str | None:
+def cpu_dtype(spec: ModelSpec, model: ModelConfig, device: DeviceProperties) -> str | None:
     return None if device.has_own_memory else served_dtype(spec, model)
 
 

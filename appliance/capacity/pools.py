@@ -3,9 +3,13 @@
 from msgspec import Struct
 
 from appliance.capacity.pages import PageLayout
-from appliance.spec.kv_cache import CacheKind
+from appliance.spec.kv_cache import CacheKind, blocks_for
 
 MAX_DRAFTED_TOKENS = 256  # past this a step is bound by arithmetic on any device
+CHECKPOINTS_PER_SEQUENCE = 1 / 8  # admission keeps room for so many recurrent checkpoints
+# Some blocks are in both tiers, so that the device can reuse them without waiting for a copy.
+USABLE_HOST_SHARE = 0.97
+LAST_ANSWER_BLOCKS = 5  # these are kept besides the window at the end of the last prompt
 
 
 class Capacity(Struct, frozen=True):
@@ -32,6 +36,31 @@ class Capacity(Struct, frozen=True):
     @property
     def host_tokens(self) -> int:
         return self.layout.tokens_in(self.host_pages)
+
+    def fitting_sequences(self, tokens: int) -> int:
+        """Returns how many sequences of that length the device tier has room to run at once.
+
+        They share no prefix, and admission leaves each of them room to grow by a block.
+        """
+        each = spare = 0.0
+        for kind, pages in zip(self.kinds, self.layout.block_pages, strict=True):
+            if kind.per_token:
+                each += (kind.least_blocks(tokens) + 1) * pages
+            else:  # a live state for each, and a checkpoint for every few
+                each += (1 + CHECKPOINTS_PER_SEQUENCE) * pages
+                spare += pages
+            if kind.window:  # a prefill chunk holds its blocks until the step ends
+                spare += min(blocks_for(self.max_step_tokens) * pages, self.device_pages // 32)
+        return max(int((self.device_pages - spare) / each), 1) if tokens <= self.max_context else 0
+
+    def running_sequences(self, tokens: int) -> int:
+        """Returns how many sequences of that length run at once, within the limits of a step."""
+        return min(self.fitting_sequences(tokens), self.max_rows, self.max_step_tokens)
+
+    def offloaded_conversations(self, tokens: int) -> int:
+        """Returns about how many more conversations of that length the host tier keeps."""
+        each = self.layout.cached_pages(tokens) + LAST_ANSWER_BLOCKS * self.layout.growth_pages
+        return int(self.host_pages * USABLE_HOST_SHARE / each) if tokens <= self.max_context else 0
 
     @property
     def max_drafted_tokens(self) -> int:

@@ -1,23 +1,30 @@
 """`appliance start`: serves the model until a signal stops it."""
 
+import json
 import os
+import shlex
 import signal
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from appliance.commands import exit_status
-from appliance.config import Config
-from appliance.errors import ConfigError
 from appliance.system.process import forbid_core_dumps, set_title
 
+# These are blocked until the event loop can act on them, so a stop is clean from the first moment.
+_SIGNALS = {int(signal.SIGTERM), int(signal.SIGINT), int(signal.SIGHUP)}
+_QUESTION = "What is the capital of France?"
 
-def run(config_file: Path) -> int:
-    # These wait until the event loop can act on them, so a stop is clean from the first moment.
-    signals = {int(signal.SIGTERM), int(signal.SIGINT), int(signal.SIGHUP)}
-    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+
+def run(source: Path | str, overrides: Sequence[str]) -> int:
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     failure = None
     try:
-        _serve(config_file, signals)
+        forbid_core_dumps()
+        if isinstance(source, Path):
+            _serve_config_file(source)
+        else:
+            _serve_model(source, overrides)
     except Exception as error:
         failure = error
 
@@ -31,22 +38,44 @@ def run(config_file: Path) -> int:
     os._exit(exit_status(failure) if failure else 0)
 
 
-def _serve(config_file: Path, blocked_signals: set[int]) -> None:
-    from appliance.front.service.configfile import load_config
+def _serve_config_file(path: Path) -> None:
+    from appliance.commands.config_file import load_config, reread_config
     from appliance.front.service.main import serve
     from appliance.front.tenancy.keys import KeyRing
 
-    set_title(f"appliance-front start --config {config_file}")
-    forbid_core_dumps()
-    config = load_config(config_file)
+    set_title(f"appliance-front start --config {path}")
+    config = load_config(path)
     keys = KeyRing(Path(config.auth.keys_file))
-    reread = partial(_reread, config_file.absolute())
-    serve(config, keys, blocked_signals, reread_config=reread, on_ready=lambda _: None)
+    reread = partial(reread_config, path.absolute())
+    serve(config, keys, _SIGNALS, reread_config=reread, on_ready=lambda _: None)
 
 
-def _reread(path: Path) -> Config:
-    from appliance.front.service.configfile import load_config
+def _serve_model(model: str, overrides: Sequence[str]) -> None:
+    """Serves with a new key, which is kept in memory only and printed once the server is ready."""
+    from appliance.commands.config_file import config_for_model
+    from appliance.front.service.main import serve
+    from appliance.front.tenancy.keys import KeyRing
 
-    if path.exists() and not path.is_file():
-        raise ConfigError(f"{path} is not a regular file, so it cannot be read again")
-    return load_config(path)
+    set_title(f"appliance-front start {model}")
+    config = config_for_model(model, overrides)
+    keys, secret = KeyRing.temporary("local")
+
+    def on_ready(url: str) -> None:
+        from appliance.front.telemetry import logs
+
+        logs.flush()  # a terminal shows both streams, and this should come last
+        print(invitation(url, config.model.names[0], secret), flush=True)
+
+    serve(config, keys, _SIGNALS, reread_config=None, on_ready=on_ready)
+
+
+def invitation(url: str, model: str, secret: str) -> str:
+    """Returns what a client needs, and a curl command that asks the server a question."""
+    body = {"model": model, "messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 512}
+    headers = ("-H", f"Authorization: Bearer {secret}", "-H", "Content-Type: application/json")
+    curl = shlex.join(("curl", f"{url}/v1/chat/completions", *headers, "-d", json.dumps(body)))
+    return (
+        "\nThe server is ready, and Ctrl-C stops it.\n\n"
+        f"  Base URL  {url}/v1\n  Model     {model}\n  API key   {secret}\n\n"
+        f"Try it from another terminal:\n\n{curl}\n"
+    )

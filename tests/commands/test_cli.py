@@ -1,26 +1,20 @@
-"""The commands, their output and their exit statuses."""
+"""Tests the command line, and the output and exit statuses of `start` and `check`."""
 
 import json
 import os
+import re
+import shlex
 import shutil
+import signal
+import subprocess
+from urllib.parse import urlsplit
 
 import pytest
 
 from appliance.cli import main
+from appliance.commands.config_file import load_config
 from appliance.hub import source
-from tests.support.serving import SMALL_MODEL, SMALL_REVISION, Server
-
-LLAMA_8B = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "num_hidden_layers": 32,
-    "max_position_embeddings": 131072,
-    "vocab_size": 128256,
-}
+from tests.support.serving import COMMAND, SMALL_MODEL, SMALL_REVISION, Client, Server
 
 
 @pytest.fixture
@@ -118,29 +112,55 @@ def test_a_pipe_in_place_of_the_key_file_does_not_hang_a_start(tiny_model):
         assert "is a pipe" in server.logged("fatal")[0]["error"]
 
 
-def test_check_sizes_a_model_from_its_config_alone(tmp_path, capsys, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
-    with Server(tmp_path, engine={"device": "cuda"}, cache={"device_mib": 4096}) as server:
-        assert main(["check", "--config", str(server.config_file)]) == 78
-    output, error = capsys.readouterr()
-    assert all(figure in output for figure in ("15.0 GiB", "128.0 KiB", "32,768 of 131,072"))
-    assert error.count("\n") == 1
-    assert "safetensors" in error
+@pytest.mark.parametrize(
+    ("arguments", "answer"),
+    [
+        ("serve a/b --port 80 --max-model-len 9", "start MODEL` serves a model\n  --max-model-len"),
+        ("start a/b --gpu-memory-utilization=0.9", "our setting is cache.device_mib"),
+        ("start -tp 2 a/b", "runs on one device"),
+        ("start a/b --no-enable-prefix-caching", "always on"),
+        ("start a/b --config c", "either a MODEL or --config"),
+        ("start --config c --port 1", "every setting from that file"),
+        ("check a/b --set fp8", "not KEY=VALUE"),
+        ("check a/b --gpu A100", "one of A100-40GB, A100-80GB\n"),
+    ],
+)
+def test_a_habit_from_elsewhere_gets_an_answer(arguments, answer, capsys):
+    with pytest.raises(SystemExit, match=r"^1$"):
+        main(arguments.split())
+    assert answer in capsys.readouterr().err
 
 
-def test_check_plans_for_the_gpu_that_the_driver_reports(tmp_path, capsys, monkeypatch):
-    tool = tmp_path / "nvidia-smi"
-    tool.write_text('#!/bin/sh\n[ "$1" = --id=5 ] && echo 24576\n')
-    tool.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
-    with Server(tmp_path, engine={"device": "cuda:1"}, cache={"device_mib": None}) as server:
-        main(["check", "--config", str(server.config_file)])
-    output = capsys.readouterr().out
-    assert "a GPU of 24.0 GiB" in output
-    assert "up to 7.0 GiB" in output
+def test_the_sample_config_of_the_help_loads(tmp_path, capsys):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["--help"])
+    sample = re.search(r"  \[model\].*?keys_file.*?\n", capsys.readouterr().out, re.DOTALL)[0]
+    (tmp_path / "config.toml").write_text(sample)
+    assert load_config(tmp_path / "config.toml").server.port == 8000
+
+
+@pytest.mark.slow
+def test_a_model_alone_is_served_with_a_key_that_only_its_curl_line_shows(tiny_model, tmp_path):
+    settings = ("model.sanity_check=false", "engine.threads=1", "cache.device_mib=64")
+    command = [*COMMAND, "start", tiny_model, "--port=0", *(f"--set={each}" for each in settings)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as server:
+        try:
+            curl = next(line for line in server.stdout if line.startswith("curl"))
+            _, url, _, authorization, *_, body = shlex.split(curl)
+            address, secret = urlsplit(url), authorization.split()[-1]
+            client = Client(address.port, address.hostname)
+            assert address.hostname == "127.0.0.1"
+            assert client.call("POST", address.path, body.encode()).status == 401
+            server.send_signal(signal.SIGHUP)
+            assert client.call("POST", address.path, body.encode(), key=secret).status == 200
+        finally:
+            server.terminate()
+            log = server.communicate(timeout=60)[1]
+    assert server.returncode == 0
+    assert secret not in log
+    assert all(map(json.loads, log.splitlines()))
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_downloaded_hub_model_is_found_without_the_network(monkeypatch):
