@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) install --verbose --no-build-isolation --no-deps --editable .
-NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+NATIVE := pyproject.toml CMakeLists.txt requirements/triton.txt $(shell find csrc -type f -not -name "*.pyc")
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 QUESTION := {"model": "SmolLM2-135M-Instruct", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
 

@@ -3,11 +3,11 @@
 import contextlib
 import subprocess
 
+from benchmarks.http_target import Endpoint
 from benchmarks.server import KEY, NAME, Client, Server, eventually, free_port
-from benchmarks.workloads import Endpoint
 
 QUANTIZATIONS = {16: "none", 8: "int8", 4: "int4"}
-GGUF_TYPES = {16: "f16", 8: "Q8_0", 4: "Q4_0"}
+GGUF_TYPES = {16: "bf16", 8: "Q8_0", 4: "Q4_0"}
 CONTEXT = 8192
 
 
@@ -16,7 +16,8 @@ def appliance(folder, bits, draft=None):
     """Serves a model on the CPU with the default settings, and yields its endpoint."""
     with Server(
         folder,
-        model={"quantization": QUANTIZATIONS[bits], "draft_source": draft},
+        # Some benchmarks time random weights.
+        model={"quantization": QUANTIZATIONS[bits], "draft_source": draft, "sanity_check": False},
         engine={"device": "cpu", "speculation": draft and "draft"},
     ) as server:
         yield Endpoint(f"{server.start().url}/v1", NAME, KEY)

@@ -1,13 +1,12 @@
 """Finds the model that a benchmark is asked to run."""
 
-from pathlib import Path
+from appliance.commands.config_file import config_for_model
+from appliance.commands.terminal import plain_log
+from appliance.hub.source import download, find_model
 
-from appliance.config import ModelConfig
-from appliance.hub.source import download
 
-
+@plain_log()
 def model_folder(source):
     """`source` is a folder, or a hub id to download."""
-    if Path(source).is_dir():
-        return source
-    return str(download(ModelConfig(source)))
+    model = config_for_model(str(source)).model
+    return str(find_model(model) or download(model))
