@@ -40,7 +40,7 @@ def bad_masks(monkeypatch):
 
         monkeypatch.setattr(Rule, "mask", mask)
 
-    for name in ("MASK_SECONDS", "KEY_SECONDS", "KEY_SECONDS_A_STEP", "SECONDS_A_SEQUENCE"):
+    for name in ("MASK_SECONDS", "TENANT_SECONDS", "TENANT_SECONDS_A_STEP", "SECONDS_A_SEQUENCE"):
         monkeypatch.setattr(budgets, name, getattr(budgets, name) / 10)
     return plant
 
@@ -140,7 +140,7 @@ def test_many_ordinary_masks_take_turns_and_none_fails(bad_masks, requests, choi
     bad_masks(lambda: made.append(compute(0.003)))
     for seed in range(requests):
         rig.ask(words(20, seed), 4, grammar=BAD, choices=choices)
-    assert most_masks_in_a_step(rig, made) <= budgets.KEY_SECONDS / 0.003 + 1
+    assert most_masks_in_a_step(rig, made) <= budgets.TENANT_SECONDS / 0.003 + 1
     assert 0 < rig.report.stats.preemptions_total < 2 * 24  # then their cost is known
     rig.finish()  # checks every answer
 
@@ -194,13 +194,13 @@ def test_a_key_in_debt_leaves_the_next_steps_to_the_others(bad_masks):
     while rig.compiling:
         rig.finish_compiling()
     rig.run(until=lambda: other in rig.ended)
-    assert len(made) * 0.045 <= 12 * budgets.KEY_SECONDS_A_STEP + 0.045
+    assert len(made) * 0.045 <= 12 * budgets.TENANT_SECONDS_A_STEP + 0.045
     rig.finish()
 
 
 @pytest.mark.parametrize(
     ("limit", "requests", "choices", "error"),
-    [("REQUEST_BYTES", 1, 4, budgets.TOO_LARGE), ("KEY_BYTES", 4, 1, budgets.KEY_TOO_LARGE)],
+    [("REQUEST_BYTES", 1, 4, budgets.TOO_LARGE), ("TENANT_BYTES", 4, 1, budgets.TENANT_TOO_LARGE)],
 )
 def test_the_memory_that_masks_keep_counts(bad_masks, monkeypatch, limit, requests, choices, error):
     rig, kept = Rig(), []
@@ -231,7 +231,7 @@ def test_memory_that_masks_free_again_does_not_count(bad_masks, monkeypatch):
 
 def test_a_keys_next_grammar_waits_while_its_compiled_ones_fill_its_memory():
     rig = Rig()
-    large = Grammar("30 -1", (END,), trial_bytes=budgets.KEY_COMPILED_BYTES)
+    large = Grammar("30 -1", (END,), trial_bytes=budgets.TENANT_COMPILED_BYTES)
     first, _ = (rig.ask([1], 5, grammar=large) for _ in range(2))
     rig.ask([1], 5, grammar=GOOD, owner="other")
     assert [grammar for grammar, _ in rig.compiling] == [large, GOOD]
@@ -248,7 +248,7 @@ def test_a_compilation_that_passes_its_time_fails_and_keeps_its_thread(bad_masks
         while not over.wait(0.001):
             compute(0.001)
 
-    queue = rig.engine._outputs._grammars
+    queue = rig.engine._requests._grammars
     queue._compile_grammar = lambda _: future
     sequence = rig.ask([1], 5, grammar=GOOD)
     thread = threading.Thread(target=future.run, args=[work])
@@ -259,4 +259,4 @@ def test_a_compilation_that_passes_its_time_fails_and_keeps_its_thread(bad_masks
     finally:
         over.set()
         thread.join()
-    assert (queue._threads.total(), queue.take_verdicts()) == (0, [])
+    assert (queue._threads.total(), queue.take_results()) == (0, [])

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from graphlib import CycleError, TopologicalSorter
 
 from appliance.front.text.grammar.gbnf.syntax import (
-    Characters,
-    Choice,
+    Alternation,
+    CharacterSet,
+    Concatenation,
     Node,
-    Reference,
-    Repeat,
-    Sequence,
+    Repetition,
+    RuleReference,
     references,
 )
 from appliance.front.text.grammar.json_schema.characters import as_regex, inverse
@@ -24,7 +24,7 @@ class Division:
 
     def __init__(self, rules: dict[str, Node]) -> None:
         self.rules = rules
-        self.root = Reference("root")
+        self.root = RuleReference("root")
         self._numbers = {name: number for number, name in enumerate(rules)}
         self._uses = {name: references(body) for name, body in rules.items()}
         self.regular = _without_recursion(self._uses)
@@ -33,12 +33,12 @@ class Division:
         self.terminal = functools.cache(self._terminal)
 
     def is_lexeme(self, node: Node) -> bool:
-        if isinstance(node, Reference) and self.rules[node.name] in self._split:
+        if isinstance(node, RuleReference) and self.rules[node.name] in self._split:
             return False
         return node not in self._split and self._is_regular(node)
 
     def body(self, node: Node) -> Node:
-        return self.rules[node.name] if isinstance(node, Reference) else node
+        return self.rules[node.name] if isinstance(node, RuleReference) else node
 
     def split(self, lexeme: Node, stops: Ranges) -> None:
         """Splits a lexeme that could run past a character in `stops` into smaller lexemes.
@@ -50,18 +50,18 @@ class Division:
         if node in self._split:  # Another reference to the same rule came first.
             return
         self._split.add(node)
-        if not (isinstance(node, Repeat) and node.most is None and node.least <= 1):
+        if not (isinstance(node, Repetition) and node.most is None and node.least <= 1):
             return
         inner = self.body(node.parts[0])
         options: list[Node] = []
-        for option in inner.parts if isinstance(inner, Choice) else [inner]:
-            members = option.ranges if isinstance(option, Characters) else ()
+        for option in inner.parts if isinstance(inner, Alternation) else [inner]:
+            members = option.ranges if isinstance(option, CharacterSet) else ()
             barred, free = intersection(members, stops), intersection(members, inverse(stops))
             if barred and free:
-                options += [Characters(barred), Repeat([Characters(free)], 1, None)]
+                options += [CharacterSet(barred), Repetition([CharacterSet(free)], 1, None)]
             else:
                 options.append(option)
-        node.parts = [Choice(options)]
+        node.parts = [Alternation(options)]
         self._split.add(node.parts[0])
 
     def source(self) -> str:
@@ -90,18 +90,18 @@ class Division:
         return f"T{self._numbers[name]}: {self.terminal(self.rules[name])}"
 
     def _terminal(self, node: Node) -> str:
-        if isinstance(node, Reference):
+        if isinstance(node, RuleReference):
             return f"T{self._numbers[node.name]}"
         if classes := classes_of(node):
             return f"/{''.join(map(as_regex, classes))}/"
-        assert not isinstance(node, Characters)
+        assert not isinstance(node, CharacterSet)
         return _joined(node, [*map(self.terminal, node.parts)])
 
     def _expression(self, node: Node, lexemes: dict[str, str], named: dict[str, None]) -> str:
         """Adds the node's terminals to `lexemes`, each with its name, and its rules to `named`."""
-        if isinstance(node, Characters) or self.is_lexeme(node):
+        if isinstance(node, CharacterSet) or self.is_lexeme(node):
             return lexemes.setdefault(self.terminal(node), f"L{len(lexemes)}")
-        if isinstance(node, Reference):
+        if isinstance(node, RuleReference):
             named[node.name] = None
             return f"r{self._numbers[node.name]}"
         return _joined(node, [self._expression(part, lexemes, named) for part in node.parts])
@@ -109,15 +109,15 @@ class Division:
 
 def classes_of(node: Node) -> list[Ranges] | None:
     """Returns the character class at each position, if the node is only a sequence of them."""
-    parts = node.parts if isinstance(node, Sequence) else [node]
-    classes = [part.ranges for part in parts if isinstance(part, Characters)]
+    parts = node.parts if isinstance(node, Concatenation) else [node]
+    classes = [part.ranges for part in parts if isinstance(part, CharacterSet)]
     return classes if len(classes) == len(parts) else None
 
 
-def _joined(node: Sequence | Choice | Repeat, parts: list[str]) -> str:
-    if isinstance(node, Repeat):
+def _joined(node: Concatenation | Alternation | Repetition, parts: list[str]) -> str:
+    if isinstance(node, Repetition):
         return repeated(parts[0], node.least, node.most) or '""'
-    return f"({(' | ' if isinstance(node, Choice) else ' ').join(parts)})" if parts else '""'
+    return f"({(' | ' if isinstance(node, Alternation) else ' ').join(parts)})" if parts else '""'
 
 
 def _without_recursion(uses: dict[str, set[str]]) -> dict[str, None]:

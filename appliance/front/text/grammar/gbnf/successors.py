@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 from appliance.front.text.grammar.gbnf.division import Division
 from appliance.front.text.grammar.gbnf.syntax import (
-    Characters,
-    Choice,
+    Alternation,
+    CharacterSet,
+    Concatenation,
     Node,
-    Reference,
-    Repeat,
-    Sequence,
+    Repetition,
+    RuleReference,
 )
 from appliance.front.text.grammar.json_schema.ranges import Ranges, union
 
@@ -42,19 +42,19 @@ class Successors:
     def _beginning(self, lexemes: Lexemes) -> Ranges:
         """Returns the characters that one of these lexemes may begin with."""
         classes = (each for lexeme in lexemes for each in self._inside(lexeme)[0])
-        return union(span for it in classes if isinstance(it, Characters) for span in it.ranges)
+        return union(span for it in classes if isinstance(it, CharacterSet) for span in it.ranges)
 
     def _start_inside(self, node: Node) -> _Start:
-        if isinstance(node, Characters):
+        if isinstance(node, CharacterSet):
             return frozenset([node]), False
-        if isinstance(node, Reference):
+        if isinstance(node, RuleReference):
             return self._in_rules[node.name]
         return _combined(node, map(self._inside, node.parts))
 
     def _start(self, node: Node) -> _Start:
-        if isinstance(node, Characters) or self._division.is_lexeme(node):
+        if isinstance(node, CharacterSet) or self._division.is_lexeme(node):
             return frozenset([node]), self._inside(node)[1]
-        if isinstance(node, Reference):
+        if isinstance(node, RuleReference):
             return self._starts[node.name]
         return _combined(node, map(self._start, node.parts))
 
@@ -66,28 +66,28 @@ class Successors:
             if node in following and follow <= following[node]:
                 continue
             follow = following[node] = following[node] | follow if node in following else follow
-            if isinstance(node, Characters) or self._division.is_lexeme(node):
+            if isinstance(node, CharacterSet) or self._division.is_lexeme(node):
                 continue
-            if isinstance(node, Reference):
+            if isinstance(node, RuleReference):
                 waiting.append((self._division.body(node), follow))
-            elif isinstance(node, Sequence):
+            elif isinstance(node, Concatenation):
                 for part in reversed(node.parts):
                     waiting.append((part, follow))
                     first, is_nullable = self._start(part)
                     follow = first | follow if is_nullable else first
-            elif isinstance(node, Repeat) and node.most != 1:
+            elif isinstance(node, Repetition) and node.most != 1:
                 waiting += self._rounds(node, follow)
             else:
                 waiting += [(part, follow) for part in node.parts]
         return following
 
-    def _rounds(self, node: Repeat, follow: Lexemes) -> list[tuple[Node, Lexemes]]:
+    def _rounds(self, node: Repetition, follow: Lexemes) -> list[tuple[Node, Lexemes]]:
         """Returns the parts of a repetition, each with what may follow it.
 
         In `(space? (word | list))*` no word need follow a word, since two in a row are one word.
         """
         core = node.parts[0]
-        parts = core.parts if isinstance(core, Sequence) else []
+        parts = core.parts if isinstance(core, Concatenation) else []
         padding = [part for part in parts if self._start(part)[1]]
         if len(parts) == len(padding) + 1 and not self._division.is_lexeme(core):
             (core,) = (part for part in parts if part not in padding)
@@ -98,7 +98,7 @@ class Successors:
         rounds = [(part, again) for part in padding]
         for option in options:
             body = self._division.body(option)
-            is_run = isinstance(body, Repeat) and body.most is None
+            is_run = isinstance(body, Repetition) and body.most is None
             if is_run and node.most is None and node.least <= 1:
                 others = (self._start(other)[0] for other in options if other is not option)
                 rounds.append((option, follow.union(*others)))
@@ -111,21 +111,21 @@ class Successors:
         options, seen, waiting = [], {node}, [node]
         while waiting:
             node = waiting.pop()
-            if self._division.is_lexeme(node) or not isinstance(node, Reference | Choice):
+            if self._division.is_lexeme(node) or not isinstance(node, RuleReference | Alternation):
                 options.append(node)
                 continue
-            parts = node.parts if isinstance(node, Choice) else [self._division.body(node)]
+            parts = node.parts if isinstance(node, Alternation) else [self._division.body(node)]
             waiting += [part for part in parts if part not in seen]
             seen.update(parts)
         return options
 
 
-def _combined(node: Sequence | Choice | Repeat, starts: Iterable[_Start]) -> _Start:
+def _combined(node: Concatenation | Alternation | Repetition, starts: Iterable[_Start]) -> _Start:
     first: set[Node] = set()
-    has_nullable_part = isinstance(node, Repeat) and not node.least
+    has_nullable_part = isinstance(node, Repetition) and not node.least
     for lexemes, is_nullable in starts:
         first |= lexemes
         has_nullable_part |= is_nullable
-        if isinstance(node, Sequence) and not is_nullable:
+        if isinstance(node, Concatenation) and not is_nullable:
             return frozenset(first), False
-    return frozenset(first), has_nullable_part or isinstance(node, Sequence)
+    return frozenset(first), has_nullable_part or isinstance(node, Concatenation)

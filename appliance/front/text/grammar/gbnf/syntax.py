@@ -18,29 +18,29 @@ CLASS_MEMBER = re.compile(f"({CHARACTER})(?:-({CHARACTER}))?")
 QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
-class Characters(Struct, eq=False):
+class CharacterSet(Struct, eq=False):
     ranges: Ranges
 
 
-class Reference(Struct, eq=False):
+class RuleReference(Struct, eq=False):
     name: str
 
 
-class Sequence(Struct, eq=False):
+class Concatenation(Struct, eq=False):
     parts: list["Node"]
 
 
-class Choice(Struct, eq=False):
+class Alternation(Struct, eq=False):
     parts: list["Node"]
 
 
-class Repeat(Struct, eq=False):
+class Repetition(Struct, eq=False):
     parts: list["Node"]  # There is exactly one.
     least: int
     most: int | None
 
 
-Node = Characters | Reference | Sequence | Choice | Repeat
+Node = CharacterSet | RuleReference | Concatenation | Alternation | Repetition
 
 
 def parse(tokens: list[Token]) -> dict[str, Node]:
@@ -59,9 +59,9 @@ def parse(tokens: list[Token]) -> dict[str, Node]:
 
 
 def references(node: Node) -> set[str]:
-    if isinstance(node, Reference):
+    if isinstance(node, RuleReference):
         return {node.name}
-    return set() if isinstance(node, Characters) else set().union(*map(references, node.parts))
+    return set() if isinstance(node, CharacterSet) else set().union(*map(references, node.parts))
 
 
 def _choice(tokens: Iterator[Token], rule: str, depth: int) -> Node:
@@ -78,15 +78,15 @@ def _choice(tokens: Iterator[Token], rule: str, depth: int) -> Node:
         elif kind == "count" or text in QUANTIFIERS:
             if not branches[-1]:
                 raise SchemaError(f"the rule {rule!r} has a {text} that follows nothing")
-            branches[-1].append(Repeat([branches[-1].pop()], *_counts(text)))
+            branches[-1].append(Repetition([branches[-1].pop()], *_counts(text)))
         else:
             branches[-1].append(
                 _choice(tokens, rule, depth + 1) if text == "(" else _atom(kind, text)
             )
     if is_closed != bool(depth):
         raise SchemaError(f"the parentheses of the rule {rule!r} do not match")
-    options = [parts[0] if len(parts) == 1 else Sequence(parts) for parts in branches]
-    return options[0] if len(options) == 1 else Choice(options)
+    options = [parts[0] if len(parts) == 1 else Concatenation(parts) for parts in branches]
+    return options[0] if len(options) == 1 else Alternation(options)
 
 
 def _counts(text: str) -> tuple[int, int | None]:
@@ -101,16 +101,16 @@ def _counts(text: str) -> tuple[int, int | None]:
 
 def _atom(kind: str, text: str) -> Node:
     if kind == "name":
-        return Reference(text)
+        return RuleReference(text)
     if kind == "string":
         characters = re.findall(CHARACTER, text[1:-1])
-        return Sequence([Characters(_span(each, each)) for each in characters])
+        return Concatenation([CharacterSet(_span(each, each)) for each in characters])
     if kind == "set":
         negated = text.startswith("[^")
         members = CLASS_MEMBER.findall(text[1 + negated : -1])
         ranges = union(span for first, last in members for span in _span(first, last or first))
-        return Characters(inverse(ranges) if negated else ranges)
-    return Characters(ALL)
+        return CharacterSet(inverse(ranges) if negated else ranges)
+    return CharacterSet(ALL)
 
 
 def _span(first: str, last: str) -> Ranges:

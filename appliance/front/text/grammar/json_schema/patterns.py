@@ -60,7 +60,7 @@ class Pattern:
     def terminal(self, *, in_json: bool) -> str:
         """Matches the strings in which the pattern is found, as they are or as JSON spells them."""
         anything = any_text(in_json=in_json)
-        at_start, anywhere = _Writer(in_json).before([self._tree], (None, anything))
+        at_start, anywhere = _TerminalWriter(in_json).before([self._tree], (None, anything))
         return _either(at_start, anywhere and f"{anything} {anywhere}") or NOTHING
 
 
@@ -89,7 +89,7 @@ def _without_idle_anchors(nodes: list[Node]) -> list[Node]:
 
 
 def _regular(node: Node, *, repeated: bool = False) -> Node:
-    """Replaces what `_Writer` cannot translate with something that matches wherever it does."""
+    """Replaces what `_TerminalWriter` cannot translate with something that matches wherever it does."""
     match node:
         case Branches(branches):
             kept = [[_regular(each, repeated=repeated) for each in nodes] for nodes in branches]
@@ -118,7 +118,7 @@ def _both(ours: str | None, theirs: str | None) -> str | None:
     return ours and theirs and f"({ours} & {theirs})"
 
 
-class _Writer:
+class _TerminalWriter:
     """Writes a pattern's terminal backwards, since a lookahead constrains what follows it."""
 
     def __init__(self, in_json: bool) -> None:
