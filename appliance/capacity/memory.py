@@ -13,6 +13,7 @@ from appliance.errors import ConfigError
 from appliance.spec import ModelSpec
 from appliance.spec.drafts.models import Models
 from appliance.spec.kv_cache import BLOCK_TOKENS
+from appliance.spec.vision.capacity import image_capacity
 from appliance.system.resources import MIB
 from appliance.wire import Launch
 
@@ -48,6 +49,9 @@ def least_capacity(spec: ModelSpec, launch: Launch, device: DeviceProperties) ->
     limits = step_limits(
         launch.engine, device, layout, hidden_size=spec.hidden_size, room_bytes=room_bytes
     )
+    images = image_capacity(spec, context)
+    # A bidirectional tile is prefilled in one step, beside a token of every running sequence.
+    whole_tile = limits.rows + images.max_tile_tokens if images and images.bidirectional else 0
     return Capacity(
         layout,
         device_pages=max(layout.block_pages),
@@ -55,9 +59,10 @@ def least_capacity(spec: ModelSpec, launch: Launch, device: DeviceProperties) ->
         vocab_size=spec.vocab_size,
         max_context=context,
         max_rows=limits.rows,
-        max_step_tokens=limits.tokens,
-        max_logit_rows=limits.logit_rows,
+        max_step_tokens=max(limits.tokens, whole_tile),
+        max_logit_rows=max(limits.logit_rows, whole_tile),
         speculates=launch.engine.speculation != "off",
+        images=images,
     )
 
 
@@ -105,7 +110,9 @@ def device_weight_bytes(models: Models, model: ModelConfig, device: DeviceProper
 def estimated_gpu_bytes(models: Models, model: ModelConfig, device: DeviceProperties) -> int:
     """What a start would probably find free for the cache on a GPU that nothing else uses."""
     assert device.memory_bytes is not None
-    return device.memory_bytes - device_weight_bytes(models, model, device) - GPU_OVERHEAD_BYTES
+    images = image_capacity(models.target, model.max_context or models.target.max_context)
+    used_bytes = device_weight_bytes(models, model, device) + (images.buffer_bytes if images else 0)
+    return device.memory_bytes - used_bytes - GPU_OVERHEAD_BYTES
 
 
 def check_weights_fit(weight_bytes: int, free_bytes: int, where: str) -> None:
@@ -128,7 +135,9 @@ def divide_memory(
     if not device.has_own_memory:
         # The logits and the rows' tokens have not been touched yet, and so still count as free.
         words = least.max_logit_rows * least.vocab_size + least.max_rows * least.max_context
-        ram_bytes = max(ram_bytes - 4 * words - RESERVE_BYTES, 0)
+        # The same goes for the vision encoder's buffers, which may be in float32 on a CPU.
+        encoder_bytes = 2 * least.images.buffer_bytes if least.images else 0
+        ram_bytes = max(ram_bytes - 4 * words - encoder_bytes - RESERVE_BYTES, 0)
         near = _choose("device_mib", cache.device_mib, ram_bytes, DEVICE_SHARE_ON_CPU)
         host = _choose("host_mib", cache.host_mib, ram_bytes - near, HOST_SHARE_ON_CPU)
         return TierBytes(near, host if cache.host_mib else min(host, MAX_DEFAULT_HOST_BYTES_ON_CPU))
@@ -181,7 +190,10 @@ def plan_capacity(least: Capacity, launch: Launch, tiers: TierBytes) -> Capacity
 
 
 def _least_chunk(least: Capacity) -> int:
-    return min(least.max_step_tokens, LEAST_CHUNK_TOKENS)
+    chunk = min(least.max_step_tokens, LEAST_CHUNK_TOKENS)
+    if least.images and least.images.bidirectional:  # a tile may start anywhere in a block
+        return max(chunk, least.images.max_tile_tokens + BLOCK_TOKENS - 1)
+    return chunk
 
 
 def _choose(key: str, wanted_mib: int | None, free_bytes: int, share: float) -> int:

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from appliance.capacity.pages import PageLayout
 from appliance.spec.kv_cache import CacheKind, blocks_for
+from appliance.spec.vision.capacity import ImageCapacity
 
 MAX_DRAFTED_TOKENS = 256  # past this a step is bound by arithmetic on any device
 CHECKPOINTS_PER_SEQUENCE = 1 / 8  # admission keeps room for so many recurrent checkpoints
@@ -24,6 +25,7 @@ class Capacity(Struct, frozen=True):
     max_step_tokens: int
     max_logit_rows: int  # positions that may get logits in one step; at least `max_rows`
     speculates: bool = False
+    images: ImageCapacity | None = None
 
     @property
     def kinds(self) -> tuple[CacheKind, ...]:

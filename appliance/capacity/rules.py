@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+from msgspec.structs import replace
+
 from appliance.capacity.devices import DeviceProperties
 from appliance.config import ModelConfig
 from appliance.errors import ConfigError
 from appliance.spec import ModelSpec
 from appliance.spec.blocks import AttentionSpec
 from appliance.spec.drafts.models import Models, load_models
+from appliance.spec.vision.registry import with_images
 from appliance.wire import Launch
 
 OR_CPU = 'or set engine.device = "cpu"'
@@ -41,7 +44,11 @@ def launched_models(launch: Launch) -> Models:
     draft_folder = Path(launch.draft_folder) if launch.draft_folder else None
     speculation, cache = launch.engine.speculation, launch.cache.dtype
     overrides = launch.model.config_overrides
-    return load_models(Path(launch.folder), draft_folder, speculation, cache, overrides)
+    models = load_models(Path(launch.folder), draft_folder, speculation, cache, overrides)
+    if not launch.model.images:
+        return models
+    target = with_images(models.target, Path(launch.folder), launch.model.max_image_tokens)
+    return replace(models, target=target)
 
 
 def _setting_problems(spec: ModelSpec, launch: Launch) -> Iterator[str]:

@@ -20,7 +20,7 @@ def run(source: Path | str, overrides: Sequence[str], as_json: bool) -> int:
     config = load_settings(source, overrides)
     if config.engine.speculation != "off":
         announce("Speculation is left out, since random prompts say nothing about its gain.")
-    launch, passages = prepare_launch(_without_drafts(config))
+    launch, passages = prepare_launch(_text_without_drafts(config))
 
     from appliance.bench.report import render
     from appliance.bench.session import run_bench
@@ -31,9 +31,9 @@ def run(source: Path | str, overrides: Sequence[str], as_json: bool) -> int:
     return 0
 
 
-def _without_drafts(config: Config) -> Config:
+def _text_without_drafts(config: Config) -> Config:
     return replace(
         config,
-        model=replace(config.model, draft_source=None, draft_revision=None),
+        model=replace(config.model, draft_source=None, draft_revision=None, images=False),
         engine=replace(config.engine, speculation="off"),
     )

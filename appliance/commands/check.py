@@ -22,6 +22,7 @@ from appliance.spec import ModelSpec
 from appliance.spec.drafts.models import check_checkpoints
 from appliance.spec.drafts.mtp import has_mtp_head, mtp_head
 from appliance.spec.json_files import read_optional
+from appliance.spec.vision.registry import reads_images
 
 _MTP_CONFIG_KEYS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")
 
@@ -53,6 +54,8 @@ def check_all(config: Config, card: Card | None) -> Iterator[Finding]:
         yield "draft", f"{draft.family}, {draft.layers} layers, in {draft_folder or folder}"
     yield from describe_plan(launch, models, card)
 
+    if not config.model.images and reads_images(folder):
+        yield "images", "off; this model reads them if you set model.images = true"
     has_weights = is_local and any(folder.glob("*.safetensors"))
     if config.engine.speculation == "off" and _has_draft_head(folder, spec, has_weights):
         yield "draft head", 'engine.speculation = "mtp" would use its MTP head to decode faster'

@@ -104,7 +104,8 @@ def _culprit(text: str, error: Exception) -> str:
     return name and f"; that is a {name} (U+{ord(found):04X}), so type the line again"
 
 
-def _check_draft(config: Config) -> None:
+def _check_dependent_settings(config: Config) -> None:
+    """Refuses a setting that would have no effect without another."""
     model, speculation = config.model, config.engine.speculation
     if speculation == "draft" and model.draft_source is None:
         raise ConfigError('engine.speculation = "draft" needs model.draft_source')
@@ -114,10 +115,12 @@ def _check_draft(config: Config) -> None:
         )
     if model.draft_revision is not None and model.draft_source is None:
         raise ConfigError("model.draft_revision needs model.draft_source")
+    if model.max_image_tokens is not None and not model.images:
+        raise ConfigError("model.max_image_tokens needs model.images = true")
 
 
 def _complete(config: Config, base: Path) -> Config:
-    _check_draft(config)
+    _check_dependent_settings(config)
     store_path = config.responses.store_path
     return replace(
         config,

@@ -53,6 +53,14 @@ def describe_plan(launch: Launch, models: Models, card: Card | None) -> Iterator
 
     if table_bytes := host_table_bytes(spec, model, device):
         yield "input embeddings", f"{format_size(table_bytes)} of the weights stay in host memory"
+    if spec.vision and capacity.images:
+        encoder_bytes = spec.vision.weight_bytes(on_cpu=not device.has_own_memory)
+        yield "images", f"the encoder takes {format_size(encoder_bytes)} of the weights"
+        yield (
+            "images",
+            f"its buffers take {format_size(capacity.images.buffer_bytes)} for images of up to "
+            f"{spec.vision.processor.max_tokens:,} tokens (model.max_image_tokens)",
+        )
     yield "step", f"up to {capacity.max_rows:,} sequences and {capacity.max_step_tokens:,} tokens"
     yield "context that fits", f"{capacity.max_context:,} of {spec.max_context:,} tokens"
     yield "device cache", _describe_tier(capacity, capacity.device_pages)

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from appliance.errors import ConfigError
-from appliance.hub.source import PROCESSOR_FILES, model_files
+from appliance.hub.source import model_files
 from appliance.hub.transfer import in_parallel
+from appliance.spec.vision.registry import PROCESSOR_FILES
 from appliance.system.progress import Progress
 from appliance.system.textfile import read_lines
 

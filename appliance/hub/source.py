@@ -18,6 +18,7 @@ from appliance.hub.transfer import download_file, download_progress, in_parallel
 from appliance.spec.drafts.models import is_head
 from appliance.spec.safetensors import read_headers
 from appliance.spec.tokenizer_file import refuse_tekken
+from appliance.spec.vision.registry import PROCESSOR_FILES
 from appliance.system.textfile import read_lines
 
 if TYPE_CHECKING:
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
 HUB_SECONDS = 30  # the longest wait for the hub's first answer
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 SUMS_FILE = "SHA256SUMS"
-# These are read only with `model.images`, and so a model is complete without them otherwise.
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # The server reads only these files and TOOL_TEMPLATE. No pickle and no code is ever downloaded.
 _WANTED = [
     "*.safetensors",
@@ -42,7 +41,7 @@ _WANTED = [
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
-    *PROCESSOR_FILES,
+    *PROCESSOR_FILES,  # unless `model.images` is set, a model is complete without these
 ]
 _UNWANTED = "consolidated*"  # another format's copy of the same weights
 # Not every model has these. While the hub is down, a cache that lacks them only gets a warning.

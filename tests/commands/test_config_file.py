@@ -73,6 +73,7 @@ def test_however_it_was_saved_it_reads_the_same(tmp_path, data):
         (LEAST + '[engine]\nspeculation = "draft"', "needs model.draft_source"),
         (LEAST.replace("source", 'draft_source = "a/b"\nsource'), 'needs engine.speculation = "d'),
         (LEAST.replace("source", 'draft_revision = "v1"\nsource'), "needs model.draft_source"),
+        (LEAST.replace("source", "max_image_tokens = 64\nsource"), "needs model.images = true"),
         (LEAST + '[engine]\ndevice = "gpu"', '"cuda:N"'),
         (LEAST + '[engine]\ndevice = "cpu\\n"', '"cuda:N"'),
         (LEAST + '[engine]\nspeculation = "on"', 'not one of "off", "ngram"'),
