@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from appliance.model.layers.base import ForwardPass, Layer
+from appliance.model.layers.base import ForwardPass, ImageTokens, Layer
 from appliance.model.layers.build import build_layer
 from appliance.model.layers.layer_input import LayerEmbedding
 from appliance.model.layers.linear import Matmul
@@ -44,7 +44,9 @@ class Decoder:
     ) -> None:
         """`taps` is for a draft head: the blocks whose inputs it reads, or none for the output."""
         tokens = max(max_tokens, max_logit_rows)
-        self._build(spec, Workspace(weights, ops, tokens, max_context, max_drafted_tokens), taps)
+        mrope_rows = tokens if spec.vision and spec.vision.rope_axes else 0
+        workspace = Workspace(weights, ops, tokens, max_context, max_drafted_tokens, mrope_rows)
+        self._build(spec, workspace, taps)
         # The most in a batch with `drafted`, which only recurrent layers have a use for.
         self.max_drafted_tokens = max_drafted_tokens if self._recurrent else 0
 
@@ -59,9 +61,10 @@ class Decoder:
         self._x, self._chosen = workspace.buffer(x_name, hidden), workspace.buffer("inner", hidden)
         self._embedding = weights.matrices[spec.embedding].packed
         self._input_norm = workspace.norm(spec.input_norm)
-        self._inputs = (
-            LayerEmbedding(workspace, spec.layer_embedding) if spec.layer_embedding else None
-        )
+        self._inputs = LayerEmbedding(workspace, spec) if spec.layer_embedding else None
+        # Deepstack adds an image token's n-th further embedding after the two blocks of layer n.
+        embeddings = spec.vision.encoder.embeddings if spec.vision else 1
+        self._deepstack = {2 * which - 1: which for which in range(1, embeddings)}
         self._head = Matmul(workspace, weights.head)
         norms = [block.norm for block in spec.blocks]
         self._first_norm, *next_norms = (workspace.norm(norm) for norm in (*norms, spec.norm))
@@ -106,14 +109,24 @@ class Decoder:
         self.run_blocks(batch, for_logits=logits.shape[0] > 0)
         self.run_head(batch, logits)
 
+    def forward_images(self, batch: Batch, images: ImageTokens, logits: Tensor) -> None:
+        """Does what `forward` does, for a batch with image tokens. It cannot be captured."""
+        self._embed_and_run(batch, images, for_logits=logits.shape[0] > 0)
+        self.run_head(batch, logits)
+
     def run_blocks(self, batch: Batch, *, for_logits: bool = True) -> None:
-        """The first part of `forward`, which does not depend on which tokens get logits."""
+        """Runs the first part of `forward`, which does not depend on which tokens get logits."""
+        self._embed_and_run(batch, None, for_logits=for_logits)
+
+    def _embed_and_run(self, batch: Batch, images: ImageTokens | None, *, for_logits: bool) -> None:
         assert self._history is not None, "bind comes first"
         ops, tokens = self._ops, batch.positions.shape[0]
         x, residual = self._x(tokens), self._residual(tokens)
-        forward = ForwardPass(batch, tokens, residual)
+        forward = ForwardPass(batch, tokens, residual, images=images)
 
         ops.embed(residual, self._embedding, self._history, batch, self.spec.embedding_scale)
+        for image_tokens, embeddings in images.embeddings(0) if images else ():
+            residual[image_tokens] = embeddings
         if self._inputs is not None:
             self._inputs(x, forward, self._history)
         normed = None
@@ -131,6 +144,9 @@ class Decoder:
                 return
             body(x, forward, self._caches.get(index))
             self._tap(index, forward)
+            if forward.images and index in self._deepstack:
+                for tokens, embeddings in forward.images.embeddings(self._deepstack[index]):
+                    residual.index_add_(0, tokens, embeddings)
             self._ops.add_norm(x, residual, x, next_norm, post_norm, scale, reader)
         self._tap(len(self._blocks), forward)
 

@@ -28,9 +28,11 @@ class Workspace:
         max_tokens: int,
         max_context: int,
         max_drafted_tokens: int = 0,
+        spare_rope_rows: int = 0,
     ) -> None:
         self.weights, self.ops = weights, ops
-        self._max_tokens, self._max_context = max_tokens, max_context
+        self.max_tokens, self.max_context = max_tokens, max_context
+        self._spare_rope_rows = spare_rope_rows
         self._max_drafted_tokens = max_drafted_tokens
         self._sizes: dict[tuple[str, torch.dtype], int] = {}
         self._memory: dict[tuple[str, torch.dtype], Tensor] = {}
@@ -38,7 +40,7 @@ class Workspace:
         self._query_scales: dict[QueryGrowthSpec, Tensor] = {}
 
     def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Buffer:
-        key = self._reserve(name, dtype or self.ops.dtype, self._max_tokens * width)
+        key = self._reserve(name, dtype or self.ops.dtype, self.max_tokens * width)
         return lambda tokens: self._memory[key].as_strided((tokens, width), (width, 1))
 
     def draft_buffer(self, width: int, dtype: torch.dtype | None = None) -> Buffer:
@@ -48,7 +50,7 @@ class Workspace:
         return lambda tokens: memory.narrow(0, 0, tokens)
 
     def scratch(self, layer: Experts | Recurrence) -> Callable[[], Tensor]:
-        key = self._reserve("scratch", torch.uint8, self.ops.scratch_bytes(layer, self._max_tokens))
+        key = self._reserve("scratch", torch.uint8, self.ops.scratch_bytes(layer, self.max_tokens))
         return lambda: self._memory[key]
 
     def allocate(self) -> None:
@@ -58,7 +60,7 @@ class Workspace:
 
     def beside(self, weights: Weights) -> "Workspace":
         """For a draft. Its passes run between this one's, in the same buffers where they fit."""
-        other = Workspace(weights, self.ops, self._max_tokens, self._max_context)
+        other = Workspace(weights, self.ops, self.max_tokens, self.max_context)
         other._memory, other._ropes = dict(self._memory), dict(self._ropes)
         return other
 
@@ -67,20 +69,24 @@ class Workspace:
 
     def rope(self, spec: RopeSpec) -> Tensor:
         if spec not in self._ropes:
-            frequencies = torch.tensor(spec.frequencies_for(self._max_context), dtype=torch.float32)
-            table = torch.empty(self._max_context, 2 * len(frequencies), device=self.ops.device)
-            for first in range(0, self._max_context, _ROPE_CHUNK):
-                positions = torch.arange(first, min(first + _ROPE_CHUNK, self._max_context))
+            frequencies = torch.tensor(spec.frequencies_for(self.max_context), dtype=torch.float32)
+            rows = self.max_context + self._spare_rope_rows
+            table = torch.empty(rows, 2 * len(frequencies), device=self.ops.device)
+            for first in range(0, self.max_context, _ROPE_CHUNK):
+                positions = torch.arange(first, min(first + _ROPE_CHUNK, self.max_context))
                 positions += spec.first_position
                 angles = positions.unsqueeze(1) * frequencies  # float32, as in training
                 values = torch.cat([angles.cos(), angles.sin()], dim=1) * spec.magnitude
-                table[first : first + _ROPE_CHUNK].copy_(values)
+                table[first : first + len(values)].copy_(values)
             self._ropes[spec] = table
         return self._ropes[spec]
 
+    def rope_tables(self) -> list[Tensor]:
+        return list(self._ropes.values())
+
     def query_scales(self, spec: QueryGrowthSpec) -> Tensor:
         if spec not in self._query_scales:
-            periods = (torch.arange(self._max_context) // spec.period).float()
+            periods = (torch.arange(self.max_context) // spec.period).float()
             self._query_scales[spec] = (1 + spec.rate * periods.log1p()).to(self.ops.device)
         return self._query_scales[spec]
 

@@ -14,6 +14,7 @@ from appliance.model.decoder import Decoder
 from appliance.ops.interface import Batch, Span
 from appliance.runner.acceptance import Acceptance, unsettled_rows
 from appliance.runner.devices.interface import Device
+from appliance.runner.image_inputs import ImageInputs
 
 RECORDED_SHAPES = 64  # kept on a device that captures any shape
 MAX_GRAPH_TOKENS = 512  # past this a step is long enough to hide its launches
@@ -60,11 +61,13 @@ class GraphRunner:
         max_rows: int,
         max_tokens: int,
         follow: Callable[[Batch], None] | None = None,
+        images: ImageInputs | None = None,
     ) -> None:
+        self._images, self._mrope = images, images if images and images.has_mrope else None
         self._device, self._decoder, self._acceptance = device, decoder, acceptance
         self._logits, self._follow = logits, follow
         self._max_rows = min(max_rows, max_tokens)
-        words = 4 * max_rows + 1 + 2 * max_tokens + len(logits)
+        words = 4 * max_rows + 1 + 3 * max_tokens + len(logits)
         self._indices = torch.zeros(words, dtype=torch.int32, device=logits.device)
         self._recorded = lru_cache(RECORDED_SHAPES)(self._record)
         # By rising size. A decode graph is a whole pass, and a mixed one stops before the head.
@@ -90,7 +93,9 @@ class GraphRunner:
         sequences, tokens, logit_rows = len(step.rows), sum(step.counts), sum(step.logit_rows)
         order = _order(step)
         drafted = bool(step.drafts and self._decoder.max_drafted_tokens)
-        if not self._device.properties.captures_at_start:
+        if step.tile_reads:
+            self._run_with_images(step, order, drafted=drafted)
+        elif not self._device.properties.captures_at_start:
             self._run(self._recorded(sequences, tokens, logit_rows, drafted), step, order)
         elif tokens == sequences and (graph := _smallest_for(tokens, self._decode_graphs)):
             self._run(graph, step, order)
@@ -104,16 +109,27 @@ class GraphRunner:
             self._run(replace(exact, run=graph.run, sequel=graph.sequel), step, order)
             self._decoder.run_head(exact.batch, self._logits[:logit_rows])
         else:
-            spans = _spans(step, order)
-            self._run(
-                self._prepare(sequences, tokens, logit_rows, spans, drafted=drafted), step, order
-            )
+            self._run(self._eager(step, order, drafted=drafted), step, order)
 
     def finish(self) -> None:
         """Runs what comes after the sampling of the last pass."""
         assert self._last is not None
         if self._last.sequel is not None:
             self._last.sequel()
+
+    def _eager(self, step: Step, order: list[int], *, drafted: bool) -> _Pass:
+        sizes = len(step.rows), sum(step.counts), sum(step.logit_rows)
+        return self._prepare(*sizes, _spans(step, order), drafted=drafted)
+
+    def _run_with_images(self, step: Step, order: list[int], *, drafted: bool) -> None:
+        eager = self._eager(step, order, drafted=drafted)
+
+        def run() -> None:
+            assert self._images is not None
+            batch, images = self._images.prepare(step, token_offsets(step), eager.batch)
+            self._decoder.forward_images(batch, images, self._logits[: eager.logit_rows])
+
+        self._run(replace(eager, run=run), step, order)
 
     def _replays(self, chunk_tokens: int) -> bool:
         choices = self._device.choices
@@ -129,15 +145,19 @@ class GraphRunner:
         decodes: bool = False,
         drafted: bool = False,
     ) -> _Pass:
-        sizes = [sequences, tokens, tokens, sequences, sequences + 1, sequences, logit_rows]
+        sizes = [sequences, tokens, tokens if self._mrope else 0]
+        sizes += [tokens, sequences, sequences + 1, sequences, logit_rows]
         indices = self._indices[: sum(sizes)]
-        lengths, positions, token_rows, rows, offsets, flags, logit_tokens = (
+        lengths, positions, rope_rows, token_rows, rows, offsets, flags, logit_tokens = (
             indices.split_with_sizes(sizes)
         )
         fields = rows, offsets, lengths, token_rows, positions, logit_tokens
         batch = Batch(*fields, spans, decodes, flags if drafted else None)
-        run = partial(self._decoder.forward, batch, self._logits[:logit_rows])
+        # A draft head keeps plain positions throughout, which are consistent in its own cache.
         sequel = partial(self._sequel, batch) if drafted or self._follow else None
+        if self._mrope:
+            batch = replace(batch, rope_rows=rope_rows)
+        run = partial(self._decoder.forward, batch, self._logits[:logit_rows])
         return _Pass(sequences, tokens, logit_rows, indices, batch, run, sequel)
 
     def _sequel(self, batch: Batch) -> None:
@@ -160,7 +180,7 @@ class GraphRunner:
         return self._capture(eager)
 
     def _run(self, chosen: _Pass, step: Step, order: list[int]) -> None:
-        self._acceptance.send(chosen.indices, *_batch_words(step, order, chosen))
+        self._acceptance.send(chosen.indices, *_batch_words(step, order, chosen, self._mrope))
         chosen.run()
         self._last = chosen
 
@@ -192,7 +212,7 @@ def _spans(step: Step, order: list[int]) -> tuple[Span, ...]:
     )
 
 
-def _batch_words(step: Step, order: list[int], shape: _Pass) -> tuple[list[int], list[int]]:
+def _batch_words(step: Step, order: list[int], shape: _Pass, mrope: ImageInputs | None) -> tuple[list[int], list[int]]:
     """The step's sequences in this order, padded to the shape. Logits keep the step's order.
 
     With them, the rows for `Acceptance.send`: lengths and positions come first.
@@ -200,9 +220,13 @@ def _batch_words(step: Step, order: list[int], shape: _Pass) -> tuple[list[int],
     rows, offsets, lengths = [], [0], []
     token_rows: list[int] = []
     positions: list[int] = []
+    rope_rows: list[int] = []
     ends = [0] * len(order)
     for i in order:
         row, start, count = step.rows[i], step.starts[i], step.counts[i]
+        if mrope:
+            first = mrope.first_rope_row(row, start, len(positions))
+            rope_rows += range(first, first + count)
         token_rows += [row] * count
         positions += range(start, start + count)
         ends[i] = len(positions)
@@ -217,6 +241,7 @@ def _batch_words(step: Step, order: list[int], shape: _Pass) -> tuple[list[int],
     for field, size, padding in (
         (lengths, shape.sequences, 0),
         (positions, shape.tokens, 0),
+        (rope_rows, shape.tokens if mrope else 0, 0),
         (token_rows, shape.tokens, -1),
         (rows, shape.sequences, 0),
         (offsets, shape.sequences + 1, offsets[-1]),
@@ -227,4 +252,6 @@ def _batch_words(step: Step, order: list[int], shape: _Pass) -> tuple[list[int],
     if not step.unsettled:
         return words, []
     owners = rows + [-1] * (shape.sequences - len(rows)) + token_rows
+    if mrope:
+        owners += [-1] * (shape.tokens - len(token_rows)) + token_rows
     return words, unsettled_rows(owners, step.unsettled)

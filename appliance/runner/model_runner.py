@@ -14,7 +14,9 @@ from appliance.runner.batch import PersistentBatch
 from appliance.runner.devices.interface import Device
 from appliance.runner.drafting import DraftRunner
 from appliance.runner.graphs import GraphRunner
+from appliance.runner.image_inputs import ImageInputs
 from appliance.runner.sampler import Sampler
+from appliance.runner.tile_pool import TilePool
 from appliance.runner.transfers import KVStorage
 from appliance.runner.uploads import PAGE_WORDS, Uploader
 from appliance.runner.verification import Verifier
@@ -30,6 +32,7 @@ class ModelRunner:
         capacity: Capacity,
         draft: DraftDecoder | None = None,
         upload_page_words: int = PAGE_WORDS,
+        encoder_threads: int = 1,
     ) -> None:
         self.capacity = capacity
         self.properties = device.properties
@@ -47,7 +50,7 @@ class ModelRunner:
             each.bind(self._storage.on_device, self._batch.tables.unbind(), self._batch.history)
         rows, tokens = capacity.max_rows, capacity.max_step_tokens
         acceptance = Acceptance(
-            device.ops, uploader, rows=rows, most_words=rows + max(tokens, len(logits))
+            device.ops, uploader, rows=rows, most_words=rows + max(2 * tokens, len(logits))
         )
         self._sampler = sampler = Sampler(device, uploader, acceptance, self._batch, logits)
         self._verifier = Verifier(
@@ -57,6 +60,12 @@ class ModelRunner:
         if draft is not None:
             self._drafter = DraftRunner(device, draft, acceptance, sampler, logits, capacity)
         self.draft_model = self._drafter.model if self._drafter else None
+        self._images = None
+        if capacity.images is not None:
+            encoder, hidden = decoder.workspace.weights.encoder, decoder.spec.hidden_size
+            assert encoder is not None
+            pool = TilePool(encoder, uploader, capacity.images, hidden, encoder_threads)
+            self._images = ImageInputs(decoder, pool, uploader, rows)
         self._graphs = GraphRunner(
             device,
             decoder,
@@ -65,6 +74,7 @@ class ModelRunner:
             max_rows=rows,
             max_tokens=tokens,
             follow=self._drafter.follow if self._drafter else None,
+            images=self._images,
         )
         self._graphs.capture_graphs(tokens, rows)
         self._unsampled: Step | None = None
@@ -77,6 +87,8 @@ class ModelRunner:
             raise RuntimeError("a forward pass would overwrite logits that have not been sampled")
         self._unsampled = step
         self._batch.update(step)
+        if self._images:
+            self._images.update(step)
         self._storage.duplicate(step.restores)
         if self._drafter:
             self._drafter.draw(step)

@@ -38,8 +38,9 @@ class Uploader:
         """Fills a flat, contiguous `target`."""
         count = len(values)
         if count > self._page_words:
-            self.send(target[: self._page_words], values[: self._page_words])
-            self.send(target[self._page_words :], values[self._page_words :])
+            for first in range(0, count, self._page_words):
+                page = slice(first, first + self._page_words)
+                self.send(target[page], values[page])
             return
         if self._next + count > (self._page + 1) * self._page_words:
             self._turn_page()

@@ -23,6 +23,7 @@ from appliance.errors import ConfigError
 from appliance.model.drafts.build import Draft, build_decoders, load_draft
 from appliance.model.loader.weights import Weights, load_weights
 from appliance.ops.cpu import CpuOps
+from appliance.ops.vision import VisionOps
 from appliance.runner.devices.cpu import CpuDevice
 from appliance.runner.devices.discovery import cuda_available, open_cuda
 from appliance.runner.devices.interface import Device
@@ -35,6 +36,7 @@ from appliance.spec.kv_cache import FullAttention
 from appliance.spec.suppressed_tokens import read_suppressed
 from appliance.system.resources import MIB, usable_cores
 from appliance.wire import Launch, Passage, Phase, Ready
+from appliance.worker.encoder_check import check_encoder_operators
 from appliance.worker.profiling import measure_capacity, warm_up
 from appliance.worker.sanity import check_answers, generate_once
 
@@ -70,7 +72,7 @@ def boot(
     def enter(phase: Phase) -> None:
         announce(replace(phase, has_safe_mode=has_safe_mode))
 
-    _prepare_kernels(device, models, launch, enter)
+    _prepare_kernels(device, models, launch, dtype, enter)
     try:
         weights, draft = _load(launch, models, device, dtype, enter)
         enter(Phase("measuring memory and warming up"))
@@ -107,7 +109,7 @@ def boot(
     return new_engine(), ready
 
 
-def _prepare_kernels(device: Device, models: Models, launch: Launch, enter: Announce) -> None:
+def _prepare_kernels(device: Device, models: Models, launch: Launch, dtype: torch.dtype, enter: Announce) -> None:
     """Checks the kernels that the model will use, and on a GPU chooses among them."""
     if device.choices is not None and launch.safe_mode:
         from appliance.ops import _cuda  # a build for the CPU alone does not have it
@@ -116,6 +118,9 @@ def _prepare_kernels(device: Device, models: Models, launch: Launch, enter: Anno
     if device.properties.checked_at_start:
         enter(Phase("comparing its kernels with the reference"))
         check_used_kernels(device, usage_of(models, launch.model.quantization))
+    if models.target.vision is not None:
+        enter(Phase("comparing the vision encoder's operators with the reference"))
+        check_encoder_operators(VisionOps(device.ops.device, dtype), models.target.vision.encoder)
     if device.choices is not None and not launch.safe_mode:
         from appliance.runner.kernel_trials.contest import choose_kernels  # needs the CUDA module
 
@@ -143,9 +148,10 @@ def build_runner(
     least = least_capacity(spec, launch, device.properties)
     decoder, drafter = build_decoders(spec, weights, draft, device.ops, least)
     # From here on torch only copies, and its idle threads would spin against ours.
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)
     capacity = measure_capacity(device, decoder, drafter, least, launch)
-    runner = ModelRunner(device, decoder, capacity, drafter)
+    runner = ModelRunner(device, decoder, capacity, drafter, encoder_threads=threads)
     if device.properties.has_own_memory:
         warm_up(runner)
     return runner

@@ -2,17 +2,19 @@
 
 import gc
 import logging
+import math
 
 from appliance.capacity.memory import divide_memory, plan_capacity
 from appliance.capacity.pools import Capacity
-from appliance.engine.step import NewSequence, Step
+from appliance.engine.step import NewSequence, Step, TileEncoding
 from appliance.model.decoder import Decoder
 from appliance.model.drafts.decoder import DraftDecoder
 from appliance.runner.devices.interface import Device
 from appliance.runner.graphs import MAX_GRAPH_TOKENS
 from appliance.runner.model_runner import ModelRunner
+from appliance.spec.vision.capacity import ImageCapacity
 from appliance.system.resources import MIB, free_ram_bytes
-from appliance.wire import MAX_TOP_LOGPROBS, Launch, Sampling
+from appliance.wire import MAX_TOP_LOGPROBS, ImageTile, Launch, Sampling
 
 # For what a warm-up cannot bring out: the allocator's rounding, and library kernels that load at
 # the first use of a shape.
@@ -29,7 +31,7 @@ def measure_capacity(
     ram_bytes, gpu_bytes = free_ram_bytes(), 0
     if device.properties.has_own_memory:
         gpu_bytes = _free_beside(ModelRunner(device, decoder, least, draft), device)
-        gpu_bytes -= GPU_MARGIN_BYTES
+        gpu_bytes -= GPU_MARGIN_BYTES + (least.images.temporary_bytes if least.images else 0)
         for each in filter(None, (decoder, draft)):
             each.unbind()
         gc.collect()  # the trial runner's buffers and graphs
@@ -78,13 +80,28 @@ def warm_up(runner: ModelRunner) -> None:
         count = min(tokens // rows, context)
         # No operator's memory grows with the context, and a full one would take many seconds.
         _run_step(runner, rows, count, min(context, 2 * count) if deep else count)
+    if capacity.images is not None:
+        _run_image_step(runner, capacity.images)
+
+
+def _run_image_step(runner: ModelRunner, images: ImageCapacity) -> None:
+    """Encodes a tile that fills one of the encoder's chunks, since a larger one needs no more."""
+    side = math.isqrt(min(images.max_tile_tokens, images.chunk_tokens))
+    tile, length = ImageTile(0, side, side, bytes(32)), side * side
+    count = min(length, runner.capacity.max_step_tokens)
+    sequence = NewSequence(0, [0] * length, length, Sampling(), 0, None, (tile,))
+    encoding = TileEncoding(0, side, side, bytes(length * images.token_bytes), until=1.0)
+    reading = Step([0], [0], [count], [0], [sequence], encodings=[encoding], tile_reads=[(0, 0, 0)])
+    for step in (reading, Step([], [], [], [], released_tiles=[0])):
+        _run(runner, step)
 
 
 def _run_step(runner: ModelRunner, rows: int, count: int, length: int) -> None:
     """No table has been filled yet, so it computes nonsense in block 0."""
     sampling = Sampling(top_k=2, top_p=0.5, repetition_penalty=2)
     lags = runner.draft_model and runner.draft_model.lags
-    runner.forward(
+    _run(
+        runner,
         Step(
             rows=list(range(rows)),
             starts=[length - count] * rows,
@@ -97,5 +114,9 @@ def _run_step(runner: ModelRunner, rows: int, count: int, length: int) -> None:
             catch_up=[(row, length - count, count) for row in range(rows) if lags],
         )
     )
+
+
+def _run(runner: ModelRunner, step: Step) -> None:
+    runner.forward(step)
     runner.sample({})
     runner.collect()

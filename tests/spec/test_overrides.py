@@ -6,7 +6,7 @@ import pytest
 
 from appliance.config import SamplingDefaults
 from appliance.errors import ConfigError
-from appliance.front.text.generation import read_generation
+from appliance.front.text.generation_config import read_generation
 from appliance.spec import load_spec
 from tests.spec.published import CONFIGS, write_config
 

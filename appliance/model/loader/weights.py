@@ -17,7 +17,9 @@ from appliance.model.loader.matrices import HostMatrix, read_matrix, split_by_fo
 from appliance.model.loader.quantize import quantize
 from appliance.model.loader.random_matrix import random_matrix
 from appliance.model.loader.reader import are_equal, read
+from appliance.model.vision.encoder import VisionEncoder
 from appliance.ops.interface import Linear, Norm, Ops, Quantized
+from appliance.ops.vision import VisionOps
 from appliance.spec import ModelSpec
 from appliance.spec.blocks import (
     AttentionSpec,
@@ -55,6 +57,7 @@ class Weights:
     kv_scales: Mapping[AttentionSpec, tuple[float, float]] = field(default_factory=dict)
     # The parts of each matrix whose sources differ in format. Only they are in `matrices`.
     pieces: Mapping[MatrixSpec, tuple[MatrixSpec, ...]] = field(default_factory=dict)
+    encoder: VisionEncoder | None = None
 
     def norm(self, spec: NormSpec) -> Norm:
         stored = self.vectors[spec.stored].cpu() if spec.stored else torch.ones(spec.width)
@@ -65,6 +68,9 @@ class Weights:
 
 class _Origin(Protocol):
     """Where weights come from."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
 
     def formats(self, wanted: MatrixSpec) -> Sequence[Format | None]:
         """Of each source."""
@@ -105,7 +111,7 @@ class _Files:
 
 class _Random:
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, quantization: Quantization) -> None:
-        self._spec, self._quantization = spec, quantization
+        self._spec, self.dtype, self._quantization = spec, dtype, quantization
         self._generator = generator = torch.Generator().manual_seed(0)
 
         @cache
@@ -140,7 +146,7 @@ def load_weights(
     ops: Ops,
     dtype: torch.dtype,
     quantization: Quantization,
-    progress: Callable[[], None],
+    progress: Callable[[], None] = lambda: None,
     place_table: PlaceTable | None = None,
 ) -> Weights:
     """Loads a checkpoint. `dtype` is the 16-bit type of the matrices.
@@ -232,6 +238,9 @@ def _assemble(
     }
     # A matrix is in memory twice while it is packed, so the largest go while there is most room.
     by_size = sorted(chain(*pieces.values()), key=lambda part: -part.outputs * part.inputs)
+    encoder = None
+    if spec.vision is not None:
+        encoder = VisionEncoder(spec.vision.encoder, VisionOps(ops.device, origin.dtype), origin)
     return Weights(
         device=ops.device,
         matrices={part: project(part) for part in by_size},
@@ -243,4 +252,5 @@ def _assemble(
         stacks={part: stacks(part) for part in wanted if isinstance(part, ExpertsSpec)},
         head=head,
         pieces={whole: split for whole, split in pieces.items() if len(split) > 1},
+        encoder=encoder,
     )

@@ -16,6 +16,7 @@ class ImageCapacity(Struct, frozen=True):
 
     max_tile_tokens: int
     pool_tokens: int  # the tiles that have not been released may have this many tokens in all
+    chunk_tokens: int  # the encoder handles at most this many tokens' patches at once
     token_bytes: int  # is the size of one token's pixels
     bidirectional: bool  # a prefill chunk must not end inside a tile
     buffer_bytes: int  # the pool and the encoder's activations take this much, temporaries included
@@ -45,6 +46,7 @@ def image_capacity(spec: ModelSpec, max_context: int) -> ImageCapacity | None:
     return ImageCapacity(
         max_tile_tokens=tokens,
         pool_tokens=pool_tokens,
+        chunk_tokens=MAX_CHUNK_PATCHES // patches_per_token,
         token_bytes=token_bytes,
         bidirectional=spec.is_bidirectional,
         buffer_bytes=pool_bytes + patches * patch_bytes + tokens * token_bytes + temporary_bytes,

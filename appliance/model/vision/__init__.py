@@ -1,0 +1,1 @@
+"""The vision encoder, which turns a tile's pixels into embeddings for the decoder."""
