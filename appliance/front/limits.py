@@ -19,6 +19,13 @@ MAX_REGEX_CHARACTERS = 1 << 14
 MAX_OUTPUT_CHOICES = 4096
 MAX_LABEL_CHARACTERS = 1024  # names, ids and hints
 
+# A model's context is usually the real limit on the number of images.
+MAX_IMAGES = 2048
+MAX_IMAGE_SIDE = 65_535
+MAX_IMAGE_PIXELS = 1 << 26
+MAX_JPEG_PIXELS = 1 << 28  # A JPEG above MAX_IMAGE_PIXELS is decoded at half its size or less.
+MAX_REFERENCED_BYTES_WITH_IMAGES = 1 << 27
+
 # About what the front holds for each of these, which counts against the key's share of memory.
 PROMPT_TOKEN_BYTES = 40
 ENTRY_BYTES = 128  # a token of the output, or a log-probability

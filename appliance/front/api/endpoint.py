@@ -10,8 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from appliance.front import limits
-from appliance.front.api.jobs.context import RequestContext
-from appliance.front.api.jobs.executors import Executors
+from appliance.front.api.jobs.executors import Executors, Planner
 from appliance.front.api.jobs.job import Job
 from appliance.front.api.replies.base import Reply
 from appliance.front.api.replies.event_stream import EventStream
@@ -44,7 +43,7 @@ class GeneratingEndpoint:
     def __init__(
         self,
         executors: Executors,
-        prepare: Callable[[bytes, RequestContext], PreparedCall],
+        prepare: Planner[PreparedCall],
         *,
         keeps_streamed_output: bool = False,
     ) -> None:
@@ -59,7 +58,9 @@ class GeneratingEndpoint:
         )
         prepared = await self._with_grammar(prepared, call)
         call.reply.id = prepared.reply.id
-        generation = self._executors.backend.submit(prepared.job.requests, call)
+        generation = self._executors.backend.submit(
+            prepared.job.requests, call, prepared.job.pixels
+        )
         try:
             events = TokenEvents(self._executors.text, prepared.job, generation, call.reply)
             if prepared.stream:

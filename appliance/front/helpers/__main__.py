@@ -19,9 +19,10 @@ from typing import NoReturn
 from msgspec import Raw, json, msgpack
 
 from appliance.front.helpers import confinement
+from appliance.front.helpers.image_tasks import ImageTask
 from appliance.front.helpers.protocol import (
+    IMAGE_MEMORY_BYTES,
     MAX_CONTROL_BYTES,
-    MEMORY_BYTES,
     STACK_BYTES,
     Fork,
     Outcome,
@@ -31,15 +32,19 @@ from appliance.front.helpers.tasks import BuildGrammar, Task
 from appliance.front.text.chat import Expectation, OutputShape
 from appliance.system.process import die_with_parent, forbid_core_dumps, set_title
 
-_TASKS: msgpack.Decoder[Task] = msgpack.Decoder(Task)
+_TASKS: msgpack.Decoder[Task | ImageTask] = msgpack.Decoder(Task | ImageTask)
 _ORDERS: msgpack.Decoder[Fork | Reap] = msgpack.Decoder(Fork | Reap)
 
 
 def main() -> None:
     """The first message is None, or why this process could not confine itself."""
     front = socket.socket(fileno=0)
-    _prepare_process()
-    is_confined = sys.argv[1:] != ["unconfined"]
+    if "images" in sys.argv:
+        from appliance.front.helpers import image_decoding
+
+        image_decoding.prepare()
+    own_bytes = _prepare_process()
+    is_confined = "unconfined" not in sys.argv
     problem = None
     try:
         if is_confined:
@@ -59,12 +64,13 @@ def main() -> None:
             parent = os.getpid()
             answer = os.fork()
             if not answer:
-                _run_helper(descriptors[0], order.seconds, parent, is_confined)
+                _run_helper(descriptors[0], order, own_bytes, parent, is_confined)
             os.close(descriptors[0])
         front.send(msgpack.encode(answer))
 
 
-def _prepare_process() -> None:
+def _prepare_process() -> int:
+    """Returns the size of the address space that every helper starts with."""
     set_title("appliance-helpers")
     forbid_core_dumps()
     with contextlib.suppress(OSError):  # under memory pressure, the kernel should end these first
@@ -77,18 +83,22 @@ def _prepare_process() -> None:
     BuildGrammar(json.encode(Expectation(shape=OutputShape(schema))), 0, None, {}).run()
     gc.collect()
     gc.freeze()  # a collection in a helper would copy every page that it walks
-    pages = int(Path("/proc/self/statm").read_text().split()[0])
-    _set_limit(resource.RLIMIT_AS, pages * resource.getpagesize() + MEMORY_BYTES)
+    own_bytes = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    _set_limit(resource.RLIMIT_AS, own_bytes + IMAGE_MEMORY_BYTES)
     _set_limit(resource.RLIMIT_STACK, STACK_BYTES)
+    return own_bytes
 
 
-def _run_helper(descriptor: int, seconds: float, parent: int, is_confined: bool) -> NoReturn:
+def _run_helper(
+    descriptor: int, order: Fork, own_bytes: int, parent: int, is_confined: bool
+) -> NoReturn:
     try:
         os.close(0)
         die_with_parent(parent)
         # The timer is exact. The limit counts whole seconds, but the helper cannot lift it.
-        signal.setitimer(signal.ITIMER_PROF, seconds)
-        _set_limit(resource.RLIMIT_CPU, math.floor(seconds) + 1)
+        signal.setitimer(signal.ITIMER_PROF, order.seconds)
+        _set_limit(resource.RLIMIT_CPU, math.floor(order.seconds) + 1)
+        _set_limit(resource.RLIMIT_AS, own_bytes + order.memory_bytes)
         if is_confined:
             confinement.confine_helper()
         unsent = memoryview(msgpack.encode(_outcome_of(descriptor)))
@@ -102,6 +112,10 @@ def _run_helper(descriptor: int, seconds: float, parent: int, is_confined: bool)
 def _outcome_of(descriptor: int) -> Outcome:
     try:
         task = _TASKS.decode(b"".join(iter(lambda: os.read(descriptor, 1 << 16), b"")))
+        if isinstance(task, ImageTask):
+            from appliance.front.helpers import image_decoding  # `main` has imported it already.
+
+            return Outcome(Raw(msgpack.encode(image_decoding.run(task))))
         return Outcome(Raw(msgpack.encode(task.run())))
     except BaseException as error:  # a panic in Rust is no Exception
         frames = traceback.walk_tb(error.__traceback__)

@@ -17,7 +17,9 @@ import structlog
 from msgspec import Struct, msgpack
 
 from appliance.errors import ConfigError
+from appliance.front.helpers.image_tasks import ImageTask
 from appliance.front.helpers.protocol import (
+    IMAGE_MEMORY_BYTES,
     MAX_CONTROL_BYTES,
     MAX_RESULT_BYTES,
     MEMORY_BYTES,
@@ -47,10 +49,10 @@ _log = structlog.get_logger()
 class HelperError(Exception):
     """A helper crashed or passed a limit. The message is for the client."""
 
-    def __init__(self, cause: Cause) -> None:
+    def __init__(self, cause: Cause, memory_bytes: int = MEMORY_BYTES) -> None:
         problems = {
             "time": "it takes too much processor time",
-            "memory": f"it takes more than {MEMORY_BYTES >> 20} MiB of memory",
+            "memory": f"it takes more than {memory_bytes >> 20} MiB of memory",
             "stack": "it nests too deeply",
             "crash": "the process that worked on it crashed",
         }
@@ -61,13 +63,13 @@ class HelperError(Exception):
 class _ForkServer:
     """One fork server process. Its methods raise OSError once it is gone."""
 
-    def __init__(self, *, confined: bool) -> None:
+    def __init__(self, *, confined: bool, images: bool) -> None:
         self._socket, other_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._socket.settimeout(SILENCE_SECONDS)
         self._lock = threading.Lock()
         with other_end:
             self._process = subprocess.Popen(
-                [*_COMMAND, *([] if confined else ["unconfined"])],
+                _COMMAND + ["unconfined"] * (not confined) + ["images"] * images,
                 stdin=other_end.fileno(),
                 # What a crashing library prints may quote a request, so it must not reach the log.
                 stdout=subprocess.DEVNULL,
@@ -107,7 +109,8 @@ class Helpers:
     `sandbox` is the setting engine.sandbox. The limits on a helper hold whatever it says.
     """
 
-    def __init__(self, sandbox: bool | Literal["auto"] = True) -> None:
+    def __init__(self, sandbox: bool | Literal["auto"] = True, *, images: bool = False) -> None:
+        self._images = images
         self.on_failure: Callable[[Cause], None] = lambda _: None
         self._sandbox = sandbox
         self._server: _ForkServer | None = None
@@ -132,10 +135,11 @@ class Helpers:
 
         `check_wanted` is called at intervals, and an exception from it ends the helper.
         """
+        order = Fork(seconds, IMAGE_MEMORY_BYTES if isinstance(task, ImageTask) else MEMORY_BYTES)
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
-                server, pid = self._fork(seconds, theirs)
+                server, pid = self._fork(order, theirs)
             status = int(signal.SIGKILL)  # a helper shares the fate of its fork server
             try:
                 written = _exchange(ours, msgpack.encode(task), check_wanted)
@@ -147,15 +151,15 @@ class Helpers:
             outcome = msgpack.decode(written, type=Outcome)
             if outcome.error_type is None:
                 return result.decode(outcome.result)
-        raise self._failure(task, outcome, status)
+        raise HelperError(self._report_failure(task, outcome, status), order.memory_bytes)
 
-    def _fork(self, seconds: float, task_socket: socket.socket) -> tuple[_ForkServer, int]:
+    def _fork(self, order: Fork, task_socket: socket.socket) -> tuple[_ForkServer, int]:
         with contextlib.suppress(OSError):  # it may end at this very moment, and is then replaced
             server = self._running_server()
-            return server, server.ask(Fork(seconds), task_socket.fileno())
+            return server, server.ask(order, task_socket.fileno())
         self.close()
         server = self._running_server()
-        return server, server.ask(Fork(seconds), task_socket.fileno())
+        return server, server.ask(order, task_socket.fileno())
 
     def _running_server(self) -> _ForkServer:
         with self._lock:
@@ -164,7 +168,7 @@ class Helpers:
             if self._server is not None:
                 self._server.close()
                 _log.warning("helpers_restarted")
-            server = _ForkServer(confined=bool(self._sandbox))
+            server = _ForkServer(confined=bool(self._sandbox), images=self._images)
             if server.sandbox_problem and self._sandbox is True:
                 server.close()
                 raise ConfigError(
@@ -176,7 +180,7 @@ class Helpers:
             self._server = server
             return server
 
-    def _failure(self, task: Struct, outcome: Outcome, status: int) -> HelperError:
+    def _report_failure(self, task: Struct, outcome: Outcome, status: int) -> Cause:
         if outcome.error_type is None:
             cause = _CAUSES_BY_SIGNAL.get(-os.waitstatus_to_exitcode(status), "crash")
         else:
@@ -188,7 +192,7 @@ class Helpers:
             details = {"status": status, "error_type": error_type, "stack": stack}
         _log.warning("helper_failed", task=type(task).__name__, cause=cause, **details)
         self.on_failure(cause)
-        return HelperError(cause)
+        return cause
 
 
 def _exchange(helper: socket.socket, task: bytes, check_wanted: Callable[[], None]) -> bytearray:
@@ -203,7 +207,7 @@ def _exchange(helper: socket.socket, task: bytes, check_wanted: Callable[[], Non
         while time.monotonic() < deadline and len(written) <= MAX_RESULT_BYTES:
             check_wanted()
             with contextlib.suppress(TimeoutError):
-                piece = helper.recv(1 << 16)
+                piece = helper.recv(1 << 20)
                 if not piece:
                     break
                 written += piece

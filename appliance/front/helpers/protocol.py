@@ -3,8 +3,9 @@
 from msgspec import Raw, Struct
 
 MEMORY_BYTES = 512 << 20  # of address space, beyond what the helper starts with
+IMAGE_MEMORY_BYTES = 1280 << 20  # WebP's decoder holds four copies of the largest image.
 STACK_BYTES = 32 << 20
-MAX_RESULT_BYTES = 64 << 20
+MAX_RESULT_BYTES = 128 << 20
 MAX_CONTROL_BYTES = 4096  # of a message to or from the fork server
 
 
@@ -12,6 +13,7 @@ class Fork(Struct, frozen=True, tag=True):
     """Asks for a helper. The socket for its task travels with this, and the answer is its pid."""
 
     seconds: float  # of processor time
+    memory_bytes: int
 
 
 class Reap(Struct, frozen=True, tag=True):

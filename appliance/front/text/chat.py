@@ -1,8 +1,11 @@
 """A conversation as every API states it, and the parts that a reply is made of."""
 
+import re
 from typing import Any, Literal, get_args
 
 from msgspec import Struct
+
+from appliance.spec.vision.processors import ImageLayout
 
 Schema = dict[str, Any]  # a JSON schema
 TemplateValue = str | bool | int | float
@@ -12,6 +15,14 @@ Place = Literal["plain", "header", "body"]
 # Which past thoughts a prompt shows: as the model likes, those since the last user message, or all.
 Thoughts = Literal["auto", "current_turn", "all_turns"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
+# A mark stands for an image in a message's text, so it stays in place however messages are joined
+# or moved. It has lone surrogates around it, which no decoded JSON string can hold.
+IMAGE_MARK = re.compile("\ud800([0-9]+)\ud801")
+
+
+def image_mark(index: int) -> str:
+    """Returns the mark of an entry of `Chat.images`."""
+    return f"\ud800{index}\ud801"
 
 
 class ToolCall(Struct, frozen=True):
@@ -53,6 +64,7 @@ class Chat(Struct, frozen=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     thoughts: Thoughts = "auto"
+    images: tuple[ImageLayout, ...] = ()
 
 
 class OutputShape(Struct, frozen=True):

@@ -14,12 +14,15 @@ from appliance.front.text.formats.known import HERMES
 from appliance.front.text.formats.reply_grammar import build_grammar
 from appliance.front.text.generation_config import read_generation
 from appliance.front.text.prompt.dialect import find_dialect
+from appliance.front.text.prompt.images import ImageWriter
 from appliance.front.text.prompt.prompt_builder import PromptBuilder
 from appliance.front.text.prompt.template import Template
 from appliance.front.text.prompt.template_files import find_templates, refuse_blind
 from appliance.front.text.tokenizer.markers import Aliases
 from appliance.front.text.tokenizer.tokenizer import Tokenizer
 from appliance.spec.tokenizer_file import named_tokens
+from appliance.spec.vision.processors import ImageProcessor
+from appliance.spec.vision.registry import load_processor
 from appliance.wire import Sampling, ThoughtBudget
 
 # The renderer's own arguments, which no template variable may replace.
@@ -44,6 +47,7 @@ class TextModel:
     end_tokens: tuple[int, ...]
     suppressed_first: tuple[int, ...] = ()
     not_applied: tuple[str, ...] = ()  # keys of generation_config.json
+    image_processor: ImageProcessor | None = None  # This is None unless model.images is true.
 
     @property
     def formats(self) -> tuple[ToolFormat, ReasoningFormat | None]:
@@ -124,6 +128,7 @@ def load_text(folder: Path, config: ModelConfig, vocab_size: int) -> TextModel:
     if reserved := RESERVED_VARIABLES & config.template_defaults.keys():
         raise ConfigError(f"model.template_defaults cannot set {min(reserved)}: requests do")
 
+    processor = load_processor(folder, config.max_image_tokens) if config.images else None
     prompt_builder = None
     variables = {"enable_thinking", "reasoning_effort", *config.template_defaults}
     ends = [named.get("eos_token")]
@@ -133,7 +138,8 @@ def load_text(folder: Path, config: ModelConfig, vocab_size: int) -> TextModel:
         template = Template(usual, for_tools, named, config.template_defaults, aliases)
         refuse_blind(template, files)
         dialect = find_dialect(template, usual, aliases, config.tool_format)
-        prompt_builder = PromptBuilder(template, dialect, aliases)
+        images = ImageWriter(processor, template, aliases, tokenizer) if processor else None
+        prompt_builder = PromptBuilder(template, dialect, aliases, images)
         options = template.options() - RESERVED_VARIABLES
         variables |= {name for name in options if not name.endswith("_token")}
         ends += dialect.tools.end_markers
@@ -149,4 +155,5 @@ def load_text(folder: Path, config: ModelConfig, vocab_size: int) -> TextModel:
         tuple(token for token in end_tokens if 0 <= token < vocab_size),
         generation.suppressed_first,
         generation.not_applied,
+        processor,
     )

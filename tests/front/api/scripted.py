@@ -17,6 +17,7 @@ from appliance.front.api.routes.table import build_routes
 from appliance.front.call import HttpCall
 from appliance.front.errors import ApiError
 from appliance.front.helpers.pool import Helpers
+from appliance.front.tenancy.ratelimit import RateLimiter
 from appliance.front.tenancy.tenant import Tenant
 from appliance.wire import Output, PromptScores, Ready, Request, Score, Start
 from tests.front.text.models import sample
@@ -27,7 +28,7 @@ EVENTS = pydantic.TypeAdapter(
 )
 CONTEXT = 4096
 CACHED = 2
-HELPERS = Helpers()  # its fork server starts with the first task, and serves every test
+HELPERS = Helpers(images=True)  # its fork server starts with the first task, and serves every test
 
 
 def user(text):
@@ -41,12 +42,16 @@ def score(token, alternatives):
 class Generation:
     """Gives out its batches one `read` at a time. One that is an exception is raised."""
 
-    def __init__(self, batches):
+    def __init__(self, batches, before_first=None):
+        self._before_first = before_first
         self.batches = list(batches)
         self.stopped = []
         self.closed = False
 
     async def read(self):
+        if self._before_first:
+            before_first, self._before_first = self._before_first, None
+            await before_first()
         while self.batches:
             batch = self.batches.pop(0)
             if batch is None:
@@ -73,6 +78,8 @@ class Backend:
         self.edit = lambda batches: batches
         self.requests = []
         self.generation = None
+        self.wants_pixels = True
+        self.pixels = []  # This has the bytes of each tile of the last request, if they are wanted.
 
     def ready(self):
         return Ready("cpu", "reference", self.context, self.context, 0)
@@ -80,7 +87,7 @@ class Backend:
     def check_room(self, call):
         """There always is."""
 
-    def submit(self, requests, call):
+    def submit(self, requests, call, pixels=None):
         # Through the wire's own validation, as on the way to a real engine.
         self.requests = msgspec.msgpack.decode(msgspec.msgpack.encode(requests), type=list[Request])
         sequences = [request for request in self.requests for _ in range(request.choices)]
@@ -89,8 +96,13 @@ class Backend:
         steps = range(max(map(len, runs)))
         batches = [[run[step]] for step in steps for run in reversed(runs) if step < len(run)]
         verdict = [[Output(0)]] if self.requests[0].grammar else []
-        self.generation = Generation(self.edit(verdict + batches))
+        self.pixels = []
+        fetch = functools.partial(self._fetch, pixels) if pixels and self.wants_pixels else None
+        self.generation = Generation(self.edit(verdict + batches), fetch)
         return self.generation
+
+    async def _fetch(self, pixels):
+        self.pixels = await asyncio.gather(*map(pixels, range(len(self.requests[0].images))))
 
     def _outputs(self, sequence, request):
         tokens = self.script[: request.max_tokens]
@@ -112,24 +124,32 @@ class Backend:
 
 
 class Api:
-    def __init__(self, template="hermes", kind="bytes", store_mib=1, policy=None):
+    def __init__(
+        self, template="hermes", kind="bytes", store_mib=1, policy=None, model=None, store=None
+    ):
         self.policy = policy or Policy()
-        self.model = sample(template, kind)
+        self.model = model or sample(template, kind)
         self.backend = Backend(self.model)
         names = ModelConfig("sample", names=(NAME, "team/alias"))
         config = Config(names, AuthConfig("keys"), responses=ResponsesConfig(store_mib))
-        self.router = Router(build_routes(self.model.text, self.backend, config, None, HELPERS))
+        self.router = Router(build_routes(self.model.text, self.backend, config, store, HELPERS))
         self.client = TestClient(self.app)
+        self.rate_limiter = RateLimiter()
+        self.rate_limiter.apply(self.policy)
         self.call = None
 
     async def app(self, scope, receive, send):
         """As much of the middleware as the routes need. The key is its own name."""
         key = dict(scope["headers"]).get(b"authorization", b"Bearer first").decode().split()[1]
-        scope["appliance.call"] = self.call = HttpCall(tenant=Tenant(key, self.policy))
+        call = HttpCall(Tenant(key, self.policy, self.rate_limiter))
+        scope["appliance.call"] = self.call = call
         try:
             await self.router(scope, receive, send)
         except ApiError as error:
             await error.response()(scope, receive, send)
+        finally:
+            while call.on_end:
+                call.on_end.pop()()
 
     @functools.cached_property
     def sdk(self):

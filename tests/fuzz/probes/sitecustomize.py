@@ -47,9 +47,9 @@ def probe_engine():
         )
 
     def charge(job, original=MaskJob.charge):
-        before = job.charged_until
+        before = job.seconds
         original(job)
-        mask_seconds[0] += job.charged_until - before
+        mask_seconds[0] += job.seconds - before
 
     MaskJob.charge = charge
     EngineCore.step = measured(EngineCore.step, report)

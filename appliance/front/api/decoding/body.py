@@ -66,7 +66,7 @@ def decode(
     if excess := shape.excess():
         field = _field_with_excess(raw)
         raise invalid(field, excess) if field else ApiError(400, f"The body: {excess}")
-    hold(shape.decoded_bytes(raw))
+    hold(text_bytes(raw) + 200 * shape.containers + 100 * shape.keys + 40 * shape.values)
     try:
         fields = parse_json(raw)
     except msgspec.ValidationError as error:
@@ -130,10 +130,28 @@ class _Shape(NamedTuple):
             return f"JSON may hold at most {limits.MAX_VALUES} values"
         return None
 
-    def decoded_bytes(self, raw: bytes) -> int:
-        """One wide character makes Python store every character of its string in four bytes."""
-        width = 1 if raw.isascii() and b"\\u" not in raw else 4
-        return width * len(raw) + 200 * self.containers + 100 * self.keys + 40 * self.values
+
+def text_bytes(raw: bytes) -> int:
+    """Returns an upper bound on the memory that the strings of a JSON text take once decoded.
+
+    One wide character makes Python store every character of its string in four bytes. Data URLs
+    are checked one by one, so that an emoji in a message does not multiply the size of the images.
+    """
+    if _is_narrow(raw):
+        return len(raw)
+    narrow_bytes = end = 0
+    for _ in range(limits.MAX_IMAGES):
+        start = raw.find(b'"data:image/', end + 1)
+        if start < 0 or (end := raw.find(b'"', start + 1)) < 0:
+            break
+        is_whole_string = b"\\" not in (raw[start - 1 : start], raw[end - 1 : end])
+        if is_whole_string and _is_narrow(raw[start:end]):
+            narrow_bytes += end - start
+    return narrow_bytes + 4 * (len(raw) - narrow_bytes)
+
+
+def _is_narrow(raw: bytes) -> bool:
+    return raw.isascii() and (b"\\" not in raw or b"\\u" not in raw)
 
 
 def excess_of(raw: bytes) -> str | None:
@@ -148,7 +166,10 @@ def _shape_of(raw: bytes) -> _Shape:
     in_string = False
     carried = b""
     for start in range(0, len(raw), CHUNK_BYTES):
-        chunk = (carried + raw[start : start + CHUNK_BYTES]).replace(b"\\\\", b"")
+        chunk = carried + raw[start : start + CHUNK_BYTES]
+        if in_string and b'"' not in chunk and b"\\" not in chunk:
+            continue  # Most chunks of a body with images are skipped here.
+        chunk = chunk.replace(b"\\\\", b"")
         carried = b"\\" if chunk.endswith(b"\\") else b""
         parts = chunk.replace(b'\\"', b"").translate(None, NOT_STRUCTURE).split(b'"')
         structure = b"".join(parts[in_string::2])
@@ -207,7 +228,7 @@ def _explain(message: str, kind: type[RequestBody], fields: dict[str, Any]) -> A
         path = f"{path}.{name}" if path else name
     elif re.search(r"(\]|tool_choice)\.type\Z", path) and problem.startswith("Invalid"):
         value = problem.partition(" value ")[2][:MAX_QUOTED_CHARACTERS]
-        problem = f"{value} is not supported; this server has text and function tools only"
+        problem = f"{value} is not supported; this server has only text, images and function tools"
         code = "unsupported_value"
         is_hosted = path.startswith("tools[") and leniency.drop_hosted_tools(fields)
         if is_hosted or path.startswith(("messages[", "input[")):

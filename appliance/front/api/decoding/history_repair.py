@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import json
 
 from appliance.front import limits
+from appliance.front.api.decoding.leniency import note
 
 Json = dict[str, Any]
 
@@ -18,8 +19,8 @@ ITEM_TYPES = (
     *("message", "reasoning", "item_reference"),
     *("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"),
 )
-CHAT_PARTS = ("text", "refusal")
-RESPONSE_PARTS = ("input_text", "output_text", "refusal")
+CHAT_PARTS = ("text", "refusal", "image_url")
+RESPONSE_PARTS = ("input_text", "output_text", "refusal", "input_image")
 THOUGHT_PARTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_text", "summary_text")
 # What a note calls a part whose type has one of these words in it.
 MEDIA = {
@@ -30,7 +31,6 @@ MEDIA = {
     "file": "A file",
     "document": "A file",
 }
-NOTE = "[{} was left out here, because this model reads only text.]"
 
 
 def mend_history(fields: Json) -> Iterator[str]:
@@ -130,14 +130,38 @@ def _mend_content(
         parts = holder[key] = []
         for part in content if isinstance(content, list) else [content]:
             kind = part.get("type") if isinstance(part, dict) else "string"
-            if kind in known and isinstance(part.get("text", part.get("refusal")), str):
+            if kind in known and _is_complete(part):
                 parts.append(part)
                 continue
             yield f"{path}[].{kind}"
             if is_assistant and kind in THOUGHT_PARTS:
                 thoughts += filter(None, [_text_in(part)])
+            elif url := _image_url_in(part):
+                parts.append({"type": known[-1], "image_url": url})
             elif text := _stand_in(part, str(kind), is_assistant=is_assistant):
                 parts.append({"type": known[0], "text": text})
+
+
+def _is_complete(part: Json) -> bool:
+    match part:
+        case {"type": "image_url", "image_url": str() | {"url": str()}}:
+            return True
+        case {"type": "image_url" | "input_image"}:
+            return isinstance(part.get("image_url"), str)
+    return isinstance(part.get("text", part.get("refusal")), str)
+
+
+def _image_url_in(part: object) -> str | None:
+    """Finds the image in a part of our other route, of Anthropic's API or of an MCP result."""
+    match part:
+        case {"image_url": str(url) | {"url": str(url)}}:
+            return url
+        case {"type": "image", "source": {"data": str(data)}} | {
+            "type": "image",
+            "data": str(data),
+        }:
+            return f"data:;base64,{data}"
+    return None
 
 
 def _has_parts(content: object) -> bool:
@@ -153,10 +177,10 @@ def _has_parts(content: object) -> bool:
 def _stand_in(part: object, kind: str, *, is_assistant: bool) -> str:
     """Returns the text that the model gets in place of a part that is not one of ours."""
     if medium := _medium(kind):
-        return NOTE.format(medium)
+        return note(medium)
     if is_assistant:  # its other parts are the traces of a provider's hosted tools
         return _text_in(part) if kind.endswith(("text", "string")) else ""
-    return _text_in(part) or NOTE.format("An attachment")
+    return _text_in(part) or note("An attachment")
 
 
 def _medium(kind: str) -> str:

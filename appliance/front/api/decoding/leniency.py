@@ -10,6 +10,12 @@ ADVICE = "a key whose policy is lenient would have it dropped"
 # A tool that the client runs itself has one of these. A hosted one has only its type and options.
 CLIENT_TOOL_KEYS = ("name", "function", "custom")
 CLIENT_TOOL_TYPES = ("function", "custom", "namespace")
+CANNOT_READ = "this server cannot read it"
+
+
+def note(subject: str, reason: str = CANNOT_READ) -> str:
+    """Returns the text that the model gets in place of a part that was dropped."""
+    return f"[{subject} was left out here, because {reason}.]"
 
 
 def drop_unknown_fields(fields: dict[str, Any], kind: type[Struct]) -> list[str]:

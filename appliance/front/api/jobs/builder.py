@@ -60,8 +60,9 @@ def chat_job(
         grammar=Grammar("", text.end_tokens, thought) if thought else None,
         stable_length=prompt.stable_length,
         shared_length=prompt.shared_length,
+        images=context.images.place(prompt.tiles),
     )
-    return job
+    return dataclasses.replace(job, pixels=context.image_loader.pixels) if prompt.tiles else job
 
 
 def completion_job(

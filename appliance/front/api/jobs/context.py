@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from appliance.front import limits
 from appliance.front.api.decoding.body import B, decode, invalid
+from appliance.front.api.images.loader import ImageLoader
+from appliance.front.api.images.request_images import RequestImages
 from appliance.front.call import HttpCall
 from appliance.front.errors import ApiError
 from appliance.front.tenant_cache import CacheScope
@@ -22,6 +24,8 @@ class RequestContext:
     model_names: Sequence[str]
     engine: Ready
     call: HttpCall
+    images: RequestImages
+    image_loader: ImageLoader
     abandoned: threading.Event  # This is set once nobody waits for the result.
 
     @property

@@ -10,19 +10,32 @@ import msgspec
 
 from appliance.front import limits
 from appliance.front.api.decoding.body import excess_of, invalid, parse_json
+from appliance.front.api.images.request_images import RequestImages
 from appliance.front.api.jobs.tool_set import CUSTOM_INPUT, qualified
 from appliance.front.api.schemas import chat, common, responses
-from appliance.front.text.chat import ChatMessage, Expectation, OutputShape, Schema, Tool, ToolCall
+from appliance.front.text.chat import (
+    IMAGE_MARK,
+    ChatMessage,
+    Expectation,
+    OutputShape,
+    Schema,
+    Tool,
+    ToolCall,
+)
 from appliance.front.text.grammar.json_schema.schema import subschemas
 
 Mode = Literal["none", "auto", "required", "named"]
 
 
-def from_messages(messages: Iterable[chat.AnyMessage]) -> tuple[ChatMessage, ...]:
+def from_messages(
+    messages: Iterable[chat.AnyMessage], images: RequestImages
+) -> tuple[ChatMessage, ...]:
     arguments = _ArgumentDecoder("messages")
     result = []
-    for message in messages:
-        text, name = _text(message.content), message.name or ""
+    for i, message in enumerate(messages):
+        role = str(message.__struct_config__.tag)
+        text = _text(message.content, images, f"messages[{i}].content", role)
+        name = message.name or ""
         if isinstance(message, chat.AssistantMessage):
             calls = tuple(
                 arguments.call(call.id, call.function.name, call.function.arguments)
@@ -39,8 +52,13 @@ def from_messages(messages: Iterable[chat.AnyMessage]) -> tuple[ChatMessage, ...
     return tuple(result)
 
 
-def from_items(items: Iterable[responses.Item]) -> tuple[ChatMessage, ...]:
-    """The reasoning, text and calls of one turn are separate items, and become one message."""
+def from_items(
+    items: Iterable[responses.Item], stored_count: int, images: RequestImages
+) -> tuple[ChatMessage, ...]:
+    """Joins the reasoning, text and calls of each turn, which are separate items, into a message.
+
+    The first `stored_count` items come from the store, and the others from the request's input.
+    """
     arguments, unanswered = _ArgumentDecoder("input"), _UnansweredCalls()
     result: list[ChatMessage | _Turn] = []
 
@@ -51,7 +69,8 @@ def from_items(items: Iterable[responses.Item]) -> tuple[ChatMessage, ...]:
             result.append(last := _Turn())
         return last
 
-    for item in items:
+    for i, item in enumerate(items, -stored_count):
+        place = f"input[{i}]" if i >= 0 else "previous_response_id"
         if isinstance(item, responses.ReasoningItem):
             if thought := _thought(item):
                 result.append(_Turn(thought))
@@ -66,12 +85,14 @@ def from_items(items: Iterable[responses.Item]) -> tuple[ChatMessage, ...]:
         elif isinstance(item, responses.ResultItem):
             name = qualified(item.name, item.namespace) if item.name else ""
             call_id = unanswered.answer(item.call_id, name)
-            result.append(ChatMessage("tool", _text(item.output), call_id=call_id, name=name))
+            text = _text(item.output, images, f"{place}.output", "tool")
+            result.append(ChatMessage("tool", text, call_id=call_id, name=name))
         elif item.role == "assistant":
-            turn(for_text=True).texts += filter(None, [_text(item.content)])
+            text = _text(item.content, images, f"{place}.content", item.role)
+            turn(for_text=True).texts += filter(None, [text])
         else:
             role: Literal["user", "system"] = "user" if item.role == "user" else "system"
-            result.append(ChatMessage(role, _text(item.content)))
+            result.append(ChatMessage(role, _text(item.content, images, f"{place}.content", role)))
             unanswered = _UnansweredCalls()
     return tuple(each.message() if isinstance(each, _Turn) else each for each in result)
 
@@ -119,9 +140,9 @@ def essence_of(item: responses.Item) -> responses.Item:
         return responses.CustomCallItem(item.call_id, item.name, item.input, item.namespace)
     if isinstance(item, responses.ResultItem):
         return responses.ResultItem(
-            _text(item.output), item.call_id, name=item.name, namespace=item.namespace
+            _stored_content(item.output), item.call_id, name=item.name, namespace=item.namespace
         )
-    return responses.MessageItem(item.role, _text(item.content))
+    return responses.MessageItem(item.role, _stored_content(item.content))
 
 
 def _thought(item: responses.ReasoningItem) -> str:
@@ -129,11 +150,41 @@ def _thought(item: responses.ReasoningItem) -> str:
     return "\n".join(part.text for part in item.content or item.summary or ())
 
 
-def _text(content: chat.Content | responses.Content) -> str:
+def _stored_content(content: responses.Content) -> responses.Content:
     if isinstance(content, str):
         return content
-    refusals = (chat.RefusalPart, responses.Refusal)
-    return "\n".join(part.refusal if isinstance(part, refusals) else part.text for part in content)
+    parts = [
+        responses.InputImage(part.image_url, detail=part.detail)
+        if isinstance(part, responses.InputImage)
+        else responses.InputText(part.refusal if isinstance(part, responses.Refusal) else part.text)
+        for part in content
+    ]
+    texts = [part.text for part in parts if isinstance(part, responses.InputText)]
+    return "\n".join(texts) if len(texts) == len(parts) else list(parts)
+
+
+def _text(
+    content: chat.Content | responses.Content, images: RequestImages, place: str, role: str
+) -> str:
+    """Joins the parts of a message. Only two texts in a row have a newline between them."""
+    if isinstance(content, str):
+        return content
+    pieces, follows_text = [], False
+    for i, part in enumerate(content):
+        match part:
+            case chat.ImagePart(image_url=stated):
+                image = chat.ImageUrl(stated) if isinstance(stated, str) else stated
+                text = images.add(image.url, image.detail, f"{place}[{i}]", "image_url", role)
+            case responses.InputImage(image_url=url, detail=detail):
+                text = images.add(url, detail, f"{place}[{i}]", "input_image", role)
+            case chat.RefusalPart() | responses.Refusal():
+                text = part.refusal
+            case _:
+                text = part.text
+        is_text = not IMAGE_MARK.match(text)
+        pieces.append("\n" + text if is_text and follows_text else text)
+        follows_text = is_text
+    return "".join(pieces)
 
 
 class _ArgumentDecoder:

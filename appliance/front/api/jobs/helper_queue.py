@@ -8,6 +8,7 @@ from typing import TypeVar
 from msgspec import msgpack
 
 from appliance.front.errors import unavailable
+from appliance.front.helpers.image_tasks import ImageTask
 from appliance.front.helpers.pool import Helpers
 from appliance.front.helpers.tasks import Task
 from appliance.front.tenancy.executor import FairExecutor
@@ -27,7 +28,7 @@ class HelperQueue:
     async def run(
         self,
         tenant: Tenant,
-        task: Task,
+        task: Task | ImageTask,
         result: "msgpack.Decoder[T]",
         seconds: float,
         at_turn: Callable[[], None] = lambda: None,

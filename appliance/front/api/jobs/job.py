@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from appliance.front.api.jobs.grammars import GrammarOrder
+from appliance.front.backend import PixelSource
 from appliance.front.text.chat import Expectation
 from appliance.front.text.parsing.output_stream import OutputOptions
 from appliance.wire import Request
@@ -43,3 +44,4 @@ class Job:
     logprobs: int | None  # Each output token shows this many alternatives.
     grammar_order: GrammarOrder | None = None  # A helper builds the grammar after planning.
     echoed_tokens: int = 0  # This is the length of the longest prompt that a choice repeats.
+    pixels: PixelSource | None = None

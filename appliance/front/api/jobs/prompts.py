@@ -48,7 +48,7 @@ def encode_chat(
         raise invalid("continue_final_message", "add_generation_prompt must then be false")
     check = context.check_wanted
     try:
-        prompt = builder.prompt(chat, limit, check, scope)
+        prompt = builder.prompt(context.images.attach_to(chat), limit, check, scope)
     except InputError as error:
         raise invalid(param, str(error)) from None
     opening, shared_length = len(tokenizer.opening) if framed else 0, None
@@ -59,4 +59,5 @@ def encode_chat(
         tokens=tokenizer.frame(prompt.tokens) if framed else prompt.tokens,
         stable_length=opening + prompt.stable_length,
         shared_length=shared_length,
+        tiles=tuple(replace(tile, start=opening + tile.start) for tile in prompt.tiles),
     )

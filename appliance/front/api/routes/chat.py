@@ -1,5 +1,8 @@
 """POST /v1/chat/completions"""
 
+from collections.abc import Callable
+from functools import partial
+
 from appliance.front.api.decoding.body import invalid
 from appliance.front.api.endpoint import PreparedCall
 from appliance.front.api.jobs import conversation
@@ -13,11 +16,16 @@ from appliance.front.api.schemas.tokens import TokenizeBody
 from appliance.front.text.chat import Chat
 
 
-def prepare_chat(raw: bytes, context: RequestContext) -> PreparedCall:
+def prepare_chat(raw: bytes, context: RequestContext) -> Callable[[], PreparedCall]:
     body = context.decode(raw, ChatBody)
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "logprobs must be true as well")
     chat = chat_of(body, context)
+    context.images.look_up(context.cache_scope(body.cache_salt))
+    return partial(_plan, body, chat, context)
+
+
+def _plan(body: ChatBody, chat: Chat, context: RequestContext) -> PreparedCall:
     shape, shape_param = conversation.shape_of(
         body.response_format,
         "response_format",
@@ -47,7 +55,7 @@ def chat_of(body: ChatBody | TokenizeBody, context: RequestContext) -> Chat:
     stated = body.add_generation_prompt
     effort = body.reasoning_effort if isinstance(body, ChatBody) else None
     return Chat(
-        conversation.from_messages(body.messages or ()),
+        conversation.from_messages(body.messages or (), context.images),
         conversation.tools_of([tool.function for tool in body.tools or ()]),
         template_variables(context, body.chat_template_kwargs, effort),
         add_generation_prompt=not continues if stated is None else stated,

@@ -1,5 +1,7 @@
 """POST /v1/completions"""
 
+from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 from appliance.front import limits
@@ -16,8 +18,11 @@ from appliance.front.text.chat import Expectation
 DEFAULT_TOKENS = 16
 
 
-def prepare_completion(raw: bytes, context: RequestContext) -> PreparedCall:
-    body = context.decode(raw, CompletionBody)
+def prepare_completion(raw: bytes, context: RequestContext) -> Callable[[], PreparedCall]:
+    return partial(_plan, context.decode(raw, CompletionBody), context)
+
+
+def _plan(body: CompletionBody, context: RequestContext) -> PreparedCall:
     prompts, choices = _prompts(body), body.n or 1
     if (body.best_of or 1) > choices:
         raise invalid("best_of", "not supported above n", code="unsupported_parameter")

@@ -1,5 +1,6 @@
 """POST /v1/responses"""
 
+from collections.abc import Callable
 from functools import partial
 
 from msgspec.structs import replace
@@ -29,10 +30,11 @@ class Responses:
     def __init__(self, stored: StoredResponses) -> None:
         self._stored = stored
 
-    def prepare(self, raw: bytes, context: RequestContext) -> PreparedCall:
+    def prepare(self, raw: bytes, context: RequestContext) -> Callable[[], PreparedCall]:
         body = context.decode(raw, ResponseBody)
         items = self._stored.items(body, context)
-        messages = conversation.from_items(items)
+        messages = conversation.from_items(items, len(items) - body.item_count, context.images)
+        context.images.look_up(context.cache_scope(body.cache_salt))
         if body.instructions:
             messages = (ChatMessage("system", body.instructions), *messages)
         if not messages:
@@ -47,7 +49,7 @@ class Responses:
             thoughts=_thoughts(body, context),
         )
         enforced = set(strict_by_default(body.tools or ()))
-        return self._planned(body, items, chat, tool_set, context, enforced)
+        return partial(self._planned, body, items, chat, tool_set, context, enforced)
 
     def _planned(
         self,

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from appliance.front import limits
-from appliance.front.api.decoding.body import invalid
+from appliance.front.api.decoding.body import invalid, text_bytes
 from appliance.front.api.jobs import conversation
 from appliance.front.api.jobs.context import RequestContext
 from appliance.front.api.replies.items import Json
@@ -72,12 +72,16 @@ class StoredResponses:
         tenant, hold = context.call.tenant.name, context.call.memory.hold
         hold(ECHO_COPIES * len(json.encode([body.instructions, body.tools, body.text])))
         items: list[Item] = []
+        has_images = context.text.image_processor is not None
+        most = (
+            limits.MAX_REFERENCED_BYTES_WITH_IMAGES if has_images else limits.MAX_REFERENCED_BYTES
+        )
         if body.previous_response_id is not None:
             history = _reading(self._store.history, tenant, body.previous_response_id)
             if history is None:
                 problem = self._missing("response", body.previous_response_id)
                 raise invalid("previous_response_id", problem, code="previous_response_not_found")
-            if len(history) > limits.MAX_REFERENCED_BYTES:
+            if len(history) > most:
                 raise invalid("previous_response_id", "its conversation is too long to continue")
             hold(_decoded_bytes(history))
             items = json.decode(history, type=list[Item])
@@ -89,7 +93,7 @@ class StoredResponses:
                 items.append(item)
             elif encoded := _reading(self._store.item, tenant, item.id):
                 referenced_bytes += len(encoded)
-                if referenced_bytes > limits.MAX_REFERENCED_BYTES:
+                if referenced_bytes > most:
                     raise invalid("input", "the items that it refers to are too long together")
                 hold(_decoded_bytes(encoded))
                 items.append(self._item_decoder.decode(encoded))
@@ -109,8 +113,7 @@ class StoredResponses:
         """What stores the response to `body`, if it is to be stored. `items` are from `items`."""
         if body.store is False or not self._store.capacity_bytes:
             return None
-        added = 1 if isinstance(body.input, str) else len(body.input or ())
-        first = len(items) - added
+        first = len(items) - body.item_count
         parent, inputs = body.previous_response_id, _encode(items[first:])
         history = partial(_encode, items[:first])
 
@@ -170,8 +173,7 @@ def _changing(change: Callable[[str, T], bool], tenant: str, subject: T) -> bool
 
 
 def _decoded_bytes(items: bytes) -> int:
-    """One wide character makes Python store every character of its string in four bytes."""
-    return len(items) * (1 if items.isascii() else 4) + 400 * items.count(b"{")
+    return text_bytes(items) + 400 * items.count(b"{")
 
 
 def _encode(items: list[Item]) -> list[bytes]:

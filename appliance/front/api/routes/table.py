@@ -9,8 +9,7 @@ from starlette.types import Scope
 
 from appliance.config import Config
 from appliance.front.api.endpoint import GeneratingEndpoint
-from appliance.front.api.jobs.context import RequestContext
-from appliance.front.api.jobs.executors import Executors
+from appliance.front.api.jobs.executors import Executors, Planner
 from appliance.front.api.routes.chat import prepare_chat
 from appliance.front.api.routes.completions import prepare_completion
 from appliance.front.api.routes.models import Models
@@ -39,17 +38,17 @@ def build_routes(
     store: ResponseStore | None = None,
     helpers: Helpers | None = None,
 ) -> list[Route]:
-    helpers = helpers or Helpers(config.engine.sandbox)
+    helpers = helpers or Helpers(config.engine.sandbox, images=config.model.images)
     executors = Executors(text, backend, config.model.names, helpers)
     stored = StoredResponses(store or ResponseStore(config.responses))
     responses = Responses(stored)
     models = Models(config.model.names, backend)
 
     def answering(
-        work: Callable[[bytes, RequestContext], bytes],
+        planner: Planner[bytes],
     ) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
-            reply = await executors.plan(request, work)
+            reply = await executors.plan(request, planner)
             call_of(request.scope).memory.hold(len(reply))
             return Response(reply, media_type="application/json")
 

@@ -15,6 +15,7 @@ from appliance.front.api.schemas.common import (
     CacheOptions,
     Choices,
     Conversing,
+    Detail,
     Function,
     Hint,
     Label,
@@ -38,7 +39,20 @@ class RefusalPart(Strict, tag="refusal", tag_field="type"):
     refusal: str
 
 
-Content = str | Annotated[list[TextPart | RefusalPart], Meta(max_length=limits.MAX_PARTS)]
+class ImageUrl(Strict):
+    url: str
+    detail: Detail | None = None
+
+
+class ImagePart(Strict, tag="image_url", tag_field="type"):
+    image_url: ImageUrl | str
+    prompt_cache_breakpoint: CacheOptions | None = None
+    cache_control: Hint | None = None
+
+
+Content = (
+    str | Annotated[list[TextPart | RefusalPart | ImagePart], Meta(max_length=limits.MAX_PARTS)]
+)
 
 
 class CalledFunction(Strict):
@@ -112,7 +126,7 @@ class AllowedChoice(Strict, tag="allowed_tools", tag_field="type"):
 
 
 class Prediction(Strict, tag="content", tag_field="type"):
-    content: Content
+    content: str | Annotated[list[TextPart | RefusalPart], Meta(max_length=limits.MAX_PARTS)]
 
 
 class ChatBody(Conversing, kw_only=True):
@@ -133,8 +147,8 @@ class ChatBody(Conversing, kw_only=True):
     return_token_ids: bool | None = None
 
     refused: ClassVar[Mapping[str, Refused]] = {
-        "audio": Refused("this server has text only"),
-        "modalities": Refused("this server has text only", ([], ["text"])),
+        "audio": Refused("this server writes only text"),
+        "modalities": Refused("this server writes only text", ([], ["text"])),
         "web_search_options": Refused("there are no hosted tools", is_hosted_tool=True),
         "moderation": NO_MODERATION,
         "functions": Refused("use tools", ([],)),

@@ -21,6 +21,7 @@ Choices = Annotated[int, Meta(ge=1, le=wire.MAX_CHOICES)]
 Alternatives = Annotated[int, Meta(ge=0, le=wire.MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARACTERS)]
 Hint = dict[str, Any]  # an object that clients are known to send, and that changes nothing
+Detail = Literal["auto", "low", "high", "original"]
 Verbosity = Literal["low", "medium", "high"]
 Variables = Annotated[
     dict[Label, Label | bool | Annotated[int, Meta(ge=-(2**53), le=2**53)] | float | None],
@@ -42,7 +43,7 @@ REFUSED_EXTRAS = {
     "return_tokens_as_token_ids": Refused("use return_token_ids", (False,)),
     "documents": Refused("put them in a message", ([],)),
     "logits_processors": Refused("use logit_bias or structured_outputs", ([],)),
-    "mm_processor_kwargs": Refused("this server has text only", ({},)),
+    "mm_processor_kwargs": Refused("use an image's detail", ({},)),
     "kv_transfer_params": Refused("the cache is this server's own", ({},)),
     "vllm_xargs": Refused("there are no plugins", ({},)),
     "bad_words": Refused("use logit_bias", ([],)),

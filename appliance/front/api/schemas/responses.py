@@ -13,6 +13,7 @@ from appliance.front.api.schemas.common import (
     REFUSED_TEMPLATE,
     CacheOptions,
     Conversing,
+    Detail,
     Function,
     Hint,
     JsonObjectFormat,
@@ -39,6 +40,14 @@ class InputText(Typed, tag="input_text"):
     cache_control: Hint | None = None
 
 
+class InputImage(Typed, tag="input_image"):
+    image_url: str | None = None
+    file_id: Label | None = None  # There are no uploaded files, so this can only cause an error.
+    detail: Detail | None = None
+    prompt_cache_breakpoint: CacheOptions | None = None
+    cache_control: Hint | None = None
+
+
 class OutputText(Typed, tag="output_text"):
     text: str
     annotations: list[Any] | None = None
@@ -59,7 +68,8 @@ class SummaryText(Typed, tag="summary_text"):
     text: str
 
 
-Content = str | Annotated[list[InputText | OutputText | Refusal], Meta(max_length=limits.MAX_PARTS)]
+Part = InputText | InputImage | OutputText | Refusal
+Content = str | Annotated[list[Part], Meta(max_length=limits.MAX_PARTS)]
 
 
 class Echoed(Typed, kw_only=True):
@@ -243,11 +253,15 @@ class ResponseBody(Conversing, kw_only=True):
         "context_management": Refused("shorten the input; /tokenize counts tokens", ([],)),
         "moderation": NO_MODERATION,
         "access_programs": Refused("there are none here", ({}, {"cyber": "standard"})),
-        "image": Refused("this server has text only", ({},)),
+        "image": Refused("this server writes only text", ({},)),
         "storage_routing": Refused("responses are stored where they were made", ({},)),
         **REFUSED_TEMPLATE,
         **REFUSED_EXTRAS,
     }
+
+    @property
+    def item_count(self) -> int:
+        return 1 if isinstance(self.input, str) else len(self.input or ())
 
     @classmethod
     def tidy(cls, fields: dict[str, Any]) -> None:

@@ -9,13 +9,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from appliance.front.tenant_cache import CacheScope
-from appliance.front.text.chat import Chat, ChatMessage, Place
+from appliance.front.text.chat import IMAGE_MARK, Chat, ChatMessage, Place
 from appliance.front.text.errors import InputError, TooLongError
 from appliance.front.text.formats.messages import BODY, START, Harmony, MessageFormat
 from appliance.front.text.grammar.json_schema.unfolding import unfolded
 from appliance.front.text.prompt import history
 from appliance.front.text.prompt.dialect import KEEP_THOUGHTS, Dialect
 from appliance.front.text.prompt.harmony import HarmonyWriter
+from appliance.front.text.prompt.images import ImageWriter, TilePlace
 from appliance.front.text.prompt.template import RenderError, Template
 from appliance.front.text.tokenizer.markers import Aliases
 from appliance.front.text.tokenizer.tokenizer import Check, no_check
@@ -31,6 +32,7 @@ class ChatPrompt(Struct, frozen=True):
     stable_length: int  # the tokens before the generation prompt
     reasoning: Literal["none", "optional", "open"]
     place: Place = "plain"
+    tiles: tuple[TilePlace, ...] = ()
     shared_length: int | None = None  # See `PromptBuilder.shared_length`.
 
     @property
@@ -40,7 +42,10 @@ class ChatPrompt(Struct, frozen=True):
 
 
 class PromptBuilder:
-    def __init__(self, template: Template, dialect: Dialect, aliases: Aliases) -> None:
+    def __init__(
+        self, template: Template, dialect: Dialect, aliases: Aliases, images: ImageWriter | None
+    ) -> None:
+        self._images = images
         self.dialect = dialect
         self._template = template
         self._aliases = aliases
@@ -65,7 +70,7 @@ class PromptBuilder:
         self, chat: Chat, limit: int, render_check: Check, check: Check, scope: CacheScope | None
     ) -> ChatPrompt:
         chat, thought = self._without_unfinished_thought(chat)
-        text = self._render(self._adapted(chat), render_check)
+        text, image_order = self._text_of(self._adapted(chat), limit, render_check)
         ending = next((count for end, count in self._endings.items() if text.endswith(end)), 0)
         reasoning, added = self._reasoning(chat, text), ""
         if thought is not None:
@@ -80,7 +85,21 @@ class PromptBuilder:
             tokens = self._aliases.encode(text, limit, check)
         else:
             tokens = self._aliases.encode_in_pieces(text, limit, scope, check)
-        return ChatPrompt(tokens, max(len(tokens) - ending, 0), reasoning, place)
+        tiles: tuple[TilePlace, ...] = ()
+        if self._images and image_order:
+            tokens, tiles = self._images.expand_tokens(tokens, image_order, chat.images)
+        return ChatPrompt(tokens, max(len(tokens) - ending, 0), reasoning, place, tiles)
+
+    def _text_of(self, chat: Chat, limit: int, check: Check) -> tuple[str, list[int]]:
+        """Returns the prompt's text, and the indexes of its images in their order there."""
+        if not (self._images and chat.images):
+            return self._render(chat, check), []
+        order = [int(index) for m in chat.messages for index in IMAGE_MARK.findall(m.content)]
+        layouts = [chat.images[index] for index in order]
+        if (tokens := sum(layout.tokens for layout in layouts)) > limit:
+            raise TooLongError(tokens)
+        chat = replace(chat, messages=self._images.with_result_images(chat.messages))
+        return self._images.expand_text(self._render(chat, check), layouts), order
 
     def shared_length(self, chat: Chat, tokens: list[int], check: Check, scope: CacheScope) -> int:
         """Counts the leading tokens that depend only on the chat's system prompt and tools."""

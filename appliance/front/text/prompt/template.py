@@ -10,7 +10,7 @@ from jinja2 import Environment, meta, nodes
 # The private one is for the environment, which has to be asked and watched.
 from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
 
-from appliance.front.text.chat import Chat, ChatMessage, TemplateValue, tool_description
+from appliance.front.text.chat import IMAGE_MARK, Chat, ChatMessage, TemplateValue, tool_description
 from appliance.front.text.errors import AbandonedError, InputError
 from appliance.front.text.tokenizer.markers import Aliases, any_of, random_digits
 from appliance.front.text.tokenizer.tokenizer import Check, no_check
@@ -23,6 +23,7 @@ LOOKUPS_A_CHECK = 512
 SYNONYMS = {"enable_thinking": "thinking", "reasoning_effort": "reasoning_strength"}
 # Gemma 4's first templates take a property with one of these names for a keyword, and drop it.
 KEYWORD_NAMES = ("description", "type", "properties", "required", "nullable")
+_SAMPLE = ChatMessage("user", "Sample question.")
 
 
 class RenderError(Exception):
@@ -49,6 +50,24 @@ class Template:
         self._composed: re.Pattern[str] | None = None
         self._break = random_digits()  # it is put into some inputs, and removed from the output
         self._hides_keyword_names = False
+        # Some templates of vision models show a message only if its content is a list of parts.
+        self._needs_parts = False
+        if not self._shows_content():
+            self._needs_parts = True
+            self._needs_parts = self._shows_content()
+
+    def _shows_content(self) -> bool:
+        try:
+            return _SAMPLE.content in self.render(Chat((_SAMPLE,)))
+        except RenderError:
+            return False
+
+    def _inputs(self, chat: Chat) -> dict[str, Any]:
+        return {
+            "conversations": [[_message(m, as_parts=self._needs_parts) for m in chat.messages]],
+            "tools": [tool_description(tool) for tool in chat.tools] or None,
+            **chat.variables,
+        }
 
     def trust(self, composed: Iterable[str]) -> None:
         """Names the markers that the template puts together itself, as in `'<|' + role + '|>'`."""
@@ -94,13 +113,15 @@ class Template:
 
     def cuts_aliases(self, chat: Chat) -> bool:
         """Whether it takes a marker apart, which would leave digits of the secret in the text."""
-        plain = _render(chat, *self._plain, _inputs(chat))
-        shown = self._aliases.reveal(_render(chat, self._sources, self._variables, _inputs(chat)))
+        plain = _render(chat, *self._plain, self._inputs(chat))
+        shown = self._aliases.reveal(
+            _render(chat, self._sources, self._variables, self._inputs(chat))
+        )
         return sum(map(str.isdigit, shown)) > sum(map(str.isdigit, plain))
 
     def render(self, chat: Chat, check: Check = no_check) -> str:
         """Raises RenderError, or the InputError or AbandonedError that `check` raises."""
-        inputs = self._with_synonyms(_inputs(chat))
+        inputs = self._with_synonyms(self._inputs(chat))
         inputs = self._broken(inputs) if self._composed else inputs
         if self._hides_keyword_names:
             inputs["tools"] = self._with_names_hidden(inputs["tools"])
@@ -140,14 +161,6 @@ class Template:
         if isinstance(value, dict):
             return {self._broken(key): self._broken(item) for key, item in value.items()}
         return value
-
-
-def _inputs(chat: Chat) -> dict[str, Any]:
-    return {
-        "conversations": [[_message(message) for message in chat.messages]],
-        "tools": [tool_description(tool) for tool in chat.tools] or None,
-        **chat.variables,
-    }
 
 
 def _render(
@@ -202,7 +215,7 @@ class _Watch(threading.local):
         return counted
 
 
-def _message(message: ChatMessage) -> dict[str, Any]:
+def _message(message: ChatMessage, *, as_parts: bool) -> dict[str, Any]:
     """Templates test for keys, so what is empty is left out."""
     calls = [
         {
@@ -220,4 +233,18 @@ def _message(message: ChatMessage) -> dict[str, Any]:
         "tool_call_id": message.call_id,
     }
     present = {key: value for key, value in optional.items() if value}
-    return {"role": message.role, "content": message.content, **present}
+    as_parts = as_parts or (
+        not message.content.isascii() and bool(IMAGE_MARK.search(message.content))
+    )
+    content = _parts(message.content) if as_parts else message.content
+    return {"role": message.role, "content": content, **present}
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    """Splits a message's text at its image marks, into the parts that transformers would pass."""
+    pieces = IMAGE_MARK.split(content)  # Texts and the marks' indexes alternate.
+    return [
+        {"type": "image"} if i % 2 else {"type": "text", "text": piece}
+        for i, piece in enumerate(pieces)
+        if piece or len(pieces) == 1
+    ]

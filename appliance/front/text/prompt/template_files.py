@@ -27,7 +27,9 @@ def find_templates(folder: Path, config: ModelConfig) -> tuple[TemplateFile, Tem
         usual = _read(folder / "chat_template.jinja")
         for_tools = folder / "additional_chat_templates" / "tool_use.jinja"
         return usual, _read(for_tools) if for_tools.exists() else usual
-    for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
+    # The second file is the processor's. Where both have a template, only that one shows images.
+    paths = [folder / "tokenizer_config.json", folder / "chat_template.json"]
+    for path in reversed(paths) if config.images else paths:
         if stated := read_optional(path).get("chat_template"):
             return _listed(path, stated)
     return None

@@ -47,7 +47,7 @@ BAD = [
     (CHAT, {"messages": user("a") * (limits.MAX_MESSAGES + 1)}, "messages"),
     (CHAT, {"messages": user("word " * 600_000)}, "messages"),
     (CHAT, {"messages": [{"role": "x" * 10**6, "content": ""}]}, "messages[0].role"),
-    (CHAT, {"messages": user([{"type": "image_url"}])}, "messages[0].content[0].type"),
+    (CHAT, {"messages": user([{"type": "input_audio"}])}, "messages[0].content[0].type"),
     (CHAT, {"messages": [{"role": "tool", "content": ""}]}, "messages[0].tool_call_id"),
     (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
     (CHAT, {"guided_json": {}}, "guided_json"),

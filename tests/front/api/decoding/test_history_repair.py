@@ -144,7 +144,7 @@ def test_a_result_with_no_call_id_answers_the_oldest_call_that_it_can():
     stated = [{"name": "b"}, {"call_id": "c0"}, {}, {}, {}]
     results = [responses.ResultItem("Done.", **fields) for fields in stated]
     for items in ([*calls, *results], map(conversation.essence_of, [*calls, *results])):
-        answered = [message.call_id for message in conversation.from_items(items)[1:]]
+        answered = [message.call_id for message in conversation.from_items(items, 0, None)[1:]]
         assert answered == ["c1", "c0", "c2", "c3", ""]
     assert Api().respond(input=[*user("Hi"), CALL, result("Blue.")]).status == 200
 
@@ -155,5 +155,5 @@ def test_the_items_of_a_turn_are_joined_once(monkeypatch):
         conversation, "ChatMessage", lambda *parts: made.append(parts) or message(*parts)
     )
     pair = [responses.CallItem("c", "look"), responses.MessageItem("assistant", "So.")]
-    (turn,) = conversation.from_items(pair * 100)
+    (turn,) = conversation.from_items(pair * 100, 0, None)
     assert (turn.content, len(turn.calls), len(made)) == ("\n".join(["So."] * 100), 100, 1)

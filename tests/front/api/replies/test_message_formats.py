@@ -3,7 +3,7 @@
 import pytest
 
 from tests.front.api.scripted import Api, user
-from tests.front.text.parsing.test_messages import (
+from tests.front.text.parsing.messages import (
     ANALYSIS,
     FINAL,
     HARMONY,

@@ -13,7 +13,7 @@ from appliance.front.text.formats.known import TOOL_FORMATS
 from appliance.front.text.parsing.parser import ReplyParser
 from appliance.front.text.prompt import prompt_builder
 from tests.front.text.models import PUBLISHED_DATA, fold, sample
-from tests.front.text.parsing.test_parser import ARGUMENTS, NOTE, calls_of
+from tests.front.text.parsing.calls import ARGUMENTS, NOTE, calls_of
 from tests.front.text.prompt.samples import TOOL, TURNS, USER, load, loaded, shown
 
 CALL = ToolCall("abcdefghi", "look", {"at": "sky"})

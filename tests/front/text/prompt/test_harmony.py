@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from appliance.front.text.chat import ChatMessage, Tool, ToolCall
 from tests.front.text.models import EFFORT
-from tests.front.text.parsing.test_messages import heard, prompted
+from tests.front.text.parsing.messages import heard, prompted
 
 ASSISTANT = harmony.Role.ASSISTANT
 TEXTS = ["Done.", "print(\"a\\b\")\n\tx = {1: 'é'}\n", " two\n\nlines ", '{"ok": true}']

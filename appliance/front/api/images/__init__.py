@@ -1,0 +1,1 @@
+"""Takes a request's images from its body to the engine, without decoding them in the front."""
