@@ -266,6 +266,8 @@ def parts(spec: object) -> Iterator[MatrixSpec | VectorSpec | ExpertsSpec]:
                 yield from parts(getattr(spec, field))
             if isinstance(spec, ExpertsSpec):
                 yield spec
+        case (AttentionSpec(), *_):
+            pass  # `ModelSpec.draft_attention` only reserves cache for the layers of a draft
         case (Struct(), *_) | (tuple(), *_):
             for each in spec:
                 yield from parts(each)
