@@ -67,14 +67,27 @@ class EngineCore:
         )
 
     @property
+    def is_computing(self) -> bool:
+        """Whether a step is in flight."""
+        return self._in_flight is not None
+
+    @property
     def awaits_compiler(self) -> bool:
         return self._requests.awaits_compiler
+
+    @property
+    def awaits_pixels(self) -> bool:
+        """Whether it has asked the front for pixels that have not arrived yet."""
+        encoder = self._scheduler.encoder
+        return encoder is not None and encoder.pixels.is_waiting
 
     def receive(self, message: ToEngine) -> None:
         self._unreported = True
         if isinstance(message, Abort):
             self._requests.abort(message.sequences)
-        elif not isinstance(message, Pixels):
+        elif isinstance(message, Pixels):
+            self._requests.receive_pixels(message)
+        else:
             self._tenants.tick(self._clock())
             requests = message.requests() if isinstance(message, Bundle) else [message]
             self._requests.open(requests, self._outputs.committed_steps)
@@ -127,8 +140,9 @@ class EngineCore:
             self._offload.send()  # Offload now, so that the next request finds free blocks.
         self._unreported = False
         is_idle = not self.busy
-        # A compilation has a time limit of its own, so waiting for one does not count as a stall.
-        progressed = progressed or is_idle or bool(self._requests.outputs) or self.awaits_compiler
+        progressed = progressed or is_idle or bool(self._requests.outputs)
+        # Compiling and decoding an image have time limits of their own, so neither is a stall.
+        progressed = progressed or self.awaits_compiler or self.awaits_pixels
         return self._reporter.report(self._tenants.now, progressed=progressed, is_idle=is_idle)
 
 

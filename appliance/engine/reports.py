@@ -7,7 +7,7 @@ from appliance.engine.kv_cache.manager import KVCacheManager
 from appliance.engine.requests import OpenRequests
 from appliance.engine.scheduler.scheduled_step import ScheduledStep
 from appliance.engine.scheduler.scheduler import Scheduler
-from appliance.wire import Report, Stats, StepStats
+from appliance.wire import PixelsWanted, Report, Stats, StepStats
 
 TENANT_BYTES_SECONDS = 1.0  # between two reports that list each tenant's cache, while there is work
 
@@ -44,6 +44,9 @@ class Reporter:
         steps, self._steps = self._steps, []
         self._preemptions += len(preempted)
         running = len(self._scheduler.running)
+        wanted: list[PixelsWanted] = []
+        if encoder := self._scheduler.encoder:
+            wanted, encoder.pixels.wanted = encoder.pixels.wanted, []
         device, host = self._cache.stats()
         stats = Stats(
             running,
@@ -52,6 +55,7 @@ class Reporter:
             drafted_tokens_total=proposer.drafted_tokens if proposer else 0,
             accepted_tokens_total=proposer.accepted_tokens if proposer else 0,
             drafts_total=proposer.drafts if proposer else 0,
+            encoded_tiles_total=encoder.encoded_tiles if encoder else 0,
             device=device,
             host=host,
             host_tokens=self._cache.offload.host_tokens,
@@ -60,4 +64,4 @@ class Reporter:
         if is_idle or now >= self._tenant_bytes_due:
             tenant_bytes = self._cache.tenant_bytes()
             self._tenant_bytes_due = now + TENANT_BYTES_SECONDS
-        return Report(outputs, stats, progressed, [], steps, admitted, preempted, tenant_bytes)
+        return Report(outputs, stats, progressed, wanted, steps, admitted, preempted, tenant_bytes)

@@ -9,7 +9,7 @@ from appliance.engine.structured_output.compile_queue import CompileQueue
 from appliance.engine.structured_output.masks import MaskBuilder
 from appliance.engine.tenants import Tenants
 from appliance.engine.validation import fault_in
-from appliance.wire import Finish, Output, Request
+from appliance.wire import Finish, Output, Pixels, Request
 
 
 class OpenRequests:
@@ -63,6 +63,18 @@ class OpenRequests:
                 else:
                     self._scheduler.admission.enqueue(sequence)
 
+    def receive_pixels(self, pixels: Pixels) -> None:
+        encoder, images = self._scheduler.encoder, self._capacity.images
+        if encoder is None or images is None:
+            return
+        for sequence in encoder.pixels.waiting_for(pixels):
+            expected = sequence.group.request.images[pixels.tile].tokens * images.token_bytes
+            if len(pixels.data) == expected:
+                encoder.pixels.store(sequence, pixels)
+            else:
+                error = f"image tile {pixels.tile} has {len(pixels.data)} bytes, not {expected}"
+                self.fail(sequence, "error", error)
+
     def abort(self, ids: list[int]) -> None:
         aborted = set(ids)
         for id_ in sorted(aborted):
@@ -89,7 +101,9 @@ class OpenRequests:
         ids = range(request.id, request.id + request.choices)
         limit = len(request.prompt) + max(request.max_tokens - 1, 0)
         fault = fault_in(request, self._capacity)
-        if fault is None and not self._cache.could_hold(limit):
+        images = self._capacity.images
+        whole_tiles = request.images if images and images.bidirectional else ()
+        if fault is None and not self._cache.could_hold(limit, whole_tiles):
             fault = f"{limit} tokens do not fit in the device's cache"
         if any(id_ in self.sequences for id_ in ids):
             self.abort(list(ids))  # The outputs of the two requests could not be told apart.
@@ -99,7 +113,8 @@ class OpenRequests:
             return None
 
         tenant, stops = self._tenants.enter(request), frozenset(request.stop_tokens)
-        group = SequenceGroup(request, tenant, self._tenants.now, committed_steps, stops, len(ids))
+        now = self._tenants.now
+        group = SequenceGroup(request, tenant, now, committed_steps, stops, len(ids), whole_tiles)
         choices = [
             Sequence(id_, group, arrival, limit, request.prompt)
             for arrival, id_ in enumerate(ids, self._arrivals + 1)

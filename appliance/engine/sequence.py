@@ -4,12 +4,13 @@ Only the state that several parts of the engine read is here. The KV cache, pree
 grammars each keep their own record of a sequence.
 """
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
 from appliance.engine.tenants import Tenant
-from appliance.wire import Request, Score
+from appliance.wire import ImageTile, Request, Score
 
 
 class Status(Enum):
@@ -33,12 +34,24 @@ class SequenceGroup:
     arrived_step: int  # how many steps had been committed when it arrived
     stops: frozenset[int]
     live: int  # how many of its choices have not ended
+    # Tokens in these tiles attend to each other in both directions, so no chunk may end in one.
+    whole_tiles: tuple[ImageTile, ...]
     prompt_scores: list[Score] = field(default_factory=list)
 
     @property
     def needs_scores(self) -> bool:
         request = self.request
         return request.score_prompt and len(self.prompt_scores) < len(request.prompt) - 1
+
+    def whole_tile_at(self, position: int) -> ImageTile | None:
+        tiles = self.whole_tiles
+        index = bisect_right(tiles, position, key=lambda tile: tile.end)
+        return tiles[index] if index < len(tiles) and tiles[index].start <= position else None
+
+    def last_chunk_end(self, position: int) -> int:
+        """Returns the last position up to this one at which a chunk may end."""
+        tile = self.whole_tile_at(position)
+        return tile.start if tile else position
 
 
 class FirstAdmission(NamedTuple):
@@ -65,13 +78,20 @@ class Sequence:
     has_started: bool = False  # its first output has been made
     is_plain: bool = False  # its further tokens need neither masks nor logprobs
 
-    # The scheduler advances these, and has the proposer do so for drafts.
+    # The scheduler advances these, with the help of the proposer and the encoder's scheduler.
     status: Status = Status.COMPILING
     row: int = -1  # its slot in the runner's persistent batch, or -1 if it is not running
     scheduled: int = 0  # `computed` plus the positions in flight, with all drafts taken as accepted
     mapped: int = 0  # how many positions the runner's block table covers
     admitted: FirstAdmission = NOT_ADMITTED
     load_seconds: float = 0.0  # how long it has waited for blocks from the host tier
+    encoder_work_left: float = 0.0  # for the tiles that it has yet to prefill
+
+    @property
+    def least_end(self) -> int:
+        """The first position at which its next chunk or decode may end."""
+        tile = self.group.whole_tile_at(self.scheduled) if self.group.whole_tiles else None
+        return tile.end if tile else self.scheduled + 1
 
     def start(self, row: int, cached_tokens: int) -> None:
         """Takes a row, and prepares to compute from the end of the cached prefix."""

@@ -3,11 +3,12 @@
 from collections.abc import Collection
 
 from appliance.capacity.pools import Capacity
+from appliance.spec.vision.capacity import ImageCapacity
 from appliance.wire import Request
 
 
 def fault_in(request: Request, capacity: Capacity) -> str | None:
-    """Why a request cannot be served, or None. Decoding has checked the ranges in `wire`."""
+    """Returns why a request cannot be served, or None. The ranges in `wire` hold already."""
     length, vocab_size = len(request.prompt), capacity.vocab_size
     if not length:
         return "the prompt is empty"
@@ -27,12 +28,25 @@ def fault_in(request: Request, capacity: Capacity) -> str | None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < vocab_size:
                 return f"token {token} in {field} is outside the vocabulary of {vocab_size} tokens"
-    if request.images:
-        return "the engine was started without an image encoder"
+    if request.images and (fault := _fault_in_images(request, capacity.images)):
+        return fault
     if request.min_tokens > request.max_tokens:
         return f"min_tokens of {request.min_tokens} exceeds max_tokens of {request.max_tokens}"
     if request.min_tokens and len(set(request.stop_tokens)) == vocab_size:
         return "min_tokens cannot be reached, since every token is a stop token"
     if request.stable_length is not None and request.stable_length > length:
         return f"stable_length of {request.stable_length} exceeds the prompt's {length} tokens"
+    return None
+
+
+def _fault_in_images(request: Request, images: ImageCapacity | None) -> str | None:
+    if images is None:
+        return "the engine was started without an image encoder"
+    end = 0
+    for index, tile in enumerate(request.images):
+        if not 1 <= tile.tokens <= images.max_tile_tokens:
+            return f"image tile {index} has {tile.tokens} tokens, not 1 to {images.max_tile_tokens}"
+        if tile.start < end or tile.end > len(request.prompt):
+            return f"image tile {index} starts before the last one ends, or ends after the prompt"
+        end = tile.end
     return None

@@ -17,6 +17,8 @@ _LINGER_MILLISECONDS = 5000  # for last words, when the front is slow to bind it
 # A request must not wait for steps behind another key's, so a turn takes in all that has come. The
 # front's queue bounds that; this only keeps steps going if messages come as fast as they are read.
 _MESSAGES_A_TURN = 1 << 16
+# Pixels end the wait as they arrive, but a transfer or a compilation may be under way too.
+_PIXELS_POLL_MILLISECONDS = 5
 _EVENTS, _READABLE = zmq.EVENTS, int(zmq.POLLIN)
 
 
@@ -73,7 +75,9 @@ class Channel:
             if not engine.busy:
                 requests.poll(idle_milliseconds)
             elif not report.progressed or (not report.outputs and engine.awaits_compiler):
-                requests.poll(1)  # it waits for a transfer or a grammar
+                requests.poll(1)  # It waits for a transfer or a grammar.
+            elif engine.awaits_pixels and not (report.steps or engine.is_computing):
+                requests.poll(_PIXELS_POLL_MILLISECONDS)
 
     def _note_intake(self, message: ToEngine) -> None:
         """The front reads this once the engine is dead, so it cannot be a message."""

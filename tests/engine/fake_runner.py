@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from appliance.capacity.devices import CPU
 from appliance.engine.step import UNDRAWN, NewSequence, StepResult
 from appliance.spec.kv_cache import BLOCK_TOKENS, blocks_for
-from tests.engine.model import ANY, VOCAB, extend_stamps, next_token, score_of
+from tests.engine.fake_encoder import FakeEncoder
+from tests.engine.model import ANY, PLACEHOLDER, VOCAB, extend_stamps, next_token, score_of
 
 
 @dataclass
@@ -17,6 +18,9 @@ class Row:
     tokens: list
     stamps: list
     table: dict = field(default_factory=dict)  # (kind, entry): block
+
+    def stamp_until(self, end):
+        extend_stamps(self.stamps, self.tokens, end, self.join.images)
 
     def write(self, position, tokens):
         self.tokens[position:] = tokens
@@ -51,6 +55,7 @@ class FakeRunner:
         self.device, self.host = {}, {}  # by page: (kind, which page of its block, contents)
         self.moves = deque()  # (the steps that it waits for, its pages)
         self.moves_given = self.moves_run = 0
+        self.encoder = FakeEncoder(capacity.images)
         self.rows, self.kept = {}, {}
         self.begun = None  # the next step to run, once its drafts have been drawn
         self.steps, self.transfers = [], []  # all that it was given
@@ -65,10 +70,10 @@ class FakeRunner:
         capacity = self.capacity
         assert not self.sampling
         assert len(self.queue) + len(self.results) <= self.overlaps
-        assert 0 < len(set(step.rows)) == len(step.rows) == len(step.counts) == len(step.logit_rows)
-        assert min(step.rows) >= 0
-        assert max(step.rows) < capacity.max_rows
-        assert min(step.counts) > 0
+        assert step.rows or step.encodings
+        assert len(set(step.rows)) == len(step.rows) == len(step.counts) == len(step.logit_rows)
+        assert all(0 <= row < capacity.max_rows for row in step.rows)
+        assert all(count > 0 for count in step.counts)
         assert sum(step.counts) <= capacity.max_step_tokens
         assert sum(step.logit_rows) <= capacity.max_logit_rows
         assert not step.drafts or sum(step.counts) <= capacity.max_drafted_tokens
@@ -183,6 +188,7 @@ class FakeRunner:
         self._copy_states(step.restores)
         for row, start, count in step.catch_up:
             self._run_draft_model(self.rows[row], start, start + count)
+        self.encoder.run(step)
         spans, drafts = [], {}
         for number, start, count in zip(step.rows, step.starts, step.counts, strict=True):
             row = self.rows[number]
@@ -190,17 +196,19 @@ class FakeRunner:
             if draft := step.drafts.get(number):
                 assert len(draft) == count - 1
                 assert (draft[0] == UNDRAWN) == (self.draft_model is not None)
+                assert not (row.join.images and PLACEHOLDER in draft), "an image token is drafted"
                 drafts[number] = self._guess(row, start, count - 1) if self.draft_model else draft
                 row.write(start + 1, drafts[number])
             assert start + count <= min(len(row.tokens), self.capacity.max_context)
-            extend_stamps(row.stamps, row.tokens, start + count)
+            row.stamp_until(start + count)
             spans.append((row, start, start + count))
+        self.encoder.check_reads(step, spans)
         self.begun = spans, drafts
         return self.begun
 
     def _guess(self, row, start, count):
         for position in range(start, start + count):
-            extend_stamps(row.stamps, row.tokens, position + 1)
+            row.stamp_until(position + 1)
             stamp, join = row.stamps[position + 1], row.join
             right = next_token(row.tokens, position, stamp, join.sampling, join.choice, ANY)
             is_right = right >= 0 and self.random.random() < self.draft_odds
@@ -210,7 +218,7 @@ class FakeRunner:
         return row.tokens[start + 1 :]
 
     def _run_draft_model(self, row, start, end):
-        extend_stamps(row.stamps, row.tokens, end)
+        row.stamp_until(end)
         self._write(0, row, start, end, BLOCK_TOKENS)
         self._prefill(0, 0, row, start, end, BLOCK_TOKENS)
 
@@ -237,7 +245,7 @@ class FakeRunner:
                 if not layers.per_token:
                     self._recur(kind, row.table[kind, 0], stamps, start, end)
         self._copy_states(step.snapshots)
-        self.results.append((self.step_seconds(step), result))
+        self.results.append((self.step_seconds(step) + self.encoder.seconds, result))
         self.steps_run += 1
 
     def _copy_states(self, copies):

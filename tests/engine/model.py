@@ -10,17 +10,25 @@ from appliance.wire import Score
 VOCAB = 50
 END = 0  # the grammar's end token
 PERIOD = 5
+PLACEHOLDER = 7  # the token that fills an image's positions
+TOKEN_BYTES = 8
 
 
 def scope_stamp(request):
     return hash(tuple(f"{len(request.owner)}:{request.owner}{request.cache_salt}".encode()))
 
 
-def extend_stamps(stamps, tokens, end):
+def pixels_of(scope, tile):
+    """Pixels differ by scope too, so that an embedding that crosses scopes reads as wrong."""
+    return hash((scope, *tile.digest)).to_bytes(TOKEN_BYTES, signed=True) * tile.tokens
+
+
+def extend_stamps(stamps, tokens, end, tiles):
     """Stamp p + 1 stands for all that the model computes at position p; stamp 0 is the scope."""
-    stamp = stamps[-1]
-    for token in tokens[len(stamps) - 1 : end]:
-        stamp = hash((stamp, token))
+    stamp, first = stamps[-1], len(stamps) - 1
+    images = {tile.start: (tile.rows, tile.columns, *tile.digest) for tile in tiles}
+    for position, token in enumerate(tokens[first:end], first):
+        stamp = hash((stamp, token, *images[position]) if position in images else (stamp, token))
         stamps.append(stamp)
 
 
@@ -98,7 +106,7 @@ def right_answer(request, choice):
     except ConstraintError:
         return Answer([], [], None, "rejected")
     tokens, stamps = list(request.prompt), [scope_stamp(request)]
-    extend_stamps(stamps, tokens, len(tokens))
+    extend_stamps(stamps, tokens, len(tokens), request.images)
     if request.score_prompt:
         answer.prompt_scores = list(map(score_of, stamps[1:], tokens[1:]))
     ends = request.grammar.end_tokens if request.grammar else ()
@@ -119,7 +127,7 @@ def right_answer(request, choice):
         if request.logprobs is not None:
             answer.scores.append(score_of(stamps[-1], token))
         tokens.append(token)
-        extend_stamps(stamps, tokens, len(tokens))
+        extend_stamps(stamps, tokens, len(tokens), request.images)
         if rule:
             rule.advance(token)
         if token in request.stop_tokens or (rule and rule.is_complete()):

@@ -13,9 +13,9 @@ from appliance.engine.kv_cache.groups import SequenceCache
 from appliance.engine.sequence import Sequence, SequenceGroup
 from appliance.engine.step import ConstraintError, DraftModel
 from appliance.spec.kv_cache import FullAttention, Recurrent, SlidingWindow
-from appliance.wire import Abort, Request, Sampling
+from appliance.wire import Abort, Pixels, Request, Sampling
 from tests.engine.fake_runner import FakeRunner
-from tests.engine.model import VOCAB, Answer, Rule, right_answer, scope_stamp
+from tests.engine.model import VOCAB, Answer, Rule, pixels_of, right_answer, scope_stamp
 
 FULL = FullAttention(1024)
 WINDOW = SlidingWindow(2048, window=40)
@@ -87,9 +87,10 @@ class Rig:
         stuck_polls=0,
         pins_slowly=False,
         pinnable=1.0,
+        images=None,
         random=None,
     ):
-        limits = VOCAB, context, rows, step_tokens, draws or max(rows, 32), speculate
+        limits = VOCAB, context, rows, step_tokens, draws or max(rows, 32), speculate, images
         capacity = Capacity(PageLayout.of(kinds), device, host, *limits)
         self.runner = FakeRunner(capacity, overlaps, random or Random(0), {}, haste, stuck_polls)
         self.runner.pins_slowly, self.runner.pinnable = pins_slowly, pinnable
@@ -102,6 +103,8 @@ class Rig:
             clock=lambda: self.runner.now,
         )
         self.compiling = []
+        self.wanted_pixels = []  # asked for, and not yet sent
+        self.pixel_haste = haste  # the probability that the front answers at each turn
         self.requests = {}  # by sequence, as are the next four
         self.answers, self.starts, self.errors = {}, {}, {}
         self.times = {}  # of each output
@@ -141,12 +144,15 @@ class Rig:
 
     def step(self):
         steps_before = self.runner.collected
+        if self.wanted_pixels:
+            self._send_some_pixels()
         self._was_copying = self.engine._cache.offload.busy
         self.report = report = self.engine.step()
         self.idle_turns = 0 if report.progressed else self.idle_turns + 1
         assert self.idle_turns < MAX_IDLE_TURNS, "no progress"
         if self.idle_turns > 1:
             self._check_that_nothing_can_run()
+        self.wanted_pixels += report.wanted_pixels
         self.step_stats += report.steps
         self.preempted.update(report.preempted)
         for event in report.admitted:
@@ -224,6 +230,8 @@ class Rig:
                 pins[offload.host][on_host] += 1
         for tier in holds:
             check_tier(tier, holds[tier], pins[tier])
+        if encoder := self.engine._scheduler.encoder:
+            self._check_images(encoder)
 
     def _records_left(self):
         """The containers, of any part of the engine, that still know of a sequence."""
@@ -232,6 +240,7 @@ class Rig:
         owners = [scheduler, scheduler.running, admission, admission.policy, admission.prefix_waits]
         owners += [scheduler._proposer, engine._cache, *engine._cache.groups]
         owners += [requests, requests._masks, requests._grammars]
+        owners += [scheduler.encoder, scheduler.encoder and scheduler.encoder.pixels]
         kinds = (Sequence, SequenceGroup, SequenceCache)
         return [
             name
@@ -246,10 +255,12 @@ class Rig:
 
     def _check_that_nothing_can_run(self):
         """A transfer may hold up those that need its pages, and nobody else."""
-        cache = self.engine._cache
+        cache, encoder = self.engine._cache, self.engine._scheduler.encoder
         for sequence in self.engine._requests.sequences.values():
             if sequence.status.name in ("PREFILL", "DECODE") and not cache.is_exhausted(sequence):
-                assert self.waits_for_the_host(sequence), "waits for the host"
+                # One that needs the encoder may wait behind another that waits for the host.
+                needs_encoder = encoder and encoder.encoded_until(sequence) < sequence.least_end
+                assert needs_encoder or self.waits_for_the_host(sequence), "waits for the host"
 
     def waits_for_the_host(self, sequence):
         """Whether a load is under way for it, or a copy whose end will give its blocks memory."""
@@ -259,6 +270,26 @@ class Rig:
         held = chain(*(group.held(cache._records[sequence]) for group in cache.groups))
         was_busy = cache.offload.busy or self._was_copying
         return was_busy and any(block.page == UNPLACED for block in held)
+
+    def _send_some_pixels(self):
+        random, wanted, self.wanted_pixels = self.runner.random, self.wanted_pixels, []
+        for each in random.sample(wanted, len(wanted)):
+            if random.random() < self.pixel_haste:
+                request = self.requests[each.request]
+                data = pixels_of(scope_stamp(request), request.images[each.tile])
+                self.engine.receive(Pixels(each.request, each.tile, data))
+            else:
+                self.wanted_pixels.append(each)
+
+    def _check_images(self, encoder):
+        cache, limit = encoder._cache, self.runner.capacity.images.pool_tokens
+        holds = Counter(tile for cursor in encoder._cursors.values() for tile in cursor.held)
+        assert all(tile.ref_count == holds[tile] for tile in cache._tiles.values()), "leaked"
+        assert cache._available == limit - sum(tile.tokens for tile in holds), "leaked"
+        asked = encoder.pixels._pixels.items()
+        tokens = sum(s.group.request.images[at].tokens for s, tiles in asked for at in tiles)
+        assert tokens == encoder.pixels._tokens.total(), "leaked"
+        assert tokens <= 2 * limit, "too many pixels"
 
     def _compile(self, grammar):
         self.compiling.append((grammar, Future()))

@@ -8,11 +8,14 @@ from msgspec.structs import replace
 
 from appliance.capacity.pages import PageLayout
 from appliance.wire import Grammar
-from tests.engine.model import END, VOCAB
+from tests.engine.fake_encoder import image_capacity, tile_at
+from tests.engine.model import END, PLACEHOLDER, VOCAB
 from tests.engine.rig import FULL, MIXES, Rig, any_speculation
 
+IMAGE_SEED = 3  # Every fifth schedule has images, from this seed on.
 
-def random_rig(random):
+
+def random_rig(random, images=None):
     context = random.choice((64, 112, 200))
     # Any kind may have the smallest blocks, or the largest, and some are padded.
     kinds = [
@@ -25,8 +28,11 @@ def random_rig(random):
     ]
     layout = PageLayout.of(kinds)
     each = sum(layout.block_pages)
+    whole = images.max_tile_tokens if images and images.bidirectional else 0
     spare = random.choice((0, 1, 3, 6) if random.random() < 0.7 else (2, 12, 40))
-    device = layout.running_pages(context) + random.randint(spare, spare * each)
+    device = layout.running_pages(context, whole + 15 if whole else 1) + random.randint(
+        spare, spare * each
+    )
     host = random.choice((1, 4, 8, 12, 60)) * each * (random.random() < 0.8)
     rows = random.choice((1, 3, 8, 20))
     return Rig(
@@ -34,8 +40,8 @@ def random_rig(random):
         device,
         host,
         rows=rows,
-        step_tokens=random.choice((16, 23, 64, 256)),
-        draws=rows + random.choice((2, 8, 40)),
+        step_tokens=max(random.choice((16, 23, 64, 256)), whole and rows + whole),
+        draws=rows + max(random.choice((2, 8, 40)), whole),
         context=context,
         overlaps=random.random() < 0.5,
         **any_speculation(random, kinds, 0.6),
@@ -43,6 +49,7 @@ def random_rig(random):
         stuck_polls=random.choice((0, 0, 0, 40)),
         pins_slowly=random.random() < 0.2,
         pinnable=random.choice((1, 1, 1, 1, 0.5, 0)),
+        images=images,
         random=random,
     )
 
@@ -63,9 +70,45 @@ def fragmenting_rig(random):
     )
 
 
+def random_images(random):
+    largest = random.choice((4, 20, 40))
+    return image_capacity(
+        largest,
+        pool_tokens=largest + random.choice((0, 10, 200)),
+        bidirectional=random.random() < 0.5,
+        token_work=random.choice((0.5, 8, 60)),
+    )
+
+
+def vary_images(random, prompt, kept, earlier, images):
+    """Keeps the tiles in a prompt's first `kept` tokens or changes one, and adds some after them.
+
+    There are few different images, so that they recur in other places, requests and scopes.
+    """
+    tiles = [tile for tile in earlier if tile.end <= kept]
+    if tiles and random.random() < 0.3:
+        index = random.randrange(len(tiles))
+        old = tiles[index]
+        other = replace(old, digest=bytes([random.randrange(4)] * 32))
+        tiles[index] = random.choice((other, replace(old, rows=old.columns, columns=old.rows)))
+    start = kept
+    while random.random() < 0.8:
+        rows, tokens = random.choice((1, 2)), random.choice((2, 4, images.max_tile_tokens))
+        tile = tile_at(
+            start + random.choice((0, 0, 1, 14)), rows, tokens // rows, random.randrange(4)
+        )
+        if tile.end > len(prompt):
+            break
+        prompt[tile.start : tile.end] = [PLACEHOLDER] * tile.tokens
+        tiles.append(tile)
+        start = tile.end
+    return tuple(tiles)
+
+
 def ask_something(rig, random, load):
     """A new conversation, or a repeat, branch or next turn of an earlier one, in any scope."""
     context = rig.runner.capacity.max_context
+    images, tiles = rig.runner.capacity.images, ()
     prompt, owner, salt = [], random.choice("aabbc"), random.choice(("", "", "", "s"))
     # Returning conversations are long, and the first three push each other off the device.
     known = len(rig.requests) > 2 if load == "returning" else rig.requests and random.random() < 0.7
@@ -74,17 +117,21 @@ def ask_something(rig, random, load):
         request = rig.requests[earlier]
         prompt = random.choice((request.prompt, request.prompt + rig.answers[earlier].tokens))
         prompt = prompt[: random.choice((None, None, random.randrange(context)))]
+        tiles = request.images
         if random.random() < 0.85:
             owner, salt = request.owner, request.cache_salt
     more = random.choice((0, 1, 9, 16, context // 2) if prompt else (1, 16, 33, context // 2))
     max_tokens = random.choice((0, 1, 3, 9, 20, 45))
     if load == "returning":
         more, max_tokens = min(more, 9) if prompt else context * 2 // 3, min(max_tokens, 9)
+    kept = len(prompt)
     prompt = (prompt + random.choices(range(VOCAB), k=more))[: context - random.choice((0, 1, 20))]
     if load == "crowded":  # all fit at first, and then outgrow the pool
         prompt, max_tokens = prompt[: random.choice((5, 20, 40))], random.choice((30, 50, 80))
     max_tokens = min(max_tokens, context - len(prompt))
     fields = {"owner": owner, "cache_salt": salt, "temperature": random.choice((0, 0.1, 1))}
+    if images:
+        fields["images"] = vary_images(random, prompt, min(kept, len(prompt)), tiles, images)
     options = (
         ("choices", 0.2, random.choice((2, 3))),
         ("share", 0.3, random.choice((0.2, 3))),
@@ -107,8 +154,9 @@ def ask_something(rig, random, load):
 def simulate(seed):
     """Runs one schedule with every check, and counts what happened in it."""
     random = Random(seed)
-    fragments = seed % 4 == 0
-    rig = fragmenting_rig(random) if fragments else random_rig(random)
+    images = random_images(random) if seed % 5 == IMAGE_SEED else None
+    fragments = seed % 4 == 0 and not images
+    rig = fragmenting_rig(random) if fragments else random_rig(random, images)
     events = Counter()
     abort_odds = random.choice((0, 0.03, 0.3))
     load = random.choice(("mixed", "mixed", "crowded", "returning", "returning"))
@@ -140,6 +188,15 @@ def simulate(seed):
             "host evictions": stats.host.evictions_total,
             "compactions": rig.runner.moves_given,
             "tails hit": sum(start.cached_tokens % 16 > 0 for start in rig.starts.values()),
+            "tiles encoded": stats.encoded_tiles_total,
+            "tiles encoded in slices": rig.runner.encoder.resumed,
+            "tiles abandoned": rig.runner.encoder.abandoned,
+            "tiles evicted": rig.runner.encoder.evicted,
+            "hits inside a tile": sum(
+                tile.start < start.cached_tokens < tile.end
+                for sequence, start in rig.starts.items()
+                for tile in rig.requests[sequence].images
+            ),
             "restores": sum(len(step.restores) for step in rig.runner.steps),
             "accepted drafts": stats.accepted_tokens_total,
             "rejected drafts": stats.drafted_tokens_total - stats.accepted_tokens_total,

@@ -39,7 +39,7 @@ class Model:
         self.spec = load_spec(folder).with_cache(cache)
         self.device = CpuDevice(CpuOps(1))
         ops = self.device.ops
-        weights = load_weights(folder, self.spec, ops, torch.bfloat16, "none", lambda: None)
+        weights = load_weights(folder, self.spec, ops, torch.bfloat16, "none")
         limits = {"max_tokens": 128, "max_logit_rows": 32, "max_drafted_tokens": 32}
         self.decoder = Decoder(self.spec, weights, ops, max_context=CONTEXT, **limits)
         self.cold = [serve(self.engine(), [request])[0][0] for request in REQUESTS]

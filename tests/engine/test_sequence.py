@@ -21,4 +21,4 @@ def test_only_its_owner_assigns_a_field():
     for_drafts_too = {name: {"scheduler", "drafting"} for name in ("scheduled", "mapped")}
     by_outputs = {name: {"outputs.py"} for name in ("computed", "has_started", "is_plain")}
     written = {name: owners for name, owners in writers.items() if owners}
-    assert written == by_scheduler | for_drafts_too | by_outputs
+    assert written == by_scheduler | for_drafts_too | by_outputs | {"encoder_work_left": {"images"}}

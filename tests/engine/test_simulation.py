@@ -29,7 +29,8 @@ def test_random_schedules_read_no_wrong_block_leak_nothing_and_end():
     expected = [f"aborted while {phase}" for phase in phases]
     expected += [f"ended by {finish}" for finish in ("stop", "length", "rejected", "error")]
     expected += ["preemptions", "host hits", "host evictions", "restores", "rejected drafts"]
-    expected += ["tails hit", "compactions"]
+    expected += ["tails hit", "compactions", "hits inside a tile"]
+    expected += ["tiles encoded in slices", "tiles abandoned", "tiles evicted"]
     assert [event for event in expected if events[event] < 5] == []
 
 

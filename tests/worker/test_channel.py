@@ -36,7 +36,7 @@ STEPS = [
 
 class Scripted:
     busy = True
-    awaits_compiler = False
+    awaits_compiler = awaits_pixels = False
 
     def __init__(self):
         self._steps = iter(STEPS)

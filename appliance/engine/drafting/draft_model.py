@@ -70,6 +70,8 @@ class DraftModelProposer(Proposer):
             yield index, [UNDRAWN] * depth
 
     def _observe(self, batch: ScheduledStep, seconds: float) -> None:
+        if batch.encoder_work:
+            return
         self._depth.observe_tokens(seconds, sum(batch.step.counts))
         if batch.prefill_work or batch.step.catch_up:
             return

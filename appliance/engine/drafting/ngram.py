@@ -36,11 +36,15 @@ class NgramProposer(Proposer):
             if (index + self._rounds) % stride and not ngrams.has_match:
                 continue
             unknown = sequence.scheduled - len(sequence.tokens)
-            if draft := ngrams.draft(sequence.tokens, unknown, price):
+            draft = ngrams.draft(sequence.tokens, unknown, price)
+            if draft and (request := sequence.group.request).images:
+                placeholder = request.prompt[request.images[0].start]  # No model generates it.
+                draft = draft[: draft.index(placeholder)] if placeholder in draft else draft
+            if draft:
                 yield index, draft
 
     def _observe(self, batch: ScheduledStep, seconds: float) -> None:
-        if not batch.prefill_work:
+        if not batch.has_prefill:
             self._cost.observe(seconds, batch.decodes, batch.drafted)
 
     def _learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:

@@ -2,9 +2,11 @@
 
 import secrets
 from array import array
+from bisect import bisect_left
 from hashlib import blake2b
 
 from appliance.spec.kv_cache import BLOCK_TOKENS
+from appliance.wire import ImageTile
 
 BlockHash = bytes
 HASH_BYTES = 16
@@ -29,19 +31,42 @@ class BlockHasher:
         return digest.digest()
 
     def extend(
-        self, hashes: list[BlockHash], root: BlockHash, tokens: list[int], blocks: int
+        self,
+        hashes: list[BlockHash],
+        root: BlockHash,
+        tokens: list[int],
+        tiles: tuple[ImageTile, ...],
+        blocks: int,
     ) -> None:
         """Appends to `hashes` until it covers that many blocks of `tokens`."""
         block_hash = hashes[-1] if hashes else root
         for start in range(len(hashes) * BLOCK_TOKENS, blocks * BLOCK_TOKENS, BLOCK_TOKENS):
-            block_hash = self.child(block_hash, tokens[start : start + BLOCK_TOKENS])
+            block_hash = self._child(block_hash, tokens, tiles, start, start + BLOCK_TOKENS)
             hashes.append(block_hash)
 
-    def tail(self, parent: BlockHash, tokens: list[int]) -> BlockHash:
-        """Of a block that these tokens do not fill."""
-        return self.child(parent, tokens) + b"T"
+    def tail(
+        self, parent: BlockHash, tokens: list[int], tiles: tuple[ImageTile, ...], end: int
+    ) -> BlockHash:
+        """Returns the hash of the partly filled block that ends before position `end`."""
+        return self._child(parent, tokens, tiles, end - end % BLOCK_TOKENS, end) + b"T"
 
-    def child(self, parent: BlockHash, tokens: list[int]) -> BlockHash:
+    def _child(
+        self,
+        parent: BlockHash,
+        tokens: list[int],
+        tiles: tuple[ImageTile, ...],
+        start: int,
+        end: int,
+    ) -> BlockHash:
+        """Hashes a block's tokens and the tiles that start in it. Its parent covers earlier ones.
+
+        A parent and a tile each have a fixed length, so no two blocks give the same bytes.
+        """
         digest = self._keyed.copy()
-        digest.update(b"B" + parent + array("I", tokens).tobytes())  # a parent has a fixed length
+        if tiles:
+            first, last = (bisect_left(tiles, at, key=lambda t: t.start) for at in (start, end))
+            for tile in tiles[first:last]:
+                place = array("I", (tile.start, tile.rows, tile.columns))
+                digest.update(b"I" + place.tobytes() + tile.digest)
+        digest.update(b"B" + parent + array("I", tokens[start:end]).tobytes())
         return digest.digest()

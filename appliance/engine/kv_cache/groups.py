@@ -79,7 +79,7 @@ class CacheGroup(ABC):
         return boundary
 
     @abstractmethod
-    def fresh_blocks(self, hit: int, tokens: int) -> int:
+    def fresh_blocks(self, hit: int, tokens: int, least_chunk: int) -> int:
         """How many blocks a sequence takes at admission besides its hit."""
 
     @abstractmethod
@@ -141,8 +141,8 @@ class AttentionGroup(CacheGroup):
         super().__init__(number, kind, pages, offload)
         self.tables: dict[SequenceCache, BlockTable] = {}
 
-    def fresh_blocks(self, hit: int, tokens: int) -> int:
-        most = self.kind.first_needed(hit) + self.kind.least_blocks(tokens)
+    def fresh_blocks(self, hit: int, tokens: int, least_chunk: int) -> int:
+        most = self.kind.first_needed(hit) + self.kind.least_blocks(tokens, least_chunk)
         return min(blocks_for(tokens), most) - hit
 
     def attach(
@@ -245,7 +245,7 @@ class RecurrentGroup(CacheGroup):
         super().__init__(number, kind, pages, offload)
         self.states: dict[SequenceCache, StateBlocks] = {}
 
-    def fresh_blocks(self, hit: int, tokens: int) -> int:
+    def fresh_blocks(self, hit: int, tokens: int, least_chunk: int) -> int:
         return 1
 
     def headroom(self, running: int, step_blocks: int) -> int:

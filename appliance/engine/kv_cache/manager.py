@@ -19,7 +19,7 @@ from appliance.engine.sequence import Sequence, Status
 from appliance.engine.step import Runner, Step
 from appliance.engine.tenants import Tenant, Tenants
 from appliance.spec.kv_cache import BLOCK_TOKENS, blocks_for
-from appliance.wire import TierStats
+from appliance.wire import ImageTile, TierStats
 
 
 class KVCacheManager:
@@ -56,8 +56,8 @@ class KVCacheManager:
         self._device_hits = 0
         self._host_hits = 0
 
-    def could_hold(self, positions: int) -> bool:
-        return self._layout.running_pages(positions) <= self.device.size
+    def could_hold(self, positions: int, whole_tiles: tuple[ImageTile, ...]) -> bool:
+        return self._layout.running_pages(positions, _least_chunk(whole_tiles)) <= self.device.size
 
     def add(self, choices: list[Sequence]) -> None:
         """Opens a record for each choice of a request."""
@@ -73,11 +73,11 @@ class KVCacheManager:
 
     def hashes(self, sequence: Sequence) -> list[BlockHash]:
         """The hashes of its whole blocks. A prompt is hashed when it nears the queue's head."""
-        record, prompt = self._records[sequence], sequence.group.request.prompt
+        record, request = self._records[sequence], sequence.group.request
         if not record.hashes:
-            self._hasher.extend(
-                record.prompt_hashes, record.root, prompt, len(prompt) // BLOCK_TOKENS
-            )
+            prompt, tiles = request.prompt, request.images
+            blocks = len(prompt) // BLOCK_TOKENS
+            self._hasher.extend(record.prompt_hashes, record.root, prompt, tiles, blocks)
             record.hashes = record.prompt_hashes.copy()
         return record.hashes
 
@@ -101,10 +101,11 @@ class KVCacheManager:
     def demand(self, sequence: Sequence, hit: int) -> int:
         """How many available pages `attach` would use up."""
         pages, hashes = 0, self._records[sequence].hashes
+        chunk = _least_chunk(sequence.group.whole_tiles)
         for group in self.groups:
             found = map(group.on_device.get, group.needed(hashes, hit))
             reused = sum(block is None or not block.holds for block in found)
-            pages += (reused + group.fresh_blocks(hit, len(sequence.tokens))) * group.pages
+            pages += (reused + group.fresh_blocks(hit, len(sequence.tokens), chunk)) * group.pages
         return pages
 
     def headroom(self, running: int) -> int:
@@ -147,12 +148,13 @@ class KVCacheManager:
         self._host_hits += from_host * BLOCK_TOKENS
         self._device_hits += end - from_host * BLOCK_TOKENS
 
+        chunk = _least_chunk(sequence.group.whole_tiles)
         for group, hashes, missing in zip(self.groups, needed, absent, strict=True):
             offload.load(group.number, missing)
             cached = [group.on_device[block_hash] for block_hash in hashes]
             record.loads += filter(offload.arriving.__contains__, cached)
             fresh = [tails[group.number]] if tails else []
-            count = group.fresh_blocks(hit, len(sequence.tokens)) - len(fresh)
+            count = group.fresh_blocks(hit, len(sequence.tokens), chunk) - len(fresh)
             fresh += (self.device.take(group.number, record.tenant) for _ in range(count))
             group.attach(record, hit, cached, fresh)
         offload.make_room(record.tenant)
@@ -192,6 +194,8 @@ class KVCacheManager:
                     entries = entry
                     break
         end = min(end, entries * BLOCK_TOKENS)
+        if not decodes:
+            end = max(sequence.group.last_chunk_end(end), start)
         for states in () if decodes or end == start else self._recurrent:
             for block in states.unplaced(record, end):
                 if not offload.place(block, is_short=is_short):
@@ -200,7 +204,7 @@ class KVCacheManager:
 
     def is_exhausted(self, sequence: Sequence) -> bool:
         """Whether there is no room for its next token, even once all transfers are done."""
-        entries = blocks_for(sequence.scheduled + 1)
+        entries = blocks_for(sequence.least_end)
         return self._reachable(self._records[sequence], entries) < entries
 
     def map(self, sequence: Sequence, end: int) -> int:
@@ -216,7 +220,8 @@ class KVCacheManager:
         if not self._recurrent:
             return end
         points = (point * BLOCK_TOKENS for point in self._records[sequence].resume_points)
-        return min((point for point in points if start < point < end), default=end)
+        inside = (point for point in points if start < point < end)
+        return min((p for p in inside if sequence.group.last_chunk_end(p) == p), default=end)
 
     def draft_end(self, sequence: Sequence, start: int, end: int) -> int:
         """For the same reason, drafts end where a checkpoint is due."""
@@ -255,7 +260,8 @@ class KVCacheManager:
         """Hashes what committed steps have filled, and lets go of what no later step reads."""
         record = self._records[sequence]
         start, record.published = record.published, sequence.computed // BLOCK_TOKENS
-        self._hasher.extend(record.hashes, record.root, sequence.tokens, record.published)
+        tiles = sequence.group.request.images
+        self._hasher.extend(record.hashes, record.root, sequence.tokens, tiles, record.published)
         for group in self.groups:
             group.publish(record, start)
         if not self._complete:
@@ -352,7 +358,7 @@ class KVCacheManager:
         if self._recurrent or not 0 < start < end:
             return None
         parent = self._records[sequence].hashes[boundary - 1]
-        return self._hasher.tail(parent, sequence.tokens[start:end])
+        return self._hasher.tail(parent, sequence.tokens, sequence.group.request.images, end)
 
     def _claim_tail(self, sequence: Sequence, hit: int, reusable: int) -> tuple[int, list[Block]]:
         """Takes over the longest tail after a hit. Returns its end, and its block in each group."""
@@ -366,3 +372,8 @@ class KVCacheManager:
                     self.device.unpublish(block)
                 return end, blocks
         return start, []
+
+
+def _least_chunk(whole_tiles: tuple[ImageTile, ...]) -> int:
+    """Returns the tokens that a sequence needs blocks for at once. A tile may start mid-block."""
+    return max(tile.tokens for tile in whole_tiles) + BLOCK_TOKENS - 1 if whole_tiles else 1

@@ -1,7 +1,7 @@
 """Orders a step's prefill: by fair queueing between tenants, and shortest first within one."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from appliance.engine.scheduler.prefix_waits import PrefixWaits
 from appliance.engine.scheduler.running import RunningSequences
@@ -29,13 +29,14 @@ class PrefillQueue:
         self._debts: Debts[Tenant] = Debts()
         self._skipped_steps: Counter[Tenant] = Counter()
 
-    def order(self) -> Iterator[Sequence]:
-        """Yields the sequences in prefill. The caller stops when the step is full."""
-        prompts, debts = self._prompts_by_tenant(), self._debts
+    def order(self, sequences: Collection[Sequence]) -> Iterator[Sequence]:
+        """Yields these sequences in their order. The caller stops when the step is full."""
+        prompts, debts = _by_tenant(sequences), self._debts
         debts.serve(min(prompts, key=debts.__getitem__))
 
         def rank(tenant: Tenant) -> tuple[bool, float]:
             debt, left = debts[tenant], _tokens_left(prompts[tenant])
+            left += sum(int(sequence.encoder_work_left) for sequence in prompts[tenant])
             return (False, left) if debt * tenant.share + left <= BURST_TOKENS else (True, debt)
 
         for tenant in sorted(prompts, key=rank):
@@ -44,8 +45,8 @@ class PrefillQueue:
     def charge(self, tenant: Tenant, work: float) -> None:
         self._debts.charge(tenant, work, tenant.share)
 
-    def paused_decodes(self) -> set[Sequence]:
-        """Returns the decodes that skip this step, so that other tenants' prompts get tokens.
+    def paused_decodes(self, sequences: Collection[Sequence]) -> set[Sequence]:
+        """Returns the decodes that skip this step, so that these prompts get tokens.
 
         Only where decodes nearly fill a step are any paused, and only beyond a tenant's share.
         """
@@ -53,7 +54,7 @@ class PrefillQueue:
         free = total - len(self._running.decoding)
         if len(tenants.active) == 1 or free >= BURST_TOKENS:
             return set()
-        prompts, wanted = self._prompts_by_tenant(), 0
+        prompts, wanted = _by_tenant(sequences), 0
         paused: list[Sequence] = []
         for tenant in tenants.active:
             decoding = [each for each in self._running.of(tenant) if each.status is Status.DECODE]
@@ -61,12 +62,6 @@ class PrefillQueue:
             wanted += min(_tokens_left(prompts.get(tenant, [])), max(quota - len(decoding), 0))
             paused += reversed(decoding[quota:])
         return set(paused[: max(min(wanted, BURST_TOKENS) - free, 0)])
-
-    def _prompts_by_tenant(self) -> dict[Tenant, list[Sequence]]:
-        prompts: dict[Tenant, list[Sequence]] = {}
-        for sequence in self._running.prefilling:
-            prompts.setdefault(sequence.group.tenant, []).append(sequence)
-        return prompts
 
     def _order_within(self, tenant: Tenant, prompts: list[Sequence]) -> Iterator[Sequence]:
         prompts.sort(key=self._urgency)
@@ -80,12 +75,20 @@ class PrefillQueue:
         self._skipped_steps[tenant] = 0 if oldest is prompts[0] else skipped
         yield from prompts[1:]
 
-    def _urgency(self, sequence: Sequence) -> tuple[int, int, int]:
-        """Sorts by priority, and then by the tokens left until it or a follower can go on."""
+    def _urgency(self, sequence: Sequence) -> tuple[int, float, int]:
+        """Sorts by priority, and then by the work left until it or a follower can go on."""
         goal = self._waits.nearest_goal(sequence)
         if goal <= sequence.scheduled:
             goal = len(sequence.tokens)
-        return sequence.group.request.priority, goal - sequence.scheduled, sequence.admitted.order
+        work = goal - sequence.scheduled + sequence.encoder_work_left
+        return sequence.group.request.priority, work, sequence.admitted.order
+
+
+def _by_tenant(sequences: Collection[Sequence]) -> dict[Tenant, list[Sequence]]:
+    prompts: dict[Tenant, list[Sequence]] = {}
+    for sequence in sequences:
+        prompts.setdefault(sequence.group.tenant, []).append(sequence)
+    return prompts
 
 
 def _tokens_left(prompts: list[Sequence]) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 
 from appliance.capacity.pools import Capacity
 from appliance.engine.drafting.proposer import Proposer
+from appliance.engine.images.encoder_scheduler import EncoderScheduler
 from appliance.engine.kv_cache.manager import KVCacheManager
 from appliance.engine.sequence import Sequence, Status
 from appliance.engine.tenants import Tenant
@@ -18,6 +19,7 @@ class RunningSequences:
         capacity: Capacity,
         cache: KVCacheManager,
         proposer: Proposer | None,
+        encoder: EncoderScheduler | None,
         clock: Callable[[], float],
     ) -> None:
         # Every running sequence must be able to have a token in every step.
@@ -29,6 +31,7 @@ class RunningSequences:
         self._by_tenant: dict[Tenant, dict[Sequence, None]] = defaultdict(dict)
         self._cache = cache
         self._proposer = proposer
+        self._encoder = encoder
         self._clock = clock
 
     def __len__(self) -> int:
@@ -46,6 +49,8 @@ class RunningSequences:
         """Gives a row to a sequence that has just been given its blocks."""
         sequence.start(self.free_rows.pop(), cached_tokens)
         self._by_tenant[sequence.group.tenant][sequence] = None
+        if self._encoder:
+            self._encoder.add(sequence)
         if self._cache.is_loading(sequence):
             sequence.status, self._loading[sequence] = Status.LOADING, self._clock()
         else:
@@ -72,3 +77,5 @@ class RunningSequences:
             sequences.pop(sequence, None)
         if self._proposer:
             self._proposer.forget(sequence)
+        if self._encoder:
+            self._encoder.forget(sequence)

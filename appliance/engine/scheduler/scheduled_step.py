@@ -13,10 +13,15 @@ class ScheduledStep:
     step: Step
     sequences: list[Sequence]
     decodes: int  # The first so many sequences decode, and the others prefill a chunk.
-    prefill_work: float = 0.0  # in the unit of `PrefillBudget`
+    prefill_work: float = 0.0  # of the chunks, in the unit of `PrefillBudget`
+    encoder_work: float = 0.0  # of the image encoder's slices, as `ImageCapacity` counts it
     drafted: int = 0  # the number of drafted tokens
     blocks_next_step: bool = False  # It must be committed before another step is scheduled.
     # By index, how many logit rows count where a mask has ruled out the rest of a draft.
     usable_rows: dict[int, int] = field(default_factory=dict)
     accepted: dict[int, int] = field(default_factory=dict)  # by index, the accepted draft tokens
     withdrawn: list[Sequence] = field(default_factory=list)
+
+    @property
+    def has_prefill(self) -> bool:
+        return bool(self.prefill_work or self.encoder_work)

@@ -5,6 +5,7 @@ from itertools import filterfalse
 
 from appliance.capacity.pools import Capacity
 from appliance.engine.drafting.proposer import Proposer
+from appliance.engine.images.encoder_scheduler import EncoderScheduler
 from appliance.engine.kv_cache.manager import KVCacheManager
 from appliance.engine.scheduler.admission import Admission
 from appliance.engine.scheduler.preemption import Resource
@@ -30,7 +31,8 @@ class Scheduler:
         proposer: Proposer | None,
         clock: Callable[[], float],
     ) -> None:
-        self.running = RunningSequences(capacity, cache, proposer, clock)
+        self.encoder = EncoderScheduler(capacity.images) if capacity.images else None
+        self.running = RunningSequences(capacity, cache, proposer, self.encoder, clock)
         self.admission = Admission(cache, tenants, self.running, clock)
         self._cache = cache
         self._capacity = capacity
@@ -57,18 +59,20 @@ class Scheduler:
         self, paused: Collection[Sequence], in_flight: ScheduledStep | None
     ) -> ScheduledStep | None:
         """Returns the next step, if there is work. The `paused` sequences do not decode in it."""
-        running = self.running
-        if running.prefilling:
-            paused = self._prefill_queue.paused_decodes().union(paused)
-        decoding = running.decoding
+        prompts: Collection[Sequence] = self.running.prefilling
+        if encoder := self.encoder:
+            encoder.ask_for_pixels()
+            prompts = list(filterfalse(encoder.is_blocked, prompts))
+        if prompts:
+            paused = self._prefill_queue.paused_decodes(prompts).union(paused)
+        decoding = self.running.decoding
         batch = self._decode(filterfalse(paused.__contains__, decoding) if paused else decoding)
         if self._proposer and batch.decodes:
-            may_draft = not (running.prefilling or self._out_of_blocks)
-            self._proposer.propose(batch, in_flight, may_draft=may_draft)
-        if running.prefilling:
-            self._prefill(batch)
+            self._proposer.propose(batch, in_flight, may_draft=not (prompts or self._out_of_blocks))
+        if prompts:
+            self._prefill(batch, prompts)
         self._cache.complete(batch.sequences, batch.step)
-        return batch if batch.sequences else None
+        return batch if batch.sequences or batch.step.encodings else None
 
     def withdraw(self, sequence: Sequence, batch: ScheduledStep) -> None:
         """Preempts a sequence of a step that has been launched, and discards its part of that."""
@@ -77,8 +81,8 @@ class Scheduler:
 
     def end_step(self, batch: ScheduledStep, seconds: float) -> None:
         """Learns from a committed step, and queues the sequences that were waiting for it."""
-        if batch.prefill_work:
-            self._budget.observe(seconds, batch.prefill_work, batch.decodes)
+        if batch.has_prefill:
+            self._budget.observe(seconds, batch)
         if self._proposer:
             self._proposer.end_step(batch, seconds)
         for index in range(batch.decodes, len(batch.sequences)):
@@ -112,22 +116,43 @@ class Scheduler:
             self._out_of_blocks.append(sequence)
         return end
 
-    def _prefill(self, batch: ScheduledStep) -> None:
-        """Adds prefill chunks for as long as the step has tokens, logit rows and time left."""
-        decodes = batch.decodes
+    def _prefill(self, batch: ScheduledStep, prompts: Collection[Sequence]) -> None:
+        """Adds encoder slices and chunks for as long as there are tokens, logit rows and time."""
+        budget, decodes = self._budget, batch.decodes
         tokens = self._capacity.max_step_tokens - decodes
         logit_rows = self._capacity.max_logit_rows - decodes
-        owed = self._budget.least_tokens(decodes)
-        gives_tokens = bool(decodes)
-        for sequence in self._prefill_queue.order():
-            seconds = SHARED_SECONDS if gives_tokens else ALONE_SECONDS
-            work = self._budget.allowance(seconds, decodes) - batch.prefill_work
-            most = min(tokens, max(self._budget.chunk_within(sequence.scheduled, work), owed))
+        owed: float = budget.least_tokens(decodes)
+        spent, gives_tokens = 0.0, bool(decodes)
+        for sequence in self._prefill_queue.order(prompts):
+            start, before = sequence.scheduled, spent
+            allowance = budget.allowance(SHARED_SECONDS if gives_tokens else ALONE_SECONDS, decodes)
+            most = min(tokens, max(budget.chunk_within(start, allowance - spent), int(owed)))
             if most <= 0 or logit_rows <= 0:
                 break
+            if work := self._encode(batch, sequence, start + most, max(allowance - spent, owed)):
+                spent, owed = spent + work, owed - work
+                most = min(tokens, max(budget.chunk_within(start, allowance - spent), int(owed)))
+            # A tile that cannot be split may overrun the time, if it is the step's first prefill.
+            if not spent:
+                most = min(tokens, max(most, sequence.least_end - start))
             count, taken = self._add_chunk(batch, sequence, most, logit_rows)
             tokens, owed, logit_rows = tokens - count, owed - count, logit_rows - taken
+            work = budget.chunk_work(start, count)
+            batch.prefill_work, spent = batch.prefill_work + work, spent + work
+            self._prefill_queue.charge(sequence.group.tenant, spent - before)
             gives_tokens = gives_tokens or sequence.status is Status.DECODE
+        if self.encoder:
+            for sequence in batch.sequences[decodes:]:
+                self.encoder.add_reads(sequence, batch.step)
+
+    def _encode(self, batch: ScheduledStep, sequence: Sequence, end: int, work: float) -> float:
+        """Spends up to that much prefill work on the tiles before `end`, and returns how much."""
+        if self.encoder is None:
+            return 0
+        scale = self._budget.encoder_scale
+        done = self.encoder.encode(sequence, batch.step, end, work / scale)
+        batch.encoder_work += done
+        return done * scale
 
     def _add_chunk(
         self, batch: ScheduledStep, sequence: Sequence, most: int, logit_rows: int
@@ -136,9 +161,13 @@ class Scheduler:
         step, group = batch.step, sequence.group
         start, length = sequence.scheduled, len(sequence.tokens)
         first_logit = max(start, len(group.prompt_scores)) if group.needs_scores else length - 1
-        end = min(start + most, length, first_logit + logit_rows)
+        encoded = self.encoder.encoded_until(sequence) if self.encoder else length
+        end = group.last_chunk_end(min(start + most, encoded, first_logit + logit_rows))
         if end < length and end - start >= 2 * BLOCK_TOKENS:
-            end -= end % BLOCK_TOKENS  # Only whole blocks can be shared, or have a checkpoint.
+            aligned = end - end % BLOCK_TOKENS  # Only whole blocks are shared or checkpointed.
+            end = aligned if group.last_chunk_end(aligned) == aligned else end
+        if end <= start:
+            return 0, 0
         is_new = not sequence.mapped
         end = self._allocate(sequence, self._cache.chunk_end(sequence, start, end))
         if end == start:
@@ -148,9 +177,6 @@ class Scheduler:
             step.new_sequences.append(_new_sequence(sequence))
         count, taken = end - start, max(end - first_logit, 0)
         batch.sequences.append(sequence)
-        work = self._budget.chunk_work(start, count)
-        batch.prefill_work += work
-        self._prefill_queue.charge(group.tenant, work)
         step.rows.append(sequence.row)
         step.starts.append(start)
         step.counts.append(count)
@@ -161,13 +187,13 @@ class Scheduler:
         return count, taken
 
     def _make_room(self) -> None:
-        """Preempts until each sequence that ran out of blocks has room for its next token."""
+        """Preempts until each sequence that ran out of blocks has room to go on."""
         admission = self.admission
         for sequence in sorted(self._out_of_blocks, key=lambda sequence: sequence.admitted.order):
             while sequence.row >= 0 and self._cache.is_exhausted(sequence):
                 admission.preempt(admission.policy.victim(Resource.PAGES) or sequence)
             if sequence.row >= 0:
-                self._cache.grow(sequence, sequence.scheduled + 1)
+                self._cache.grow(sequence, sequence.least_end)
         self._out_of_blocks = []
 
 
@@ -176,5 +202,11 @@ def _new_sequence(sequence: Sequence) -> NewSequence:
     logprobs = (request.logprobs or 0) if request.score_prompt else request.logprobs
     choice = sequence.id - request.id
     return NewSequence(
-        sequence.row, sequence.tokens, len(request.prompt), request.sampling, choice, logprobs
+        sequence.row,
+        sequence.tokens,
+        len(request.prompt),
+        request.sampling,
+        choice,
+        logprobs,
+        request.images,
     )

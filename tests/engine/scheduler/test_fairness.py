@@ -68,9 +68,7 @@ def a_time_slice_never_ends(patch):
 
 
 def prompts_are_read_as_they_came(patch):
-    patch.setattr(
-        prefill_queue.PrefillQueue, "order", lambda queue: list(queue._running.prefilling)
-    )
+    patch.setattr(prefill_queue.PrefillQueue, "order", lambda _, prompts: list(prompts))
 
 
 def decodes_may_fill_the_step(patch):
