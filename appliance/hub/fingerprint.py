@@ -2,10 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from appliance.config import Config
 from appliance.hub.source import download, find_draft, find_model, model_files
+from appliance.spec import load_spec
 from appliance.spec.drafts.models import check_checkpoints, load_models
 
 
@@ -43,7 +45,8 @@ def pin_model(config: Config, *, downloads: bool) -> PinnedModel | None:
     Returns None if they need a download and `downloads` is False.
     """
     model = config.model
-    folder = find_model(model) or (download(model) if downloads else None)
+    refuse_unsupported = partial(load_spec, overrides=model.config_overrides)
+    folder = find_model(model) or (download(model, check=refuse_unsupported) if downloads else None)
     draft_folder = find_draft(model, downloads=downloads)
     if folder is None or (model.draft_source and draft_folder is None):
         return None

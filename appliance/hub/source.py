@@ -5,9 +5,10 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -83,8 +84,13 @@ def find_model(model: ModelConfig, key: str = "model.source") -> Path | None:
     return cached if cached and not _lacking(model, cached) else None
 
 
-def download(model: ModelConfig, *, weights: bool = True) -> Path:
-    """Brings a hub model into the hub's cache, or completes the revision that it has begun."""
+def download(
+    model: ModelConfig, *, weights: bool = True, check: Callable[[Path], object] = lambda _: None
+) -> Path:
+    """Brings a hub model into the hub's cache, or completes the revision that it has begun.
+
+    `check` gets the folder before the weights are downloaded, and may refuse the model.
+    """
     import structlog
     from huggingface_hub import hf_hub_download, snapshot_download
 
@@ -108,8 +114,10 @@ def download(model: ModelConfig, *, weights: bool = True) -> Path:
                 )
             )
             files = [listing[name] for name in names if not (folder / name).exists()]
-            progress = download_progress(files)
-            in_parallel(lambda file: download_file(model.source, commit, file, progress), files)
+            fetch = partial(download_file, model.source, commit, progress=download_progress(files))
+            in_parallel(fetch, [file for file in files if not file.path.endswith(".safetensors")])
+            check(folder)
+            in_parallel(fetch, [file for file in files if file.path.endswith(".safetensors")])
             if absent := [name for name in names if not (folder / name).exists()]:
                 raise OSError(f"{absent[0]} did not arrive")
             return folder

@@ -8,9 +8,11 @@ import huggingface_hub
 import pytest
 
 from appliance.cli import main
+from appliance.commands.config_file import config_for_model
 from appliance.config import ModelConfig
 from appliance.errors import ConfigError
 from appliance.hub import checksums, source
+from appliance.hub.fingerprint import pin_model
 from appliance.hub.source import TOOL_TEMPLATE
 from appliance.system import progress
 from tests.hub.hub import MockHub
@@ -208,6 +210,13 @@ def cache(*names):
     """As transformers fills it: file by file, with no listing."""
     for name in names:
         huggingface_hub.hf_hub_download(MODEL.source, name)
+
+
+def test_a_start_refuses_an_unsupported_model_before_it_downloads_the_weights(hub):
+    hub.publish("other/model", SHARDED | {"config.json": b'{"model_type": "deepseek_v3"}'})
+    with pytest.raises(ConfigError, match="deepseek_v3"):
+        pin_model(config_for_model("other/model"), downloads=True)
+    assert hub.downloads == ["config.json"]
 
 
 def test_a_half_filled_cache_is_completed_at_its_own_commit(hub, files):
