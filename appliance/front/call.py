@@ -24,6 +24,9 @@ class HttpRecord:
     """What the middleware records about the request and its outcome."""
 
     request_id: str = field(default_factory=new_request_id)
+    client_request_id: str | None = None
+    forwarded_for: str | None = None
+    key_id: str | None = None  # tells the secrets of one tenant apart
     began: float = field(default_factory=time.monotonic)
     body_bytes: int = 0
     status: int = 0  # stays 0 until the reply has begun
@@ -66,11 +69,23 @@ class ReplyRecord:
 
 @dataclass(slots=True)
 class EngineRecord:
-    """What the engine client records about the request's time in the engine."""
+    """What the request's `Timeline` records about its time. Each is a field of the log line."""
 
+    prepare_seconds: float | None = None  # from its arrival until it was sent to the engine
+    sequences_ahead: int = 0  # the length of the engine's queue at that moment
     queue_seconds: float | None = None
+    prefill_seconds: float | None = None
+    host_tokens: int = 0
+    host_wait_seconds: float = 0  # a part of `prefill_seconds`
     first_token_seconds: float | None = None
     first_token_steps: int | None = None
+    decode_seconds: float | None = None
+    longest_gap_seconds: float | None = None
+    preemptions: int = 0
+    # These describe all the steps that ran while the engine had the request.
+    steps: int = 0
+    batch_sequences: float | None = None  # the mean for a step
+    batch_prefill_tokens: int = 0
 
 
 @dataclass(slots=True, eq=False)

@@ -1,9 +1,34 @@
 """The errors that clients get, in the shape of OpenAI's."""
 
+import math
+
 import msgspec
 from starlette.responses import Response
 
 MAX_MESSAGE_CHARACTERS = 600
+MAX_RETRY_SECONDS = 60  # OpenAI's SDK ignores a longer Retry-After
+CLIENT_LEFT = 499  # as in nginx, the status that is logged if the client left before a reply
+# Every code that a request can end with is listed under its status, so that its counter can exist
+# before the first such error.
+_CODES_BY_STATUS = {
+    400: "ambiguous_headers context_length_exceeded invalid_json invalid_request invalid_schema "
+    "malformed_http unsupported_parameter",
+    401: "invalid_api_key",
+    403: "insufficient_scope",
+    404: "item_not_found model_not_found not_found previous_response_not_found response_not_found",
+    405: "method_not_allowed",
+    408: "body_timeout head_timeout request_timeout slow_reader",
+    413: "body_too_large",
+    415: "unsupported_encoding",
+    429: "key_limit queue_full rate_limit_exceeded too_many_bodies too_many_connections",
+    431: "head_too_large",
+    CLIENT_LEFT: "client_left evicted pipelined_too_much server_stopped",
+    500: "engine_error internal_error schema_violation",
+    503: "draining helper_unavailable restarting starting",
+    507: "store_failed",
+}
+STATUSES = (200, *_CODES_BY_STATUS)
+ERROR_CODES = sorted(" ".join(_CODES_BY_STATUS.values()).split())
 
 
 class ApiError(Exception):
@@ -41,12 +66,14 @@ class ApiError(Exception):
         return Response(content, self.status, self.headers, media_type="application/json")
 
 
-def overloaded(message: str, code: str) -> ApiError:
-    return ApiError(429, f"{message} Retry shortly.", code=code, headers={"Retry-After": "1"})
+def overloaded(message: str, code: str, retry_seconds: float = 1) -> ApiError:
+    return ApiError(
+        429, f"{message} Retry shortly.", code=code, headers=_retry_after(retry_seconds)
+    )
 
 
-def unavailable(message: str, code: str, retry_seconds: int = 1) -> ApiError:
-    return ApiError(503, message, code=code, headers={"Retry-After": str(retry_seconds)})
+def unavailable(message: str, code: str, retry_seconds: float = 1) -> ApiError:
+    return ApiError(503, message, code=code, headers=_retry_after(retry_seconds))
 
 
 def internal_error() -> ApiError:
@@ -56,6 +83,10 @@ def internal_error() -> ApiError:
 def engine_error(message: str) -> ApiError:
     """The engine failed on a request. OpenAI's SDKs retry a 500 unless this header says not to."""
     return ApiError(500, message, code="engine_error", headers={"x-should-retry": "false"})
+
+
+def _retry_after(seconds: float) -> dict[str, str]:
+    return {"Retry-After": str(math.ceil(min(max(seconds, 1), MAX_RETRY_SECONDS)))}
 
 
 def _printable(text: str) -> str:

@@ -5,7 +5,6 @@ message `http.response.continue`. `connection.py` puts a `ClientConnection` in t
 """
 
 import asyncio
-import re
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -18,15 +17,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from appliance.config import Config
 from appliance.front.call import HttpCall
-from appliance.front.errors import ApiError, internal_error, overloaded, unavailable
+from appliance.front.errors import CLIENT_LEFT, ApiError, internal_error, overloaded, unavailable
 from appliance.front.http.reply import ReplySender
+from appliance.front.http.request_ids import read_ids
 from appliance.front.tenancy.keys import KeyRing
 from appliance.front.tenancy.memory import MemoryLimits, RequestMemory
 from appliance.front.tenancy.tenant import Tenant, TenantDirectory
 
-CLIENT_LEFT = 499  # as in nginx, the status that is logged if the client left before a reply
-_SANE_ID = re.compile(rb"[\w.:;|=+/@-]{1,128}")
-_TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 _SINGLE_HEADERS = (b"authorization", b"content-length", b"transfer-encoding")
 
 _log = structlog.get_logger()
@@ -74,11 +71,7 @@ class Middleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers: dict[bytes, bytes] = dict(scope["headers"])
         call = HttpCall()
-        if _SANE_ID.fullmatch(given_id := headers.get(b"x-request-id", b"")):
-            call.http.request_id = given_id.decode()
-        context = {"request_id": call.http.request_id}
-        if trace := _TRACEPARENT.match(headers.get(b"traceparent", b"")):
-            context["trace_id"] = trace[1].decode()
+        context = read_ids(headers, call.http)
         scope["appliance.call"] = call
         # From ASGI 2.4 on, starlette leaves disconnects to the server instead of watching too.
         scope["asgi"] = {"version": "3.0", "spec_version": "2.4"}

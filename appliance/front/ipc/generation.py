@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from appliance.front.call import HttpCall
 from appliance.front.errors import ApiError
+from appliance.front.telemetry.timeline import Timeline
 from appliance.front.tenancy.memory import Accumulation
 from appliance.wire import Output, Request
 
@@ -15,16 +16,21 @@ MAX_UNREAD_OUTPUTS = 1 << 16
 
 
 class EngineGeneration:
-    """Implements `appliance.front.backend.Generation`. `abort` ends sequences by their ids."""
+    """Implements `appliance.front.backend.Generation`.
+
+    `abort` ends the sequences with the given ids, and counts them under the given finish reason.
+    """
 
     def __init__(
         self,
         requests: Sequence[Request],
         call: HttpCall,
+        timeline: Timeline,
         seconds: float,
-        abort: Callable[[list[int]], None],
+        abort: Callable[[list[int], str], None],
     ) -> None:
         self.call = call
+        self.timeline = timeline
         self.charge = call.tenant.rate_limiter.charge(requests)
         self.open_ids: dict[int, int] = {}  # the engine's id of each unfinished sequence, by index
         self._abort = abort
@@ -55,19 +61,20 @@ class EngineGeneration:
     def stop(self, sequence: int) -> None:
         self._unread = [output for output in self._unread if output.sequence != sequence]
         if sequence in self.open_ids:
-            self._abort([self.open_ids[sequence]])
+            self._abort([self.open_ids[sequence]], "stop")
             self.wake()
 
     def close(self) -> None:
         self._deadline.cancel()
         charge, self.charge = self.charge, None
+        is_our_fault = self._failure is not None and self._failure.status >= 500
         if charge is not None:
-            if self._failure is not None and self._failure.status >= 500:
+            if is_our_fault:
                 charge.cancel()
             else:
                 charge.settle()
         if self.open_ids:
-            self._abort(list(self.open_ids.values()))
+            self._abort(list(self.open_ids.values()), "error" if is_our_fault else "abort")
             self.wake()
 
     def put(self, index: int, output: Output) -> None:

@@ -14,7 +14,7 @@ from appliance.errors import ConfigError
 from appliance.front.ipc.engine_client import EngineClient
 from appliance.front.ipc.launcher import Child, Launcher
 from appliance.front.ipc.link import EngineLink
-from appliance.front.telemetry.metrics import Metrics
+from appliance.front.telemetry.engine_metrics import EngineMetrics
 from appliance.hub.fingerprint import PinnedModel
 from appliance.wire import Failed, Passage, Phase, Ready, Report, ToFront
 
@@ -43,7 +43,7 @@ class Supervisor:
         config: EngineConfig,
         launcher: Launcher,
         engine_client: EngineClient,
-        metrics: Metrics,
+        metrics: EngineMetrics,
         on_change: Callable[[], None],
     ) -> None:
         self._config = config
@@ -90,7 +90,7 @@ class Supervisor:
             _log.error("engine_failed", error=failure.message, restart_seconds=backoff_seconds)
             await asyncio.sleep(backoff_seconds)
             backoff_seconds = min(2 * backoff_seconds, MAX_BACKOFF_SECONDS)
-            self._metrics.restarts.inc()
+            self._metrics.restarts += 1
             model.check_unchanged()
             failure = await self._run_engine(self._launcher.start(model), model)
 
@@ -130,7 +130,7 @@ class Supervisor:
         self._started_at, self._ready_at, self._failure = time.monotonic(), None, None
         receive = partial(self._receive, model)
         self._link = link = EngineLink(child, self._launcher.folder_descriptor, receive)
-        self._metrics.engine_pid = child.process.pid
+        self._metrics.pid = child.process.pid
         if self._passages is not None:
             child.startup.send(self._passages)
         try:
@@ -183,7 +183,6 @@ class Supervisor:
     def _receive(self, model: PinnedModel, message: ToFront) -> None:
         if isinstance(message, Report):
             self._progressed |= message.progressed
-            self._metrics.stats = message.stats
             self._engine_client.receive(message)
         elif isinstance(message, Ready):
             self._attach(model, message)

@@ -1,9 +1,8 @@
-"""The ASGI app: the API's routes, /health, /metrics and /version, and each request's log line."""
+"""The ASGI app, which adds /health, /metrics and /version to the API's routes."""
 
 import time
 from collections.abc import Callable, Sequence
 
-import structlog
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route, Router
@@ -13,19 +12,18 @@ from appliance.front.api.decoding.redaction import loggable_param
 from appliance.front.call import HttpCall, call_of
 from appliance.front.errors import ApiError, unavailable
 from appliance.front.telemetry.metrics import CONTENT_TYPE, Metrics
-
-_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
-
-_log = structlog.get_logger()
+from appliance.front.telemetry.request_log import log_request
+from appliance.front.tenancy.executor import FairExecutor
 
 
 class App:
-    """`check_health` raises the ApiError that a request would get."""
+    """`check_health` raises the ApiError that a request would get while the server is unhealthy."""
 
     def __init__(self, version: str, metrics: Metrics, check_health: Callable[[], None]) -> None:
         self._version = version
         self._metrics = metrics
         self._check_health = check_health
+        self._rendering = FairExecutor(1, "metrics")
         self.has_api = False
         routes = [
             Route("/health", self._health),
@@ -33,9 +31,11 @@ class App:
             Route("/version", self._tell_version),
         ]
         self._router = Router(routes, redirect_slashes=False, default=self._no_route)
+        metrics.requests.add_routes([*self._paths(), "other"])
 
     def add_api(self, routes: Sequence[BaseRoute]) -> None:
         self._router.routes += routes
+        self._metrics.requests.add_routes(self._paths())
         self.has_api = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -43,38 +43,19 @@ class App:
         await self._router(scope, receive, send)
 
     def record(self, scope: Scope, call: HttpCall) -> None:
-        """Counts and logs a request. Of what the client sent, only its ids get this far."""
+        """Counts and logs an ended request. A health probe is logged only if it has an id."""
         seconds = time.monotonic() - call.http.began
         route = self._route_name(scope)
-        self._metrics.count_request(route, call, seconds)
+        self._metrics.requests.count_request(route, call, seconds)
         is_probe = route == "/health" and call.http.status in (200, 503)
-        if is_probe and all(name != b"x-request-id" for name, _ in scope["headers"]):
-            return
-        fields = {
-            "request_id": call.http.request_id,
-            "client": scope["client"] and scope["client"][0],
-            "method": scope["method"] if scope["method"] in _METHODS else "other",
-            "route": route,
-            "key": call.tenant.name or None,
-            "status": call.http.status,
-            "error": call.http.error_code,
-            "param": loggable_param(call.http.error_param),
-            "seconds": round(seconds, 4),
-            "bodies_ahead": call.planning.bodies_ahead or None,
-        }
-        if call.reply.prompt_tokens or call.engine.first_token_seconds is not None:
-            fields |= {
-                "prompt_tokens": call.reply.prompt_tokens,
-                "cached_tokens": call.reply.cached_tokens,
-                "completion_tokens": call.reply.completion_tokens,
-                "queue_seconds": _rounded(call.engine.queue_seconds),
-                "first_token_seconds": _rounded(call.engine.first_token_seconds),
-                "first_token_steps": call.engine.first_token_steps,
-            }
-        _log.info("request", **{name: value for name, value in fields.items() if value is not None})
+        if not is_probe or any(name == b"x-request-id" for name, _ in scope["headers"]):
+            log_request(scope, call, route, loggable_param(call.http.error_param), seconds)
+
+    def _paths(self) -> list[str]:
+        return [route.path_format for route in self._router.routes if isinstance(route, Route)]
 
     def _route_name(self, scope: Scope) -> str:
-        """The route's pattern, never the path: that is unbounded, and may hold anything."""
+        """Returns the route's pattern, because the path is unbounded and may hold anything."""
         for route in self._router.routes:
             if isinstance(route, Route) and route.path_regex.match(scope["path"]):
                 return route.path_format
@@ -85,11 +66,13 @@ class App:
         return JSONResponse({"status": "ok"})
 
     async def _scrape(self, request: Request) -> Response:
-        call = call_of(request.scope)
+        tenant = call_of(request.scope).tenant
         # A scrape has no key only under `auth.public_metrics`.
-        sees_all_keys = not call.tenant.name or "metrics" in (call.tenant.policy.scopes or ())
-        page = self._metrics.render(None if sees_all_keys else call.tenant.name)
-        return Response(page, headers={"content-type": CONTENT_TYPE})
+        sees_all = not tenant.name or "metrics" in (tenant.policy.scopes or ())
+        page = self._metrics.scrape(None if sees_all else tenant.name)
+        return Response(
+            await self._rendering.run(tenant, page.render), headers={"content-type": CONTENT_TYPE}
+        )
 
     async def _tell_version(self, _: Request) -> Response:
         return JSONResponse({"version": self._version})
@@ -105,9 +88,4 @@ class App:
             return "An OpenAI client's base URL ends in /v1."
         if parts.count("v1") > 1:
             return "The path has /v1 twice; this client adds it to the base URL itself."
-        paths = [route.path_format for route in self._router.routes if isinstance(route, Route)]
-        return f"This server has {', '.join(paths)}."
-
-
-def _rounded(seconds: float | None) -> float | None:
-    return None if seconds is None else round(seconds, 4)
+        return f"This server has {', '.join(self._paths())}."

@@ -10,12 +10,15 @@ import ssl
 import stat
 import sys
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, get_args
 
 import structlog
 from msgspec.structs import replace
+from prometheus_client.metrics_core import Metric
 from starlette.routing import Route
 
 from appliance.config import Config, LimitsConfig
@@ -32,9 +35,10 @@ from appliance.front.service.allocator import trim_when_idle, tune_allocator
 from appliance.front.service.app import App
 from appliance.front.service.reload import Reloader
 from appliance.front.service.reload_request import waiting_commands
-from appliance.front.service.store_upkeep import StoreCollector, sweep_regularly
+from appliance.front.service.store_upkeep import collect_store_metrics, sweep_regularly
 from appliance.front.service.systemd import Notifier
 from appliance.front.service.threads import in_thread
+from appliance.front.telemetry.families import by_label, counter, gauge
 from appliance.front.telemetry.metrics import Metrics
 from appliance.front.tenancy.keys import KeyRing
 from appliance.front.tenancy.tenant import TenantDirectory
@@ -75,10 +79,10 @@ class Service:
         self._url = describe(listener, tls is not None) + config.server.root_path
         self._notifier = Notifier()
         self._version = version("appliance")
-        self._metrics = metrics = Metrics(self._version, config.model.names[0], get_args(Cause))
+        self._metrics = metrics = Metrics(self._version, config.model.names[0])
         self._engine_client = EngineClient(config, metrics)
         self._supervisor = Supervisor(
-            config.engine, launcher, self._engine_client, metrics, self._announce
+            config.engine, launcher, self._engine_client, metrics.engine, self._announce
         )
         self._app = App(self._version, metrics, self._check_health)
         self._tenants = TenantDirectory(config.policy)
@@ -91,11 +95,13 @@ class Service:
         self._is_in_the_clear = tls is None and is_beyond_loopback(listener)
         self._resources = contextlib.ExitStack()  # closed once the last request has ended
         self._helpers = Helpers(config.engine.sandbox)
-        self._helpers.on_failure = metrics.count_helper_failure
+        self._helper_failures = Counter(dict.fromkeys(get_args(Cause), 0))
+        self._helpers.on_failure = lambda cause: self._helper_failures.update([cause])
         self._resources.callback(self._helpers.close)
         self._hangup = asyncio.Event()
-        metrics.is_healthy = self._is_healthy
-        metrics.count_connections = self._http.connections.__len__
+        self._reload_failed = False
+        metrics.collectors.append(self._collect_metrics)
+        metrics.tenants.update(key.name for key in keys.keys)
         self._has_served = False
         self._stop_signals: asyncio.Queue[None] = asyncio.Queue()
 
@@ -151,7 +157,8 @@ class Service:
         store = await in_thread(lambda: ResponseStore(self._config.responses))
         self._resources.enter_context(store)
         store.share_of = lambda name: self._tenants.policy_of(name).share
-        self._metrics.add(StoreCollector(store))
+        self._metrics.tenants.update(store.held_bytes)
+        self._metrics.collectors.append(partial(collect_store_metrics, store))
         return store
 
     async def _obtain_model(self, pinned: PinnedModel | None) -> PinnedModel:
@@ -209,7 +216,8 @@ class Service:
             self._hangup.clear()
             with waiting_commands() as answer:
                 problems = await self._reloader.reload()
-                self._metrics.reload_failed = bool(problems)
+                self._reload_failed = bool(problems)
+                self._metrics.tenants.update(key.name for key in self._keys.keys)
                 self._announce()
                 answer(problems)
 
@@ -227,10 +235,19 @@ class Service:
             return False
         return True
 
+    def _collect_metrics(self, _tenants: Collection[str]) -> Iterator[Metric]:
+        yield gauge("appliance_healthy", "1 while /health is 200.", self._is_healthy())
+        yield gauge("appliance_connections", "Open connections.", len(self._http.connections))
+        text = "1 if the last reload met a broken file."
+        yield gauge("appliance_reload_failed", text, self._reload_failed)
+        text = "Tasks on which a helper process crashed or passed a limit."
+        failures = by_label("cause", self._helper_failures)
+        yield counter("appliance_helper_failures_total", text, failures)
+
     def _announce(self) -> None:
         name = self._config.model.names[0]
         if self._is_healthy():
-            warning = "; the last reload failed" if self._metrics.reload_failed else ""
+            warning = "; the last reload failed" if self._reload_failed else ""
             self._notifier.send("READY=1", f"STATUS=Serving {name} at {self._url}{warning}")
             if not self._has_served:
                 _log.info("ready", url=self._url, model=name)

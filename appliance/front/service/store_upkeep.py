@@ -1,37 +1,30 @@
-"""The response store's metrics, and the periodic sweep of expired responses."""
+"""Sweeps expired responses out of the store, and collects the store's metrics."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from prometheus_client.metrics_core import Metric
 
 from appliance.front.api.store.store import ResponseStore
+from appliance.front.telemetry.families import counter, gauge
 
 SWEEP_SECONDS = 10
 
 
-class StoreCollector(Collector):
-    def __init__(self, store: ResponseStore) -> None:
-        self._store = store
-
-    def collect(self) -> Iterator[Metric]:
-        store = self._store
-        text = "What stored responses may take."
-        yield GaugeMetricFamily("appliance_store_capacity_bytes", text, store.capacity_bytes)
-        held = GaugeMetricFamily("appliance_store_bytes", "What they take.", labels=["key"])
-        text = "Responses dropped from a full store."
-        evictions = CounterMetricFamily("appliance_store_evictions", text, labels=["key"])
-        for owner, size_bytes in store.held_bytes.copy().items():
-            held.add_metric([owner], size_bytes)
-            evictions.add_metric([owner], store.evictions[owner])
-        yield from (held, evictions)
-        text = "Reads and writes of the store that failed."
-        yield CounterMetricFamily("appliance_store_failures", text, store.failures)
+def collect_store_metrics(store: ResponseStore, tenants: Collection[str]) -> Iterator[Metric]:
+    text = "The room for stored responses."
+    yield gauge("appliance_store_capacity_bytes", text, store.capacity_bytes)
+    text = "Reads and writes of the store that failed."
+    yield counter("appliance_store_failures_total", text, store.failures)
+    held = [({"key": name}, store.held_bytes.get(name, 0)) for name in tenants]
+    yield gauge("appliance_store_bytes", "The size of the key's stored responses.", held)
+    evicted = [({"key": name}, store.evictions.get(name, 0)) for name in tenants]
+    text = "The key's responses that were evicted from a full store."
+    yield counter("appliance_store_evictions_total", text, evicted)
 
 
 async def sweep_regularly(store: ResponseStore) -> None:
-    """Expired text must leave an idle server too."""
+    """Deletes expired responses even while the server is idle."""
     while True:
         await asyncio.to_thread(store.sweep)
         await asyncio.sleep(SWEEP_SECONDS)

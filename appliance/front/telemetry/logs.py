@@ -1,4 +1,4 @@
-"""Turns everything that either process says into structured lines on standard error."""
+"""Turns everything that either process logs or prints into structured lines on standard error."""
 
 import atexit
 import contextlib
@@ -11,6 +11,7 @@ import sys
 import threading
 import traceback
 from collections import deque
+from functools import partial
 from typing import Any
 
 import structlog
@@ -22,16 +23,18 @@ from appliance.system.progress import ProgressRenderer
 MAX_TEXT_CHARACTERS = 2000
 MAX_BACKLOG_LINES = 20_000
 _FLUSH_SECONDS = 2
-_LEVELS = ("debug", "info", "warning", "error", "critical")
+_SYSLOG_PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}
 
 
 def configure() -> None:
-    """JSON lines, or the console form on a terminal."""
+    """Sets the log up to write JSON lines, or a readable form on a terminal."""
     if structlog.is_configured():
         return
     writer = _Writer(sys.stderr.fileno())
     atexit.register(flush)
     renderer: Processor = structlog.processors.JSONRenderer()
+    if _is_journal(sys.stderr.fileno()):
+        renderer = partial(_with_priority, renderer)
     if on_terminal := sys.stderr.isatty():
         renderer = structlog.dev.ConsoleRenderer()
     else:
@@ -61,7 +64,7 @@ def flush() -> None:
 
 
 def report_fatal(error: Exception) -> None:
-    """The last line of a server that gives up. Only our own errors' words are safe to log."""
+    """Logs why the server gives up. Only the messages of our own errors are safe to log."""
     configure()
     if isinstance(error, ConfigError | OSError):
         structlog.get_logger().error("fatal", error=str(error))
@@ -69,25 +72,27 @@ def report_fatal(error: Exception) -> None:
         structlog.get_logger().error("fatal", error="a fault of the program", exc_info=error)
 
 
-def relay_engine_line(line: bytes) -> dict[str, object] | None:
-    """Logs a line of the engine's output: one of its own records, which it returns, or any text."""
+def relay_engine_line(line: bytes) -> None:
+    """Logs a line of the engine's output, which is one of its own records or any other text."""
     log = structlog.get_logger().bind(process="engine")
     try:
         fields = json.loads(line)
     except (ValueError, RecursionError):
         fields = None
-    if isinstance(fields, dict) and "event" in fields and fields.get("level") in _LEVELS:
+    if (
+        isinstance(fields, dict)
+        and "event" in fields
+        and str(fields.get("level")) in _SYSLOG_PRIORITIES
+    ):
         event, level = str(fields.pop("event")), fields.pop("level")
         own = {name: value for name, value in fields.items() if name not in ("self", "process")}
         getattr(log.bind(**own), level)(event)
-        return own | {"event": event}
-    if text := line.decode(errors="replace").rstrip():
+    elif text := line.decode(errors="replace").rstrip():
         log.warning("output", text=text[:MAX_TEXT_CHARACTERS])
-    return None
 
 
 class _Writer:
-    """Writes whole lines and never waits: what the reader has no room for queues for a thread."""
+    """Writes whole lines and never waits. Lines that the reader has no room for go to a thread."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -157,17 +162,28 @@ class _LibraryHandler(logging.Handler):
         )
 
 
+def _is_journal(descriptor: int) -> bool:
+    """systemd names the journal's stream in a variable, which a redirected child inherits too."""
+    status = os.fstat(descriptor)
+    return os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"
+
+
+def _with_priority(render: Processor, logger: Any, method: str, event: EventDict) -> str:
+    """journald takes the prefix off the line, and stores it as the priority."""
+    return f"<{_SYSLOG_PRIORITIES[event['level']]}>{render(logger, method, event)!s}"
+
+
 def _crashed(error: BaseException | None) -> None:
     structlog.get_logger().error("crashed", exc_info=error)
 
 
 def _name_process(_logger: Any, _method: str, event: EventDict) -> EventDict:
-    """Also puts the fields that every line has first."""
+    """Names the front unless the event names its process, and puts the common fields first."""
     return {"timestamp": None, "level": None, "process": "front", "event": None, **event}
 
 
 def _describe_exception(_logger: Any, _method: str, event: EventDict) -> EventDict:
-    """An exception's type and stack. Its message may quote a request, so it is left out."""
+    """Logs an exception's type and stack, but not its message, which may quote a request."""
     error = event.pop("exc_info", None)
     error = sys.exception() if error is True else error
     while isinstance(error, BaseExceptionGroup):

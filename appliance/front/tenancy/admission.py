@@ -1,7 +1,7 @@
 """Decides whether a request may join the engine's queue, by its tenant's share and token rate."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from appliance.config import Config
@@ -25,7 +25,8 @@ class _RefusedBody:
 class QueueLimits:
     """Tenants that are below their share may exceed each limit, up to twice the limit in all."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, retry_seconds: Callable[[], float]) -> None:
+        self._retry_seconds = retry_seconds
         sequences = config.engine.most_running + config.limits.max_waiting
         tokens = config.limits.max_waiting_tokens
         self.sequences = FairLimit(sequences, reserve=sequences)
@@ -60,7 +61,7 @@ class QueueLimits:
     def _check(self, tenant: Tenant, sequences: int, tokens: int) -> None:
         tenant.rate_limiter.check_tokens()
         if shortage := self._shortage(tenant, sequences, tokens):
-            raise overloaded(shortage, "queue_full")
+            raise overloaded(shortage, "queue_full", self._retry_seconds())
 
     def _shortage(self, tenant: Tenant, sequences: int, tokens: int) -> str | None:
         if not self.sequences.admits(tenant.name, sequences, tenant.share):

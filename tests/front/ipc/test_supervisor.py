@@ -123,7 +123,8 @@ def supervise(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("RUNTIME_DIRECTORY", str(tmp_path))
 
     async def together(scenario, config, owner):
-        run.metrics = metrics = Metrics("0", "toy")
+        metrics = Metrics("0", "toy")
+        run.metrics = metrics.engine
         engine_client = EngineClient(config, metrics)
 
         async def ask(order, **fields):
@@ -139,7 +140,9 @@ def supervise(tmp_path, tmp_path_factory, monkeypatch):
             except ApiError as error:
                 return error.code
 
-        run.keeper = keeper = Supervisor(config.engine, owner, engine_client, metrics, lambda: None)
+        run.keeper = keeper = Supervisor(
+            config.engine, owner, engine_client, run.metrics, lambda: None
+        )
         tasks = [
             asyncio.create_task(work) for work in (keeper.run(PinnedModel(run.link)), scenario(ask))
         ]
