@@ -20,7 +20,7 @@ from appliance.front.call import HttpCall
 from appliance.front.errors import CLIENT_LEFT, ApiError, internal_error, overloaded, unavailable
 from appliance.front.http.reply import ReplySender
 from appliance.front.http.request_ids import read_ids
-from appliance.front.tenancy.keys import KeyRing
+from appliance.front.tenancy.keys import Key, KeyRing
 from appliance.front.tenancy.memory import MemoryLimits, RequestMemory
 from appliance.front.tenancy.tenant import Tenant, TenantDirectory
 
@@ -139,8 +139,8 @@ class Middleware:
         connection: ClientConnection = scope["state"]["connection"]
         is_api = path not in ("/health", "/metrics", "/version")
         if method not in ("GET", "HEAD") or path not in self._public:
-            name = self._authenticate(headers.get(b"authorization", b""))
-            call.tenant = self._tenants.get(name)
+            key = self._authenticate(headers.get(b"authorization", b""))
+            call.tenant, call.http.key_id = self._tenants.get(key.name), key.id
             connection.claim(call.tenant, may_evict=False)
             _check_scope(call.tenant, path, is_api)
         if not is_api:
@@ -166,10 +166,10 @@ class Middleware:
     def _leave(self) -> None:
         self.open_requests -= 1
 
-    def _authenticate(self, authorization: bytes) -> str:
+    def _authenticate(self, authorization: bytes) -> Key:
         scheme, _, secret = authorization.partition(b" ")
-        name = self._keys.identify(secret.strip()) if scheme.lower() == b"bearer" else None
-        if name is None:
+        key = self._keys.identify(secret.strip()) if scheme.lower() == b"bearer" else None
+        if key is None:
             problem = "The API key is not valid." if secret else "No API key was sent."
             raise ApiError(
                 401,
@@ -177,7 +177,7 @@ class Middleware:
                 code="invalid_api_key",
                 headers={"WWW-Authenticate": "Bearer"},
             )
-        return name
+        return key
 
     async def _read_body(
         self, headers: dict[bytes, bytes], receive: Receive, reply: ReplySender, call: HttpCall

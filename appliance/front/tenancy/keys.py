@@ -1,4 +1,4 @@
-"""The API keys: their file, and who a presented secret belongs to."""
+"""Reads the key file, and finds the key that a presented secret belongs to."""
 
 import contextlib
 import hashlib
@@ -7,11 +7,13 @@ import os
 import re
 import secrets
 import stat
-from collections.abc import Iterable, Iterator, Set
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Set
 from pathlib import Path
 from typing import Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from appliance.errors import ConfigError
 from appliance.system.textfile import MAX_BYTES, ODD_SPACES, read_lines
@@ -22,12 +24,15 @@ KEY_NAME = re.compile(r"\w[\w.@+-]{0,63}")
 KEY_NAME_RULE = "a key's name is 1 to 64 letters, digits and _ . @ + -"
 _DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 _COMMENT = re.compile(r"(^|\s)#.*", re.DOTALL)
+_ID_COMMENT = re.compile(r"\s#\s*id=([0-9A-Za-z][0-9A-Za-z_-]{0,31})(?!\S)")
 
 
 class Key(Struct, frozen=True):
-    name: str  # the scope of caches and stored responses; two secrets share one during a rotation
+    name: str  # the tenant, which has two secrets during a rotation
     digest: bytes
     is_plain: bool  # the file holds the secret itself
+    id: str = ""  # tells the secrets of one name apart in the log
+    lines: tuple[int, ...] = ()  # the numbers of the lines that list it
 
 
 class KeyRing:
@@ -50,11 +55,11 @@ class KeyRing:
         self.keys = tuple(key for key in self.keys if key.digest in digests)
         return revoked
 
-    def identify(self, secret: bytes) -> str | None:
-        """The name of the secret's key, in a time that depends on neither."""
+    def identify(self, secret: bytes) -> Key | None:
+        """Returns the secret's key. It compares with every digest, in constant time."""
         digest = hashlib.sha256(secret).digest()
-        names = [key.name for key in self.keys if hmac.compare_digest(key.digest, digest)]
-        return names[0] if names else None
+        matches = [key for key in self.keys if hmac.compare_digest(key.digest, digest)]
+        return matches[0] if matches else None
 
 
 def new_secret() -> str:
@@ -66,14 +71,14 @@ def load_keys(path: Path) -> tuple[Key, ...]:
     advice = f"add one with `appliance keygen NAME --keys-file {path}`"
     if not os.path.lexists(path):
         raise ConfigError(f"the key file {path} is missing or out of reach; {advice}")
-    keys = _read(path)
+    keys = read_keys(path)
     if not keys:
         raise ConfigError(f"the key file {path} holds no key; {advice}")
     return keys
 
 
 def listed_digests(path: Path) -> set[bytes]:
-    """Returns the digests on the sound lines of a file, whatever else is wrong with it.
+    """Returns the digests on the valid lines of a file, whatever else is wrong with it.
 
     A broken line lists nothing, since it may be an attempt to comment a key out. Raises OSError if
     the file cannot be read.
@@ -84,7 +89,7 @@ def listed_digests(path: Path) -> set[bytes]:
         with path.open(encoding="utf-8", errors="replace") as file:
             lines = [line.strip(" \t" + ODD_SPACES) for line in file.read(MAX_BYTES).split("\n")]
     digests = set()
-    for _, entry in _entries(lines):
+    for _, entry, _ in _entries(lines):
         with contextlib.suppress(ConfigError):
             digests.add(_parse(entry).digest)
     return digests
@@ -100,7 +105,7 @@ def add_key(path: Path, name: str) -> str:
         path.parent.mkdir(0o755, parents=True, exist_ok=True)
         # Appending in place keeps an existing file's owner and mode.
         with open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            _read(path)  # a key that joined a broken file would never be loaded
+            read_keys(path)  # a key that joined a broken file would never be loaded
             file.seek(0)
             before = file.read()
             if b"\0" in before or before.endswith(b"\x1a"):
@@ -116,21 +121,42 @@ def add_key(path: Path, name: str) -> str:
 def parse_keys(lines: Iterable[str]) -> tuple[Key, ...]:
     """Raises ConfigError, which names a line and never quotes it."""
     keys: dict[bytes, Key] = {}
-    for number, entry in _entries(lines):
+    for number, entry, written_id in _entries(lines):
         try:
             key = _parse(entry)
-            if keys.setdefault(key.digest, key).name != key.name:
+            first = keys.get(key.digest, key)
+            if first.name != key.name:
                 raise ConfigError("this secret already has another name")
         except ConfigError as error:
             raise ConfigError(f"line {number}: {error}") from None
-    return tuple(keys.values())
+        keys[key.digest] = replace(first, id=first.id or written_id, lines=(*first.lines, number))
+    return tuple(_with_ids(keys.values()))
 
 
-def _entries(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Yields each line that is more than a comment, with its number."""
+def _with_ids(keys: Collection[Key]) -> Iterator[Key]:
+    """Gives an id to each key whose line has none, or has one that is ambiguous.
+
+    An id must not be derived from the secret, or a reader of the log could test guesses against it.
+    So it is the key's place among such keys of its name. It includes their number, so that revoking
+    an id twice cannot remove the key that has moved up into that place.
+    """
+    uses = Counter(key.id for key in keys) + Counter(key.name for key in keys)
+    lacking = {key.digest: key.name for key in keys if not key.id or uses[key.id] > 1}
+    totals, places = Counter(lacking.values()), Counter[str]()
+    for key in keys:
+        if key.digest in lacking:
+            places[key.name] += 1
+            yield replace(key, id=f"{key.name}/{places[key.name]}of{totals[key.name]}")
+        else:
+            yield key
+
+
+def _entries(lines: Iterable[str]) -> Iterator[tuple[int, str, str]]:
+    """Yields the number, the entry and any `# id=` of each line that is more than a comment."""
     for number, line in enumerate(lines, 1):
         if entry := _COMMENT.sub("", line).strip():
-            yield number, entry
+            written_id = _ID_COMMENT.search(line)
+            yield number, entry, written_id[1] if written_id else ""
 
 
 def _refuse_if_anyone_can_write(path: Path) -> None:
@@ -147,7 +173,8 @@ def _refuse_if_anyone_can_write(path: Path) -> None:
             )
 
 
-def _read(path: Path) -> tuple[Key, ...]:
+def read_keys(path: Path) -> tuple[Key, ...]:
+    """Unlike `load_keys`, this accepts a file that holds no key."""
     lines = read_lines(path, "the key file")
     _refuse_if_anyone_can_write(path)
     try:
@@ -165,7 +192,7 @@ def _parse(entry: str) -> Key:
     if names and not KEY_NAME.fullmatch(names[0]):
         raise ConfigError(KEY_NAME_RULE)
     digest = _digest_of(value) if is_plain else _parse_digest(value)
-    # A nameless key's scope must not depend on its place in the file.
+    # The tenant of a nameless key must not depend on its place in the file.
     name = names[0] if names else f"key-{hashlib.sha256(digest).hexdigest()[:12]}"
     return Key(name, digest, is_plain)
 
@@ -188,7 +215,7 @@ def _parse_digest(text: str) -> bytes:
     if not _DIGEST.fullmatch(text):
         raise ConfigError("a sha256 digest is 64 hexadecimal digits")
     digest = bytes.fromhex(text)
-    # What `printf "$UNSET" | sha256sum` gives.
+    # `printf "$UNSET" | sha256sum` gives one of these.
     if digest in (hashlib.sha256(b"").digest(), hashlib.sha256(b"\n").digest()):
         raise ConfigError("this is the digest of an empty secret")
     return digest

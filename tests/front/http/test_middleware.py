@@ -1,4 +1,4 @@
-"""Who gets past the gate, and what is said of them; on a real socket."""
+"""Which requests the middleware lets through, and what it logs, on a real socket."""
 
 import contextlib
 
@@ -128,6 +128,27 @@ def test_the_log_has_ids_and_names_and_nothing_else_that_was_sent(rig, logged):
     assert (second["method"], second["route"], "trace_id" in second) == ("other", "other", False)
     assert "canary" not in repr(logged).lower()
     assert KEY not in repr(logged)
+
+
+@pytest.mark.parametrize(
+    ("header", "value", "field", "shown"),
+    [
+        ("X-Client-Request-Id", '{job "7"}', "client_request_id", '{job "7"}'),
+        ("X-Client-Request-Id", b"a\x1b[2J\xff", "client_request_id", "a%1B[2J%FF"),
+        ("X-Client-Request-Id", "x" * 9000, "client_request_id", "x" * 512),
+        ("X-Request-Id", "job 7", "client_request_id", "job 7"),
+        ("X-Forwarded-For", "10.0.0.1, 2001:db8::7", "forwarded_for", "2001:db8::7"),
+        ("X-Forwarded-For", "10.0.0.1, any text", "forwarded_for", None),
+    ],
+    ids=range(6),
+)
+def test_a_clients_own_ids_are_logged_as_bounded_plain_text(
+    rig, logged, header, value, field, shown
+):
+    request_id = rig.get("/version", headers={header: value}).headers["X-Request-Id"]
+    assert eventually(lambda: logged and logged[-1]["request_id"] == request_id)
+    line = logged[-1]
+    assert (line.get(field), line["client"], line["key_id"]) == (shown, "127.0.0.1", "first/1of1")
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from pathlib import Path
 import openai
 import pytest
 
+from appliance.commands.keys import add_key
 from appliance.config import ResponsesConfig
 from appliance.front.api.store.store import ResponseStore
 from tests.support.serving import COMMAND, KEY, NAME, OTHER_KEY, Server, eventually, is_gone
@@ -96,8 +97,9 @@ def test_a_key_sees_other_keys_metrics_only_if_a_policy_grants_that(tiny_model):
         assert [seen(KEY), seen(OTHER_KEY)] == [{"first"}, {"second"}]
         with server.config_file.open("a") as config:
             config.write('[policy.keys.first]\nscopes = ["metrics"]\n')
+        add_key(server.keys_file, "unused")
         assert reload_command(server).returncode == 0
-        assert [seen(KEY), seen(OTHER_KEY)] == [{"first", "second"}, {"second"}]
+        assert [seen(KEY), seen(OTHER_KEY)] == [{"first", "second", "unused"}, {"second"}]
 
 
 @pytest.mark.parametrize("stream", [False, True])

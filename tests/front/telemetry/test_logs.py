@@ -1,6 +1,8 @@
 """Whatever the front's libraries say arrives as JSON, and no exception's words do."""
 
 import json
+import os
+import socket
 import subprocess
 import sys
 
@@ -44,6 +46,30 @@ def test_every_line_is_json_with_an_event_and_its_process():
         ("front", "crashed", "ValueError"),
     ]
     assert "canary" not in log
+
+
+LEVELS = """
+import structlog
+from appliance.front.telemetry import logs
+
+logs.configure()
+structlog.get_logger().info("first")
+logs.relay_engine_line(b'{"event": "second", "level": "warning"}')
+logs.relay_engine_line(b'<2>forged')
+logs.report_fatal(OSError("two\\n<2>lines"))
+"""
+
+
+@pytest.mark.parametrize("is_journal", [True, False])
+def test_lines_have_a_priority_only_if_the_stream_is_the_journal(is_journal):
+    reader, writer = socket.socketpair()
+    with reader, reader.makefile() as log:
+        with writer:
+            named = os.fstat((writer if is_journal else reader).fileno())
+            environment = os.environ | {"JOURNAL_STREAM": f"{named.st_dev}:{named.st_ino}"}
+            subprocess.run([sys.executable, "-c", LEVELS], stderr=writer, env=environment)
+        prefixes = [line.partition("{")[0] for line in log]
+    assert prefixes == (["<6>", "<4>", "<4>", "<3>"] if is_journal else [""] * 4)
 
 
 FLOOD = """

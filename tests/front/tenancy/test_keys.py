@@ -1,4 +1,4 @@
-"""The key file, in every form that it may be saved in, and `keygen`."""
+"""The key file is read in every form that it may be saved in, and each secret gets an id."""
 
 import hashlib
 import re
@@ -7,8 +7,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from appliance.commands.keys import add_key
 from appliance.errors import ConfigError
-from appliance.front.tenancy.keys import KeyRing, add_key, listed_digests, parse_keys
+from appliance.front.tenancy.keys import KeyRing, listed_digests, parse_keys
 
 PLAIN, HASHED, BARE = "plain-0123456789abcdef", "hashed-0123456789abcdef", "YmFyZS1zZWNyZXQ+/0=="
 DIGEST = hashlib.sha256(HASHED.encode()).hexdigest()
@@ -19,6 +20,10 @@ def ring_of(tmp_path, data):
     path = tmp_path / "keys"
     path.write_bytes(data if isinstance(data, bytes) else data.encode())
     return KeyRing(path)
+
+
+def names_of(ring, *secrets):
+    return [key and key.name for key in (ring.identify(secret.encode()) for secret in secrets)]
 
 
 @pytest.mark.parametrize(
@@ -37,7 +42,7 @@ def ring_of(tmp_path, data):
 def test_every_form_of_a_file_gives_the_same_keys(tmp_path, data):
     ring = ring_of(tmp_path, data)
     secrets = (PLAIN, HASHED, BARE, DIGEST, "")
-    names = [ring.identify(secret.encode()) for secret in secrets]
+    names = names_of(ring, *secrets)
     assert names == ["web", "batch", parse_keys([BARE])[0].name, None, None]
 
 
@@ -92,7 +97,7 @@ def test_a_broken_file_revokes_what_it_no_longer_lists_and_adds_nothing(tmp_path
     with pytest.raises(ConfigError):
         KeyRing(ring.path)
     assert "batch" in ring.keep_only(listed_digests(ring.path))
-    names = [ring.identify(secret.encode()) for secret in (PLAIN, HASHED, BARE, new)]
+    names = names_of(ring, PLAIN, HASHED, BARE, new)
     assert names == ["web", None, None, None]
 
 
@@ -120,32 +125,20 @@ def test_a_file_that_anyone_can_write_or_replace_is_refused(
                 use(path)
 
 
-def test_keygen_makes_a_private_file_that_holds_only_a_digest(tmp_path):
-    path = tmp_path / "new" / "keys"
-    secret = add_key(path, "web")
-    assert KeyRing(path).identify(secret.encode()) == "web"
-    assert (path.stat().st_mode & 0o777, secret in path.read_text()) == (0o600, False)
-
-
-def test_keygen_keeps_an_existing_file_and_a_name_may_have_two_secrets(tmp_path):
-    ring = ring_of(tmp_path, f"web:{PLAIN}")
-    ring.path.chmod(0o640)
-    before = ring.path.stat()
-    secret = add_key(ring.path, "web")
-    ring = KeyRing(ring.path)
-    assert [ring.identify(s.encode()) for s in (PLAIN, secret)] == ["web", "web"]
-    assert ring.path.stat()[:2] == before[:2]  # mode and inode, and so the owner
-
-
 @pytest.mark.parametrize(
-    ("name", "data"), [("a:b", b""), ("", b""), ("web", b"short\n"), ("web", TEXT.encode("utf-16"))]
+    ("comments", "ids"),
+    [
+        (("", ""), ["web/1of2", "web/2of2"]),
+        (("", "  # id=3fa9c2d1"), ["web/1of1", "3fa9c2d1"]),
+        ((" #id=laptop until May", " # valid=1"), ["laptop", "web/1of1"]),
+        ((" # id=copied", " # id=copied"), ["web/1of2", "web/2of2"]),
+        ((" # id=web", " # id=a/b"), ["web/1of2", "web/2of2"]),
+    ],
 )
-def test_keygen_never_adds_a_key_that_would_not_work(tmp_path, name, data):
-    path = tmp_path / "keys"
-    path.write_bytes(data)
-    with pytest.raises(ConfigError):
-        add_key(path, name)
-    assert path.read_bytes() == data
+def test_ids_are_distinct_and_do_not_depend_on_the_secrets(comments, ids):
+    for secrets in ((PLAIN, f"sha256:{DIGEST}"), (BARE, "password-password")):
+        lines = [f"web:{secret}{note}" for secret, note in zip(secrets, comments, strict=True)]
+        assert [key.id for key in parse_keys(lines)] == ids
 
 
 PIECES = st.sampled_from([":", "#", " ", "\n", "\r", "sha256", "web", PLAIN, DIGEST, "\ufeff"])
