@@ -1,4 +1,4 @@
-# Prometheus rules for a scrape job named "appliance". docs/operations.md says what to do on each.
+# These Prometheus rules expect a scrape job named "appliance". docs/metrics.md says what to do.
 groups:
   - name: appliance
     rules:
@@ -38,10 +38,17 @@ groups:
         expr: |
           sum by (instance) (rate(appliance_errors_total{code=~"internal_error|engine_error|restarting"}[5m]))
             / sum by (instance) (rate(appliance_requests_total{route=~"/v1/.*"}[5m])) > 0.01
-        for: 5m
+        # A single burst stays in the rate for less than five minutes, so this must be shorter.
+        for: 1m
         labels: {severity: critical}
         annotations:
           summary: "Over 1% of the requests to {{ $labels.instance }} fail through its own fault."
+
+      - alert: ApplianceHelperCrashed
+        expr: increase(appliance_helper_failures_total{cause="crash"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A helper process of {{ $labels.instance }} crashed; the log's helper_failed line has its stack."
 
       - alert: ApplianceOverloaded
         expr: |

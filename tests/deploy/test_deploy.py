@@ -1,4 +1,4 @@
-"""What is shipped for operators, held against the real tools and a real server."""
+"""Checks the files that are shipped for operators with the real tools and a real server."""
 
 import ast
 import itertools
@@ -17,27 +17,14 @@ import pytest
 import yaml
 
 from appliance.front.api.store.store import KEEP_SECONDS
-from appliance.front.service.configfile import load_config
+from appliance.commands.config_file import load_config
+from tests.deploy.tools import ROOT, run, tool
 from tests.support.serving import KEY, NAME, Client, Server, eventually, free_port
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[2]
 UNIT = ROOT / "systemd/appliance.service"
 NOBODY = 65_534
-
-
-def tool(name):
-    path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
-    if path is None:
-        pytest.skip(f"{name} is not installed")
-    return path
-
-
-def run(name, *arguments):
-    done = subprocess.run([tool(name), *arguments], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.mark.parametrize(("private", "limit"), [(False, 15), (True, 10)])
@@ -109,25 +96,6 @@ def test_a_traced_run_as_nobody_keeps_to_the_filter_its_folder_and_its_port(tiny
     written = [os.fsdecode(ast.literal_eval(f'b"{path}"')) for path in written]
     assert any(path.startswith(runtime) for path in written)
     assert [p for p in written if not p.startswith((runtime, "/proc/self/", "/dev/null"))] == []
-
-
-def test_the_alerts_are_valid_and_use_metrics_and_codes_that_exist(tiny_server):
-    rules = ROOT / "deploy/alerts.yml"
-    run("promtool", "check", "rules", rules)
-    tiny_server.get("/version", key="wrong")
-    exported = {sample.name for sample in tiny_server.samples()}
-    assert set(re.findall(r"appliance_\w+", rules.read_text())) - exported == set()
-    source = "".join(path.read_text() for path in (ROOT / "appliance").rglob("*.py"))
-    codes = "|".join(re.findall('code=~?"(.*?)"', rules.read_text())).split("|")
-    assert [code for code in codes if f'"{code}"' not in source] == []
-
-
-def test_the_manual_names_every_metric_and_alert(tiny_server):
-    page = (ROOT / "docs/operations.md").read_text() + (ROOT / "docs/store.md").read_text()
-    exported = set(re.findall(r"^# TYPE (\S+)", tiny_server.get("/metrics").text, re.MULTILINE))
-    assert set(re.findall(r"`((?:appliance_|vllm:)\w+)", page)) == exported
-    alerts = re.findall(r"alert: (\w+)", (ROOT / "deploy/alerts.yml").read_text())
-    assert [alert for alert in alerts if alert not in page] == []
 
 
 def test_every_test_that_the_security_page_cites_exists():
@@ -220,6 +188,17 @@ def check_affinity(proxy, replicas):
     assert all(replica.metric("appliance_prompt_tokens_total") for replica in replicas)
 
 
+def check_the_log_has_the_address_that_the_proxy_saw(proxy, replicas):
+    proxy.get("/version", headers={"X-Forwarded-For": "192.0.2.1", "X-Request-Id": "forwarded"})
+
+    def addresses():
+        lines = [line for replica in replicas for line in replica.logged("request")]
+        return [line["forwarded_for"] for line in lines if line["request_id"] == "forwarded"]
+
+    assert eventually(addresses)
+    assert addresses() == ["127.0.0.1"]
+
+
 def check_stored_responses(proxy):
     for number in range(12):
         stream = bool(number % 2)
@@ -276,6 +255,7 @@ def test_behind_haproxy_caches_hit_and_a_rolling_restart_loses_no_request(tiny_m
         assert eventually(lambda: proxy.health() == 200)
         check_affinity(proxy, replicas)
         check_stored_responses(proxy)
+        check_the_log_has_the_address_that_the_proxy_saw(proxy, replicas)
 
         body = {"prompt": "Go", "max_tokens": 4000, "ignore_eos": True, "n": 32}
         leaver = proxy.send("POST", "/v1/completions", {"model": "test-model", **body})

@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, get_args
 
 import structlog
 from msgspec.structs import replace
-from prometheus_client.metrics_core import Metric
 from starlette.routing import Route
 
 from appliance.config import Config, LimitsConfig
@@ -38,7 +37,7 @@ from appliance.front.service.reload_request import waiting_commands
 from appliance.front.service.store_upkeep import collect_store_metrics, sweep_regularly
 from appliance.front.service.systemd import Notifier
 from appliance.front.service.threads import in_thread
-from appliance.front.telemetry.families import by_label, counter, gauge
+from appliance.front.telemetry.families import Family, by_label, counter, gauge
 from appliance.front.telemetry.metrics import Metrics
 from appliance.front.tenancy.keys import KeyRing
 from appliance.front.tenancy.tenant import TenantDirectory
@@ -235,7 +234,7 @@ class Service:
             return False
         return True
 
-    def _collect_metrics(self, _tenants: Collection[str]) -> Iterator[Metric]:
+    def _collect_metrics(self, _tenants: Collection[str]) -> Iterator[Family]:
         yield gauge("appliance_healthy", "1 while /health is 200.", self._is_healthy())
         yield gauge("appliance_connections", "Open connections.", len(self._http.connections))
         text = "1 if the last reload met a broken file."

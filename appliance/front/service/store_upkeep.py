@@ -3,15 +3,13 @@
 import asyncio
 from collections.abc import Collection, Iterator
 
-from prometheus_client.metrics_core import Metric
-
 from appliance.front.api.store.store import ResponseStore
-from appliance.front.telemetry.families import counter, gauge
+from appliance.front.telemetry.families import Family, counter, gauge
 
 SWEEP_SECONDS = 10
 
 
-def collect_store_metrics(store: ResponseStore, tenants: Collection[str]) -> Iterator[Metric]:
+def collect_store_metrics(store: ResponseStore, tenants: Collection[str]) -> Iterator[Family]:
     text = "The room for stored responses."
     yield gauge("appliance_store_capacity_bytes", text, store.capacity_bytes)
     text = "Reads and writes of the store that failed."

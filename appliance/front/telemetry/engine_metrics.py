@@ -4,9 +4,14 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from operator import attrgetter
 
-from prometheus_client.metrics_core import Metric
-
-from appliance.front.telemetry.families import Histogram, by_label, counter, gauge, histogram
+from appliance.front.telemetry.families import (
+    Family,
+    Histogram,
+    by_label,
+    counter,
+    gauge,
+    histogram,
+)
 from appliance.wire import Ready, Report, Stats
 
 _TIERS = ("device", "host")
@@ -63,7 +68,7 @@ class EngineMetrics:
         current: int = attrgetter(field)(self.stats)
         return self._earlier_totals[field] + current
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self) -> Iterator[Family]:
         stats, ready = self.stats, self.ready
         text = "Engines that were started after a failure."
         yield counter("appliance_engine_restarts_total", text, self.restarts)
@@ -91,7 +96,7 @@ class EngineMetrics:
             sizes = by_label("tier", {"device": ready.device_tokens, "host": host_tokens})
             yield gauge("appliance_kv_capacity_tokens", "Tokens that the tier can hold.", sizes)
 
-    def collect_tenants(self, names: Collection[str]) -> Iterator[Metric]:
+    def collect_tenants(self, names: Collection[str]) -> Iterator[Family]:
         yield gauge(
             "appliance_key_kv_bytes",
             "The KV cache that the key holds or has cached.",

@@ -1,19 +1,48 @@
 """Builds Prometheus metric families from plain numbers.
 
-The front counts in plain numbers, and makes samples of them only for a scrape. The metric classes
-of prometheus-client take a lock for each update, which is too slow to do for every token.
+The front counts in plain numbers, because the metric classes of prometheus-client take a lock for
+each update, which is too slow for every token. A scrape copies the numbers on the event loop. It
+makes samples of the copies on another thread, since a thousand keys have some 60,000 series.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from math import inf
+from typing import NamedTuple
 
+from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 Labels = dict[str, str]
-# A family has either one value without labels, or a value for each of several sets of labels.
+# A family has one value without labels, or a value for each of several sets of labels. An iterator
+# is read on the other thread, so it must run over copies.
 Values = float | Iterable[tuple[Labels, float]]
+
+
+class Family(NamedTuple):
+    name: str
+    help_text: str
+    kind: str
+    samples: Iterator[Sample]
+
+
+class Page(Collector):
+    """The families of one scrape. It can be rendered once, on any thread."""
+
+    def __init__(self, families: Iterable[Family]) -> None:
+        self._families = list(families)
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._families:
+            metric = Metric(family.name, family.help_text, family.kind)
+            metric.samples.extend(family.samples)
+            yield metric
+
+    def render(self) -> bytes:
+        return generate_latest(self)
 
 
 class Histogram:
@@ -27,12 +56,12 @@ class Histogram:
         self.sum += value * times
 
 
-def gauge(name: str, help_text: str, values: Values) -> Metric:
-    return _with_samples(Metric(name, help_text, "gauge"), name, values)
+def gauge(name: str, help_text: str, values: Values) -> Family:
+    return Family(name, help_text, "gauge", _samples(name, values))
 
 
-def counter(name: str, help_text: str, values: Values) -> Metric:
-    return _with_samples(Metric(name.removesuffix("_total"), help_text, "counter"), name, values)
+def counter(name: str, help_text: str, values: Values) -> Family:
+    return Family(name.removesuffix("_total"), help_text, "counter", _samples(name, values))
 
 
 def histogram(
@@ -40,24 +69,26 @@ def histogram(
     help_text: str,
     values: Histogram | Iterable[tuple[Labels, Histogram]],
     highest_bound: float = inf,
-) -> Metric:
-    family = Metric(name, help_text, "histogram")
-    for labels, observed in [({}, values)] if isinstance(values, Histogram) else values:
-        *counts, total = accumulate(observed.counts)
-        for bound, count in zip(observed.bounds, counts, strict=True):
-            if bound <= highest_bound:
-                family.add_sample(f"{name}_bucket", {**labels, "le": str(float(bound))}, count)
-        family.add_sample(f"{name}_bucket", {**labels, "le": "+Inf"}, total)
-        family.add_sample(f"{name}_count", labels, total)
-        family.add_sample(f"{name}_sum", labels, observed.sum)
-    return family
+) -> Family:
+    labelled = [({}, values)] if isinstance(values, Histogram) else values
+    copies = [(labels, each.bounds, each.counts.copy(), each.sum) for labels, each in labelled]
+
+    def samples() -> Iterator[Sample]:
+        for labels, bounds, counts, total in copies:
+            for bound, count in zip(bounds, accumulate(counts), strict=False):
+                if bound <= highest_bound:
+                    yield Sample(f"{name}_bucket", {**labels, "le": str(float(bound))}, count)
+            yield Sample(f"{name}_bucket", {**labels, "le": "+Inf"}, sum(counts))
+            yield Sample(f"{name}_count", labels, sum(counts))
+            yield Sample(f"{name}_sum", labels, total)
+
+    return Family(name, help_text, "histogram", samples())
 
 
 def by_label(label: str, values: Mapping[str, float]) -> list[tuple[Labels, float]]:
     return [({label: name}, value) for name, value in values.items()]
 
 
-def _with_samples(family: Metric, name: str, values: Values) -> Metric:
+def _samples(name: str, values: Values) -> Iterator[Sample]:
     for labels, value in values if isinstance(values, Iterable) else [({}, values)]:
-        family.add_sample(name, labels, value)
-    return family
+        yield Sample(name, labels, value)

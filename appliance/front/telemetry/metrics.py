@@ -5,29 +5,13 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 import psutil
-from prometheus_client import generate_latest
-from prometheus_client.metrics_core import Metric
-from prometheus_client.registry import Collector
 
 from appliance.front.telemetry.engine_metrics import EngineMetrics
-from appliance.front.telemetry.families import by_label, counter, gauge
+from appliance.front.telemetry.families import Family, Page, by_label, counter, gauge
 from appliance.front.telemetry.request_metrics import RequestMetrics
 from appliance.front.telemetry.vllm_metrics import VllmMetrics
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-
-
-class Page(Collector):
-    """The samples of one scrape. They are copies, so any thread may render them."""
-
-    def __init__(self, families: Iterable[Metric]) -> None:
-        self._families = list(families)
-
-    def collect(self) -> list[Metric]:
-        return self._families
-
-    def render(self) -> bytes:
-        return generate_latest(self)
 
 
 class Metrics:
@@ -40,7 +24,7 @@ class Metrics:
         self.vllm = VllmMetrics(model_name, self.engine)
         self.tenants: set[str] = set()  # these have series, and keep them after a revocation
         # Each collector is given the tenants whose series the scrape may see.
-        self.collectors: list[Callable[[Collection[str]], Iterable[Metric]]] = [
+        self.collectors: list[Callable[[Collection[str]], Iterable[Family]]] = [
             self.requests.collect_tenants,
             self.engine.collect_tenants,
         ]
@@ -49,7 +33,7 @@ class Metrics:
         """Takes the totals, and the series of every tenant or of only one."""
         return Page(self._collect(sorted(self.tenants) if only_tenant is None else [only_tenant]))
 
-    def _collect(self, tenants: Collection[str]) -> Iterator[Metric]:
+    def _collect(self, tenants: Collection[str]) -> Iterator[Family]:
         if ready := self.engine.ready:
             labels = self._info | {"device": ready.device, "kernels": ready.kernels}
             yield gauge("appliance_info", "What is being served.", [(labels, 1)])
@@ -59,7 +43,7 @@ class Metrics:
         for collector in self.collectors:
             yield from collector(tenants)
 
-    def _collect_processes(self) -> Iterator[Metric]:
+    def _collect_processes(self) -> Iterator[Family]:
         memory_bytes, cpu_seconds = {}, {}
         for name, pid in (("front", os.getpid()), ("engine", self.engine.pid)):
             if pid is not None:

@@ -8,11 +8,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from itertools import product
 
-from prometheus_client.metrics_core import Metric
-
 from appliance.front.call import HttpCall
 from appliance.front.errors import ERROR_CODES, STATUSES
-from appliance.front.telemetry.families import Histogram, by_label, counter, histogram
+from appliance.front.telemetry.families import Family, Histogram, by_label, counter, histogram
 
 _GAP_BOUNDS = (0.002, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _WAIT_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -65,12 +63,12 @@ class RequestMetrics:
             self._total.observe(seconds)
             _add_usage(tenant.counts, call)
 
-    def collect(self) -> Iterator[Metric]:
-        requests = self._requests.items()
+    def collect(self) -> Iterator[Family]:
+        requests = dict(self._requests).items()
         yield counter(
             "appliance_requests_total",
             "Requests that have ended.",
-            [({"route": route, "status": str(status)}, n) for (route, status), n in requests],
+            (({"route": route, "status": str(status)}, n) for (route, status), n in requests),
         )
         text = "Requests that failed, also inside a stream."
         yield counter("appliance_errors_total", text, by_label("code", self._errors))
@@ -82,7 +80,7 @@ class RequestMetrics:
         ):
             yield histogram(f"appliance_{name}_seconds", text, observed)
 
-    def collect_tenants(self, names: Collection[str]) -> Iterator[Metric]:
+    def collect_tenants(self, names: Collection[str]) -> Iterator[Family]:
         tenants = {name: self._tenants[name] for name in names}
         counts = {name: tenant.counts.copy() for name, tenant in tenants.items()}
         for call in self._generating:
@@ -91,14 +89,15 @@ class RequestMetrics:
         for kind, text in _TENANT_COUNTERS.items():
             values = [({"key": name}, own[kind]) for name, own in counts.items()]
             yield counter(f"appliance_{kind}_total", text, values)
+        errors = {name: dict(tenant.errors) for name, tenant in tenants.items()}
         yield counter(
             "appliance_key_errors_total",
             "The key's requests that failed.",
-            [
+            (
                 ({"key": name, "code": code}, count)
-                for name, tenant in tenants.items()
-                for code, count in tenant.errors.items()
-            ],
+                for name, own in errors.items()
+                for code, count in own.items()
+            ),
         )
         yield histogram(
             "appliance_key_time_to_first_token_seconds",

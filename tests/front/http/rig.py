@@ -67,7 +67,9 @@ class Rig(Client):
             return read_reply(client)
 
     async def _serve(self):
-        app = App("1.2.3", Metrics("1.2.3", "toy"), lambda: None)
+        metrics = Metrics("1.2.3", "toy")
+        metrics.tenants.update(key.name for key in self.keys.keys)
+        app = App("1.2.3", metrics, lambda: None)
         handlers = (self.echo, self.wait, self.flood, self.tick, self.crash, self.break_off)
         handlers += (self.ignore, self.refuse)
         app.add_api([Route(f"/{h.__name__}", h, methods=["POST"]) for h in handlers])

@@ -237,7 +237,7 @@ def test_a_request_rate_is_for_one_key_and_its_refusals_are_counted(tmp_path):
         assert [reply.status for reply in others] == [200] * 4
         assert "ratelimit" not in str(others[0].headers)
         rig.get("/version", key="wrong")
-        counted = [s for s in rig.samples() if s.name == "appliance_key_errors_total"]
+        counted = [s for s in rig.samples() if s.name == "appliance_key_errors_total" and s.value]
         labels = {"key": "first", "code": "rate_limit_exceeded"}
         assert [(sample.labels, sample.value) for sample in counted] == [(labels, 2)]
 

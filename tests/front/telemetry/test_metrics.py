@@ -8,7 +8,6 @@ import msgspec
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-import appliance
 from appliance.config import Config
 from appliance.front.call import EngineRecord, HttpCall, HttpRecord
 from appliance.front.errors import ERROR_CODES, ApiError
@@ -179,10 +178,12 @@ async def test_no_series_appears_only_once_it_has_something_to_count(front):
     assert series() == before
 
 
-def test_every_error_code_in_the_source_is_listed():
-    files = (Path(appliance.__file__).parent / "front").rglob("*.py")
-    source = "".join(path.read_text() for path in files)
-    used = re.findall(r'(?:\bcode(?::[^=\n]+)? ?= ?|\.abort\(|end_reason = )"(\w+)"', source)
+def test_every_error_code_in_the_source_or_the_manual_is_listed():
+    root = Path(__file__).parents[3]
+    source = "".join(path.read_text() for path in (root / "appliance/front").rglob("*.py"))
+    rows = re.findall(r"^\| [45]\d\d[\d, ]*\|(.*?)\|", (root / "docs/api.md").read_text(), re.M)
+    used = re.findall(r"`([a-z_]+)`", "".join(rows))
+    used += re.findall(r'(?:\bcode=|\.abort\(|end_reason = )"(\w+)"', source)
     used += re.findall(r'(?:overloaded|unavailable)\((?:f?".*?"|\w+), "(\w+)"', source)
     assert len(set(used)) > 25
     assert set(used) - set(ERROR_CODES) == set()
