@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from appliance.hub.source import SUMS_FILE
+from appliance.hub.checksums import SUMS_FILE
 from tests.support.checkpoints import save_checkpoint
 from tests.support.serving import eventually
 from tests.systemd.machine import booted

@@ -41,7 +41,7 @@ from appliance.front.telemetry.families import Family, by_label, counter, gauge
 from appliance.front.telemetry.metrics import Metrics
 from appliance.front.tenancy.keys import KeyRing
 from appliance.front.tenancy.tenant import TenantDirectory
-from appliance.hub import source
+from appliance.hub.checksums import verify
 from appliance.hub.fingerprint import PinnedModel, pin_model
 from appliance.spec import load_spec
 from appliance.wire import Passage
@@ -169,7 +169,9 @@ class Service:
             assert pinned is not None
         if model.verify:
             self._notifier.send("STATUS=Verifying the model's checksums")
-            files = await in_thread(lambda: sum(map(source.verify, pinned.folders)))
+            files = await in_thread(
+                lambda: sum(map(partial(verify, images=model.images), pinned.folders))
+            )
             _log.info("model_verified", files=files)
         return pinned
 

@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 
-from appliance.hub.source import SUMS_FILE, digests, model_files
+from appliance.hub.checksums import SUMS_FILE, digests
+from appliance.hub.source import model_files
 from tests.hub.hub import MockHub
 from tests.model.drafts.heads import save_eagle3, save_mtp
 from tests.support.serving import COMMAND, Server
