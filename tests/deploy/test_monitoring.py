@@ -47,13 +47,13 @@ def scraped_series(server):
 
 def as_input(values_by_series):
     return [
-        {"series": series.replace("{", '{instance="one",'), "values": values}
+        {"series": series.replace("{", '{instance="one",', 1), "values": values}
         for series, values in values_by_series.items()
     ]
 
 
 def test_each_alert_is_silent_at_rest_and_fires_on_its_first_cause(tiny_server, tmp_path):
-    """No request has caused these errors, so their series are there only if they start at zero."""
+    """The series come from a real scrape, which has them before anything has gone wrong."""
     rules = ALERTS.read_text()
     assert re.findall(r"alert: (\w+)", rules) == list(CASES)
     used = set(re.findall(r"appliance_\w+", rules))
