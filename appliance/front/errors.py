@@ -11,8 +11,8 @@ CLIENT_LEFT = 499  # as in nginx, the status that is logged if the client left b
 # Every code that a request can end with is listed under its status, so that its counter can exist
 # before the first such error.
 _CODES_BY_STATUS = {
-    400: "ambiguous_headers context_length_exceeded invalid_json invalid_request invalid_schema "
-    "malformed_http unknown_parameter unsupported_parameter unsupported_value",
+    400: "ambiguous_headers context_length_exceeded invalid_image invalid_json invalid_request "
+    "invalid_schema malformed_http unknown_parameter unsupported_parameter unsupported_value",
     401: "invalid_api_key",
     403: "insufficient_scope",
     404: "item_not_found model_not_found not_found previous_response_not_found response_not_found",

@@ -93,7 +93,7 @@ class Service:
         self._reloader = Reloader(reread_config, config, keys, self._tenants, self._http)
         self._is_in_the_clear = tls is None and is_beyond_loopback(listener)
         self._resources = contextlib.ExitStack()  # closed once the last request has ended
-        self._helpers = Helpers(config.engine.sandbox)
+        self._helpers = Helpers(config.engine.sandbox, images=config.model.images)
         self._helper_failures = Counter(dict.fromkeys(get_args(Cause), 0))
         self._helpers.on_failure = lambda cause: self._helper_failures.update([cause])
         self._resources.callback(self._helpers.close)
