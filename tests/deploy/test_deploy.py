@@ -16,8 +16,8 @@ import openai
 import pytest
 import yaml
 
-from appliance.front.api.store.store import KEEP_SECONDS
 from appliance.commands.config_file import load_config
+from appliance.front.api.store.response_store import KEEP_SECONDS
 from tests.deploy.tools import ROOT, run, tool
 from tests.support.serving import KEY, NAME, Client, Server, eventually, free_port
 

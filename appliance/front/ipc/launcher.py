@@ -15,7 +15,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from appliance.config import CandidateKernel, Config
-from appliance.front.api.store.file import store_files
+from appliance.front.api.store.database import store_files
 from appliance.front.ipc.startup import StartupSocket
 from appliance.hub.fingerprint import PinnedModel
 from appliance.system.process import is_utf8

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from appliance.config import Config
-from appliance.front.api.store.file import check_header
+from appliance.front.api.store.database import check_header
 from appliance.front.http.listener import load_tls, open_listener
 from appliance.front.ipc.launcher import Launcher
 from appliance.front.tenancy.keys import KeyRing

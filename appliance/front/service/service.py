@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from starlette.routing import Route
 
 from appliance.config import Config, LimitsConfig
-from appliance.front.api.store.store import ResponseStore
+from appliance.front.api.store.response_store import ResponseStore
 from appliance.front.errors import ApiError, unavailable
 from appliance.front.helpers.pool import Cause, Helpers
 from appliance.front.http.connection import SPARE_CONNECTIONS, HttpServer

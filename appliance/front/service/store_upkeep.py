@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Collection, Iterator
 
-from appliance.front.api.store.store import ResponseStore
+from appliance.front.api.store.response_store import ResponseStore
 from appliance.front.telemetry.families import Family, counter, gauge
 
 SWEEP_SECONDS = 10

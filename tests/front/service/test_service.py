@@ -18,7 +18,7 @@ import pytest
 
 from appliance.commands.keys import add_key
 from appliance.config import ResponsesConfig
-from appliance.front.api.store.store import ResponseStore
+from appliance.front.api.store.response_store import ResponseStore
 from tests.support.serving import COMMAND, KEY, NAME, OTHER_KEY, Server, eventually, is_gone
 
 pytestmark = pytest.mark.slow
