@@ -7,7 +7,7 @@ WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 720, 100, 50, 74, 14, 12
 
 
 def draw(ratios, title):
-    """`ratios` is {series: {workload: how many times faster}}."""
+    """`ratios` maps each series to a dictionary of its speed ratio for each workload."""
     workloads = list(dict.fromkeys(name for series in ratios.values() for name in series))
     highest = max(1, *(ratio for series in ratios.values() for ratio in series.values()))
     unit = (WIDTH - LEFT - RIGHT) / highest

@@ -1,4 +1,4 @@
-"""The share of right calls on the Berkeley Function Calling Leaderboard's cases.
+"""Measures the share of right calls on the Berkeley Function Calling Leaderboard's cases.
 
     python -m benchmarks.function_calling DATA [--model M] [--quantization Q] [--cases N]
 
@@ -46,7 +46,7 @@ def load_cases(folder, count):
 
 
 def as_json_schema(node):
-    """The set names its types as Python does."""
+    """Translates the data set's Python type names into those of JSON Schema."""
     if not isinstance(node, dict):
         return node
     return {
@@ -58,7 +58,7 @@ def as_json_schema(node):
 
 
 def is_right(calls, truth):
-    """Every call is one of the answer's, in any order."""
+    """Returns whether the calls are those of the expected answer, in any order."""
 
     def same(call, expected):
         ((name, parameters),) = expected.items()

@@ -1,4 +1,4 @@
-"""What a grammar costs: decode speed with and without one, for one stream and for a batch."""
+"""Measures the decode speed with a grammar and without, for one stream and for a batch."""
 
 import time
 from pathlib import Path
@@ -34,7 +34,7 @@ CASES = {
 
 
 def speed(engine, prompt, requests, choices, seed, grammar):
-    """Tokens a second, from the turn by which every stream has begun."""
+    """Returns the tokens a second after every stream has had its first token."""
     streams = requests * choices
     for first in range(0, streams, choices):
         sampling = Sampling(seed * streams + first, 0.8)

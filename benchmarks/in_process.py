@@ -44,7 +44,7 @@ def start(options, context, *, speculation="off", **cache):
 def race(engines, prompt, max_tokens, temperature=0, **fields):
     """Gives each engine the same request, and returns their replies.
 
-    The one that is behind runs for a moment, so that the machine's drift hits all alike.
+    The engines take short turns, so that a change in the machine's speed affects all alike.
     """
     replies = {engine: Reply([]) for engine in engines}
     for engine in engines:

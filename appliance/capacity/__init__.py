@@ -1,1 +1,1 @@
-"""What can run on a device, and how its memory is divided. `check` and `start` both ask here."""
+"""Decides what can run on a device and how its memory is divided, for `check` and `start` alike."""

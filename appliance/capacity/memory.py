@@ -1,4 +1,4 @@
-"""The one memory plan. `check` gives it estimates of what is free, and `start` measurements."""
+"""Divides the free memory between the cache's tiers. `check` estimates it, and `start` measures."""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from appliance.spec.vision.capacity import image_capacity
 from appliance.system.resources import MIB
 from appliance.wire import Launch
 
-# Shares of the RAM that is left once the weights are loaded.
+# These are shares of the RAM that is left once the weights are loaded.
 DEVICE_SHARE_ON_CPU = 0.25
 HOST_SHARE_ON_CPU = 0.05  # both tiers are RAM there, and the device pool needs no copies
 MAX_DEFAULT_HOST_BYTES_ON_CPU = 256 * MIB
@@ -36,9 +36,9 @@ class TierBytes(Struct, frozen=True):
 
 
 def least_capacity(spec: ModelSpec, launch: Launch, device: DeviceProperties) -> Capacity:
-    """The limits of a step, with a cache of a single block.
+    """Returns the limits of a step with a cache of one block, from which a start measures memory.
 
-    Its context is no longer than the card could hold, since some buffers grow with the context.
+    The context is cut to what the card could hold, since some buffers grow with the context.
     """
     layout = PageLayout.of(spec.cache_kinds())
     context, room_bytes = launch.model.max_context or spec.max_context, None
@@ -82,7 +82,7 @@ def cpu_dtype(spec: ModelSpec, model: ModelConfig, device: DeviceProperties) -> 
 
 
 def host_table_bytes(spec: ModelSpec, model: ModelConfig, device: DeviceProperties) -> int:
-    """The size of the input embeddings if they should stay in host memory, and otherwise 0.
+    """Returns the size of the input embeddings if they should stay in host memory, and otherwise 0.
 
     A step reads only a row of them for each token. Embeddings that are also the output head are
     read whole, and so always go to the device.
@@ -101,14 +101,14 @@ def host_table_bytes(spec: ModelSpec, model: ModelConfig, device: DeviceProperti
 
 
 def device_weight_bytes(models: Models, model: ModelConfig, device: DeviceProperties) -> int:
-    """What the model's and the draft's weights take of the device's own memory."""
+    """Returns what the model's and the draft's weights take of the device's own memory."""
     target = models.target
     kept = planned_weight_bytes(target, model, device) - host_table_bytes(target, model, device)
     return kept + planned_draft_bytes(models, model, device)
 
 
 def estimated_gpu_bytes(models: Models, model: ModelConfig, device: DeviceProperties) -> int:
-    """What a start would probably find free for the cache on a GPU that nothing else uses."""
+    """Estimates what a start would find free for the cache on a GPU that nothing else uses."""
     assert device.memory_bytes is not None
     images = image_capacity(models.target, model.max_context or models.target.max_context)
     used_bytes = device_weight_bytes(models, model, device) + (images.buffer_bytes if images else 0)
@@ -131,16 +131,18 @@ def divide_memory(
     ram_bytes: int,
     gpu_bytes: int = 0,
 ) -> TierBytes:
-    """The tiers' sizes, given what is free beside the model in the RAM and on the GPU."""
+    """Sizes the tiers, given what is free beside the model in the RAM and on the GPU."""
     if not device.has_own_memory:
         # The logits and the rows' tokens have not been touched yet, and so still count as free.
         words = least.max_logit_rows * least.vocab_size + least.max_rows * least.max_context
         # The same goes for the vision encoder's buffers, which may be in float32 on a CPU.
         encoder_bytes = 2 * least.images.buffer_bytes if least.images else 0
         ram_bytes = max(ram_bytes - 4 * words - encoder_bytes - RESERVE_BYTES, 0)
-        near = _choose("device_mib", cache.device_mib, ram_bytes, DEVICE_SHARE_ON_CPU)
-        host = _choose("host_mib", cache.host_mib, ram_bytes - near, HOST_SHARE_ON_CPU)
-        return TierBytes(near, host if cache.host_mib else min(host, MAX_DEFAULT_HOST_BYTES_ON_CPU))
+        on_device = _choose("device_mib", cache.device_mib, ram_bytes, DEVICE_SHARE_ON_CPU)
+        host = _choose("host_mib", cache.host_mib, ram_bytes - on_device, HOST_SHARE_ON_CPU)
+        return TierBytes(
+            on_device, host if cache.host_mib else min(host, MAX_DEFAULT_HOST_BYTES_ON_CPU)
+        )
     if device.shares_host_memory:
         if cache.host_mib:
             raise ConfigError(
@@ -149,15 +151,9 @@ def divide_memory(
             )
         free_bytes, share = max(gpu_bytes - RESERVE_BYTES, 0), DEVICE_SHARE_OF_SHARED_MEMORY
         return TierBytes(_choose("device_mib", cache.device_mib, free_bytes, share), 0)
-    near = _choose("device_mib", cache.device_mib, max(gpu_bytes, 0), 1)
+    on_device = _choose("device_mib", cache.device_mib, max(gpu_bytes, 0), 1)
     host = _choose("host_mib", cache.host_mib, max(ram_bytes - RESERVE_BYTES, 0), HOST_SHARE_ON_GPU)
-    return TierBytes(min(near, gpu_bytes - host // PINNED_BYTES_PER_GPU_BYTE), host)
-
-
-def longest_context(least: Capacity, device_bytes: int) -> int:
-    """The longest context that `plan_capacity` accepts for a device tier of that size, or 0."""
-    layout = least.layout
-    return layout.longest_context(device_bytes // layout.page_bytes, _least_chunk(least))
+    return TierBytes(min(on_device, gpu_bytes - host // PINNED_BYTES_PER_GPU_BYTE), host)
 
 
 def plan_capacity(least: Capacity, launch: Launch, tiers: TierBytes) -> Capacity:
@@ -165,8 +161,8 @@ def plan_capacity(least: Capacity, launch: Launch, tiers: TierBytes) -> Capacity
 
     Raises ConfigError if a tier is too small.
     """
-    layout = least.layout
-    context, fitting = least.max_context, longest_context(least, tiers.device)
+    layout, context = least.layout, least.max_context
+    fitting = layout.longest_context(tiers.device // layout.page_bytes, _least_chunk(least))
     if launch.model.max_context is None and BLOCK_TOKENS <= fitting < context:
         context = fitting
     needed_bytes = layout.running_pages(context, _least_chunk(least)) * layout.page_bytes

@@ -1,6 +1,8 @@
 """Cuts the cache's memory into pages, the unit in which every kind of layer state is counted."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, pairwise, product
 from operator import mul
 from typing import Self
@@ -9,13 +11,13 @@ from msgspec import Struct
 
 from appliance.spec.kv_cache import BLOCK_TOKENS, CacheKind
 
-PAGE_ALIGNMENT = 128  # in bytes, which is more than any kernel needs
-TYPICAL_TOKENS = 8192  # the length of conversation for which padding is kept smallest
+PAGE_ALIGNMENT = 128  # in bytes; no kernel needs more
+TYPICAL_TOKENS = 8192  # padding is minimized for conversations of this length
 LONGEST_CONTEXT = 1 << 24
 
 
 class PageLayout(Struct, frozen=True):
-    """How many pages a block of each kind takes. Elsewhere `kind` is an index into `kinds`.
+    """Says how many pages a block of each kind of layer state takes.
 
     The smallest block takes one page, and each larger one takes a multiple of the next smaller.
     Free pages can therefore always be gathered into a block of any kind that they add up to.
@@ -42,31 +44,26 @@ class PageLayout(Struct, frozen=True):
 
     @property
     def growth_pages(self) -> int:
-        """What a running sequence takes for each further block of tokens."""
+        """The pages that a running sequence takes for each further block of tokens."""
         return sum(pages for kind, pages in self._each() if kind.per_token)
 
     def running_pages(self, context: int, step_tokens: int = 1) -> int:
-        """What one sequence needs to reach `context` tokens, `step_tokens` at a time."""
+        """Returns what one sequence needs to reach `context` tokens, `step_tokens` at a time."""
         return sum(pages * kind.least_blocks(context, step_tokens) for kind, pages in self._each())
 
     def cached_pages(self, tokens: int) -> int:
-        """What must stay cached of a conversation of that length for its next turn to hit."""
+        """Returns what a conversation of that length must keep cached for its next turn to hit."""
         end = tokens // BLOCK_TOKENS
         return sum(pages * (end - kind.first_needed(end)) for kind, pages in self._each())
 
     def longest_context(self, pages: int, step_tokens: int) -> int:
-        """The most tokens that one sequence can reach in so many pages. It may be 0."""
-        low, high = 0, LONGEST_CONTEXT // BLOCK_TOKENS
-        while low < high:
-            middle = (low + high + 1) // 2
-            if self.running_pages(middle * BLOCK_TOKENS, step_tokens) <= pages:
-                low = middle
-            else:
-                high = middle - 1
-        return low * BLOCK_TOKENS
+        """Returns the most tokens that one sequence can reach in so many pages, which may be 0."""
+        contexts = range(BLOCK_TOKENS, LONGEST_CONTEXT + 1, BLOCK_TOKENS)
+        needed_pages = partial(self.running_pages, step_tokens=step_tokens)
+        return bisect_right(contexts, pages, key=needed_pages) * BLOCK_TOKENS
 
     def tokens_in(self, pages: int) -> int:
-        """How many tokens so many pages hold, if they all go to the layers that keep the most."""
+        """Returns how many tokens the pages hold if they all go to the first kind's layers."""
         first = self.kinds[0]
         each = sum(count for kind, count in self._each() if type(kind) is type(first))
         return pages // each * BLOCK_TOKENS if first.per_token else 0

@@ -1,4 +1,4 @@
-"""Capacity: the size of each tier's pool of pages, and the limits of a step."""
+"""Holds the size of each tier's pool of pages, and the limits of a step."""
 
 from msgspec import Struct
 
@@ -6,7 +6,7 @@ from appliance.capacity.pages import PageLayout
 from appliance.spec.kv_cache import CacheKind, blocks_for
 from appliance.spec.vision.capacity import ImageCapacity
 
-MAX_DRAFTED_TOKENS = 256  # past this a step is bound by arithmetic on any device
+MAX_DRAFTED_TOKENS = 256  # a larger step is compute-bound on any device, so drafts cannot help
 CHECKPOINTS_PER_SEQUENCE = 1 / 8  # admission keeps room for so many recurrent checkpoints
 # Some blocks are in both tiers, so that the device can reuse them without waiting for a copy.
 USABLE_HOST_SHARE = 0.97
@@ -14,7 +14,7 @@ LAST_ANSWER_BLOCKS = 5  # these are kept besides the window at the end of the la
 
 
 class Capacity(Struct, frozen=True):
-    """What the runner has room for. All kinds of layer state share the pages of a tier."""
+    """The result of the memory plan. All kinds of layer state share the pages of a tier."""
 
     layout: PageLayout
     device_pages: int
@@ -23,7 +23,7 @@ class Capacity(Struct, frozen=True):
     max_context: int
     max_rows: int
     max_step_tokens: int
-    max_logit_rows: int  # positions that may get logits in one step; at least `max_rows`
+    max_logit_rows: int  # the most positions that get logits in a step; at least `max_rows`
     speculates: bool = False
     images: ImageCapacity | None = None
 

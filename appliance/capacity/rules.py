@@ -1,4 +1,4 @@
-"""The one list of which models, settings and devices go together."""
+"""Refuses the combinations of model, settings and device that cannot run."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The default limits of a step, which follow the memory that a GPU has beside the weights."""
+"""Chooses the default limits of a step from the memory that a GPU has beside the weights."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,11 @@ from appliance.capacity.pages import PageLayout
 from appliance.config import EngineConfig
 from appliance.spec.kv_cache import BLOCK_TOKENS
 
-STEP_SHARE = 1 / 16  # of that memory: the most that a step's own tokens should take
+STEP_SHARE = 1 / 16  # a step's activations should take at most this share of that memory
 ACTIVATION_BYTES = 32  # for each token and each unit of the hidden size, roughly
 MIN_STEP_TOKENS = 512  # fewer would leave the GPU's arithmetic idle in prefill
 MIN_ROWS = 16
-SHORT_SEQUENCE_TOKENS = 256  # there are rows for as many of these as the cache holds
+SHORT_SEQUENCE_TOKENS = 256  # the batch has a row for each such sequence that the cache holds
 SPARE_LOGIT_ROWS = 256  # for scoring prompts and for drafts
 
 
@@ -29,7 +29,7 @@ def step_limits(
     hidden_size: int,
     room_bytes: int | None,
 ) -> StepLimits:
-    """What `engine` sets, and otherwise what suits `room_bytes`. None takes the largest."""
+    """Returns the configured limits, or else those that suit `room_bytes`. None is unlimited."""
     rows, tokens, logit_rows = engine.most_running, device.step_tokens, SPARE_LOGIT_ROWS
     if room_bytes is not None:
         # A window's blocks are held for the whole of a chunk, and two steps are in flight.

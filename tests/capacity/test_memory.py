@@ -1,4 +1,4 @@
-"""How the memory that is free becomes the sizes of the two tiers."""
+"""Tests how the free memory is divided between the two tiers."""
 
 import pytest
 from msgspec.structs import replace
@@ -69,7 +69,7 @@ def test_a_gpu_that_shares_the_hosts_memory_gets_one_budget_and_no_host_tier():
         ("Llama-3.1-8B", 80, False, 0),
         ("Llama-3.1-8B", 24, True, 0),
         ("gemma-4-31B", 64, False, 0),  # its embeddings are its output head
-        ("gemma-4-E2B", 12, False, 262_144 * 35 * 256 * 2),  # those of each layer are not
+        ("gemma-4-E2B", 12, False, 262_144 * 35 * 256 * 2),  # its per-layer embeddings are not
     ],
 )
 def test_embeddings_stay_on_the_host_where_room_is_short(

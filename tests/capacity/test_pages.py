@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from appliance.capacity.memory import TierBytes, longest_context, plan_capacity
+from appliance.capacity.memory import TierBytes, plan_capacity
 from appliance.capacity.pages import PageLayout
 from appliance.capacity.pools import Capacity
 from appliance.config import CacheConfig, EngineConfig, ModelConfig
@@ -24,6 +24,11 @@ def least(kinds, context=4096):
 def plan(kinds, device_bytes, host_bytes=0, context=4096):
     launch = Launch("", ModelConfig("m", max_context=context), EngineConfig(), CacheConfig())
     return plan_capacity(least(kinds, context), launch, TierBytes(device_bytes, host_bytes))
+
+
+def longest_context(kinds, device_bytes):
+    layout = PageLayout.of(kinds)
+    return layout.longest_context(device_bytes // layout.page_bytes, least(kinds).max_step_tokens)
 
 
 @settings(deadline=None, derandomize=True, database=None)
@@ -50,7 +55,7 @@ def test_padding_takes_under_3_percent_of_a_published_models_conversation(cache,
 @settings(deadline=None, derandomize=True, database=None, max_examples=40)
 @given(st.sampled_from(list(MIXES.values())), st.integers(40_000, 150_000), st.booleans())
 def test_the_context_that_fits_can_be_served_and_no_longer_one_is_planned(kinds, size, hosted):
-    fits = longest_context(least(kinds), size)
+    fits = longest_context(kinds, size)
     context = min(fits, 2500)
     capacity = plan(kinds, size, 3 * size * hosted, context)
     assert 0 <= size - capacity.device_pages * capacity.layout.page_bytes < RECURRENT.block_bytes
@@ -62,11 +67,9 @@ def test_the_context_that_fits_can_be_served_and_no_longer_one_is_planned(kinds,
 
 
 def test_a_window_makes_memory_fall():
-    with_window = longest_context(least((FULL, WINDOW)), MIB)
-    assert with_window > 2.9 * longest_context(
-        least((FULL, FullAttention(WINDOW.block_bytes))), MIB
-    )
-    assert longest_context(least((RECURRENT,)), 2 * RECURRENT.block_bytes - 1) == 0
+    with_window = longest_context((FULL, WINDOW), MIB)
+    assert with_window > 2.9 * longest_context((FULL, FullAttention(WINDOW.block_bytes)), MIB)
+    assert longest_context((RECURRENT,), 2 * RECURRENT.block_bytes - 1) == 0
 
 
 def test_a_host_tier_with_no_room_for_a_block_is_refused():

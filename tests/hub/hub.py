@@ -1,4 +1,4 @@
-"""As much of the Hugging Face Hub as its client needs for a download, on loopback."""
+"""A mock of the Hugging Face Hub on loopback, with the routes that a download needs."""
 
 import hashlib
 import json
@@ -20,8 +20,8 @@ class MockHub(HTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.heads = {}  # a model's id to its newest commit
-        self.commits = {}  # a commit to its files
+        self.heads = {}  # maps a model's id to its newest commit
+        self.commits = {}  # maps a commit to its files
         self.is_down = False
         self.garbled = set()  # the names of files that arrive with other bytes
         self.unlisted = set()  # commits whose listing a mirror lacks

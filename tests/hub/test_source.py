@@ -207,7 +207,7 @@ def test_a_repository_in_another_layout_is_refused(name, said, hub, tmp_path, ca
 
 
 def cache(*names):
-    """As transformers fills it: file by file, with no listing."""
+    """Fills the hub's cache as transformers does, file by file and with no list of the files."""
     for name in names:
         huggingface_hub.hf_hub_download(MODEL.source, name)
 
