@@ -89,7 +89,7 @@ def _without_idle_anchors(nodes: list[Node]) -> list[Node]:
 
 
 def _regular(node: Node, *, repeated: bool = False) -> Node:
-    """Replaces what `_TerminalWriter` cannot translate with something that matches wherever it does."""
+    """Replaces what cannot be translated with something that matches wherever it does."""
     match node:
         case Branches(branches):
             kept = [[_regular(each, repeated=repeated) for each in nodes] for nodes in branches]
