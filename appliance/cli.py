@@ -129,7 +129,13 @@ def _parser() -> "_Parser":
     fetch.add_argument("--revision", metavar="R", help="a branch, tag or commit")
     keygen = _add(commands, "keygen", "Print a new secret once, and add it to the key file.")
     keygen.add_argument("name", metavar="NAME", help="the key's name in logs and metrics")
-    keygen.add_argument("--keys-file", type=Path, required=True, metavar="FILE")
+    keys = _add(commands, "keys", "List or revoke keys.")
+    actions = keys.add_subparsers(required=True, metavar="ACTION")
+    listing = _add(actions, "list", "List each secret's name and id.", "keys.list_keys")
+    revoke = _add(actions, "revoke", "Remove one secret from the key file.", "keys.revoke")
+    revoke.add_argument("name_or_id", metavar="NAME_OR_ID")
+    for command in (keygen, listing, revoke):
+        command.add_argument("--keys-file", type=Path, required=True, metavar="FILE")
     reload = _add(commands, "reload", "Make a server read its keys, policy and TLS files again.")
     reload.add_argument("pid", type=_process_id, metavar="PID", help="that of appliance-front")
     return parser

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from appliance.front.tenancy.keys import add_key
+from appliance.commands.keys import add_key
 
 
 def run(name: str, keys_file: Path) -> int:
