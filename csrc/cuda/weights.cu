@@ -1,4 +1,5 @@
 // Reads whole rows of a matrix: embeddings, and low-bit weights widened for cuBLAS.
+#include "reduce.cuh"
 #include "weights.cuh"
 
 namespace appliance {
@@ -58,6 +59,37 @@ __global__ void embed_kernel(Matrix out, Weights table, Type type, Matrix histor
   store_vector(out, token, column, values);
 }
 
+constexpr int kRescoreThreads = 512;
+
+struct RescoreCells {
+  uint64_t ranks[kRescoreThreads / kLanes];
+  float sums[kRescoreThreads / kLanes];
+};
+
+// The grid is [class][row]. A block reads and writes only the logits of its own class.
+__global__ void __launch_bounds__(kRescoreThreads)
+    rescore_kernel(Matrix logits, Matrix x, Weights head) {
+  follow_earlier_kernels();
+  RescoreCells& cells = shared_memory<RescoreCells>();
+  const int classes = gridDim.x, row = blockIdx.y;
+  float* scores = row_of<float>(logits, row);
+  uint64_t best = 0;
+  for (int token = threadIdx.x * classes + blockIdx.x; token < logits.width;
+       token += kRescoreThreads * classes) {
+    best = Max{}(best, rank_of(scores[token], token));
+  }
+  const int token = index_of(block_reduce(best, Max{}, cells.ranks));
+  float sum = 0;
+  for (int column = threadIdx.x * kVector; column < x.width; column += kRescoreThreads * kVector) {
+    const Floats8 weights = read_vector(head, x.type, token, column);
+    const Floats8 inputs = load_vector(x, row, column);
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) sum += weights[i] * inputs[i];
+  }
+  sum = block_reduce(sum, Sum{}, cells.sums);
+  if (threadIdx.x == 0) scores[token] = sum;
+}
+
 // The grid is [4 steps][strip]. A warp takes four outputs at a time, so that it reads whole lanes'
 // shares and writes 128 bytes in a row.
 __global__ void dequantize_kernel(Matrix out, Weights weights, int first_output) {
@@ -83,6 +115,16 @@ void embed(const Context& context, Matrix out, Weights table, Type type, Matrix 
   const dim3 grid(out.rows, ceil_div(out.width, kThreads * kVector));
   launch("embed", embed_kernel, context, grid, kThreads, 0, out, table, type, history, batch,
          scale);
+}
+
+void rescore(const Context& context, Matrix logits, Matrix x, Weights head, int classes) {
+  require_vectors(x);
+  require(logits.type == Type::kFloat32 && logits.rows == x.rows && logits.width == head.outputs &&
+              x.width == head.inputs && classes <= head.outputs,
+          "rescore: the shapes differ");
+  require(head.by_rows == (head.format == Format::kDense), "rescore: the layout is not known");
+  launch("rescore", rescore_kernel, context, dim3(classes, logits.rows), kRescoreThreads,
+         sizeof(RescoreCells), logits, x, head);
 }
 
 void dequantize(const Context& context, Matrix out, Weights weights, int first_output) {
