@@ -13,7 +13,8 @@ from appliance.config import Quantization
 from appliance.errors import ConfigError
 from appliance.wire import Launch
 
-SHORT_TOKENS, MEDIUM_TOKENS, LONG_TOKENS = CONVERSATION_TOKENS = (4000, 32_000, 128_000)
+SHORT_TOKENS, MEDIUM_TOKENS = 4000, 32_000
+CONVERSATION_TOKENS = (SHORT_TOKENS, MEDIUM_TOKENS, 128_000)
 LEAST_GAIN = 1.2  # a smaller one is not worth what the setting costs
 _MOST_ROWS = 1024
 

@@ -1,12 +1,8 @@
 """Finds a model's files in a folder or in the hub's cache, and downloads them into that cache."""
 
 import contextlib
-import hashlib
 import os
-import re
-import stat
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
 from http import HTTPStatus
@@ -20,14 +16,12 @@ from appliance.spec.drafts.models import is_head
 from appliance.spec.safetensors import read_headers
 from appliance.spec.tokenizer_file import refuse_tekken
 from appliance.spec.vision.registry import PROCESSOR_FILES
-from appliance.system.textfile import read_lines
 
 if TYPE_CHECKING:
     from huggingface_hub import RepoFile
 
 HUB_SECONDS = 30  # the longest wait for the hub's first answer
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-SUMS_FILE = "SHA256SUMS"
 # The server reads only these files and TOOL_TEMPLATE. No pickle and no code is ever downloaded.
 _WANTED = [
     "*.safetensors",
@@ -47,7 +41,6 @@ _WANTED = [
 _UNWANTED = "consolidated*"  # another format's copy of the same weights
 # Not every model has these. While the hub is down, a cache that lacks them only gets a warning.
 _DISPENSABLE = {TOOL_TEMPLATE, "a chat template", "settings"}
-_SUM_LINE = re.compile(r"([0-9a-fA-F]{64})\s+\*?(?:\./)?(.+)")
 
 
 class DownloadError(OSError):
@@ -130,32 +123,6 @@ def download(
         return cached
 
 
-def verify(folder: Path) -> int:
-    """Checks every file that SHA256SUMS lists or that would be loaded, and counts them."""
-    expected = read_sums(folder)
-    for name in model_files(folder):
-        if name not in expected:
-            raise ConfigError(f"{folder / name} is not in {SUMS_FILE}; remove it, or fetch again")
-    for name, digest in digests(folder, expected).items():
-        if digest != expected[name]:
-            raise ConfigError(
-                f"{folder / name} does not match its checksum in {SUMS_FILE}; fetch the model again"
-            )
-    return len(expected)
-
-
-def read_sums(folder: Path) -> dict[str, str]:
-    sums_file = folder / SUMS_FILE
-    sums: dict[str, str] = {}
-    for number, line in enumerate(read_lines(sums_file, "model.verify's checksum file"), 1):
-        if entry := _SUM_LINE.fullmatch(line):
-            sums[entry[2]] = entry[1].lower()
-        elif line and not line.startswith("#"):
-            raise ConfigError(f"{sums_file}, line {number}: expected a digest and a file's name")
-    sums.pop(SUMS_FILE, None)  # `sha256sum * > SHA256SUMS` may list the unfinished file itself
-    return sums
-
-
 def model_files(folder: Path) -> list[str]:
     """Returns the files in a folder that the server might read."""
     names = [path.name for path in folder.iterdir() if _is_model_file(path.name)]
@@ -165,22 +132,6 @@ def model_files(folder: Path) -> list[str]:
 def is_downloaded(name: str) -> bool:
     """Returns whether a download takes this file of a hub repository."""
     return _is_model_file(name) and not fnmatchcase(name, _UNWANTED)
-
-
-def digests(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    def digest(name: str) -> str:
-        path = folder / name
-        try:
-            if not stat.S_ISREG(path.stat().st_mode):
-                raise ConfigError(f"cannot read {path}: it is not a regular file")
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
-        except OSError as error:
-            raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-
-    names = list(names)
-    with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
-        return dict(zip(names, pool.map(digest, names), strict=True))
 
 
 def list_revision(hub_id: str, revision: str | None) -> tuple[str, dict[str, "RepoFile"]]:
