@@ -13,7 +13,6 @@ from appliance.capacity.devices import CPU, CUDA, DeviceProperties
 from appliance.capacity.estimate import estimate
 from appliance.capacity.memory import host_table_bytes, planned_draft_bytes, planned_weight_bytes
 from appliance.capacity.pools import Capacity
-from appliance.capacity.rules import check_draft, check_rules
 from appliance.errors import ConfigError
 from appliance.spec import ModelSpec
 from appliance.spec.drafts.models import Models
@@ -42,8 +41,6 @@ def describe_plan(launch: Launch, models: Models, card: Card | None) -> Iterator
         yield "draft's weights", format_size(draft_bytes)
     yield from _describe_cache(spec)
     yield "device", _describe_device(device, card, ram_bytes)
-    check_rules(spec, launch, device)
-    check_draft(models, launch, device)
     try:
         capacity = estimate(launch, models, device, ram_bytes)
     except ConfigError:

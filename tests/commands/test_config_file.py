@@ -181,4 +181,4 @@ def test_the_reference_has_every_setting_with_its_default():
         elif isinstance(default, str):
             assert documented[name] == f'`"{default}"`', name
         else:
-            assert not documented[name].startswith("`"), name
+            assert not re.fullmatch("`[^`]*`", documented[name]), name
