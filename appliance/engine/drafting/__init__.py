@@ -1,1 +1,1 @@
-"""Speculative decoding: what to draft, and how many drafted tokens pay."""
+"""Speculative decoding: what to draft, and how many drafted tokens save time."""

@@ -1,11 +1,11 @@
-"""Proposes how much the runner's draft model or head should draft. The runner draws the tokens."""
+"""Decides how many tokens the runner's draft model or head drafts. The runner draws the tokens."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 
 from appliance.capacity.pools import Capacity
-from appliance.engine.drafting.depth import DraftDepth
+from appliance.engine.drafting.controller import DraftController, DraftOption
 from appliance.engine.drafting.proposer import Proposer
 from appliance.engine.kv_cache.manager import KVCacheManager
 from appliance.engine.scheduler.prefill_budget import SHARED_SECONDS, PrefillBudget
@@ -14,105 +14,112 @@ from appliance.engine.sequence import Sequence
 from appliance.engine.step import UNDRAWN, DraftModel, Step
 from appliance.spec.kv_cache import BLOCK_TOKENS
 
-FIRST_ODDS = 0.7
-PRIOR_DRAFTS = 24  # what was expected counts as so many drafts
-OWN_MEMORY = 0.99  # of its own record, at each step: so it tries again after a bad spell
-SHARED_MEMORY = 0.998  # the same, for the record of all sequences
+MAX_DEPTH = 7
+# With a smaller margin, noise would switch drafts on and off, and a separate draft model would have
+# to catch up each time for nothing.
+GAIN_TO_BEGIN = 1.25
+PRIOR_RATE = 0.7
+PRIOR_TOKENS = 24  # The prior rate has the weight of so many drafted tokens.
+# At each step the counts decay by these factors, so a sequence tries again after a bad stretch.
+OWN_DECAY, SHARED_DECAY = 0.99, 0.998
 
 
 @dataclass(slots=True)
 class _AcceptanceRate:
-    tried: float = 0.0  # drafts that came first, or after an accepted one
+    """Estimates the probability that a drafted token is accepted if those before it were."""
+
+    tried: float = 0.0
     accepted: float = 0.0
 
     def add(self, drafted: int, accepted: int) -> None:
         self.tried += min(accepted + 1, drafted)
         self.accepted += accepted
 
-    def odds(self, prior: float, memory: float) -> float:
-        """Asked once a step."""
-        self.tried, self.accepted = self.tried * memory, self.accepted * memory
-        return (self.accepted + PRIOR_DRAFTS * prior) / (self.tried + PRIOR_DRAFTS)
+    def decayed(self, prior: float, decay: float) -> float:
+        self.tried, self.accepted = self.tried * decay, self.accepted * decay
+        return (self.accepted + PRIOR_TOKENS * prior) / (self.tried + PRIOR_TOKENS)
 
 
 @dataclass(slots=True)
-class _Record:
-    ready: int  # the positions that a draft model which lags has computed
-    noted: int  # those that the cache knows of
-    tally: _AcceptanceRate
+class _DraftState:
+    computed: int  # how many positions a separate draft model has computed
+    marked: int  # the position up to which the blocks are marked as having its KV
+    rate: _AcceptanceRate = field(default_factory=_AcceptanceRate)
 
 
 class DraftModelProposer(Proposer):
-    """All sequences of a step get the same number of drafts."""
+    """All sequences of a step get drafts of one length, whose tokens are left `UNDRAWN`.
+
+    A head (MTP, EAGLE-3, a Gemma assistant) is always ready to draft. A separate draft model
+    `lags`: it computes nothing until drafts are worthwhile, and then catches up on the sequence.
+    Its KV lies in the target model's blocks, so it is cached and offloaded with them.
+    """
 
     needs_tokens = False
 
     def __init__(
         self, model: DraftModel, capacity: Capacity, cache: KVCacheManager, budget: PrefillBudget
     ) -> None:
-        super().__init__(capacity, cache)
-        self._model, self._budget = model, budget
-        self._depth = DraftDepth(model.cost)
-        self._tally = _AcceptanceRate()
-        self._records: dict[Sequence, _Record] = {}
-
-    def _drafts(self, batch: ScheduledStep) -> Iterator[tuple[int, list[int]]]:
-        most = self._capacity.max_drafted_tokens // batch.decodes - 1
-        if most < 1:
-            return
-        records = [self._record(sequence) for sequence in batch.sequences]
-        shared = self._tally.odds(FIRST_ODDS, SHARED_MEMORY)
-        depth = self._depth.choose([each.tally.odds(shared, OWN_MEMORY) for each in records], most)
-        if not depth:
-            return
-        ready = self._catch_up(batch.step, records) if self._model.lags else range(batch.decodes)
-        for index in ready:
-            yield index, [UNDRAWN] * depth
-
-    def _observe(self, batch: ScheduledStep, seconds: float) -> None:
-        if batch.encoder_work:
-            return
-        self._depth.observe_tokens(seconds, sum(batch.step.counts))
-        if batch.prefill_work or batch.step.catch_up:
-            return
-        depth = max(batch.step.counts) - 1
-        if 8 * batch.drafted >= 7 * depth * batch.decodes:  # else too many drafts were cut
-            self._depth.observe(seconds, batch.decodes, depth)
-
-    def _learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
-        record = self._records[sequence]
-        record.tally.add(drafted, accepted)
-        self._tally.add(drafted, accepted)
-        if self._model.lags:
-            record.ready = sequence.computed - 1
-            blocks = self._cache.full_attention_blocks(sequence)
-            for block in blocks[record.noted // BLOCK_TOKENS : record.ready // BLOCK_TOKENS]:
-                block.has_draft_kv = True
-            record.noted = record.ready
+        super().__init__(capacity, cache, DraftController(model.cost, GAIN_TO_BEGIN))
+        self._model = model
+        self._budget = budget
+        self._rate = _AcceptanceRate()  # over all sequences; it is the prior for each one's own
+        self._states: dict[Sequence, _DraftState] = {}
 
     def forget(self, sequence: Sequence) -> None:
-        self._records.pop(sequence, None)
+        self._states.pop(sequence, None)
 
-    def _record(self, sequence: Sequence) -> _Record:
-        record = self._records.get(sequence)
-        if record is None:
+    def _drafts(self, batch: ScheduledStep, room: int) -> Iterator[tuple[int, list[int]]]:
+        if room < batch.decodes:
+            return
+        states = [self._state(sequence) for sequence in batch.sequences]
+        shared = self._rate.decayed(PRIOR_RATE, SHARED_DECAY)
+        rates = [state.rate.decayed(shared, OWN_DECAY) for state in states]
+        options, accepted = [], 0.0
+        for depth in range(1, min(room // batch.decodes, MAX_DEPTH) + 1):
+            accepted += sum(rate**depth for rate in rates)
+            options.append(DraftOption(depth, accepted))
+        if depth := self._controller.choose(batch.decodes, options):
+            ready = self._catch_up(batch.step, states) if self._model.lags else range(len(states))
+            yield from ((index, [UNDRAWN] * depth) for index in ready)
+
+    def _depth_of(self, batch: ScheduledStep) -> float | None:
+        """The longest draft sets the number of passes. A step with many cut drafts is not timed."""
+        depth = max(batch.step.counts) - 1
+        is_typical = not batch.step.catch_up and 8 * batch.drafted >= 7 * depth * batch.decodes
+        return depth if is_typical else None
+
+    def _learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        state = self._states[sequence]
+        state.rate.add(drafted, accepted)
+        self._rate.add(drafted, accepted)
+        if self._model.lags:
+            state.computed = sequence.computed - 1
+            blocks = self._cache.full_attention_blocks(sequence)
+            for block in blocks[state.marked // BLOCK_TOKENS : state.computed // BLOCK_TOKENS]:
+                block.has_draft_kv = True
+            state.marked = state.computed
+
+    def _state(self, sequence: Sequence) -> _DraftState:
+        state = self._states.get(sequence)
+        if state is None:
             blocks = self._cache.full_attention_blocks(sequence) if self._model.lags else []
-            ready = BLOCK_TOKENS * len(list(takewhile(lambda block: block.has_draft_kv, blocks)))
-            record = self._records[sequence] = _Record(ready, ready, _AcceptanceRate())
-        return record
+            cached = BLOCK_TOKENS * len(list(takewhile(lambda block: block.has_draft_kv, blocks)))
+            state = self._states[sequence] = _DraftState(cached, cached)
+        return state
 
-    def _catch_up(self, step: Step, records: list[_Record]) -> Iterator[int]:
-        """Adds what takes as long as a prefill chunk may. Yields those that can then draft."""
+    def _catch_up(self, step: Step, states: list[_DraftState]) -> Iterator[int]:
+        """Gives the draft model a prefill chunk's time, and yields the indices that can draft."""
         budget, tokens = self._budget, self._capacity.max_step_tokens
         work = max(budget.allowance(SHARED_SECONDS, 0), budget.least_tokens(0)) / self._model.cost
-        unsettled = set(step.unsettled)  # these have just drafted, and so do not lag
-        for index, record in enumerate(records):
+        unsettled = set(step.unsettled)  # These drafted in the last step, so they are not behind.
+        for index, state in enumerate(states):
             row = step.rows[index]
-            behind = 0 if row in unsettled else step.starts[index] - 1 - record.ready
-            count = min(behind, tokens, budget.chunk_within(record.ready, work))
+            behind = 0 if row in unsettled else step.starts[index] - 1 - state.computed
+            count = min(behind, tokens, budget.chunk_within(state.computed, work))
             if count > 0:
-                step.catch_up.append((row, record.ready, count))
-                tokens, work = tokens - count, work - budget.chunk_work(record.ready, count)
-                record.ready += count
+                step.catch_up.append((row, state.computed, count))
+                tokens, work = tokens - count, work - budget.chunk_work(state.computed, count)
+                state.computed += count
             if count >= behind:
                 yield index

@@ -1,55 +1,60 @@
-"""N-gram drafts (prompt lookup): what followed a sequence's last tokens earlier in it."""
+"""Finds where one sequence's last tokens occurred before, and how likely they are to go on so."""
 
-from bisect import bisect_right
+from typing import NamedTuple
 
-DRAFT_LENGTHS = (0, 1, 2, 3, 5, 7, 11, 15)  # few, since a runner may capture each shape of step
-# By how many of the last tokens match, from none: the class, and each class's odds at the start.
+DRAFT_LENGTHS = (0, 1, 2, 3, 5, 7, 11, 15)  # There are few, since a runner may capture each shape.
+# A longer match predicts better. This gives the class of a match by its length in tokens.
 MATCH_CLASSES = (0, 0, 0, 1, 2, 2, 3, 3, 3, 3, 4)
-FIRST_ODDS = (0.25, 0.4, 0.55, 0.7, 0.88)
+PRIOR_ACCURACIES = (0.25, 0.4, 0.55, 0.7, 0.88)  # by class
 LONGEST_MATCH = len(MATCH_CLASSES) - 1
 LEARNING_RATE = 0.08
-RECENT_TOKENS = 32  # more than a step yields
-INDEXED_A_STEP = 2048  # so that a long prompt holds up no step
+RECENT_TOKENS = 32  # This is more than one step adds to a sequence.
+INDEXED_A_STEP = 2048  # A long prompt is indexed over several steps, so that it delays none.
+
+
+class NgramDraft(NamedTuple):
+    tokens: list[int]
+    probabilities: list[float]  # for each token, that it and all those before it are accepted
 
 
 class NgramIndex:
-    """Each proposal, drafted or not, is held against the token that came: so it learns its odds."""
+    """It predicts every next token, drafted or not, and learns its accuracy from the real one."""
 
-    __slots__ = ("_cursor", "_followers", "_known", "_matched", "_odds")
+    __slots__ = ("_accuracies", "_cursor", "_followers", "_known", "_matched")
 
     def __init__(self) -> None:
-        self._followers: dict[int, int] = {}  # a pair of tokens: the position after its last use
-        self._known = 2  # the tokens that it has seen
-        self._cursor = 0  # the position of its proposal for the next one; 0 if it has none
-        self._matched = 0  # how many tokens before the cursor equal the last ones
-        self._odds = list(FIRST_ODDS)  # that a proposal is right, by class
+        self._followers: dict[int, int] = {}  # for each pair of tokens, the position after its last
+        self._known = 2  # how many tokens have been indexed
+        self._cursor = 0  # the position of the token that it predicts next, or 0 if it has no match
+        self._matched = 0  # how many tokens before the cursor equal the sequence's last ones
+        self._accuracies = list(PRIOR_ACCURACIES)
 
     @property
     def has_match(self) -> bool:
         return bool(self._cursor)
 
-    def draft(self, tokens: list[int], unknown: int, price: float) -> list[int]:
-        """Drafts for as long as the odds of acceptance are above `price`.
+    def draft(self, tokens: list[int], in_flight: int, threshold: float) -> NgramDraft | None:
+        """Drafts for as long as the probability of acceptance is above `threshold`.
 
-        `unknown` tokens have been sampled after `tokens`, and the draft follows those.
+        So many tokens `in_flight` have been sampled after `tokens`, and the draft follows those.
         """
         if not self._catch_up(tokens) or not self._cursor:
-            return []
-        odds, count = 1.0, 0
-        while count < DRAFT_LENGTHS[-1] + unknown:
-            odds *= self._odds[MATCH_CLASSES[min(self._matched + count, LONGEST_MATCH)]]
-            if odds <= price:
+            return None
+        probability, probabilities = 1.0, []
+        for matched in range(self._matched, self._matched + DRAFT_LENGTHS[-1] + in_flight):
+            probability *= self._accuracies[MATCH_CLASSES[min(matched, LONGEST_MATCH)]]
+            if probability <= threshold:
                 break
-            count += 1
-        if count <= unknown:
-            return []
-        count = DRAFT_LENGTHS[bisect_right(DRAFT_LENGTHS, count - unknown) - 1] + unknown
+            probabilities.append(probability)
+        count = len(probabilities)
+        if count <= in_flight:
+            return None
         proposed = tokens[self._cursor : self._cursor + count]
-        return (proposed * -(-count // len(proposed)))[
-            unknown:count
-        ]  # a match near the end is a loop
+        proposed *= -(-count // len(proposed))  # A match near the end means that the text loops.
+        return NgramDraft(proposed[in_flight:count], probabilities[in_flight:])
 
     def _catch_up(self, tokens: list[int]) -> bool:
+        """Indexes the new tokens and moves the cursor. Returns whether it has reached the end."""
         followers, known = self._followers, self._known
         if len(tokens) - known > RECENT_TOKENS:
             end = min(len(tokens) - 1, known + INDEXED_A_STEP)
@@ -64,8 +69,10 @@ class NgramIndex:
             followers[tokens[position - 2] << 32 | previous] = position
             if cursor:
                 right = tokens[cursor] == token
-                group = MATCH_CLASSES[min(matched, LONGEST_MATCH)]
-                self._odds[group] += (right - self._odds[group]) * LEARNING_RATE
+                match_class = MATCH_CLASSES[min(matched, LONGEST_MATCH)]
+                self._accuracies[match_class] += (
+                    right - self._accuracies[match_class]
+                ) * LEARNING_RATE
                 if right:
                     cursor, matched = cursor + 1, matched + 1
                     continue

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 from appliance.capacity.pools import Capacity
+from appliance.engine.drafting.controller import DraftController
 from appliance.engine.kv_cache.manager import KVCacheManager
 from appliance.engine.scheduler.scheduled_step import ScheduledStep
 from appliance.engine.sequence import Sequence
@@ -21,17 +22,20 @@ class Proposer(ABC):
     # Whether it needs a step's tokens on the host before it can draft for the next step.
     needs_tokens: ClassVar[bool]
 
-    def __init__(self, capacity: Capacity, cache: KVCacheManager) -> None:
+    def __init__(
+        self, capacity: Capacity, cache: KVCacheManager, controller: DraftController
+    ) -> None:
         self.drafts = 0
         self.drafted_tokens = 0
         self.accepted_tokens = 0
         self._capacity = capacity
         self._cache = cache
+        self._controller = controller
 
     def propose(
         self, batch: ScheduledStep, in_flight: ScheduledStep | None, *, may_draft: bool
     ) -> None:
-        """Completes a step that has only its decodes so far."""
+        """Completes a step that has only its decodes so far. A step with prefill gets no drafts."""
         step = batch.step
         if in_flight and in_flight.drafted:
             # Only the device knows yet how many of those drafts were accepted, so it adds them.
@@ -40,13 +44,14 @@ class Proposer(ABC):
                     step.starts[index] = sequence.computed
                     step.unsettled.append(sequence.row)
         room = self._capacity.max_drafted_tokens - batch.decodes
-        for index, draft in self._drafts(batch) if may_draft else ():
-            self._add(batch, index, draft[: max(room - batch.drafted, 0)])
+        for index, draft in self._drafts(batch, room) if may_draft and room > 0 else ():
+            self._add(batch, index, draft[: room - batch.drafted])
         batch.blocks_next_step = self.needs_tokens and batch.drafted > 0
 
     def end_step(self, batch: ScheduledStep, seconds: float) -> None:
         """Learns from a committed step of any kind, and takes back its rejected tokens."""
-        self._observe(batch, seconds)
+        depth = None if batch.has_prefill else self._depth_of(batch)
+        self._controller.observe(seconds, sum(batch.step.counts), batch.decodes, depth)
         self.drafts += len(batch.step.drafts)
         self.drafted_tokens += batch.drafted
         for index, accepted in batch.accepted.items():
@@ -63,14 +68,14 @@ class Proposer(ABC):
         """Drops what it knows of a sequence that has ended or been preempted."""
 
     @abstractmethod
-    def _drafts(self, batch: ScheduledStep) -> Iterable[tuple[int, list[int]]]:
-        """Yields the index and the draft of each sequence for which drafting should save time."""
+    def _drafts(self, batch: ScheduledStep, room: int) -> Iterable[tuple[int, list[int]]]:
+        """Yields indices and the drafts that the controller chooses, of `room` tokens at most."""
 
-    @abstractmethod
-    def _observe(self, batch: ScheduledStep, seconds: float) -> None: ...
+    def _depth_of(self, batch: ScheduledStep) -> float | None:
+        """Returns the depth that a decode step's time stands for, if it stands for any."""
+        return batch.drafted / batch.decodes
 
-    @abstractmethod
-    def _learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+    def _learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:  # noqa: B027
         """Takes note of how much of a running sequence's draft was accepted."""
 
     def _add(self, batch: ScheduledStep, index: int, draft: list[int]) -> None:

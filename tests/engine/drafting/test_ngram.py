@@ -34,18 +34,33 @@ def test_drafts_back_off_where_they_do_not_pay(costs):
     assert seconds_for(speculate=True, **costs) < seconds_for(speculate=False, **costs) * 1.02
 
 
+def test_drafts_go_on_when_steps_get_faster():
+    rig = Rig(speculate=True, draws=256)
+    for slowness in (5, 1):
+        rig.runner.step_seconds = lambda step, by=slowness: by * (0.006 + 0.0008 * sum(step.counts))
+        rig.serve(words(10, 0), 30, temperature=1)
+        before = len(rig.runner.steps)
+        rig.serve(words(10, slowness), 600, temperature=0.03)
+        assert len(rig.runner.steps) - before < 200
+
+
+def drafted(tokens, threshold, in_flight=0, index=None):
+    draft = (index or NgramIndex()).draft(tokens, in_flight, threshold)
+    return draft.tokens if draft else []
+
+
 def test_a_draft_goes_on_from_the_match_and_is_longer_for_a_longer_one():
     text = list(range(100, 200))
-    assert NgramIndex().draft([*text, 7, *text[10:12]], 0, 0.2) == [112]
-    assert NgramIndex().draft([*text, 7, *text[10:30]], 0, 0.2) == text[30:41]
-    assert NgramIndex().draft([*text, 7, *text[10:30]], 1, 0.2) == text[31:42]
-    assert NgramIndex().draft([*text, 7, 8], 0, 0.2) == []
+    assert drafted([*text, 7, *text[10:12]], 0.2) == [112]
+    assert drafted([*text, 7, *text[10:30]], 0.2) == text[30:42]
+    assert drafted([*text, 7, *text[10:30]], 0.2, in_flight=1) == text[31:42]
+    assert drafted([*text, 7, 8], 0.2) == []
 
 
 def test_a_loop_is_drafted_beyond_its_period():
-    assert NgramIndex().draft([1, 2, 3] * 9, 0, 0.3)[:7] == [1, 2, 3, 1, 2, 3, 1]
+    assert drafted([1, 2, 3] * 9, 0.3)[:7] == [1, 2, 3, 1, 2, 3, 1]
 
 
 def test_a_long_prompt_is_indexed_over_several_steps():
-    proposer, tokens = NgramIndex(), [*range(9000), *range(20)]
-    assert [proposer.draft(tokens, 0, 0.8) for _ in range(5)] == [[], [], [], [], [20]]
+    index, tokens = NgramIndex(), [*range(9000), *range(20)]
+    assert [drafted(tokens, 0.8, index=index) for _ in range(5)] == [[], [], [], [], [20]]
