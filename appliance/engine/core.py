@@ -14,10 +14,10 @@ from appliance.engine.drafting.ngram import NgramProposer
 from appliance.engine.drafting.proposer import Proposer
 from appliance.engine.kv_cache.manager import KVCacheManager
 from appliance.engine.outputs import OutputProcessor
+from appliance.engine.prefill_budget import PrefillBudget
 from appliance.engine.reports import Reporter
 from appliance.engine.requests import OpenRequests
-from appliance.engine.scheduler.prefill_budget import PrefillBudget
-from appliance.engine.scheduler.scheduled_step import ScheduledStep
+from appliance.engine.scheduled_step import ScheduledStep
 from appliance.engine.scheduler.scheduler import Scheduler
 from appliance.engine.step import Constraint, Runner
 from appliance.engine.step_masks import StepMasks

@@ -2,7 +2,7 @@
 
 from appliance.engine.kv_cache.manager import KVCacheManager
 from appliance.engine.requests import OpenRequests
-from appliance.engine.scheduler.scheduled_step import ScheduledStep
+from appliance.engine.scheduled_step import ScheduledStep
 from appliance.engine.sequence import Sequence, Status
 from appliance.engine.step import ConstraintError, StepResult
 from appliance.engine.structured_output.masks import MaskBuilder

@@ -5,7 +5,7 @@ from math import inf
 from appliance.engine.drafting.proposer import Proposer
 from appliance.engine.kv_cache.manager import KVCacheManager
 from appliance.engine.requests import OpenRequests
-from appliance.engine.scheduler.scheduled_step import ScheduledStep
+from appliance.engine.scheduled_step import ScheduledStep
 from appliance.engine.scheduler.scheduler import Scheduler
 from appliance.wire import PixelsWanted, Report, Stats, StepStats
 

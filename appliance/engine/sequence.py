@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from appliance.engine.tenants import Tenant
+from appliance.engine.tenants import TenantState
 from appliance.wire import ImageTile, Request, Score
 
 
@@ -29,7 +29,7 @@ class SequenceGroup:
     """The state that all choices of a request share."""
 
     request: Request
-    tenant: Tenant
+    tenant: TenantState
     arrived_at: float
     arrived_step: int  # how many steps had been committed when it arrived
     stops: frozenset[int]

@@ -3,7 +3,7 @@
 from itertools import accumulate
 
 from appliance.engine.requests import OpenRequests
-from appliance.engine.scheduler.scheduled_step import ScheduledStep
+from appliance.engine.scheduled_step import ScheduledStep
 from appliance.engine.scheduler.scheduler import Scheduler
 from appliance.engine.sequence import Sequence, Status
 from appliance.engine.step import ConstraintError, Mask, Runner

@@ -11,7 +11,7 @@ MIN_SHARE = 1e-12  # Amounts are divided by a share, and must stay finite.
 
 
 @dataclass(slots=True, eq=False)
-class Tenant:
+class TenantState:
     """A tenant is active while it has an open request, and recent for a while after that."""
 
     name: str
@@ -22,23 +22,23 @@ class Tenant:
     left_at: float = 0.0
 
 
-def share_of(tenant: Tenant) -> float:
+def share_of(tenant: TenantState) -> float:
     return tenant.share
 
 
 class Tenants:
     def __init__(self) -> None:
-        self.active: list[Tenant] = []
+        self.active: list[TenantState] = []
         self.epoch = 0  # increases whenever the fractions are computed again
         self.now = 0.0  # the time of the latest request or step
-        self._by_name: dict[str, Tenant] = {}
-        self._recent: dict[Tenant, None] = {}
+        self._by_name: dict[str, TenantState] = {}
+        self._recent: dict[TenantState, None] = {}
         self._next_expiry = inf
 
-    def enter(self, request: Request) -> Tenant:
+    def enter(self, request: Request) -> TenantState:
         """Counts a new request of a tenant. Call `leave` when that request has ended."""
         share = max(request.share, MIN_SHARE)
-        tenant = self._by_name.setdefault(request.owner, Tenant(request.owner, share))
+        tenant = self._by_name.setdefault(request.owner, TenantState(request.owner, share))
         tenant.requests += 1
         if tenant.requests == 1 or tenant.share != share:
             tenant.share = share
@@ -46,7 +46,7 @@ class Tenants:
             self._update_fractions()
         return tenant
 
-    def leave(self, tenant: Tenant) -> None:
+    def leave(self, tenant: TenantState) -> None:
         tenant.requests -= 1
         if not tenant.requests:
             tenant.left_at = self.now
@@ -57,7 +57,7 @@ class Tenants:
         if now >= self._next_expiry:
             self._update_fractions()
 
-    def quota(self, tenant: Tenant, total: int) -> int:
+    def quota(self, tenant: TenantState, total: int) -> int:
         """Divides rows or a step's tokens: each active tenant gets one, and the rest by share."""
         return 1 + int(max(total - len(self.active), 0) * tenant.fraction)
 

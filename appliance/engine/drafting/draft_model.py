@@ -8,8 +8,8 @@ from appliance.capacity.pools import Capacity
 from appliance.engine.drafting.controller import DraftController, DraftOption
 from appliance.engine.drafting.proposer import Proposer
 from appliance.engine.kv_cache.manager import KVCacheManager
-from appliance.engine.scheduler.prefill_budget import SHARED_SECONDS, PrefillBudget
-from appliance.engine.scheduler.scheduled_step import ScheduledStep
+from appliance.engine.prefill_budget import SHARED_SECONDS, PrefillBudget
+from appliance.engine.scheduled_step import ScheduledStep
 from appliance.engine.sequence import Sequence
 from appliance.engine.step import UNDRAWN, DraftModel, Step
 from appliance.spec.kv_cache import BLOCK_TOKENS

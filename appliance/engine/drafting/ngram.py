@@ -10,7 +10,7 @@ from appliance.engine.drafting.controller import DraftController, DraftOption
 from appliance.engine.drafting.ngram_index import DRAFT_LENGTHS, NgramDraft, NgramIndex
 from appliance.engine.drafting.proposer import Proposer
 from appliance.engine.kv_cache.manager import KVCacheManager
-from appliance.engine.scheduler.scheduled_step import ScheduledStep
+from appliance.engine.scheduled_step import ScheduledStep
 from appliance.engine.sequence import Sequence
 
 LOOKUPS_A_STEP = 32  # In a larger batch, the sequences without a match take turns to look for one.

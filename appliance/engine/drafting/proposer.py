@@ -7,7 +7,7 @@ from typing import ClassVar
 from appliance.capacity.pools import Capacity
 from appliance.engine.drafting.controller import DraftController
 from appliance.engine.kv_cache.manager import KVCacheManager
-from appliance.engine.scheduler.scheduled_step import ScheduledStep
+from appliance.engine.scheduled_step import ScheduledStep
 from appliance.engine.sequence import Sequence
 
 

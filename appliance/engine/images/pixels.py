@@ -3,7 +3,7 @@
 from collections import Counter
 
 from appliance.engine.sequence import Sequence
-from appliance.engine.tenants import Tenant
+from appliance.engine.tenants import TenantState
 from appliance.wire import Pixels, PixelsWanted
 
 
@@ -19,7 +19,7 @@ class PixelBuffer:
         self._pool_tokens = pool_tokens
         # By sequence and the tile's index. None stands for pixels that have not arrived yet.
         self._pixels: dict[Sequence, dict[int, bytes | None]] = {}
-        self._tokens: Counter[Tenant] = Counter()
+        self._tokens: Counter[TenantState] = Counter()
 
     @property
     def is_waiting(self) -> bool:
@@ -31,7 +31,7 @@ class PixelBuffer:
     def has_arrived(self, sequence: Sequence, index: int) -> bool:
         return self._pixels.get(sequence, {}).get(index) is not None
 
-    def is_within_share(self, tenant: Tenant, tokens: int) -> bool:
+    def is_within_share(self, tenant: TenantState, tokens: int) -> bool:
         held = self._tokens[tenant]
         return not held or held + tokens <= tenant.fraction * self._pool_tokens
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from appliance.engine.kv_cache.block_hash import BlockHash
-from appliance.engine.tenants import Tenant
+from appliance.engine.tenants import TenantState
 
 UNPLACED = -1
 
@@ -30,7 +30,7 @@ class Block(Struct, eq=False, gc=False):
 
     kind: int
     pages: int
-    tenant: Tenant
+    tenant: TenantState
     page: int = UNPLACED  # its first
     hash: BlockHash | None = None
     holds: int = 1  # by sequences

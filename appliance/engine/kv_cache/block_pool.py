@@ -7,7 +7,7 @@ from appliance.engine.kv_cache.arenas import PageArena
 from appliance.engine.kv_cache.block import UNPLACED, Block, Standing
 from appliance.engine.kv_cache.block_hash import BlockHash
 from appliance.engine.kv_cache.eviction import EvictionPolicy, Victims
-from appliance.engine.tenants import Tenant, Tenants
+from appliance.engine.tenants import Tenants, TenantState
 
 
 class BlockPool:
@@ -48,19 +48,19 @@ class BlockPool:
         """The pages on which a block can be placed at once: those that are free or spare."""
         return self.arena.free + self._spare_pages
 
-    def held_by(self, tenant: Tenant) -> int:
+    def held_by(self, tenant: TenantState) -> int:
         return self.policy.partitions[tenant].held
 
-    def reserved_from(self, tenant: Tenant) -> int:
+    def reserved_from(self, tenant: TenantState) -> int:
         """The available pages that a tenant should leave, since they are in others' shares."""
         return self.policy.reserved_from(tenant)
 
-    def can_take(self, tenant: Tenant, pages: int) -> bool:
+    def can_take(self, tenant: TenantState, pages: int) -> bool:
         """Whether it would leave what is reserved. That is counted only if the answer is close."""
         policy, left = self.policy, self.arena.size - self.held - pages
         return left >= 0 and (left >= policy.max_reserved or left >= policy.reserved_from(tenant))
 
-    def take(self, kind: int, tenant: Tenant) -> Block:
+    def take(self, kind: int, tenant: TenantState) -> Block:
         """Holds a new, unplaced block. Its pages must be available."""
         return self.add(Block(kind, self._block_pages[kind], tenant))
 

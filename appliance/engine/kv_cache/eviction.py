@@ -8,7 +8,7 @@ from math import ceil
 from typing import NamedTuple
 
 from appliance.engine.kv_cache.block import Block, Standing
-from appliance.engine.tenants import Tenant, Tenants, share_of
+from appliance.engine.tenants import Tenants, TenantState, share_of
 from appliance.fair_share import heaviest_first
 
 RANKING_PAGES = 32  # how many are evicted before the tenants are ranked again
@@ -19,7 +19,7 @@ MAX_VICTIMS = 256  # at a time
 class Partition:
     """One tenant's pages in one tier. Keys share no block, so each block is in one partition."""
 
-    tenant: Tenant
+    tenant: TenantState
     held: int = 0  # by sequences
     ranked: int = 0  # cached, and in a queue
     reserved: int = 0  # the ranked pages within its share, when they were last counted
@@ -44,8 +44,8 @@ class Victims(NamedTuple):
     standing: Standing
 
 
-class Partitions(dict[Tenant, Partition]):
-    def __missing__(self, tenant: Tenant) -> Partition:
+class Partitions(dict[TenantState, Partition]):
+    def __missing__(self, tenant: TenantState) -> Partition:
         return self.setdefault(tenant, Partition(tenant))
 
 
@@ -67,7 +67,7 @@ class EvictionPolicy:
         self._uncounted: set[Partition] = set()
         self._epoch = 0
 
-    def count_held(self, tenant: Tenant, change: int) -> None:
+    def count_held(self, tenant: TenantState, change: int) -> None:
         partition = self.partitions[tenant]
         partition.held += change
         self._uncounted.add(partition)
@@ -92,7 +92,7 @@ class EvictionPolicy:
         self._count_ranked(partition, -pages)
 
     def victims(
-        self, pages: int, taker: Tenant | None, *, is_needed: bool = True
+        self, pages: int, taker: TenantState | None, *, is_needed: bool = True
     ) -> Victims | None:
         """The next blocks to evict, towards room for so many that `taker` already counts as held.
 
@@ -119,7 +119,7 @@ class EvictionPolicy:
         self._until_ranking += pages
         return victims
 
-    def reserved_from(self, tenant: Tenant) -> int:
+    def reserved_from(self, tenant: TenantState) -> int:
         """How many ranked pages are kept for the other tenants."""
         if self._epoch != self._tenants.epoch:
             self._epoch = self._tenants.epoch

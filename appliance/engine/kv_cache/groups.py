@@ -8,7 +8,7 @@ from appliance.engine.kv_cache.block import UNPLACED, Block, Standing
 from appliance.engine.kv_cache.block_hash import BlockHash
 from appliance.engine.kv_cache.offload import OffloadManager
 from appliance.engine.step import Step
-from appliance.engine.tenants import Tenant
+from appliance.engine.tenants import TenantState
 from appliance.spec.kv_cache import (
     BLOCK_TOKENS,
     CacheKind,
@@ -25,7 +25,7 @@ CHECKPOINT_BLOCKS = 4  # between a running sequence's checkpoints; the least tha
 class SequenceCache:
     """The cache's record of one sequence, from its arrival to its end."""
 
-    tenant: Tenant
+    tenant: TenantState
     root: BlockHash  # the parent of its first block
     prompt_hashes: list[BlockHash]  # one list for all choices of the request
     hashes: list[BlockHash] = field(default_factory=list)

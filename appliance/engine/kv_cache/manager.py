@@ -17,7 +17,7 @@ from appliance.engine.kv_cache.offload import SHORT_BLOCKS, OffloadManager
 from appliance.engine.kv_cache.resume_points import RecentHashes, ResumePoints
 from appliance.engine.sequence import Sequence, Status
 from appliance.engine.step import Runner, Step
-from appliance.engine.tenants import Tenant, Tenants
+from appliance.engine.tenants import Tenants, TenantState
 from appliance.spec.kv_cache import BLOCK_TOKENS, blocks_for
 from appliance.wire import ImageTile, TierStats
 
@@ -50,7 +50,7 @@ class KVCacheManager:
         self._resume_points = ResumePoints(self.groups, self.offload)
         self._next_step = StepBlocks()
         self._records: dict[Sequence, SequenceCache] = {}
-        self._attached: dict[Tenant, dict[Sequence, None]] = defaultdict(dict)  # ordered sets
+        self._attached: dict[TenantState, dict[Sequence, None]] = defaultdict(dict)  # ordered sets
         # Complete groups show where a prompt leaves earlier ones. With none, bare hashes have to.
         self._remembered = RecentHashes()
         self._device_hits = 0
@@ -342,7 +342,7 @@ class KVCacheManager:
 
     def _follow_moves(self) -> None:
         """Has the next step point every table at the blocks that have moved since it named them."""
-        moved: dict[tuple[Tenant, int], list[Block]] = {}
+        moved: dict[tuple[TenantState, int], list[Block]] = {}
         for block in self.offload.moved:
             moved.setdefault((block.tenant, block.kind), []).append(block)
         self.offload.moved.clear()

@@ -10,7 +10,7 @@ from appliance.engine.kv_cache.block_pool import BlockPool
 from appliance.engine.kv_cache.copies import CopyQueue
 from appliance.engine.kv_cache.eviction import Victims
 from appliance.engine.step import Runner
-from appliance.engine.tenants import Tenant, Tenants
+from appliance.engine.tenants import Tenants, TenantState
 from appliance.spec.kv_cache import blocks_for
 
 RUNWAY_SHARE = 0.015  # of both tiers: the most that is kept twice
@@ -108,7 +108,7 @@ class OffloadManager:
                 device.demote(self._dirty(victims))
         return device.place(block)
 
-    def make_room(self, taker: Tenant | None = None) -> None:
+    def make_room(self, taker: TenantState | None = None) -> None:
         """Works towards memory for every unplaced block. This may move blocks on the device."""
         if self.device.unplaced or self._unplaced_loads:
             self._start_loads()
@@ -192,7 +192,7 @@ class OffloadManager:
         self._copy(target, source, to_host=False)
         self.host.release(source, None)
 
-    def _evict_ahead(self, taker: Tenant | None) -> None:
+    def _evict_ahead(self, taker: TenantState | None) -> None:
         """Chooses victims until there will be room for the unplaced blocks and for the runway."""
         device, runway = self.device, self._runway
         missing = runway + device.unplaced - device.ready - device.draining

@@ -12,7 +12,7 @@ from appliance.engine.scheduler.prefix_waits import PrefixWaits
 from appliance.engine.scheduler.running import RunningSequences
 from appliance.engine.scheduler.waiting import WaitingQueue
 from appliance.engine.sequence import NOT_ADMITTED, FirstAdmission, Sequence, Status
-from appliance.engine.tenants import Tenant, Tenants
+from appliance.engine.tenants import Tenants, TenantState
 from appliance.spec.kv_cache import BLOCK_TOKENS
 from appliance.wire import Admitted
 
@@ -65,7 +65,7 @@ class Admission:
         self._shortfalls: dict[Sequence, _Shortfall] = {}
         self._admissions = 0
         self._round = 0
-        self._looked_up: Counter[Tenant] = Counter()  # in blocks, during this round
+        self._looked_up: Counter[TenantState] = Counter()  # in blocks, during this round
         self._may_preempt = False
         self._is_round_over = True
 
@@ -136,7 +136,7 @@ class Admission:
             if self._admit_one(tenant, lookahead, most_blocks) and tenant in queues:
                 heappush(heap, (policy.load(tenant), next(turns), tenant))
 
-    def _admit_one(self, tenant: Tenant, lookahead: int, most_blocks: float) -> bool:
+    def _admit_one(self, tenant: TenantState, lookahead: int, most_blocks: float) -> bool:
         """Tries a tenant's next sequences in order, and says whether one has left the queue."""
         if not (self._running.free_rows or self.policy.is_owed_a_row(tenant)):
             return False
@@ -204,7 +204,7 @@ class Admission:
     def _with_own_headroom(self, sequence: Sequence, demand: int) -> int:
         return demand + self._cache.headroom(len(self._running.of(sequence.group.tenant)))
 
-    def _can_take(self, tenant: Tenant, pages: int) -> bool:
+    def _can_take(self, tenant: TenantState, pages: int) -> bool:
         """A tenant with nothing running may even evict the cache that is reserved for others."""
         pool = self._pool
         return pool.can_take(tenant, pages) if self._running.of(tenant) else pages <= pool.available

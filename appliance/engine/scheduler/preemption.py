@@ -8,7 +8,7 @@ from appliance.engine.kv_cache.block_pool import BlockPool
 from appliance.engine.scheduler.running import RunningSequences
 from appliance.engine.scheduler.waiting import WaitingQueue
 from appliance.engine.sequence import Sequence, Status
-from appliance.engine.tenants import Tenant, Tenants, share_of
+from appliance.engine.tenants import Tenants, TenantState, share_of
 from appliance.fair_share import heaviest_first, load
 
 MAX_PREEMPTIONS = 3  # After so many, a sequence is preempted only after its tenant's others.
@@ -73,20 +73,20 @@ class PreemptionPolicy:
         self._preemptions.pop(sequence, None)
         self._stalled.pop(sequence, None)
 
-    def load(self, tenant: Tenant) -> float:
+    def load(self, tenant: TenantState) -> float:
         """A tenant's load goes by its fraction of the rows or of the pages, whichever is larger."""
         rows, pages = len(self._running.of(tenant)), self._pool.held_by(tenant)
         return load(max(rows / self._running.row_count, pages / self._pool.size), tenant.share)
 
-    def is_owed_a_row(self, tenant: Tenant) -> bool:
+    def is_owed_a_row(self, tenant: TenantState) -> bool:
         return tenant.fraction < 1 and self._rows_beyond_quota(tenant) < 0
 
-    def is_within_share(self, tenant: Tenant, pages: int) -> bool:
+    def is_within_share(self, tenant: TenantState, pages: int) -> bool:
         """Says whether a tenant would be within its share with one more row and these pages."""
         share = tenant.fraction * self._contested_pages(tenant)
         return self.is_owed_a_row(tenant) and self._pool.held_by(tenant) + pages <= share
 
-    def beyond_share(self, resource: Resource, claimant: Tenant) -> list[Tenant]:
+    def beyond_share(self, resource: Resource, claimant: TenantState) -> list[TenantState]:
         """Returns the other tenants that have more than their share of a resource."""
         others = (tenant for tenant in self._tenants.active if tenant is not claimant)
         if resource is Resource.ROWS:
@@ -95,7 +95,10 @@ class PreemptionPolicy:
         return [tenant for tenant in others if self._pool.held_by(tenant) > tenant.fraction * pages]
 
     def victim(
-        self, resource: Resource, tenants: Iterable[Tenant] | None = None, younger_than: int = 0
+        self,
+        resource: Resource,
+        tenants: Iterable[TenantState] | None = None,
+        younger_than: int = 0,
     ) -> Sequence | None:
         """Returns a sequence of the most loaded of `tenants`, which are by default all active ones.
 
@@ -113,10 +116,10 @@ class PreemptionPolicy:
                 return victim
         return None
 
-    def _rows_beyond_quota(self, tenant: Tenant) -> int:
+    def _rows_beyond_quota(self, tenant: TenantState) -> int:
         return len(self._running.of(tenant)) - self._tenants.quota(tenant, self._running.row_count)
 
-    def _contested_pages(self, claimant: Tenant) -> int:
+    def _contested_pages(self, claimant: TenantState) -> int:
         """Returns the pages that are divided among the tenants' running sequences.
 
         Other tenants' reserved cache is left out, unless the claimant has nothing running.

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from appliance.engine.scheduler.prefix_waits import PrefixWaits
 from appliance.engine.scheduler.running import RunningSequences
 from appliance.engine.sequence import Sequence, Status
-from appliance.engine.tenants import Tenant, Tenants
+from appliance.engine.tenants import Tenants, TenantState
 from appliance.fair_share import Debts
 
 MAX_SKIPPED_STEPS = 3  # After so many steps, a tenant's oldest prompt goes before its others.
@@ -26,15 +26,15 @@ class PrefillQueue:
         self._running = running
         self._waits = waits
         self._max_step_tokens = max_step_tokens
-        self._debts: Debts[Tenant] = Debts()
-        self._skipped_steps: Counter[Tenant] = Counter()
+        self._debts: Debts[TenantState] = Debts()
+        self._skipped_steps: Counter[TenantState] = Counter()
 
     def order(self, sequences: Collection[Sequence]) -> Iterator[Sequence]:
         """Yields these sequences in their order. The caller stops when the step is full."""
         prompts, debts = _by_tenant(sequences), self._debts
         debts.serve(min(prompts, key=debts.__getitem__))
 
-        def rank(tenant: Tenant) -> tuple[bool, float]:
+        def rank(tenant: TenantState) -> tuple[bool, float]:
             debt, left = debts[tenant], _tokens_left(prompts[tenant])
             left += sum(int(sequence.encoder_work_left) for sequence in prompts[tenant])
             return (False, left) if debt * tenant.share + left <= BURST_TOKENS else (True, debt)
@@ -42,7 +42,7 @@ class PrefillQueue:
         for tenant in sorted(prompts, key=rank):
             yield from self._order_within(tenant, prompts[tenant])
 
-    def charge(self, tenant: Tenant, work: float) -> None:
+    def charge(self, tenant: TenantState, work: float) -> None:
         self._debts.charge(tenant, work, tenant.share)
 
     def paused_decodes(self, sequences: Collection[Sequence]) -> set[Sequence]:
@@ -63,7 +63,7 @@ class PrefillQueue:
             paused += reversed(decoding[quota:])
         return set(paused[: max(min(wanted, BURST_TOKENS) - free, 0)])
 
-    def _order_within(self, tenant: Tenant, prompts: list[Sequence]) -> Iterator[Sequence]:
+    def _order_within(self, tenant: TenantState, prompts: list[Sequence]) -> Iterator[Sequence]:
         prompts.sort(key=self._urgency)
         oldest = min(prompts, key=lambda sequence: sequence.admitted.order)
         if self._skipped_steps[tenant] >= MAX_SKIPPED_STEPS:
@@ -84,8 +84,8 @@ class PrefillQueue:
         return sequence.group.request.priority, work, sequence.admitted.order
 
 
-def _by_tenant(sequences: Collection[Sequence]) -> dict[Tenant, list[Sequence]]:
-    prompts: dict[Tenant, list[Sequence]] = {}
+def _by_tenant(sequences: Collection[Sequence]) -> dict[TenantState, list[Sequence]]:
+    prompts: dict[TenantState, list[Sequence]] = {}
     for sequence in sequences:
         prompts.setdefault(sequence.group.tenant, []).append(sequence)
     return prompts

@@ -8,7 +8,7 @@ from appliance.engine.drafting.proposer import Proposer
 from appliance.engine.images.encoder_scheduler import EncoderScheduler
 from appliance.engine.kv_cache.manager import KVCacheManager
 from appliance.engine.sequence import Sequence, Status
-from appliance.engine.tenants import Tenant
+from appliance.engine.tenants import TenantState
 
 
 class RunningSequences:
@@ -28,7 +28,7 @@ class RunningSequences:
         self.prefilling: dict[Sequence, None] = {}
         self.decoding: dict[Sequence, None] = {}
         self._loading: dict[Sequence, float] = {}  # with the time at which each began to wait
-        self._by_tenant: dict[Tenant, dict[Sequence, None]] = defaultdict(dict)
+        self._by_tenant: dict[TenantState, dict[Sequence, None]] = defaultdict(dict)
         self._cache = cache
         self._proposer = proposer
         self._encoder = encoder
@@ -37,7 +37,7 @@ class RunningSequences:
     def __len__(self) -> int:
         return self.row_count - len(self.free_rows)
 
-    def of(self, tenant: Tenant) -> Collection[Sequence]:
+    def of(self, tenant: TenantState) -> Collection[Sequence]:
         return self._by_tenant[tenant]
 
     def older_than(self, sequence: Sequence) -> list[Sequence]:

@@ -7,12 +7,12 @@ from appliance.capacity.pools import Capacity
 from appliance.engine.drafting.proposer import Proposer
 from appliance.engine.images.encoder_scheduler import EncoderScheduler
 from appliance.engine.kv_cache.manager import KVCacheManager
+from appliance.engine.prefill_budget import ALONE_SECONDS, SHARED_SECONDS, PrefillBudget
+from appliance.engine.scheduled_step import ScheduledStep
 from appliance.engine.scheduler.admission import Admission
 from appliance.engine.scheduler.preemption import Resource
-from appliance.engine.scheduler.prefill_budget import ALONE_SECONDS, SHARED_SECONDS, PrefillBudget
 from appliance.engine.scheduler.prefill_queue import PrefillQueue
 from appliance.engine.scheduler.running import RunningSequences
-from appliance.engine.scheduler.scheduled_step import ScheduledStep
 from appliance.engine.sequence import Sequence, Status
 from appliance.engine.step import NewSequence, Step
 from appliance.engine.tenants import Tenants

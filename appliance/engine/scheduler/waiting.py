@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from dataclasses import dataclass, field
 
 from appliance.engine.sequence import Sequence
-from appliance.engine.tenants import Tenant
+from appliance.engine.tenants import TenantState
 
 MAX_OVERTAKES = 16
 
@@ -38,7 +38,7 @@ class TenantQueue:
 
 class WaitingQueue:
     def __init__(self) -> None:
-        self.by_tenant: dict[Tenant, TenantQueue] = {}  # the longest unserved tenant is first
+        self.by_tenant: dict[TenantState, TenantQueue] = {}  # the longest unserved tenant is first
 
     def __bool__(self) -> bool:
         return bool(self.by_tenant)

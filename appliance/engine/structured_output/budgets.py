@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from appliance.engine.sequence import SequenceGroup
 from appliance.engine.step import Constraint, ConstraintError
-from appliance.engine.tenants import Tenant
+from appliance.engine.tenants import TenantState
 from appliance.wire import Grammar
 
 MASK_SECONDS = 0.6  # for one sequence's masks in one step
@@ -53,7 +53,7 @@ class RequestGrammar:
     """The grammar of one API request, which all of its prompts and choices share."""
 
     source: Grammar
-    tenant: Tenant
+    tenant: TenantState
     groups: list[SequenceGroup]
     tenant_budget: TenantBudget
     live_groups: int = field(init=False)

@@ -10,7 +10,7 @@ from appliance.engine.step import COMPILER_THREADS, Constraint, ConstraintError
 from appliance.engine.structured_output import budgets
 from appliance.engine.structured_output.budgets import RequestGrammar
 from appliance.engine.structured_output.threads import MeteredFuture
-from appliance.engine.tenants import Tenant, share_of
+from appliance.engine.tenants import TenantState, share_of
 from appliance.fair_share import lightest
 from appliance.wire import Grammar
 
@@ -29,12 +29,12 @@ class CompileQueue:
         self._compile_grammar = compile_grammar
         self._lock = threading.RLock()
         # The tenant that has gone unserved for longest comes first.
-        self._queues: dict[Tenant, OrderedDict[RequestGrammar, None]] = {}
+        self._queues: dict[TenantState, OrderedDict[RequestGrammar, None]] = {}
         self._compiling: dict[RequestGrammar, Future[Constraint]] = {}  # and still wanted
         self._results: deque[CompileResult] = deque()
-        self._threads: Counter[Tenant] = Counter()
+        self._threads: Counter[TenantState] = Counter()
         self._grammar_bytes: dict[RequestGrammar, int] = {}  # from its compilation to its release
-        self._tenant_bytes: Counter[Tenant] = Counter()
+        self._tenant_bytes: Counter[TenantState] = Counter()
         self._dispatching = False
 
     def add(self, grammar: RequestGrammar) -> None:
@@ -69,7 +69,7 @@ class CompileQueue:
                     results.append((grammar, ConstraintError(budgets.TOO_SLOW)))
         return results
 
-    def _next(self) -> Tenant | None:
+    def _next(self) -> TenantState | None:
         free = COMPILER_THREADS - self._threads.total()
         ready = (t for t in self._queues if self._tenant_bytes[t] < budgets.TENANT_COMPILED_BYTES)
         tenant = lightest({t: self._threads[t] for t in ready}, share_of)

@@ -13,7 +13,7 @@ from appliance.engine.structured_output import budgets
 from appliance.engine.structured_output.budgets import RequestGrammar, TenantBudget
 from appliance.engine.structured_output.mask_threads import MaskJob, MaskThreads, Outcome
 from appliance.engine.structured_output.threads import ThreadMeter
-from appliance.engine.tenants import Tenant
+from appliance.engine.tenants import TenantState
 from appliance.system.allocator import resident_bytes, touched_bytes
 from appliance.system.resources import release_freed_ram
 from appliance.wire import Grammar
@@ -40,11 +40,11 @@ class MaskBuilder:
         self._vocab_size = vocab_size
         self._threads = MaskThreads(threads)
         self._token_seconds = budgets.SECONDS_A_TOKEN * (1 + vocab_size / budgets.VOCABULARY_UNIT)
-        self._budgets: defaultdict[Tenant, TenantBudget] = defaultdict(TenantBudget)
+        self._budgets: defaultdict[TenantState, TenantBudget] = defaultdict(TenantBudget)
         self._grammars: dict[SequenceGroup, RequestGrammar] = {}
         self._forks: dict[Sequence, _Fork] = {}  # the one that has waited longest comes first
         self._open_budgets: dict[
-            Tenant, TenantBudget
+            TenantState, TenantBudget
         ] = {}  # those that have a request with a grammar
         self._resident_bytes = 0
         self._freed_bytes = 0.0

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from appliance.engine.scheduler.prefill_budget import SHARED_SECONDS
+from appliance.engine.prefill_budget import SHARED_SECONDS
 from tests.engine.rig import FULL, HEAD, RECURRENT, SMALLER, Rig, words
 
 

@@ -3,7 +3,7 @@
 from math import sqrt
 
 from appliance.capacity.devices import PrefillCosts
-from appliance.engine.scheduler.scheduled_step import ScheduledStep
+from appliance.engine.scheduled_step import ScheduledStep
 from appliance.spec.kv_cache import BLOCK_TOKENS
 
 SHARED_SECONDS = 0.15  # the target for a step that gives some sequence a token
