@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.contenders import appliance, llama_cpp
 from benchmarks.folders import model_folder
-from benchmarks.workloads import post_streamed
+from benchmarks.http_target import post_streamed
 
 MAX_TOKENS = 96
 TEMPERATURES = (0, 0.7)

@@ -131,6 +131,7 @@ void bind_program(nb::module_& m) {
            [](Program& self, Rows out, Rows x, const Matrix& matrix, int activation) {
              add_linear(self, out, x, matrix, Activation(activation));
            })
+      .def("rescore", add_rescore)
       .def("rope_store", add_rope_store)
       .def("attend", add_attend)
       .def("delta_net", add_delta_net)

@@ -32,6 +32,26 @@ void add_embed(Program& program, Rows out, const Matrix& table, Table<int32_t> h
   });
 }
 
+// A task takes as many classes of one row as a vector has lanes.
+void add_rescore(Program& program, Rows logits, Rows x, const Matrix& head, int classes) {
+  const int parts = classes / kLanes;
+  add_tasks(program, logits.count * parts, [=](int task, Worker& worker) {
+    const int row = task / parts, first = task % parts * kLanes;
+    Vec highest = splat(-kInfinity);
+    Ints best = splat_int(first);
+    for (int token = first; token < logits.width; token += classes) {
+      const Vec scores = load_first(logits[row] + token, logits.width - token, -kInfinity);
+      best = scores > highest ? splat_int(token) : best;
+      highest = vmax(scores, highest);
+    }
+    float* weights = worker.scratch.reserve<float>(x.width);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      unpack_row(head, best[lane] + lane, weights);
+      logits[row][best[lane] + lane] = dot(weights, x[row], x.width);
+    }
+  });
+}
+
 void add_add_norm(Program& program, Rows out, Rows residual, Rows delta, Norm norm, Norm delta_norm,
                   float scale) {
   add_rowwise(program, out.count, out.width, [=](int token) {

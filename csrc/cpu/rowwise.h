@@ -42,6 +42,7 @@ void rms_norm(float* out, const float* x, int width, Norm norm);
 
 void add_embed(Program& program, Rows out, const Matrix& table, Table<int32_t> history,
                const Batch& batch, float scale);
+void add_rescore(Program& program, Rows logits, Rows x, const Matrix& head, int classes);
 void add_add_norm(Program& program, Rows out, Rows residual, Rows delta, Norm norm, Norm delta_norm,
                   float scale);
 void add_take(Program& program, Rows out, Rows x, const int32_t* index);

@@ -34,7 +34,8 @@ def load_draft(
     ops: Ops,
     dtype: torch.dtype,
     quantization: Quantization,
-    progress: Callable[[], None],
+    progress: Callable[..., None] = lambda *_: None,
+    target_folder: Path | None = None,
 ) -> Draft:
     assert models.draft is not None
     quantization = models.draft_quantization(quantization)

@@ -154,6 +154,17 @@ class CpuOps(FamilyOperators):
     ) -> None:
         self._multiply(out, x, weight, activation)
 
+    def rescore(self, logits: Tensor, x: Tensor, head: Linear, classes: int) -> None:
+        require(
+            logits.shape == (len(x), head.outputs)
+            and x.shape[1] == head.inputs
+            and classes % 16 == 0 < classes <= head.outputs,
+            "rescore: shapes differ",
+        )
+        matrix = self._matrix(head, gated=False)
+        self._program.rescore(self._floats(logits), self._floats(x), matrix, classes)
+        self._run()
+
     def rope_store(self, qkv: Tensor, layer: Attention, cache: LayerCache, batch: Batch) -> None:
         self._program.rope_store(*self._attention(qkv, layer, cache, batch))
         self._run()

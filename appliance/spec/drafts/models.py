@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from appliance.config import CacheType, Quantization, Speculation
 from appliance.errors import ConfigError
-from appliance.spec.blocks import AttentionSpec, ExpertsSpec, MatrixSpec, parts
+from appliance.spec.blocks import AttentionSpec, MatrixSpec, active_weights
 from appliance.spec.checkpoint import check_checkpoint
 from appliance.spec.drafts.assistant import ASSISTANT_TYPES, assistant_head
 from appliance.spec.drafts.eagle import eagle3_head, is_eagle3
@@ -17,10 +17,14 @@ from appliance.spec.drafts.head import HeadSpec
 from appliance.spec.drafts.mtp import has_mtp_head, mtp_head
 from appliance.spec.drafts.smaller import check_same_tokens, smaller_model
 from appliance.spec.families.registry import load_spec
+from appliance.spec.formats import Format
 from appliance.spec.model import CachePlace, ModelSpec
 from appliance.spec.overrides import Table
 from appliance.spec.safetensors import Stored, read_headers
 from appliance.spec.settings import Settings
+
+COARSE_FORMAT = Format("int4", 128)  # of the copy of a draft's output head
+MIN_COARSE_OUTPUTS = 8192  # a smaller head is read whole about as fast
 
 
 class Models(Struct, frozen=True):
@@ -51,10 +55,38 @@ class Models(Struct, frozen=True):
                 places[index] = lenders[block.body.borrows]
         return places
 
+    def coarse_head(self) -> MatrixSpec | None:
+        """Returns the draft's output head, if the draft gets an int4 copy of it.
+
+        A draft scores every token with the copy, and only the likeliest with the head itself. A
+        head that the checkpoint has quantized gets no copy.
+        """
+        if self.draft is None:
+            return None
+        head = self.draft.head or self.draft.embedding
+        stored_in = self.target if head.borrowed else self.draft
+        is_quantized = stored_in.format_of(stored_in.head or stored_in.embedding) is not None
+        return None if is_quantized or head.bias or head.outputs < MIN_COARSE_OUTPUTS else head
+
+    def draft_weight_bytes(self, quantization: Quantization, cpu_dtype: str | None = None) -> int:
+        """Returns the memory that the draft's weights add. See `ModelSpec.weight_bytes`."""
+        if self.draft is None:
+            return 0
+        size = self.draft.weight_bytes(self.draft_quantization(quantization), cpu_dtype)
+        if head := self.coarse_head():
+            row_bytes = COARSE_FORMAT.row_bytes(head.inputs, on_cpu=cpu_dtype is not None)
+            size += round(head.outputs * row_bytes)
+        return size
+
     def draft_cost(self) -> float:
-        """The weights that a pass of the draft reads, as a share of those of the target."""
+        """Returns the weights that a pass of the draft reads, as a share of the target's."""
         assert self.draft is not None
-        return _active_weights(self.draft) / _active_weights(self.target)
+
+        def weights(spec: ModelSpec, head_share: float) -> float:
+            head = spec.head or spec.embedding
+            return active_weights(spec.blocks) + head_share * head.outputs * head.inputs
+
+        return weights(self.draft, 1 / 4 if self.coarse_head() else 1) / weights(self.target, 1)
 
     def draft_quantization(self, wanted: Quantization) -> Quantization:
         """`model.quantization` covers the draft too, unless that is quantized already."""
@@ -132,15 +164,6 @@ def _blaming(draft_folder: Path) -> Iterator[None]:
         yield
     except ConfigError as error:
         raise ConfigError(f"model.draft_source ({draft_folder}): {error}") from error
-
-
-def _active_weights(spec: ModelSpec) -> int:
-    def count(part: object) -> int:
-        if isinstance(part, ExpertsSpec):
-            return part.chosen * sum(map(count, parts(next(part.experts()))))
-        return part.outputs * part.inputs if isinstance(part, MatrixSpec) else 0
-
-    return sum(map(count, [*parts(spec.blocks), spec.head or spec.embedding]))
 
 
 def _storing(draft: ModelSpec) -> dict[int, AttentionSpec]:

@@ -38,7 +38,7 @@ def runner_maker(pair, device, dtype, cache="auto"):
     folders = pair.folder, pair.draft_folder
     models = load_models(*folders, "draft" if pair.draft_folder else "mtp", cache)
     check_checkpoints(*folders, models)
-    loading = device.ops, dtype, "none", lambda: None
+    loading = device.ops, dtype, "none"
     weights = load_weights(pair.folder, models.target, *loading)
     draft = load_draft(pair.draft_folder or pair.folder, models, *loading)
 

@@ -79,7 +79,7 @@ def test_a_heads_map_of_tokens_is_needed_and_checked(tmp_path):
     edit_tensors(draft_folder, lambda tensors: tensors["d2t"].fill_(VOCAB_SIZE))
     models = check(folder, draft_folder)
     with pytest.raises(ConfigError, match="d2t names tokens that the model does not have"):
-        load_draft(draft_folder, models, ReferenceOps(), torch.bfloat16, "none", lambda: None)
+        load_draft(draft_folder, models, ReferenceOps(), torch.bfloat16, "none")
     edit_tensors(draft_folder, lambda tensors: tensors.pop("d2t"))
     with pytest.raises(ConfigError, match="lacks the tensor d2t"):
         check(folder, draft_folder)
