@@ -42,7 +42,7 @@ class _AcceptanceRate:
 
 @dataclass(slots=True)
 class _DraftState:
-    computed: int  # how many positions a separate draft model has computed
+    length: int  # how many positions a separate draft model has computed
     marked: int  # the position up to which the blocks are marked as having its KV
     rate: _AcceptanceRate = field(default_factory=_AcceptanceRate)
 
@@ -94,11 +94,11 @@ class DraftModelProposer(Proposer):
         state.rate.add(drafted, accepted)
         self._rate.add(drafted, accepted)
         if self._model.lags:
-            state.computed = sequence.computed - 1
+            state.length = sequence.computed - 1
             blocks = self._cache.full_attention_blocks(sequence)
-            for block in blocks[state.marked // BLOCK_TOKENS : state.computed // BLOCK_TOKENS]:
+            for block in blocks[state.marked // BLOCK_TOKENS : state.length // BLOCK_TOKENS]:
                 block.has_draft_kv = True
-            state.marked = state.computed
+            state.marked = state.length
 
     def _state(self, sequence: Sequence) -> _DraftState:
         state = self._states.get(sequence)
@@ -115,11 +115,11 @@ class DraftModelProposer(Proposer):
         unsettled = set(step.unsettled)  # These drafted in the last step, so they are not behind.
         for index, state in enumerate(states):
             row = step.rows[index]
-            behind = 0 if row in unsettled else step.starts[index] - 1 - state.computed
-            count = min(behind, tokens, budget.chunk_within(state.computed, work))
+            behind = 0 if row in unsettled else step.starts[index] - 1 - state.length
+            count = min(behind, tokens, budget.chunk_within(state.length, work))
             if count > 0:
-                step.catch_up.append((row, state.computed, count))
-                tokens, work = tokens - count, work - budget.chunk_work(state.computed, count)
-                state.computed += count
+                step.catch_up.append((row, state.length, count))
+                tokens, work = tokens - count, work - budget.chunk_work(state.length, count)
+                state.length += count
             if count >= behind:
                 yield index
