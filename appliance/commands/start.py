@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from appliance.commands import exit_status
+from appliance.errors import ConfigError
 from appliance.system.process import forbid_core_dumps, set_title
 
 # These are blocked until the event loop can act on them, so a stop is clean from the first moment.
@@ -53,6 +54,7 @@ def _serve_config_file(path: Path) -> None:
 def _serve_model(model: str, overrides: Sequence[str]) -> None:
     """Serves with a new key, which is kept in memory only and printed once the server is ready."""
     from appliance.commands.config_file import config_for_model
+    from appliance.commands.config_tables import settings
     from appliance.front.service.main import serve
     from appliance.front.tenancy.keys import KeyRing
 
@@ -66,7 +68,12 @@ def _serve_model(model: str, overrides: Sequence[str]) -> None:
         logs.flush()  # a terminal shows both streams, and this should come last
         print(invitation(url, config.model.names[0], secret), flush=True)
 
-    serve(config, keys, _SIGNALS, reread_config=None, on_ready=on_ready)
+    try:
+        serve(config, keys, _SIGNALS, reread_config=None, on_ready=on_ready)
+    except ConfigError as error:
+        if any(name in str(error) for name in settings()):
+            raise ConfigError(f"{error} (give a setting as --set KEY=VALUE)") from None
+        raise
 
 
 def invitation(url: str, model: str, secret: str) -> str:

@@ -4,7 +4,8 @@ Progress is a log event with the fields `share` and `total_mib`, which is logged
 second. `ProgressRenderer` draws it as a bar on a terminal, and drops most of the events elsewhere.
 """
 
-import os
+import math
+import shutil
 import threading
 import time
 from collections.abc import Callable, MutableMapping
@@ -44,8 +45,8 @@ class Progress:
             share, now = min(self._done_bytes / self._total_bytes, 1), time.monotonic()
             if share == 1 or now - self._reported_at >= REPORT_SECONDS:
                 self._reported_at = now
-                fields = {"share": share * 1000 // 1 / 1000, "total_mib": self._total_bytes // MIB}
-                structlog.get_logger().info(self._event, **fields)
+                share, total_mib = math.floor(1000 * share) / 1000, self._total_bytes // MIB
+                structlog.get_logger().info(self._event, share=share, total_mib=total_mib)
 
 
 class ProgressRenderer:
@@ -58,14 +59,13 @@ class ProgressRenderer:
 
     def __call__(self, logger: Any, method: str, event: Event) -> Any:
         name, share = event.get("event"), event.get("share")
-        if name not in LABELS or not isinstance(share, int | float):
+        if name not in LABELS or not (isinstance(share, int | float) and 0 <= share <= 1):
             self._open_bar = None
             return self._render(logger, method, event)
         if self._on_terminal:
             start = _REPLACE_PREVIOUS_LINE if self._open_bar == name else ""
             self._open_bar = name if share < 1 else None
-            # A line that wraps could not be replaced. A terminal of unknown size has 0 columns.
-            columns = os.get_terminal_size(2).columns or 80
+            columns = shutil.get_terminal_size().columns  # a line that wraps cannot be replaced
             return start + describe(event, min(_BAR_WIDTH, columns - 45))[: columns - 1]
         if share < 1 and time.monotonic() - self._logged_at < LOG_SECONDS:
             from structlog import DropEvent

@@ -1,7 +1,5 @@
 """Tests how progress is drawn on a terminal and thinned in a log."""
 
-import os
-
 import pytest
 from structlog import DropEvent
 
@@ -22,14 +20,14 @@ def loading(share):
     return {"event": "weights_loading", "share": share, "total_mib": 15_360}
 
 
-@pytest.mark.parametrize("columns", [0, 20, 60, 200])
+@pytest.mark.parametrize("columns", [20, 60, 200])
 def test_a_bar_replaces_only_its_own_last_line_and_never_wraps(monkeypatch, columns):
-    monkeypatch.setattr(os, "get_terminal_size", lambda _: os.terminal_size((columns, 24)))
+    monkeypatch.setenv("COLUMNS", str(columns))
     events = [loading(0.1), loading(0.2), {"event": "other"}, loading(0.5), loading(1), loading(0)]
     lines = list(shown(events, on_terminal=True))
     assert lines.pop(2) == {"event": "other"}
     assert [line.startswith("\x1b") for line in lines] == [False, True, False, True, False]
-    assert all(len(line.removeprefix("\x1b[F\x1b[K")) < (columns or 80) for line in lines)
+    assert all(len(line.removeprefix("\x1b[F\x1b[K")) < columns for line in lines)
     assert lines[2].endswith(" 50% of 15.0 GiB") or columns == 20
 
 
