@@ -71,10 +71,7 @@ def planned_weight_bytes(spec: ModelSpec, model: ModelConfig, device: DeviceProp
 
 
 def planned_draft_bytes(models: Models, model: ModelConfig, device: DeviceProperties) -> int:
-    if models.draft is None:
-        return 0
-    quantization = models.draft_quantization(model.quantization)
-    return models.draft.weight_bytes(quantization, cpu_dtype(models.target, model, device))
+    return models.draft_weight_bytes(model.quantization, cpu_dtype(models.target, model, device))
 
 
 def cpu_dtype(spec: ModelSpec, model: ModelConfig, device: DeviceProperties) -> str | None:
