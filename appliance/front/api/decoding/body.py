@@ -4,8 +4,7 @@ import difflib
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from itertools import accumulate
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 
@@ -13,11 +12,9 @@ from appliance.front import limits
 from appliance.front.api.decoding import leniency
 from appliance.front.api.decoding.field_aliases import adopt_constraints
 from appliance.front.api.decoding.history_repair import mend_history
+from appliance.front.api.decoding.json_size import excess_of, size_of, text_bytes
 from appliance.front.errors import ApiError
 
-CHUNK_BYTES = 1 << 17  # no call on this much holds the GIL for long
-NOT_STRUCTURE = bytes(set(range(256)) - set(b'"{}[],:'))
-DEPTH_CHANGE = dict(zip(b"{[]}", (1, 1, -1, -1), strict=True))
 MAX_QUOTED_CHARACTERS = 200
 _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 LONE_SURROGATE = re.compile(rb"%b(?!%b)|(?=%b)(?<!%b)%b" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
@@ -62,11 +59,11 @@ def decode(
 
     Before the body is parsed, `hold` is told about how many bytes of memory the result will take.
     """
-    shape = _shape_of(raw)
-    if excess := shape.excess():
+    size = size_of(raw)
+    if excess := size.excess():
         field = _field_with_excess(raw)
         raise invalid(field, excess) if field else ApiError(400, f"The body: {excess}")
-    hold(text_bytes(raw) + 200 * shape.containers + 100 * shape.keys + 40 * shape.values)
+    hold(text_bytes(raw) + 200 * size.containers + 100 * size.keys + 40 * size.values)
     try:
         fields = parse_json(raw)
     except msgspec.ValidationError as error:
@@ -111,83 +108,8 @@ def parse_json(raw: bytes) -> Any:
         return msgspec.json.decode(mended)
 
 
-class _Shape(NamedTuple):
-    """What a JSON text holds, counted without decoding it."""
-
-    depth: int = 0
-    containers: int = 0
-    keys: int = 0
-    values: int = 0
-
-    def excess(self) -> str | None:
-        if self.depth > limits.MAX_DEPTH:
-            return f"JSON may nest at most {limits.MAX_DEPTH} levels deep"
-        if self.containers > limits.MAX_CONTAINERS:
-            return f"JSON may hold at most {limits.MAX_CONTAINERS} objects and arrays"
-        if self.keys > limits.MAX_KEYS:
-            return f"JSON may hold at most {limits.MAX_KEYS} keys"
-        if self.values > limits.MAX_VALUES:
-            return f"JSON may hold at most {limits.MAX_VALUES} values"
-        return None
-
-
-def text_bytes(raw: bytes) -> int:
-    """Returns an upper bound on the memory that the strings of a JSON text take once decoded.
-
-    One wide character makes Python store every character of its string in four bytes. Data URLs
-    are checked one by one, so that an emoji in a message does not multiply the size of the images.
-    """
-    if _is_narrow(raw):
-        return len(raw)
-    narrow_bytes = end = 0
-    for _ in range(limits.MAX_IMAGES):
-        start = raw.find(b'"data:image/', end + 1)
-        if start < 0 or (end := raw.find(b'"', start + 1)) < 0:
-            break
-        is_whole_string = b"\\" not in (raw[start - 1 : start], raw[end - 1 : end])
-        if is_whole_string and _is_narrow(raw[start:end]):
-            narrow_bytes += end - start
-    return narrow_bytes + 4 * (len(raw) - narrow_bytes)
-
-
-def _is_narrow(raw: bytes) -> bool:
-    return raw.isascii() and (b"\\" not in raw or b"\\u" not in raw)
-
-
-def excess_of(raw: bytes) -> str | None:
-    """Says which bound the JSON passes. Decoding takes far more memory, so this comes first."""
-    return _shape_of(raw).excess()
-
-
-def _shape_of(raw: bytes) -> _Shape:
-    """The count stops once a bound is passed."""
-    shape = _Shape()
-    depth = containers = keys = values = 0
-    in_string = False
-    carried = b""
-    for start in range(0, len(raw), CHUNK_BYTES):
-        chunk = carried + raw[start : start + CHUNK_BYTES]
-        if in_string and b'"' not in chunk and b"\\" not in chunk:
-            continue  # Most chunks of a body with images are skipped here.
-        chunk = chunk.replace(b"\\\\", b"")
-        carried = b"\\" if chunk.endswith(b"\\") else b""
-        parts = chunk.replace(b'\\"', b"").translate(None, NOT_STRUCTURE).split(b'"')
-        structure = b"".join(parts[in_string::2])
-        in_string ^= len(parts) % 2 == 0
-        keys += structure.count(b":")
-        values += structure.count(b",")
-        brackets = structure.translate(None, b",:")
-        containers += brackets.count(b"{") + brackets.count(b"[")
-        depths = list(accumulate(map(DEPTH_CHANGE.__getitem__, brackets), initial=depth))
-        depth = depths[-1]
-        shape = _Shape(max(depths), containers, keys, values)
-        if shape.excess() or depth < 0:  # the decoder also stops at a bracket too many
-            break
-    return shape
-
-
 def _raw_fields(raw: bytes) -> dict[str, msgspec.Raw]:
-    if len(raw) <= 8 * CHUNK_BYTES:
+    if len(raw) <= 1 << 20:
         with suppress(msgspec.DecodeError, RecursionError, UnicodeDecodeError):
             return msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
     return {}

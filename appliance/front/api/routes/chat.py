@@ -5,7 +5,7 @@ from functools import partial
 
 from appliance.front.api.decoding.body import invalid
 from appliance.front.api.endpoint import PreparedCall
-from appliance.front.api.jobs import conversation
+from appliance.front.api.jobs import conversation, expectations
 from appliance.front.api.jobs.builder import chat_job
 from appliance.front.api.jobs.context import RequestContext
 from appliance.front.api.jobs.job import GenerationParams
@@ -26,7 +26,7 @@ def prepare_chat(raw: bytes, context: RequestContext) -> Callable[[], PreparedCa
 
 
 def _plan(body: ChatBody, chat: Chat, context: RequestContext) -> PreparedCall:
-    shape, shape_param = conversation.shape_of(
+    shape, shape_param = expectations.shape_of(
         body.response_format,
         "response_format",
         body.structured_outputs,
@@ -42,9 +42,9 @@ def _plan(body: ChatBody, chat: Chat, context: RequestContext) -> PreparedCall:
         choices=body.n or 1,
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         prompt_logprobs=body.prompt_logprobs,
-        expected=conversation.expectation(chat.tools, mode, names, body.parallel_tool_calls, shape),
+        expected=expectations.expectation(chat.tools, mode, names, body.parallel_tool_calls, shape),
         shape_param=shape_param,
-        strict_shape=conversation.is_strict(body.response_format),
+        strict_shape=expectations.is_strict(body.response_format),
     )
     job = chat_job(context, body, chat, params)
     return PreparedCall(job, ChatReply(body, job, context.text.tokenizer), bool(body.stream))
@@ -56,14 +56,14 @@ def chat_of(body: ChatBody | TokenizeBody, context: RequestContext) -> Chat:
     effort = body.reasoning_effort if isinstance(body, ChatBody) else None
     return Chat(
         conversation.from_messages(body.messages or (), context.images),
-        conversation.tools_of([tool.function for tool in body.tools or ()]),
+        expectations.tools_of([tool.function for tool in body.tools or ()]),
         template_variables(context, body.chat_template_kwargs, effort),
         add_generation_prompt=not continues if stated is None else stated,
         continue_final_message=continues,
     )
 
 
-def _tool_choice(body: ChatBody) -> tuple[conversation.Mode, list[str] | None]:
+def _tool_choice(body: ChatBody) -> tuple[expectations.Mode, list[str] | None]:
     choice = body.tool_choice
     if isinstance(choice, FunctionTool):
         return "named", [choice.function.name]

@@ -7,7 +7,7 @@ from typing import cast
 from appliance.front import limits
 from appliance.front.api.decoding.body import invalid
 from appliance.front.api.endpoint import PreparedCall
-from appliance.front.api.jobs import conversation
+from appliance.front.api.jobs import expectations
 from appliance.front.api.jobs.builder import completion_job
 from appliance.front.api.jobs.context import RequestContext
 from appliance.front.api.jobs.job import GenerationParams
@@ -28,7 +28,7 @@ def _plan(body: CompletionBody, context: RequestContext) -> PreparedCall:
         raise invalid("best_of", "not supported above n", code="unsupported_parameter")
     if len(prompts) * choices > limits.MAX_SEQUENCES:
         raise invalid("prompt", f"the prompts times n may be at most {limits.MAX_SEQUENCES}")
-    shape, shape_param = conversation.shape_of(
+    shape, shape_param = expectations.shape_of(
         body.response_format,
         "response_format",
         body.structured_outputs,
@@ -45,7 +45,7 @@ def _plan(body: CompletionBody, context: RequestContext) -> PreparedCall:
         score_prompt=bool(body.echo) and body.logprobs is not None,
         expected=Expectation(shape=shape),
         shape_param=shape_param,
-        strict_shape=conversation.is_strict(body.response_format),
+        strict_shape=expectations.is_strict(body.response_format),
     )
     job = completion_job(context, body, prompts, params)
     reply = CompletionReply(body, prompts, job, context.text.tokenizer)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from appliance.front.api.decoding.body import invalid
 from appliance.front.api.endpoint import PreparedCall
-from appliance.front.api.jobs import conversation
+from appliance.front.api.jobs import conversation, expectations
 from appliance.front.api.jobs.builder import chat_job
 from appliance.front.api.jobs.context import RequestContext
 from appliance.front.api.jobs.job import GenerationParams
@@ -78,7 +78,7 @@ def _params(
     body: ResponseBody, tools: tuple[Tool, ...], tool_set: ToolSet, context: RequestContext
 ) -> GenerationParams:
     form = body.text.format if body.text else None
-    shape, shape_param = conversation.shape_of(
+    shape, shape_param = expectations.shape_of(
         form, "text.format", body.structured_outputs, lenient=context.is_lenient
     )
     mode, names = _tool_choice(body, tool_set)
@@ -88,9 +88,9 @@ def _params(
         max_tokens=0 if body.only_prewarms else body.max_output_tokens,
         max_tokens_param="max_output_tokens",
         logprobs=(body.top_logprobs or 0) if scored else None,
-        expected=conversation.expectation(tools, mode, names, body.parallel_tool_calls, shape),
+        expected=expectations.expectation(tools, mode, names, body.parallel_tool_calls, shape),
         shape_param=shape_param,
-        strict_shape=conversation.is_strict(form),
+        strict_shape=expectations.is_strict(form),
     )
 
 
@@ -106,7 +106,7 @@ def _thoughts(body: ResponseBody, context: RequestContext) -> Thoughts:
 
 def _tool_choice(
     body: ResponseBody, tool_set: ToolSet
-) -> tuple[conversation.Mode, list[str] | None]:
+) -> tuple[expectations.Mode, list[str] | None]:
     choice = body.tool_choice
     if isinstance(choice, NamedChoice):
         return "named", tool_set.names(choice)

@@ -12,7 +12,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from appliance.front import limits
-from appliance.front.api.decoding.body import invalid, text_bytes
+from appliance.front.api.decoding.body import invalid
+from appliance.front.api.decoding.json_size import text_bytes
 from appliance.front.api.jobs import conversation
 from appliance.front.api.jobs.context import RequestContext
 from appliance.front.api.replies.items import Json

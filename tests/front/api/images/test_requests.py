@@ -7,7 +7,7 @@ from PIL import Image
 
 from appliance.config import Policy, ResponsesConfig
 from appliance.front import limits
-from appliance.front.api.decoding.body import text_bytes
+from appliance.front.api.decoding.json_size import text_bytes
 from appliance.front.api.jobs import executors
 from appliance.front.api.store.response_store import ResponseStore
 from appliance.front.helpers.pool import HelperError
