@@ -1,4 +1,4 @@
-"""What a chat's next turn costs the front, with its history's tokens remembered and without."""
+"""Times a chat's next turn in the front, with the cache of its history's tokens and without it."""
 
 import argparse
 import time
@@ -14,7 +14,7 @@ from appliance.front.text.model import load_text
 from appliance.spec import load_spec
 from benchmarks.folders import model_folder
 
-MESSAGE_CHARACTERS = 370  # about 100 tokens
+MESSAGE_CHARACTERS = 370  # That is about 100 tokens.
 TURNS = 5
 LIMIT = 1 << 20
 

@@ -1,5 +1,6 @@
 """An LRU cache whose entries are private to a tenant, and whose capacity tenants share fairly."""
 
+import sys
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from typing import Generic, NamedTuple, TypeVar
 from appliance.fair_share import heaviest_first
 
 V = TypeVar("V")
+
+ENTRY_BYTES = 256  # An entry takes this much besides its value.
 
 
 class CacheScope(NamedTuple):
@@ -28,7 +31,7 @@ class CacheScope(NamedTuple):
 class TenantCache(Generic[V]):
     """Any thread may use it. When it is full, the tenant with the highest load loses an entry."""
 
-    def __init__(self, capacity_bytes: int, bytes_of: Callable[[V], int]) -> None:
+    def __init__(self, capacity_bytes: int, bytes_of: Callable[[V], int] = sys.getsizeof) -> None:
         self._capacity_bytes = capacity_bytes
         self._bytes_of = bytes_of
         self._entries: dict[str, OrderedDict[bytes, V]] = {}  # A tenant's oldest comes first.
@@ -49,8 +52,9 @@ class TenantCache(Generic[V]):
             entries, held = self._entries.setdefault(scope.tenant, OrderedDict()), self._held_bytes
             if digest not in entries:
                 entries[digest] = value
-                held[scope.tenant] += self._bytes_of(value)
+                held[scope.tenant] += ENTRY_BYTES + self._bytes_of(value)
             self._shares[scope.tenant] = scope.share
             while held.total() > self._capacity_bytes:
                 tenant = heaviest_first(held, self._shares.__getitem__)[0]
-                held[tenant] -= self._bytes_of(self._entries[tenant].popitem(last=False)[1])
+                _, oldest = self._entries[tenant].popitem(last=False)
+                held[tenant] -= ENTRY_BYTES + self._bytes_of(oldest)

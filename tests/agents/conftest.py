@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.serving import Server
 
-CLIENTS = os.environ.get("APPLIANCE_CLIENTS")  # the folder that has them, and the model
+CLIENTS = os.environ.get("APPLIANCE_CLIENTS")  # This folder has the clients and the model.
 CLIENT_SECONDS = 3600
 
 collect_ignore_glob = [] if CLIENTS else ["test_*.py"]

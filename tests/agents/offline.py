@@ -6,7 +6,7 @@ import socket
 import struct
 import sys
 
-SET_FLAGS, UP = 0x8914, 1  # SIOCSIFFLAGS and IFF_UP
+SET_FLAGS, UP = 0x8914, 1  # These are SIOCSIFFLAGS and IFF_UP.
 
 if __name__ == "__main__":
     with socket.socket() as handle:

@@ -60,5 +60,5 @@ def test_opencode(server, agent):
 def test_qwen_code(server, agent):
     address = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": KEY, "OPENAI_MODEL": NAME}
     quiet = {"QWEN_TELEMETRY_ENABLED": "false", "QWEN_USAGE_STATISTICS_ENABLED": "false"}
-    patient = {"QWEN_STREAM_IDLE_TIMEOUT_MS": "0"}  # a small CPU needs minutes for its prompt
+    patient = {"QWEN_STREAM_IDLE_TIMEOUT_MS": "0"}  # A small CPU needs minutes for its prompt.
     assert WORD in agent("qwen", "--yolo", POINTED_TASK, **address, **quiet, **patient)

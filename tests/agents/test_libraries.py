@@ -25,7 +25,7 @@ SYSTEM = {
 }
 QUESTION = {"role": "user", "content": "What is the weather in Oslo?"}
 RESULT = "17 C and foggy"
-THOUGHT_TOKENS = 40  # left alone it thinks for hundreds, which take minutes on a small CPU
+THOUGHT_TOKENS = 40  # Without a limit it reasons for minutes on a small CPU.
 
 every_mode = pytest.mark.parametrize(
     ("stream", "effort"), [(s, effort) for effort in ("none", "low") for s in (False, True)]

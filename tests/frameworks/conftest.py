@@ -26,5 +26,5 @@ if SERVER_PYTHON:
 
 @pytest.fixture
 def address(small_server):
-    """All that an app has to change."""
+    """Has the only two settings that an app must change."""
     return {"base_url": f"{small_server.url}/v1", "api_key": serving.KEY}

@@ -54,7 +54,7 @@ def test_scores_and_generations_agree(small_server, tmp_path, monkeypatch):
 
     our_scores, our_greedy = zip(*answers(ours, "choose"), strict=True)
     their_scores, their_greedy = zip(*answers(theirs, "choose"), strict=True)
-    assert our_scores == pytest.approx(their_scores, abs=0.1)  # ours has a 16-bit cache
+    assert our_scores == pytest.approx(their_scores, abs=0.1)  # Our KV cache has 16 bits.
     assert our_greedy == their_greedy
     assert ours["results"]["choose"]["acc,none"] == theirs["results"]["choose"]["acc,none"]
     assert answers(ours, "write") == answers(theirs, "write")

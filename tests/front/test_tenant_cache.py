@@ -1,12 +1,16 @@
 """The cache that tenants share: who can read an entry, and who loses one."""
 
-from appliance.front.tenant_cache import CacheScope, TenantCache
+from appliance.front.tenant_cache import ENTRY_BYTES, CacheScope, TenantCache
 
 DIGESTS = [bytes([number]) for number in range(50)]
 
 
 def test_a_full_cache_drops_the_least_recent_entries_of_the_tenant_that_holds_the_most():
-    cache, quiet, flood = TenantCache(1000, len), CacheScope("quiet"), CacheScope("flood")
+    cache, quiet, flood = (
+        TenantCache(10 * (100 + ENTRY_BYTES), len),
+        CacheScope("quiet"),
+        CacheScope("flood"),
+    )
     cache.put(quiet, DIGESTS[0], "q" * 100)
     for digest in DIGESTS:
         cache.put(flood, digest, "f" * 100)
@@ -16,7 +20,7 @@ def test_a_full_cache_drops_the_least_recent_entries_of_the_tenant_that_holds_th
 
 
 def test_tenants_keep_entries_in_proportion_to_their_shares():
-    cache = TenantCache(1200, len)
+    cache = TenantCache(12 * (100 + ENTRY_BYTES), len)
     scopes = [CacheScope("small", share=1), CacheScope("large", share=3)]
     for digest in DIGESTS:
         for scope in scopes:

@@ -10,24 +10,24 @@ from appliance.front import limits
 from appliance.front.text.grammar.client_grammar import MAX_GRAMMAR_CHARACTERS
 
 CONTEXT = 8192
-BODY_BYTES = (16 << 20) - (256 << 10)  # leaves room for the other fields
-WIDE = "\U0001f600"  # one of these makes Python store a string in four bytes a character
+BODY_BYTES = (16 << 20) - (256 << 10)  # This leaves room for the other fields.
+WIDE = "\U0001f600"  # With this in it, a Python string takes four bytes for each character.
 
 
 @dataclass
 class Case:
     path: str
-    body: dict | None  # None: a GET
+    body: dict | None  # None makes the request a GET.
 
 
 def near(random, limit):
-    """A size that is mostly at the limit or just below it, and sometimes far smaller."""
+    """Returns a size that is usually at the limit or just below it, and sometimes far smaller."""
     fraction = random.choice([1, 1, random.uniform(0.5, 1), random.uniform(0.02, 0.5)])
     return max(1, int(limit * fraction))
 
 
 def largest(random, make, limit, size=len):
-    """The largest `make(count)` whose size is within a bound near `limit`."""
+    """Returns the largest `make(count)` whose size is within a bound near `limit`."""
     bound, low, high = near(random, limit), 1, 2
     while size(make(high)) <= bound and high < 1 << 20:
         low, high = high, 2 * high
@@ -126,7 +126,7 @@ def user(text):
 
 
 def multiplied(random, **fields):
-    """A completion whose prompts and choices multiply its cost."""
+    """Returns a completion whose prompts and choices multiply its cost."""
     choices = random.choice([1, 8, wire.MAX_CHOICES])
     prompts = random.choice([1, near(random, limits.MAX_SEQUENCES // choices)])
     body = {"prompt": ["a"] * prompts, "n": choices, "max_tokens": random.choice([2, 4])}
@@ -233,7 +233,7 @@ def items(random, _):
 
 
 def small_values(random, _):
-    """Each of these takes far more memory decoded than written."""
+    """Sends many small values, which take far more memory once they are decoded."""
     hint = random.choice(
         [[[]] * (limits.MAX_CONTAINERS - 99), [0.5] * (limits.MAX_VALUES - 99), ["ab"] * 400_000]
     )

@@ -26,16 +26,16 @@ from tests.fuzz.cases import CONTEXT, KINDS, user
 from tests.support.checkpoints import save_checkpoint
 from tests.support.serving import NAME, OTHER_KEY, SMALL_MODEL, SMALL_REVISION, Server, eventually
 
-ADMISSION_SECONDS = 5  # of processor time in the front, the helpers and the grammar compiler
-BLOCKING_SECONDS = 1  # of one callback of the event loop, or one step of the engine
-MEMORY_MIB = 3072  # that all processes together may grow by
+ADMISSION_SECONDS = 5  # This limits processor time in the front, helpers and grammar compiler.
+BLOCKING_SECONDS = 1  # This limits one callback of the event loop, and one step of the engine.
+MEMORY_MIB = 3072  # All processes together may grow by this much.
 REFUSALS = {"invalid_schema", "invalid_request", "context_length_exceeded"}
 TESTS = Path(__file__).parents[1]
 
 
 @contextlib.contextmanager
 def fuzzed_server():
-    """Its model does next to no work, but has a real vocabulary, which the cost of masks needs."""
+    """Serves a tiny model with a real vocabulary, since the cost of masks depends on that."""
     with tempfile.TemporaryDirectory() as name:
         sizes = {"vocab_size": 49152, "num_hidden_layers": 1, "max_position_embeddings": CONTEXT}
         folder = save_checkpoint(name, "llama", **sizes)
@@ -48,7 +48,7 @@ def fuzzed_server():
 
 class Fuzzer:
     def __init__(self, server, most_connections, crowd_seconds):
-        """A crowd is cut to as many requests as are admitted in `crowd_seconds`."""
+        """A crowd has at most as many requests as can be admitted in `crowd_seconds`."""
         self.outcomes = Counter()
         self.worst = Counter()
         self._server = server
@@ -58,7 +58,7 @@ class Fuzzer:
         self._start_mib = self._resident_mib()
 
     def run(self, seed, kind):
-        """One round, which the same seed and kind repeat. Returns a line about it."""
+        """Runs one round, which its seed and kind determine, and returns a line about it."""
         random = Random(f"{seed} {kind}")
         with self._memory_capped():
             case = KINDS[kind](random, self._store)
@@ -91,7 +91,7 @@ class Fuzzer:
         if generates:
             fields |= {"stream": stream, "cache_salt": "SALT"}
             if not stream and fields.get("ignore_eos"):
-                fields["max_output_tokens"] = 16  # its status comes only with its last token
+                fields["max_output_tokens"] = 16  # The status is sent only after the last token.
         encoded = case.body and json.dumps(fields, ensure_ascii=False).encode()
 
         def ask(number):
@@ -129,14 +129,14 @@ class Fuzzer:
         return reply.json["id"]
 
     def _admission_clock(self):
-        """The processor time of all but the engine's main thread, which runs the model."""
+        """Returns the processor time of everything but the thread that runs the model."""
         (fork_server,) = (child for child in self._front.children() if child != self._engine)
         main = next(thread for thread in self._engine.threads() if thread.id == self._engine.pid)
         seconds = sum(self._front.cpu_times()[:2]) + sum(fork_server.cpu_times()[:4])
         return seconds + sum(self._engine.cpu_times()[:2]) - main.user_time - main.system_time
 
     def _wait_for_rest(self):
-        """A mask that the engine has stopped waiting for runs on for a while."""
+        """Waits until the server is idle, since an abandoned mask keeps running for a while."""
 
         def is_at_rest():
             before = sum(self._engine.cpu_times()[:2]) + self._admission_clock()

@@ -25,4 +25,4 @@ def fuzzer():
 @pytest.mark.slow
 @pytest.mark.parametrize(("seed", "kind"), ROUNDS)
 def test_a_costly_request_stays_within_its_bounds(fuzzer, seed, kind):
-    fuzzer.run(seed, kind)  # asserts every bound
+    fuzzer.run(seed, kind)  # This asserts every bound.

@@ -1,1 +1,1 @@
-"""Confined processes that do the work whose cost a client chooses."""
+"""Sandboxed helper processes, which do the work whose cost a client controls."""

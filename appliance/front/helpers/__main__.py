@@ -37,7 +37,7 @@ _ORDERS: msgpack.Decoder[Fork | Reap] = msgpack.Decoder(Fork | Reap)
 
 
 def main() -> None:
-    """The first message is None, or why this process could not confine itself."""
+    """Serves the front's orders. Its first message is None, or why it could not confine itself."""
     front = socket.socket(fileno=0)
     if "images" in sys.argv:
         from appliance.front.helpers import image_decoding
@@ -58,7 +58,7 @@ def main() -> None:
             return
         order = _ORDERS.decode(message)
         if isinstance(order, Reap):
-            os.kill(order.pid, signal.SIGKILL)  # this changes no status of one that has ended
+            os.kill(order.pid, signal.SIGKILL)  # If the helper has ended, its status is unchanged.
             answer = os.waitpid(order.pid, 0)[1]
         else:
             parent = os.getpid()
@@ -73,16 +73,16 @@ def _prepare_process() -> int:
     """Returns the size of the address space that every helper starts with."""
     set_title("appliance-helpers")
     forbid_core_dumps()
-    with contextlib.suppress(OSError):  # under memory pressure, the kernel should end these first
+    with contextlib.suppress(OSError):  # The kernel should kill helpers first when memory is short.
         Path("/proc/self/oom_score_adj").write_text("1000")
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a reload concerns the front alone
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A reload concerns only the front.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the front's mask is inherited
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # This clears the mask inherited from the front.
     # The libraries set up their tables at first use, which every helper would otherwise repeat.
     schema = {"type": "object", "properties": {"a": {"type": "string", "pattern": r"^\w+$"}}}
     BuildGrammar(json.encode(Expectation(shape=OutputShape(schema))), 0, None, {}).run()
     gc.collect()
-    gc.freeze()  # a collection in a helper would copy every page that it walks
+    gc.freeze()  # A garbage collection in a helper would copy every page that it visits.
     own_bytes = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     _set_limit(resource.RLIMIT_AS, own_bytes + IMAGE_MEMORY_BYTES)
     _set_limit(resource.RLIMIT_STACK, STACK_BYTES)
@@ -95,7 +95,7 @@ def _run_helper(
     try:
         os.close(0)
         die_with_parent(parent)
-        # The timer is exact. The limit counts whole seconds, but the helper cannot lift it.
+        # The timer is precise. The limit counts whole seconds, but the helper cannot raise it.
         signal.setitimer(signal.ITIMER_PROF, order.seconds)
         _set_limit(resource.RLIMIT_CPU, math.floor(order.seconds) + 1)
         _set_limit(resource.RLIMIT_AS, own_bytes + order.memory_bytes)
@@ -117,7 +117,7 @@ def _outcome_of(descriptor: int) -> Outcome:
 
             return Outcome(Raw(msgpack.encode(image_decoding.run(task))))
         return Outcome(Raw(msgpack.encode(task.run())))
-    except BaseException as error:  # a panic in Rust is no Exception
+    except BaseException as error:  # A panic in Rust is not an Exception.
         frames = traceback.walk_tb(error.__traceback__)
         stack = [f"{frame.f_code.co_filename}:{line}" for frame, line in frames]
         return Outcome(error_type=type(error).__name__, stack=tuple(stack[-30:]))

@@ -4,20 +4,20 @@ import os
 
 from appliance.system import seccomp
 
-# The numbers are those of x86-64 and of AArch64.
+# Each call has its number on x86-64 and its number on AArch64.
 HELPER_CALLS = {
-    # Its task and its result, on the one descriptor that it has.
+    # It reads its task and writes its result on its only descriptor.
     "read": (0, 63),
     "write": (1, 64),
     "close": (3, 57),
-    # Memory.
+    # It manages its memory.
     "brk": (12, 214),
     "mmap": (9, 222),
     "munmap": (11, 215),
     "mremap": (25, 216),
     "mprotect": (10, 226),
     "madvise": (28, 233),
-    # What the runtimes of C, Python and Rust ask for.
+    # The runtimes of C, Python and Rust need these.
     "futex": (202, 98),
     "sched_yield": (24, 124),
     "getrandom": (318, 278),
@@ -54,7 +54,7 @@ def confine_fork_server() -> None:
 
 
 def confine_helper() -> None:
-    # `abort` signals the process itself. That is how native code says that memory has run out.
+    # `abort` signals the process itself, and native code calls it when memory runs out.
     own_signals = seccomp.allow_if_first_argument(FORK_SERVER_CALLS["tgkill"], os.getpid())
     seccomp.install(own_signals + _allowing(HELPER_CALLS))
 

@@ -31,7 +31,7 @@ from appliance.front.helpers.protocol import (
 T = TypeVar("T")
 Cause = Literal["time", "memory", "stack", "crash"]
 
-# Processor time is a helper's real limit. This one ends a helper, or a fork server, that sleeps.
+# Helpers are limited by processor time. This wall-clock limit ends one that is stuck asleep.
 SILENCE_SECONDS = 60
 _POLL_SECONDS = 0.1
 _COMMAND = [sys.executable, "-P", "-m", "appliance.front.helpers"]
@@ -75,7 +75,8 @@ class _ForkServer:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 env={name: os.environ[name] for name in _PASSED_NAMES if name in os.environ},
-                process_group=0,  # a terminal's Ctrl-C is for the front, which drains first
+                # A terminal's Ctrl-C must reach only the front, which drains first.
+                process_group=0,
             )
         self.close = weakref.finalize(self, _stop, self._process, self._socket)
         self.sandbox_problem: str | None = msgpack.decode(self._receive())
@@ -98,15 +99,16 @@ class _ForkServer:
 
 
 def _stop(process: "subprocess.Popen[bytes]", control: socket.socket) -> None:
-    process.kill()  # the kernel then kills its helpers
+    process.kill()  # The kernel then kills its helpers.
     process.wait()
     control.close()
 
 
 class Helpers:
-    """Its methods block, and any thread may call them. The caller bounds how many run at once.
+    """Runs tasks in helpers. Its methods block, and the caller limits how many run at once.
 
-    `sandbox` is the setting engine.sandbox. The limits on a helper hold whatever it says.
+    `sandbox` is the setting engine.sandbox, and a helper's resource limits apply even without it.
+    With `images`, the fork server loads Pillow.
     """
 
     def __init__(self, sandbox: bool | Literal["auto"] = True, *, images: bool = False) -> None:
@@ -140,7 +142,7 @@ class Helpers:
         with ours:
             with theirs:
                 server, pid = self._fork(order, theirs)
-            status = int(signal.SIGKILL)  # a helper shares the fate of its fork server
+            status = int(signal.SIGKILL)  # If the fork server has died, the helper was killed too.
             try:
                 written = _exchange(ours, msgpack.encode(task), check_wanted)
             finally:
@@ -154,7 +156,8 @@ class Helpers:
         raise HelperError(self._report_failure(task, outcome, status), order.memory_bytes)
 
     def _fork(self, order: Fork, task_socket: socket.socket) -> tuple[_ForkServer, int]:
-        with contextlib.suppress(OSError):  # it may end at this very moment, and is then replaced
+        # If the fork server has just died, it is replaced below.
+        with contextlib.suppress(OSError):
             server = self._running_server()
             return server, server.ask(order, task_socket.fileno())
         self.close()

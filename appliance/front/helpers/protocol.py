@@ -2,17 +2,17 @@
 
 from msgspec import Raw, Struct
 
-MEMORY_BYTES = 512 << 20  # of address space, beyond what the helper starts with
+MEMORY_BYTES = 512 << 20  # A helper's address space may grow by this much.
 IMAGE_MEMORY_BYTES = 1280 << 20  # WebP's decoder holds four copies of the largest image.
 STACK_BYTES = 32 << 20
 MAX_RESULT_BYTES = 128 << 20
-MAX_CONTROL_BYTES = 4096  # of a message to or from the fork server
+MAX_CONTROL_BYTES = 4096  # No message to or from the fork server is longer.
 
 
 class Fork(Struct, frozen=True, tag=True):
     """Asks for a helper. The socket for its task travels with this, and the answer is its pid."""
 
-    seconds: float  # of processor time
+    seconds: float  # This is processor time.
     memory_bytes: int
 
 
@@ -27,4 +27,4 @@ class Outcome(Struct, frozen=True):
 
     result: Raw = Raw(b"\xc0")
     error_type: str | None = None
-    stack: tuple[str, ...] = ()  # places in the code, since a message might quote the request
+    stack: tuple[str, ...] = ()  # This has only places in the code, which quote no request.

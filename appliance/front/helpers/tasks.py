@@ -1,4 +1,4 @@
-"""The tasks that a helper can run. It opens no file, so they may import nothing as they run."""
+"""The tasks that a helper can run. A helper cannot open files, so a task must import nothing."""
 
 import re
 import signal
@@ -24,31 +24,31 @@ _BYTES_AS_TOKENS = LLTokenizer("byte", slices=[])
 _TOKEN_ID = re.compile(r"<\[\d+\]>")
 
 
-class Built(Struct, frozen=True, tag=True):
+class BuiltGrammar(Struct, frozen=True, tag=True):
     grammar: ReplyGrammar
-    # What it took to compile.
+    # The trial compilation took this much time and memory.
     trial_seconds: Annotated[float, Meta(ge=0, le=60)]
     trial_bytes: Annotated[int, Meta(ge=0, le=MEMORY_BYTES)]
 
 
 class GrammarRefusal(Struct, frozen=True, tag=True):
-    """Why no grammar can enforce what a request asks for."""
+    """Says why no grammar can enforce what a request asks for."""
 
     problem: str
-    # "keyword": the output's shape has a keyword that a lenient key could do without.
-    # "grammar": the fault may lie in the shape or in the tools.
+    # "keyword" blames a keyword of the output format that leniency would drop. "grammar" means that
+    # either the output format or the tools may be at fault.
     blame: Literal["shape", "keyword", "tools", "grammar"]
 
 
 class BuildGrammar(Struct, frozen=True, tag=True):
     """Writes the grammar of a reply, and compiles it once as a trial."""
 
-    expected: bytes  # an Expectation as JSON, since a schema's integers may not fit in MessagePack
-    tool_format: int  # see `format_index`
+    expected: bytes  # This is an Expectation as JSON, since MessagePack has no big integers.
+    tool_format: int  # This comes from `format_index`.
     reasoning: ReasoningFormat | None
     markers: dict[str, int]
 
-    def run(self) -> Built | GrammarRefusal:
+    def run(self) -> BuiltGrammar | GrammarRefusal:
         expected = json.decode(self.expected, type=Expectation)
         tool_format = _FORMATS[self.tool_format]
         try:
@@ -76,17 +76,17 @@ Task = BuildGrammar | CheckReply
 
 
 def format_index(tool_format: ToolFormat) -> int:
-    """Names a tool format to another process. Its name would not do, since some have variants."""
+    """Identifies a tool format to a helper. Its name is not enough, since some have variants."""
     return _FORMATS.index(tool_format)
 
 
-def _compile_as_trial(grammar: ReplyGrammar) -> Built | GrammarRefusal:
-    """Shows that the engine, which cannot stop a compilation, will finish this one.
+def _compile_as_trial(grammar: ReplyGrammar) -> BuiltGrammar | GrammarRefusal:
+    """Compiles the grammar here first, because the engine cannot interrupt a compilation.
 
-    A compilation's time, memory and stack hardly depend on the vocabulary, so bytes stand in for
-    the model's tokens, and one special token for all of its markers.
+    A compilation's time, memory and stack hardly depend on the vocabulary. So single bytes replace
+    the model's tokens, and one special token replaces all of its markers.
     """
-    # The engine may spend one and a half times as much again, out of the same total.
+    # The engine's own compilation gets 60% of the remaining time, so this trial gets 40%.
     remaining, _ = signal.getitimer(signal.ITIMER_PROF)
     signal.setitimer(signal.ITIMER_PROF, remaining / 2.5)
     source = _TOKEN_ID.sub("<[256]>", grammar.source)
@@ -95,4 +95,4 @@ def _compile_as_trial(grammar: ReplyGrammar) -> Built | GrammarRefusal:
     matcher.compute_bitmask()
     if matcher.is_error():
         return GrammarRefusal(cause_of(matcher.get_error()), "grammar")
-    return Built(grammar, time.thread_time() - began, max(allocated_bytes() - before, 0))
+    return BuiltGrammar(grammar, time.thread_time() - began, max(allocated_bytes() - before, 0))

@@ -1,4 +1,4 @@
-"""A conversation as every API states it, and the parts that a reply is made of."""
+"""The types for a conversation and for the pieces of a reply, which all three APIs share."""
 
 import re
 from typing import Any, Literal, get_args
@@ -7,12 +7,12 @@ from msgspec import Struct
 
 from appliance.spec.vision.processors import ImageLayout
 
-Schema = dict[str, Any]  # a JSON schema
+Schema = dict[str, Any]  # This is a JSON schema.
 TemplateValue = str | bool | int | float
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-# Where a prompt ends, if replies are a series of messages: before a header, or inside a body.
+# If a model replies in a series of messages, its prompt ends before a header or inside a body.
 Place = Literal["plain", "header", "body"]
-# Which past thoughts a prompt shows: as the model likes, those since the last user message, or all.
+# A prompt shows the past reasoning that its template chooses, the current turn's, or all of it.
 Thoughts = Literal["auto", "current_turn", "all_turns"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
 # A mark stands for an image in a message's text, so it stays in place however messages are joined
@@ -29,7 +29,7 @@ class ToolCall(Struct, frozen=True):
     id: str
     name: str
     arguments: dict[str, Any]
-    arguments_text: str = ""  # the arguments as the client sent them, if it sent them as JSON text
+    arguments_text: str = ""  # This is the client's JSON text of the arguments, if it sent that.
 
 
 class ChatMessage(Struct, frozen=True):
@@ -37,7 +37,7 @@ class ChatMessage(Struct, frozen=True):
     content: str = ""
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
-    call_id: str = ""  # of the call that a tool's result answers
+    call_id: str = ""  # A tool's result has the id of the call that it answers.
     name: str = ""
 
 
@@ -46,7 +46,7 @@ class Tool(Struct, frozen=True):
     description: str | None
     parameters: Schema
     strict: bool = False
-    enforced: bool = False  # it is not strict, but a grammar holds it to its schema where it can
+    enforced: bool = False  # The tool is not marked strict, but gets a grammar if that is possible.
 
 
 def tool_description(tool: Tool) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def tool_description(tool: Tool) -> dict[str, Any]:
 
 
 class Chat(Struct, frozen=True):
-    """What the chat template is given."""
+    """The input of the chat template."""
 
     messages: tuple[ChatMessage, ...]
     tools: tuple[Tool, ...] = ()
@@ -68,28 +68,28 @@ class Chat(Struct, frozen=True):
 
 
 class OutputShape(Struct, frozen=True):
-    """What the reply's text has to match. Exactly one of the first four fields is set."""
+    """The format that a reply's text must match. Exactly one of the first four fields is set."""
 
     schema: Schema | None = None
     regex: str | None = None
     choices: tuple[str, ...] | None = None
-    grammar: str | None = None  # the client's own, in GBNF or Lark
-    lenient: bool = False  # a keyword of the schema that cannot be enforced may be dropped
+    grammar: str | None = None  # This is the client's own grammar, in GBNF or Lark.
+    lenient: bool = False  # A schema keyword that cannot be enforced may be dropped.
 
 
 class Expectation(Struct, frozen=True):
-    """What a reply may hold. The grammar and the parser both follow it."""
+    """Describes what a reply may contain. The grammar and the parser both follow it."""
 
-    # "open": the prompt ends inside the reasoning. "optional": the reply may begin with some.
+    # With "open" the prompt ends inside the reasoning, and with "optional" the reply may open it.
     reasoning: Literal["none", "optional", "open"] = "none"
-    tools: tuple[Tool, ...] = ()  # those that may be called
+    tools: tuple[Tool, ...] = ()  # These tools may be called.
     must_call: bool = False
     one_call: bool = False
-    narrowed: bool = False  # the prompt shows more tools than may be called
+    narrowed: bool = False  # The prompt shows more tools than may be called.
     shape: OutputShape | None = None
     place: Place = "plain"
-    bounded: bool = False  # a further message may not begin another thought
-    is_chat: bool = False  # the markers of a thought are markup, even if `reasoning` is "none"
+    bounded: bool = False  # A later message of the reply may not begin more reasoning.
+    is_chat: bool = False  # Reasoning markers are parsed even if `reasoning` is "none".
 
 
 class Piece(Struct, frozen=True, gc=False):
@@ -101,4 +101,4 @@ class Piece(Struct, frozen=True, gc=False):
 
     kind: Literal["reasoning", "text", "call", "arguments", "call_end", "late_thought"]
     text: str
-    end: int = 0  # of "text" only: the characters generated up to its end, markup included
+    end: int = 0  # For "text", this counts the characters generated so far, with markup.

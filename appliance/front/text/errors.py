@@ -1,20 +1,21 @@
 """The errors that a client's input causes in this package."""
 
+import threading
+
 
 class InputError(Exception):
-    """Input that cannot be served. `field` is its name in a chat request."""
+    """A chat cannot be served. The message is for the client."""
 
-    def __init__(self, message: str, field: str) -> None:
+    def __init__(self, message: str, field: str = "") -> None:
         super().__init__(message)
-        self.field = field
 
 
 class SchemaError(Exception):
-    """A JSON schema or a regular expression that no grammar here can enforce."""
+    """No grammar can enforce a JSON schema or a regular expression."""
 
 
 class UnenforceableError(SchemaError):
-    """Neither a grammar nor a check can enforce a keyword. A lenient shape would leave it out."""
+    """Neither a grammar nor a later check can enforce a keyword. Leniency would drop it."""
 
 
 class TooLongError(Exception):
@@ -26,4 +27,12 @@ class TooLongError(Exception):
 
 
 class AbandonedError(Exception):
-    """Nobody waits for the result any more."""
+    """The client has left, so the work for its request can stop."""
+
+
+class Abandonment(threading.Event):
+    """The event loop sets this when nobody waits for a thread's work any more."""
+
+    def check(self) -> None:
+        if self.is_set():
+            raise AbandonedError

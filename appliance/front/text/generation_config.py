@@ -1,4 +1,4 @@
-"""What a checkpoint's generation_config.json says about sampling, and what is not applied."""
+"""Reads the sampling defaults and the end tokens from a checkpoint's generation_config.json."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ from appliance.spec.suppressed_tokens import read_suppressed
 from appliance.wire import Sampling
 
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-# The other keys that change what transformers writes, each with the value that does nothing.
+# These keys change transformers' output, and we ignore them. Each has its neutral value here.
 NOT_APPLIED = {
     **dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), 1),
     **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size"), 0),
@@ -29,8 +29,9 @@ NOT_APPLIED = {
 class GenerationConfig:
     sampling: Sampling
     end_tokens: tuple[int, ...]
-    suppressed_first: tuple[int, ...]  # the engine itself reads those that are never sampled
-    not_applied: tuple[str, ...]  # the keys that are set, and have no effect here
+    # The engine itself reads the tokens that are always suppressed.
+    suppressed_first: tuple[int, ...]
+    not_applied: tuple[str, ...]  # These keys are set, but have no effect here.
 
 
 def read_generation(

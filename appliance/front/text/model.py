@@ -1,4 +1,4 @@
-"""Loads all that the front knows of a model: tokenizer, template and generation defaults."""
+"""Loads what the front needs of a model: tokenizer, template, image processor and defaults."""
 
 import re
 from dataclasses import dataclass
@@ -12,20 +12,20 @@ from appliance.front.text.chat import Expectation
 from appliance.front.text.formats.base import ReasoningFormat, ToolFormat
 from appliance.front.text.formats.known import HERMES
 from appliance.front.text.formats.reply_grammar import build_grammar
-from appliance.front.text.generation_config import read_generation
+from appliance.front.text.generation_config import GenerationConfig, read_generation
 from appliance.front.text.prompt.dialect import find_dialect
 from appliance.front.text.prompt.images import ImageWriter
 from appliance.front.text.prompt.prompt_builder import PromptBuilder
 from appliance.front.text.prompt.template import Template
-from appliance.front.text.prompt.template_files import find_templates, refuse_blind
+from appliance.front.text.prompt.template_files import find_templates, require_visible_messages
 from appliance.front.text.tokenizer.markers import Aliases
 from appliance.front.text.tokenizer.tokenizer import Tokenizer
 from appliance.spec.tokenizer_file import named_tokens
 from appliance.spec.vision.processors import ImageProcessor
 from appliance.spec.vision.registry import load_processor
-from appliance.wire import Sampling, ThoughtBudget
+from appliance.wire import ThoughtBudget
 
-# The renderer's own arguments, which no template variable may replace.
+# These are the renderer's own arguments, so no template variable may have their names.
 RESERVED_VARIABLES = {
     "add_generation_prompt",
     "chat_template",
@@ -41,13 +41,11 @@ RESERVED_VARIABLES = {
 @dataclass(frozen=True, slots=True)
 class TextModel:
     tokenizer: Tokenizer
-    prompt_builder: PromptBuilder | None  # None: the model has no chat template
-    variables: frozenset[str]  # the template variables that a request may set
-    sampling: Sampling
-    end_tokens: tuple[int, ...]
-    suppressed_first: tuple[int, ...] = ()
-    not_applied: tuple[str, ...] = ()  # keys of generation_config.json
-    image_processor: ImageProcessor | None = None  # This is None unless model.images is true.
+    prompt_builder: PromptBuilder | None  # This is None if the model has no chat template.
+    variables: frozenset[str]  # A request may set these template variables.
+    generation: GenerationConfig
+    end_tokens: tuple[int, ...]  # These include the end markers of the template.
+    image_processor: ImageProcessor | None  # This is None unless model.images is true.
 
     @property
     def formats(self) -> tuple[ToolFormat, ReasoningFormat | None]:
@@ -60,35 +58,33 @@ class TextModel:
         return self.prompt_builder is not None and self.prompt_builder.dialect.native_tools
 
     def describe_formats(self) -> list[tuple[str, str]]:
-        """For `appliance check`."""
-        tools, reasoning = self._format_names()
+        """Returns the lines that `appliance check` prints about the chat template."""
+        tools, reasoning, builtin_reason = self._format_names()
         found = [("tool format", tools), ("reasoning format", reasoning)]
-        if reason := self.prompt_builder and self.prompt_builder.dialect.builtin_reason:
-            found.append(("warning", f"tools get the builtin prompt, since {reason}"))
-        if keys := ", ".join(self.not_applied):
+        if builtin_reason:
+            found.append(("warning", f"tools get the builtin prompt, since {builtin_reason}"))
+        if keys := ", ".join(self.generation.not_applied):
             found.append(("warning", f"not applied from generation_config.json: {keys}"))
         return found
 
     def log_formats(self) -> None:
         log = structlog.get_logger()
-        tools, reasoning = self._format_names()
+        tools, reasoning, builtin_reason = self._format_names()
         log.info("chat_formats", tool_format=tools, reasoning_format=reasoning)
-        if reason := self.prompt_builder and self.prompt_builder.dialect.builtin_reason:
-            log.warning("builtin_tool_format", reason=reason)
-        if self.not_applied:
-            log.warning("generation_config_not_applied", keys=list(self.not_applied))
+        if builtin_reason:
+            log.warning("builtin_tool_format", reason=builtin_reason)
+        if self.generation.not_applied:
+            log.warning("generation_config_not_applied", keys=list(self.generation.not_applied))
 
-    def _format_names(self) -> tuple[str, str]:
+    def _format_names(self) -> tuple[str, str, str | None]:
         if self.prompt_builder is None:
-            return "none", "none"
-        tools, reasoning = self.formats
-        return (
-            tools.name if self.knows_tools else "builtin",
-            f"{reasoning.opener} ... {reasoning.closer}" if reasoning else "none",
-        )
+            return "none", "none", None
+        (tools, reasoning), reason = self.formats, self.prompt_builder.dialect.builtin_reason
+        markers = f"{reasoning.opener} ... {reasoning.closer}" if reasoning else "none"
+        return "builtin" if reason else tools.name, markers, reason
 
     def thought_budget(self, expected: Expectation, max_tokens: int | None) -> ThoughtBudget | None:
-        """None where there is no bound, or no reasoning to bound."""
+        """Returns the limit on reasoning, or None if there is no limit or no reasoning."""
         markers = self.formats[1]
         if max_tokens is None or markers is None or expected.reasoning == "none":
             return None
@@ -99,11 +95,11 @@ class TextModel:
         return ThoughtBudget(max_tokens, () if expected.reasoning == "open" else opener, closer)
 
     def grammar(self, expected: Expectation) -> str:
-        """Builds a grammar in this process, so it is not for a client's request."""
+        """Builds a grammar in this process. Requests must use a helper, which can be killed."""
         return build_grammar(expected, *self.formats, self.markers_read(expected)).source
 
     def hidden_tokens(self, expected: Expectation, *, show_special: bool) -> frozenset[int]:
-        """The tokens that are left out of a reply's text before it is parsed."""
+        """Returns the tokens that are left out of a reply's text before it is parsed."""
         if show_special:
             return frozenset()
         return self.tokenizer.special.difference(self.markers_read(expected).values())
@@ -115,7 +111,7 @@ class TextModel:
             expected.reasoning != "none" or (expected.is_chat and not expected.shape)
         ):
             markup += [reasoning.opener, reasoning.closer]
-        # A marker token starts its markup: "<|channel>" in "<|channel>thought".
+        # Only the start of some markup is a token, such as "<|channel>" in "<|channel>thought".
         names = [found[0] for text in markup if (found := re.match(r".+?[>\]]", text))]
         return {
             name: self.tokenizer.markers[name] for name in names if name in self.tokenizer.markers
@@ -136,7 +132,7 @@ def load_text(folder: Path, config: ModelConfig, vocab_size: int) -> TextModel:
         aliases = Aliases(tokenizer)
         usual, for_tools = (file.source for file in files)
         template = Template(usual, for_tools, named, config.template_defaults, aliases)
-        refuse_blind(template, files)
+        require_visible_messages(template, files)
         dialect = find_dialect(template, usual, aliases, config.tool_format)
         images = ImageWriter(processor, template, aliases, tokenizer) if processor else None
         prompt_builder = PromptBuilder(template, dialect, aliases, images)
@@ -151,9 +147,7 @@ def load_text(folder: Path, config: ModelConfig, vocab_size: int) -> TextModel:
         tokenizer,
         prompt_builder,
         frozenset(variables),
-        generation.sampling,
+        generation,
         tuple(token for token in end_tokens if 0 <= token < vocab_size),
-        generation.suppressed_first,
-        generation.not_applied,
         processor,
     )

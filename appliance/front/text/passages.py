@@ -7,7 +7,7 @@ from appliance.front.text.errors import InputError, TooLongError
 from appliance.front.text.model import TextModel
 from appliance.wire import Passage
 
-# No model can predict this sentence, so one that continues it rightly is reading its context.
+# No model can predict this sentence, so one that repeats it correctly is reading its context.
 SENTENCE = (
     " Violet otters sold nine brass maps to a sleepy glacier, then Lisbon juggled quiet soup"
     " under the frozen piano."
@@ -31,5 +31,6 @@ def sanity_passages(text: TextModel) -> list[Passage]:
         with contextlib.suppress(InputError, TooLongError):
             introductions.append(text.prompt_builder.prompt(chat, MAX_PROMPT_TOKENS).tokens)
     if not tokenizer.opening and tokenizer.bos is not None:
-        introductions.append([tokenizer.bos])  # the tokenizer omits it, and the model may need it
+        # The model may need it, although the tokenizer omits it.
+        introductions.append([tokenizer.bos])
     return [Passage(introduction, sentence) for introduction in introductions]

@@ -1,4 +1,4 @@
-"""The real routes in process, in front of a backend that says what a test tells it to."""
+"""The real routes, run in process in front of a backend whose output a test scripts."""
 
 import asyncio
 import functools
@@ -14,6 +14,7 @@ from starlette.testclient import TestClient
 
 from appliance.config import AuthConfig, Config, ModelConfig, Policy, ResponsesConfig
 from appliance.front.api.routes.table import build_routes
+from appliance.front.api.store.response_store import ResponseStore
 from appliance.front.call import HttpCall
 from appliance.front.errors import ApiError
 from appliance.front.helpers.pool import Helpers
@@ -28,7 +29,7 @@ EVENTS = pydantic.TypeAdapter(
 )
 CONTEXT = 4096
 CACHED = 2
-HELPERS = Helpers(images=True)  # its fork server starts with the first task, and serves every test
+HELPERS = Helpers(images=True)  # Its fork server starts with the first task, and serves every test.
 
 
 def user(text):
@@ -40,7 +41,7 @@ def score(token, alternatives):
 
 
 class Generation:
-    """Gives out its batches one `read` at a time. One that is an exception is raised."""
+    """Returns one batch for each `read`. It raises an exception, and waits forever at None."""
 
     def __init__(self, batches, before_first=None):
         self._before_first = before_first
@@ -74,7 +75,7 @@ class Backend:
         self.model = model
         self.script = model.encode("Hello there</s>")
         self.context = CONTEXT
-        self.step = 1  # tokens an output
+        self.step = 1  # Each output has this many tokens.
         self.edit = lambda batches: batches
         self.requests = []
         self.generation = None
@@ -85,10 +86,10 @@ class Backend:
         return Ready("cpu", "reference", self.context, self.context, 0)
 
     def check_room(self, call):
-        """There always is."""
+        """There is always room."""
 
     def submit(self, requests, call, pixels=None):
-        # Through the wire's own validation, as on the way to a real engine.
+        # The requests pass the wire's validation, as they do on the way to a real engine.
         self.requests = msgspec.msgpack.decode(msgspec.msgpack.encode(requests), type=list[Request])
         sequences = [request for request in self.requests for _ in range(request.choices)]
         runs = [self._outputs(i, request) for i, request in enumerate(sequences)]
@@ -132,6 +133,7 @@ class Api:
         self.backend = Backend(self.model)
         names = ModelConfig("sample", names=(NAME, "team/alias"))
         config = Config(names, AuthConfig("keys"), responses=ResponsesConfig(store_mib))
+        store = store or ResponseStore(config.responses)
         self.router = Router(build_routes(self.model.text, self.backend, config, store, HELPERS))
         self.client = TestClient(self.app)
         self.rate_limiter = RateLimiter()
@@ -139,7 +141,7 @@ class Api:
         self.call = None
 
     async def app(self, scope, receive, send):
-        """As much of the middleware as the routes need. The key is its own name."""
+        """Does as much of the middleware's work as the routes need. A key is its tenant's name."""
         key = dict(scope["headers"]).get(b"authorization", b"Bearer first").decode().split()[1]
         call = HttpCall(Tenant(key, self.policy, self.rate_limiter))
         scope["appliance.call"] = self.call = call

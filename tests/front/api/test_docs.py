@@ -1,4 +1,4 @@
-"""docs/api.md, held against the SDK's request types, our schemas and our limits."""
+"""Checks the manual against the SDK's request types, our schemas and our limits."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""How a generation ends: errors that SDKs raise, and a `close` on every path."""
+"""A failed generation raises in the SDK, and every generation is closed however it ends."""
 
 import asyncio
 import threading
@@ -11,7 +11,7 @@ from appliance.wire import Output
 from tests.front.api.scripted import EVENTS, Api, refusal, serve, user
 from tests.support.serving import NAME
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK on /v1/completions
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK warns about /v1/completions.
 
 BODIES = {
     "/v1/chat/completions": {"model": NAME, "messages": user("Hi")},

@@ -12,7 +12,7 @@ from tests.support.serving import NAME
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore:deprecated"),  # the SDK on /v1/completions
+    pytest.mark.filterwarnings("ignore:deprecated"),  # The SDK warns about /v1/completions.
 ]
 
 QUESTION = "What is the capital of France?"

@@ -15,7 +15,7 @@ from appliance.front.helpers.pool import HelperError, Helpers
 from appliance.front.helpers.tasks import CheckReply
 from tests.support.serving import eventually, is_gone
 
-# The real fork server, in which one task evaluates its text, as a subverted helper might.
+# This is the real fork server, but one task evaluates its text, as a compromised helper might.
 EVALUATING = """
 import ctypes, os, resource, signal, socket, threading, time
 from appliance.front.helpers import __main__, tasks
@@ -57,9 +57,9 @@ def fork_server(helpers):
     [
         ("any(iter(int, 1))", 0.05, "time"),
         ("bytearray(600 << 20)", 20, "memory"),
-        ("libc.abort()", 20, "memory"),  # as Rust does when it gets none
+        ("libc.abort()", 20, "memory"),  # Rust aborts when memory runs out.
         ("(lambda f: f(f))(lambda f: f(f))", 20, "stack"),
-        ("ctypes.string_at(0)", 20, "stack"),  # the signal that an overflow in native code gives
+        ("ctypes.string_at(0)", 20, "stack"),  # A native stack overflow gives this signal.
         ("os._exit(3)", 20, "crash"),
         ("[os.write(descriptor, b'\\xc1') for descriptor in (3, 4)]", 20, "crash"),
     ],
@@ -105,7 +105,8 @@ def test_a_helper_has_no_secret_and_nothing_of_an_earlier_task(helpers):
     assert evaluate(helpers, "globals().setdefault('left', 'first')") == "first"
     assert evaluate(helpers, "globals().setdefault('left', 'second')") == "second"
     readable = "[n for n in range(64) if libc.read(n, None, 0) == 0]"
-    assert len(set(evaluate(helpers, readable)) - {1, 2}) == 1  # the socket of its own task
+    # That is the socket of its own task.
+    assert len(set(evaluate(helpers, readable)) - {1, 2}) == 1
 
 
 def test_the_log_of_a_crash_quotes_nothing(helpers):

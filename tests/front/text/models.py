@@ -26,11 +26,11 @@ from appliance.front.text.formats.json_calls import DeepSeek
 from appliance.front.text.model import TextModel, load_text
 from appliance.front.text.parsing.output_stream import OutputOptions, OutputStream
 
-EFFORT = int(os.environ.get("FUZZ_EFFORT", 1))  # multiplies the rounds of the seeded tests
+EFFORT = int(os.environ.get("FUZZ_EFFORT", 1))  # This multiplies the rounds of seeded tests.
 OWN_TEMPLATES = Path(__file__).with_name("templates")
 # Other people's chat templates and recorded requests. Tests that need them skip if it is missing.
 PUBLISHED_DATA = Path(os.environ.get("PUBLISHED_DATA", "published-data"))
-# A template's name, and the tool format that it has.
+# These map the name of a template to its tool format.
 OWN = {
     "hermes": "hermes",
     "qwen_xml": "qwen_xml",
@@ -78,7 +78,7 @@ FURTHER_MARKUP = [
     *("<|tool|>", "<|/tool|>", "<|/tool_call|>", "[THINK]", "[/THINK]", *DeepSeek.markers),
 ]
 PLAIN_MARKUP = "<tool_call> </tool_call> <tool_response> </tool_response> <think> </think>"
-PADDING = 37  # tokens that the model has and the tokenizer has not
+PADDING = 37  # The model has this many more tokens than the tokenizer.
 CORPUS = [
     'Hello there, the weather in Oslo is "fine" today.\n\nThe café has 12 tables.',
     '{"name": "weather", "arguments": {"city": "Oslo", "days": [1, 2], "ok": true}}\n</function>\n',
@@ -90,7 +90,7 @@ atexit.register(_scratch.cleanup)
 
 
 def examples(count):
-    """Settings for a seeded property test."""
+    """Returns the settings for a seeded property test."""
     return settings(
         max_examples=count * EFFORT,
         derandomize=True,
@@ -113,7 +113,7 @@ def byte_level():
 
 
 def sentence_piece(*, metaspace):
-    """With byte fallback and a leading space, in both of the ways that Llama 2's comes."""
+    """Returns a tokenizer with byte fallback and a leading space, in either of Llama 2's forms."""
     words = ["▁", *'abcdehilnorstwHO{}":,<>/', "▁t", "he", "▁the", "ll", "▁H", "<s", "<s>"]
     merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("l", "l"), ("▁", "H"), ("<", "s"), ("<s", ">")]
     names = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
@@ -145,17 +145,17 @@ class Sample:
     reference: Tokenizer
 
     def encode(self, text):
-        """The tokens of a text that continues another."""
+        """Returns the tokens of a text that continues another."""
         tokens = self.reference.encode("</s>" + text, add_special_tokens=False).ids
         return tokens[1:]
 
     def spell(self, text):
-        """One token a byte."""
+        """Returns one token for each byte of the text."""
         table = self.text.tokenizer.token_bytes
         return [table.index(bytes([byte])) for byte in text.encode()]
 
     def decode(self, tokens, expected, *, cut=False, **options):
-        """A reply's pieces and its finish reason."""
+        """Returns a reply's joined pieces and its finish reason."""
         hidden = self.text.hidden_tokens(expected, show_special=False)
         ends = frozenset(self.text.end_tokens)
         decoding = OutputOptions(
@@ -197,7 +197,7 @@ def template_file(name):
 
 
 def save(folder, template, kind="bytes"):
-    """`kind`: "bytes", "metaspace", "legacy", or "spelt" for one with no tokens for markup."""
+    """`kind` is "bytes", "metaspace", "legacy", or "spelt", which has no tokens for markup."""
     sentence = kind in ("metaspace", "legacy")
     tokenizer = sentence_piece(metaspace=kind == "metaspace") if sentence else byte_level()
     tokenizer.add_special_tokens(SPECIAL.split())

@@ -9,7 +9,7 @@ import sys
 import time
 
 worst = {"seconds": 0}
-mask_seconds = [0.0]  # that the engine has waited for, on other threads
+mask_seconds = [0.0]  # This totals the time that the engine has waited for mask threads.
 
 
 def measured(function, report):

@@ -11,7 +11,7 @@ import msgspec
 from appliance.front import limits
 from appliance.front.api.decoding import leniency
 from appliance.front.api.decoding.field_aliases import adopt_constraints
-from appliance.front.api.decoding.history_repair import mend_history
+from appliance.front.api.decoding.history_repair import repair_history
 from appliance.front.api.decoding.json_size import excess_of, size_of, text_bytes
 from appliance.front.errors import ApiError
 
@@ -21,15 +21,15 @@ LONE_SURROGATE = re.compile(rb"%b(?!%b)|(?=%b)(?<!%b)%b" % (_HIGH, _LOW, _LOW, _
 
 
 class Refused(msgspec.Struct, frozen=True):
-    """A feature that is not here. Its field is accepted only as null or with an `idle` value."""
+    """Describes an unsupported field, which is accepted only as null or with a harmless value."""
 
     advice: str
-    idle: tuple[object, ...] = ()
+    harmless: tuple[object, ...] = ()
     is_hosted_tool: bool = False
 
 
 class Strict(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
-    """A JSON object in a request."""
+    """The base of every JSON object in a request. An unknown field is an error."""
 
 
 class RequestBody(Strict, kw_only=True):
@@ -38,8 +38,8 @@ class RequestBody(Strict, kw_only=True):
     refused: ClassVar[Mapping[str, Refused]] = {}
 
     @classmethod
-    def tidy(cls, fields: dict[str, Any]) -> None:
-        """Puts the leeway that clients need into the form that the struct states."""
+    def normalize(cls, fields: dict[str, Any]) -> None:
+        """Rewrites the variants that clients send, such as extra nulls, into the declared form."""
 
 
 B = TypeVar("B", bound=RequestBody)
@@ -49,15 +49,10 @@ def invalid(param: str, problem: str, *, code: str = "invalid_request") -> ApiEr
     return ApiError(400, f"{param}: {problem}", code=code, param=param)
 
 
-def decode(
-    raw: bytes,
-    kind: type[B],
-    ignored: list[str] | None = None,
-    hold: Callable[[int], None] = lambda _: None,
-) -> B:
-    """With `ignored`, the key is lenient, and what is dropped is named there.
+def decode(raw: bytes, kind: type[B], ignored: list[str] | None, hold: Callable[[int], None]) -> B:
+    """Decodes a body. If `ignored` is a list, it does so leniently and names what it drops there.
 
-    Before the body is parsed, `hold` is told about how many bytes of memory the result will take.
+    Before the body is parsed, `hold` is called with an estimate of the memory that it will take.
     """
     size = size_of(raw)
     if excess := size.excess():
@@ -75,21 +70,21 @@ def decode(
         raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
     for name in [name for name in fields if name in kind.refused]:
         value, refused = fields.pop(name), kind.refused[name]
-        if value is None or value in refused.idle:
+        if value is None or value in refused.harmless:
             continue
         if ignored is None or not refused.is_hosted_tool:
             problem = f"not supported; {refused.advice}"
             problem += f"; {leniency.ADVICE}" if refused.is_hosted_tool else ""
             raise invalid(name, problem, code="unsupported_parameter")
         ignored.append(name)
-    kind.tidy(fields)
+    kind.normalize(fields)
     if ignored is not None:
         ignored += leniency.drop_hosted_tools(fields)
         with suppress(msgspec.ValidationError):
             return msgspec.convert(fields, kind)
-        if "stop" in kind.__struct_fields__:  # the route generates
+        if "stop" in kind.__struct_fields__:  # Only the routes that generate have `stop`.
             adopt_constraints(fields, kind.__struct_fields__)
-        ignored += dict.fromkeys(mend_history(fields))
+        ignored += dict.fromkeys(repair_history(fields))
         ignored += leniency.drop_unknown_fields(fields, kind)
     try:
         return msgspec.convert(fields, kind)
@@ -98,7 +93,7 @@ def decode(
 
 
 def parse_json(raw: bytes) -> Any:
-    """JavaScript can cut a string inside an emoji. That half becomes U+FFFD, as it does there."""
+    """Parses JSON. A lone surrogate, which JavaScript leaves when it cuts an emoji, is U+FFFD."""
     try:
         return msgspec.json.decode(raw)
     except msgspec.DecodeError:
@@ -123,7 +118,7 @@ def _field_with_excess(raw: bytes) -> str | None:
 
 
 def _locate_number(raw: bytes, error: msgspec.ValidationError) -> ApiError:
-    """Untyped decoding has no path to give for a number that is out of range."""
+    """Finds the field with a number out of range, since untyped decoding does not give a path."""
     for name, value in _raw_fields(raw).items():
         try:
             msgspec.json.decode(value)
@@ -158,14 +153,3 @@ def _explain(message: str, kind: type[RequestBody], fields: dict[str, Any]) -> A
     elif len(problem) > MAX_QUOTED_CHARACTERS:
         problem = problem[:MAX_QUOTED_CHARACTERS] + "..."
     return invalid(path or "body", problem, code=code)
-
-
-def drop_nulls(node: object, *within: str) -> None:
-    """Removes null members from an object or a list of them, and from those under `within`."""
-    for item in node if isinstance(node, list) else [node]:
-        if isinstance(item, dict):
-            for key in [key for key, value in item.items() if value is None]:
-                del item[key]
-            for key in within:
-                if key in item:
-                    drop_nulls(item[key], *within)

@@ -1,23 +1,21 @@
-"""Gives our names to the constraints on the output that a lenient key states under others.
+"""Renames the output constraints that a lenient tenant sends under another API's field names.
 
 Leniency drops unknown fields. If one of those held a schema or a limit, the client would get an
-answer that breaks it. So the names of other servers, and those of our other routes, are read.
+answer that breaks it. So the names of other servers and of our other routes are accepted.
 """
 
 from collections.abc import Collection
-from typing import Any
 
+from appliance.front.api.decoding.untyped import Json, objects_in
 from appliance.front.errors import ApiError
 
-Json = dict[str, Any]
-
-# The fields of llama.cpp and SGLang, each with its name in `structured_outputs`.
+# This maps the fields of llama.cpp and SGLang to their names in `structured_outputs`.
 SHAPES = {"json_schema": "json", "grammar": "grammar", "ebnf": "grammar", "regex": "regex"}
 LIMITS = ("max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict")
 
 
 def adopt_constraints(fields: Json, known: Collection[str]) -> None:
-    """`known` are the fields of the route. Raises ApiError where two shapes contradict."""
+    """Renames `fields` to the route's `known` ones. Raises ApiError if two formats conflict."""
     for name, ours in SHAPES.items():
         if fields.get(name) not in (None, ""):
             _add_shape(fields, ours, fields.pop(name), name)
@@ -26,14 +24,13 @@ def adopt_constraints(fields: Json, known: Collection[str]) -> None:
     _adopt_limits(fields, known)
     if fields.get("stop") is None and "stop_sequences" in fields:
         fields["stop"] = fields.pop("stop_sequences")
-    for tool in fields["tools"] if isinstance(fields.get("tools"), list) else ():
-        if isinstance(tool, dict):
-            _move(tool, "strict", tool.get("function"))
+    for tool in objects_in(fields.get("tools")):
+        _move(tool, "strict", tool.get("function"))
 
 
 def _adopt_updated_format(fields: Json) -> None:
     """An item of a Responses input may set the format for the rest of its conversation."""
-    for item in reversed(fields["input"]) if isinstance(fields.get("input"), list) else ():
+    for item in reversed(objects_in(fields.get("input"))):
         match item:
             case {"type": "configuration_update", "text": {"format": dict(form)}}:
                 text = fields["text"] = fields.get("text") or {}
@@ -42,7 +39,7 @@ def _adopt_updated_format(fields: Json) -> None:
 
 
 def _adopt_formats(fields: Json, known: Collection[str]) -> None:
-    """Chat has `response_format`, and Responses has `text.format` with one level less."""
+    """Converts between chat's `response_format` and the flatter `text.format` of Responses."""
     text = fields.get("text")
     if "text" not in known:
         if isinstance(text, dict) and isinstance(text.get("format"), dict):
@@ -59,7 +56,7 @@ def _adopt_formats(fields: Json, known: Collection[str]) -> None:
     elif not isinstance(form := fields.get("response_format"), dict):
         return
     if form.get("type") == "json_object" and isinstance(form.get("schema"), dict):
-        form["type"] = "json_schema"  # llama.cpp takes a schema beside either type
+        form["type"] = "json_schema"  # llama.cpp accepts a schema with either type.
     if "text" not in known and form.get("type") == "json_schema":
         for key in ("name", "description", "schema", "strict"):
             _move(form, key, form.setdefault("json_schema", {}))

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from appliance.front import limits
 
-CHUNK_BYTES = 1 << 17  # no call on this much holds the GIL for long
+CHUNK_BYTES = 1 << 17  # No call on a chunk of this size holds the GIL for long.
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'"{}[],:'))
 DEPTH_CHANGE = dict(zip(b"{[]}", (1, 1, -1, -1), strict=True))
 
 
 class JsonSize(NamedTuple):
-    """What a JSON text holds, counted without decoding it."""
+    """The nesting depth of a JSON text, and the counts of what it holds."""
 
     depth: int = 0
     containers: int = 0
@@ -54,12 +54,12 @@ def _is_narrow(raw: bytes) -> bool:
 
 
 def excess_of(raw: bytes) -> str | None:
-    """Says which bound the JSON passes. Decoding takes far more memory, so this comes first."""
+    """Returns a message about the limit that the JSON exceeds, or None if it exceeds none."""
     return size_of(raw).excess()
 
 
 def size_of(raw: bytes) -> JsonSize:
-    """The count stops once a bound is passed."""
+    """Counts what a JSON text holds, and stops as soon as a limit is exceeded."""
     size = JsonSize()
     depth = containers = keys = values = 0
     in_string = False
@@ -80,6 +80,6 @@ def size_of(raw: bytes) -> JsonSize:
         depths = list(accumulate(map(DEPTH_CHANGE.__getitem__, brackets), initial=depth))
         depth = depths[-1]
         size = JsonSize(max(depths), containers, keys, values)
-        if size.excess() or depth < 0:  # the decoder also stops at a bracket too many
+        if size.excess() or depth < 0:  # The decoder also stops at an unmatched bracket.
             break
     return size

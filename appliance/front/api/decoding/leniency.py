@@ -1,4 +1,4 @@
-"""Drops from a body what a lenient key may send and a strict one may not."""
+"""Drops the fields and tools that a lenient tenant may send and a strict one may not."""
 
 import functools
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct, inspect
 
 ADVICE = "a key whose policy is lenient would have it dropped"
-# A tool that the client runs itself has one of these. A hosted one has only its type and options.
+# A tool that the client runs has one of these keys. A hosted tool has only a type and options.
 CLIENT_TOOL_KEYS = ("name", "function", "custom")
 CLIENT_TOOL_TYPES = ("function", "custom", "namespace")
 CANNOT_READ = "this server cannot read it"
@@ -19,12 +19,12 @@ def note(subject: str, reason: str = CANNOT_READ) -> str:
 
 
 def drop_unknown_fields(fields: dict[str, Any], kind: type[Struct]) -> list[str]:
-    """Returns their paths. An index is written as `[]`, since every message may have the same."""
+    """Drops unknown fields and returns their paths, with `[]` in place of each index."""
     return list(dict.fromkeys(_prune(fields, _type_of(kind), "")))
 
 
 def drop_hosted_tools(fields: dict[str, Any]) -> list[str]:
-    """Returns their types. One that `tool_choice` forces stays, and is refused."""
+    """Drops hosted tools and returns their names. A tool that `tool_choice` forces is kept."""
     tools, choice = fields.get("tools"), fields.get("tool_choice")
     if not isinstance(tools, list):
         return []
@@ -53,7 +53,7 @@ def _type_of(kind: type[Struct]) -> inspect.Type:
 
 
 def _prune(value: object, expected: inspect.Type, path: str) -> Iterator[str]:
-    """Passes over a value of the wrong type, which decoding then refuses."""
+    """Deletes unknown keys and yields their paths. A value of the wrong type is left as it is."""
     for option in expected.types if isinstance(expected, inspect.UnionType) else [expected]:
         if isinstance(option, inspect.ListType) and isinstance(value, list):
             for item in value:

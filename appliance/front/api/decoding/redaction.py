@@ -9,9 +9,9 @@ _INDEX = re.compile(r"\[[0-9.]*\]")
 
 
 def loggable_param(param: str | None) -> str | None:
-    """The path, with no indexes, as far as it is made of the API's own names; then a `*`.
+    """Returns the path without indexes, and with `*` from the first name that is not the API's.
 
-    The rest is a client's text: an unknown field, say, or a key of `metadata`.
+    Such a name is a client's text, for example an unknown field or a key of `metadata`.
     """
     if param is None:
         return None
@@ -26,6 +26,6 @@ def loggable_param(param: str | None) -> str | None:
 
 
 def _field_names(kind: type[Strict]) -> set[str]:
-    """Of a kind of object in a request, and of all that derive from it."""
+    """Returns the field names of a request struct and of all its subclasses."""
     own = {"type", *kind.__struct_encode_fields__, *getattr(kind, "refused", ())}
     return own.union(*map(_field_names, kind.__subclasses__()))

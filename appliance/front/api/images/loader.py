@@ -9,11 +9,11 @@ from msgspec import msgpack
 from appliance.fair_share import FairLimit
 from appliance.front.api.decoding.body import invalid
 from appliance.front.api.images.request_images import RequestImage, RequestImages
-from appliance.front.api.jobs.helper_queue import HELPERS, HelperQueue
 from appliance.front.call import HttpCall
 from appliance.front.errors import ApiError
 from appliance.front.helpers.image_tasks import CheckedSize, DecodeImage, MeasureImages
 from appliance.front.helpers.pool import HelperError
+from appliance.front.helpers.queue import HELPERS, HelperQueue
 from appliance.spec.vision.processors import Size
 
 # These are processor times. The first is for the headers of all of a request's new images.

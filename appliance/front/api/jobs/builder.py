@@ -9,11 +9,12 @@ from msgspec.structs import replace
 from appliance.front import limits
 from appliance.front.api.decoding.body import invalid
 from appliance.front.api.jobs.context import RequestContext
-from appliance.front.api.jobs.grammars import order_grammar
+from appliance.front.api.jobs.expectations import is_strict, shape_of
+from appliance.front.api.jobs.grammars import GrammarTask
 from appliance.front.api.jobs.job import GenerationParams, Job
 from appliance.front.api.jobs.output_limits import output_limits
 from appliance.front.api.jobs.prompts import encode_chat, encode_text
-from appliance.front.api.schemas.common import Conversing, Generating
+from appliance.front.api.schemas.common import ConversationBody, GenerationBody
 from appliance.front.api.schemas.completions import CompletionBody
 from appliance.front.text.chat import Chat
 from appliance.front.text.errors import TooLongError
@@ -27,14 +28,14 @@ SAMPLING_FIELDS = (*SAMPLING_DEFAULTS, "presence_penalty", "frequency_penalty")
 
 
 def chat_job(
-    context: RequestContext, body: Conversing, chat: Chat, params: GenerationParams
+    context: RequestContext, body: ConversationBody, chat: Chat, params: GenerationParams
 ) -> Job:
     text, param, limit = context.text, params.prompt_param, context.engine.max_context
     if not params.expected.tools:  # A model that is shown tools will call them.
         chat = replace(chat, tools=())
-    framed, scope = bool(body.add_special_tokens), context.cache_scope(body.cache_salt)
+    add_special, scope = bool(body.add_special_tokens), context.cache_scope(body.cache_salt)
     try:
-        prompt = encode_chat(context, chat, limit, param, scope, framed=framed)
+        prompt = encode_chat(context, chat, limit, param, scope, add_special=add_special)
     except TooLongError as error:
         raise context.too_long(error.tokens, param, estimated=True) from None
     expected = replace(params.expected, reasoning=prompt.reasoning, place=prompt.place)
@@ -42,7 +43,7 @@ def chat_job(
         # A model that was not trained to end its turn after calls repeats them to the limit.
         expected = replace(expected, one_call=True)
     budget = None if body.thinking_token_budget == -1 else body.thinking_token_budget
-    if text.prompt_builder and text.prompt_builder.thinks_unasked(chat):
+    if text.prompt_builder and text.prompt_builder.must_suppress_thinking(chat):
         budget = 0
     if budget is not None and prompt.may_think_again:
         expected = replace(expected, bounded=True)
@@ -72,11 +73,11 @@ def completion_job(
     params: GenerationParams,
 ) -> Job:
     encoded, total = [], 0
-    limit, framed = context.engine.max_context, body.add_special_tokens is not False
+    limit, add_special = context.engine.max_context, body.add_special_tokens is not False
     for prompt in prompts:
         try:
             if isinstance(prompt, str):
-                prompt = encode_text(context, prompt, limit, framed=framed)
+                prompt = encode_text(context, prompt, limit, add_special=add_special)
         except TooLongError as error:
             raise context.too_long(error.tokens, params.prompt_param, estimated=True) from None
         if len(prompt) > limit:
@@ -98,14 +99,16 @@ def completion_job(
 
 def _job(
     context: RequestContext,
-    body: Generating,
+    body: GenerationBody,
     prompts: list[list[int]],
     params: GenerationParams,
     *,
     starts_text: bool = False,
     show_reasoning: bool = True,
 ) -> Job:
-    text, expected = context.text, params.expected
+    text, form, lenient = context.text, params.output_format, context.is_lenient
+    shape, param = shape_of(form, params.format_param, body.structured_outputs, lenient=lenient)
+    expected = replace(params.expected, shape=None if params.expected.must_call else shape)
     requests = _requests(context, body, prompts, params)
     stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
     if "" in stops:
@@ -121,17 +124,19 @@ def _job(
         min_tokens=requests[0].min_tokens,
         show_reasoning=show_reasoning,
     )
-    order = None
+    task = None
     if needs_grammar(expected):
-        scope, strict = context.cache_scope(body.cache_salt), params.strict_shape
-        order = order_grammar(text, expected, scope, params.shape_param, strict_shape=strict)
-        context.call.memory.hold(len(order.task.expected))
-    grammar_params = [params.shape_param] * bool(expected.shape) + ["tools"] * bool(expected.tools)
-    return Job(requests, decoding, grammar_params, params.logprobs, order)
+        scope = context.cache_scope(body.cache_salt)
+        task = GrammarTask(text, expected, scope, param, strict_shape=is_strict(form))
+        context.call.memory.hold(len(task.build.expected))
+    return Job(requests, decoding, params.logprobs, task)
 
 
 def _requests(
-    context: RequestContext, body: Generating, prompts: list[list[int]], params: GenerationParams
+    context: RequestContext,
+    body: GenerationBody,
+    prompts: list[list[int]],
+    params: GenerationParams,
 ) -> list[Request]:
     if body.stream and params.prompt_logprobs is not None:
         raise invalid("prompt_logprobs", "not with stream", code="unsupported_parameter")
@@ -166,13 +171,13 @@ def _requests(
             owner=context.call.tenant.name,
             cache_salt=body.cache_salt or "",
             priority=body.priority or 0,
-            suppressed_first=context.text.suppressed_first,
+            suppressed_first=context.text.generation.suppressed_first,
         )
         for prompt, length in zip(prompts, lengths, strict=True)
     ]
 
 
-def _sampling(context: RequestContext, body: Generating) -> Sampling:
+def _sampling(context: RequestContext, body: GenerationBody) -> Sampling:
     stated = {name: value for name in SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
     if stated.get("top_k") == -1:
         stated["top_k"] = 0
@@ -182,7 +187,7 @@ def _sampling(context: RequestContext, body: Generating) -> Sampling:
             raise invalid("logit_bias", f"the key {key[:40]!r} is not a token id")
         biases[int(key)] = bias
     context.check_token_ids(list(biases), "logit_bias")
-    return replace(context.text.sampling, logit_bias=biases, **stated)
+    return replace(context.text.generation.sampling, logit_bias=biases, **stated)
 
 
 def _check_total(context: RequestContext, prompt_tokens: int, params: GenerationParams) -> None:

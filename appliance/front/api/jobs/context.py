@@ -1,6 +1,5 @@
 """What the code that plans a request knows about the server and about the request's sender."""
 
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,7 +10,7 @@ from appliance.front.api.images.request_images import RequestImages
 from appliance.front.call import HttpCall
 from appliance.front.errors import ApiError
 from appliance.front.tenant_cache import CacheScope
-from appliance.front.text.errors import AbandonedError
+from appliance.front.text.errors import Abandonment
 from appliance.front.text.model import TextModel
 from appliance.wire import Ready
 
@@ -26,7 +25,7 @@ class RequestContext:
     call: HttpCall
     images: RequestImages
     image_loader: ImageLoader
-    abandoned: threading.Event  # This is set once nobody waits for the result.
+    abandoned: Abandonment
 
     @property
     def is_lenient(self) -> bool:
@@ -51,10 +50,6 @@ class RequestContext:
 
     def cache_scope(self, salt: str | None = None) -> CacheScope:
         return CacheScope(self.call.tenant.name, salt or "", self.call.tenant.share)
-
-    def check_wanted(self) -> None:
-        if self.abandoned.is_set():
-            raise AbandonedError
 
     def check_token_ids(self, tokens: Sequence[int], param: str) -> None:
         size = self.text.tokenizer.vocab_size

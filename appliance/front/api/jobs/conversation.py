@@ -1,4 +1,4 @@
-"""Turns the messages, tools and formats of chat and responses into the same types."""
+"""Converts chat's messages and the items of Responses into the same `ChatMessage` type."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable
@@ -57,7 +57,7 @@ def from_items(
     result: list[ChatMessage | _Turn] = []
 
     def turn(*, for_text: bool) -> _Turn:
-        # A second text is a message of its own, unless that would part calls from their results.
+        # A second text starts a new message, unless that would separate calls from their results.
         last = result[-1] if result else None
         if not isinstance(last, _Turn) or (for_text and last.texts and not last.calls):
             result.append(last := _Turn())
@@ -104,10 +104,11 @@ class _Turn:
 
 
 class _UnansweredCalls:
-    """Finds the call of a result that has no `call_id`: the oldest that it can be an answer to."""
+    """Matches a result that has no `call_id` to the oldest open call that it can answer."""
 
     def __init__(self) -> None:
-        self._ids: defaultdict[str, deque[str]] = defaultdict(deque)  # by tool, and all under ""
+        # Each id is listed under its tool's name, and under "".
+        self._ids: defaultdict[str, deque[str]] = defaultdict(deque)
         self._open: set[str] = set()
 
     def add(self, call: ToolCall) -> None:
@@ -124,14 +125,14 @@ class _UnansweredCalls:
         return call_id or ""
 
 
-def essence_of(item: responses.Item) -> responses.Item:
-    """Returns an item with only what `from_items` reads."""
+def stored_form(item: responses.Item) -> responses.Item:
+    """Returns the item as it is stored, with only the fields that `from_items` reads."""
     if isinstance(item, responses.ReasoningItem):
         return responses.ReasoningItem(content=[responses.ReasoningText(_thought(item))])
     if isinstance(item, responses.CallItem):
-        return responses.CallItem(item.call_id, item.name, item.arguments, namespace=item.namespace)
+        return responses.CallItem(item.call_id, item.name, item.namespace, arguments=item.arguments)
     if isinstance(item, responses.CustomCallItem):
-        return responses.CustomCallItem(item.call_id, item.name, item.input, item.namespace)
+        return responses.CustomCallItem(item.call_id, item.name, item.namespace, input=item.input)
     if isinstance(item, responses.ResultItem):
         return responses.ResultItem(
             _stored_content(item.output), item.call_id, name=item.name, namespace=item.namespace
@@ -140,7 +141,7 @@ def essence_of(item: responses.Item) -> responses.Item:
 
 
 def _thought(item: responses.ReasoningItem) -> str:
-    """Falls back on the summary, since a client that reads only that sends only that back."""
+    """Returns the reasoning's content, or its summary for a client that sends only that back."""
     return "\n".join(part.text for part in item.content or item.summary or ())
 
 
@@ -182,7 +183,7 @@ def _text(
 
 
 class _ArgumentDecoder:
-    """Decodes the arguments of a request's calls. Together they get the bounds of one body."""
+    """Decodes the arguments of a request's calls, which together have the limits of one body."""
 
     def __init__(self, param: str) -> None:
         self._param = param

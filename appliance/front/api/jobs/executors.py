@@ -1,6 +1,5 @@
 """The threads and helper processes that do a request's costly work away from the event loop."""
 
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -12,11 +11,12 @@ from appliance.front.api.images.loader import ImageLoader
 from appliance.front.api.images.request_images import KnownImages, RequestImages
 from appliance.front.api.jobs.context import RequestContext
 from appliance.front.api.jobs.grammars import Grammars
-from appliance.front.api.jobs.helper_queue import HelperQueue
 from appliance.front.backend import Backend
 from appliance.front.call import HttpCall, call_of
 from appliance.front.helpers.pool import Helpers
+from appliance.front.helpers.queue import HelperQueue
 from appliance.front.tenancy.executor import FairExecutor
+from appliance.front.text.errors import Abandonment
 from appliance.front.text.model import TextModel
 
 T = TypeVar("T")
@@ -24,7 +24,6 @@ T = TypeVar("T")
 LARGE_BODY_BYTES = 1 << 18
 LARGE_BODY_OBJECTS = 1000  # Some templates take quadratic time in the number of messages.
 KNOWN_IMAGES_BYTES = 32 << 20  # This is the cache of images' sizes, for about 100,000 images.
-KNOWN_IMAGE_BYTES = 320
 KEPT_PIXELS_BYTES = 512 << 20  # These are decoded pixels that the engine has not asked for yet.
 
 # A route decodes a body, and returns a function that does the rest of the planning. That function
@@ -43,7 +42,7 @@ class Executors:
         self.helpers = HelperQueue(helpers)
         self.grammars = Grammars(self.helpers)
         self._names = names
-        self._known_images = KnownImages(KNOWN_IMAGES_BYTES, lambda _: KNOWN_IMAGE_BYTES)
+        self._known_images = KnownImages(KNOWN_IMAGES_BYTES)
         self._pixel_room = FairLimit(KEPT_PIXELS_BYTES, reserve=KEPT_PIXELS_BYTES // 4)
         # There are few threads, since each competes with the event loop for the GIL.
         self._usual = FairExecutor(2, "plan")
@@ -58,7 +57,7 @@ class Executors:
         generates: bool = False,
     ) -> T:
         raw = await request.body()
-        call, abandoned = call_of(request.scope), threading.Event()
+        call, abandoned = call_of(request.scope), Abandonment()
         call.on_end.append(abandoned.set)
         images = RequestImages(self.text.image_processor, self._known_images, call)
         loader = ImageLoader(images, call, self.helpers, self._pixel_room)

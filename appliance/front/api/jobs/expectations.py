@@ -17,6 +17,7 @@ from appliance.front.text.chat import (
 from appliance.front.text.grammar.json_schema.schema import subschemas
 
 Mode = Literal["none", "auto", "required", "named"]
+OutputFormat = common.ResponseFormat | responses.SchemaFormat | None
 
 
 def tools_of(functions: Sequence[common.Function]) -> tuple[Tool, ...]:
@@ -29,13 +30,9 @@ def tools_of(functions: Sequence[common.Function]) -> tuple[Tool, ...]:
 
 
 def expectation(
-    tools: tuple[Tool, ...],
-    mode: Mode,
-    names: Sequence[str] | None,
-    parallel: bool | None,
-    shape: OutputShape | None,
+    tools: tuple[Tool, ...], mode: Mode, names: Sequence[str] | None, parallel: bool | None
 ) -> Expectation:
-    """`names` are the only tools that may be called, if the request narrows them."""
+    """Applies `tool_choice`. If it allows only some of the tools, `names` lists those."""
     allowed = () if mode == "none" else tools
     if names is not None:
         chosen = set(names)
@@ -50,19 +47,14 @@ def expectation(
         must_call=must_call,
         one_call=mode == "named" or parallel is False,
         narrowed=0 < len(allowed) < len(tools),
-        shape=None if must_call else shape,
         is_chat=True,
     )
 
 
 def shape_of(
-    form: common.ResponseFormat | responses.SchemaFormat | None,
-    param: str,
-    structured: common.StructuredOutputs | None,
-    *,
-    lenient: bool,
+    form: OutputFormat, param: str, structured: common.StructuredOutputs | None, *, lenient: bool
 ) -> tuple[OutputShape | None, str]:
-    """Returns what the text has to match, and the field that says so."""
+    """Returns the format that the reply's text must match, and the field that asks for it."""
     schema = _schema_of(form, param)
     lenient = lenient and not is_strict(form)
     structured = structured or common.StructuredOutputs()
@@ -88,14 +80,12 @@ def shape_of(
     return OutputShape(regex=structured.regex, grammar=structured.grammar) if count else None, param
 
 
-def is_strict(form: common.ResponseFormat | responses.SchemaFormat | None) -> bool:
+def is_strict(form: OutputFormat) -> bool:
     named = form.json_schema if isinstance(form, common.JsonSchemaFormat) else form
     return isinstance(named, common.NamedSchema) and bool(named.strict)
 
 
-def _schema_of(
-    form: common.ResponseFormat | responses.SchemaFormat | None, param: str
-) -> Schema | None:
+def _schema_of(form: OutputFormat, param: str) -> Schema | None:
     if isinstance(form, common.JsonObjectFormat):
         return {"type": "object"}
     named = form.json_schema if isinstance(form, common.JsonSchemaFormat) else form

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from appliance.front.api.jobs.grammars import GrammarOrder
+from appliance.front.api.jobs.expectations import OutputFormat
+from appliance.front.api.jobs.grammars import GrammarTask
 from appliance.front.backend import PixelSource
 from appliance.front.text.chat import Expectation
 from appliance.front.text.parsing.output_stream import OutputOptions
@@ -21,9 +22,9 @@ class GenerationParams:
     logprobs: int | None = None
     score_prompt: bool = False  # The prompt gets as many alternatives as `logprobs` says.
     prompt_logprobs: int | None = None
-    expected: Expectation
-    shape_param: str
-    strict_shape: bool = False
+    expected: Expectation  # This has no `shape` yet.
+    output_format: OutputFormat
+    format_param: str = "response_format"
 
     @property
     def scores_prompt(self) -> bool:
@@ -40,8 +41,7 @@ class GenerationParams:
 class Job:
     requests: list[Request]  # Each prompt has one. They differ only in prompt, length and seed.
     decoding: OutputOptions
-    grammar_params: list[str]  # These are the fields that the grammar comes from.
     logprobs: int | None  # Each output token shows this many alternatives.
-    grammar_order: GrammarOrder | None = None  # A helper builds the grammar after planning.
+    grammar_task: GrammarTask | None = None  # A helper builds the grammar after planning.
     echoed_tokens: int = 0  # This is the length of the longest prompt that a choice repeats.
     pixels: PixelSource | None = None

@@ -30,33 +30,39 @@ def template_variables(
     return {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
 
 
-def encode_text(context: RequestContext, text: str, limit: int, *, framed: bool) -> list[int]:
-    """Adds the tokenizer's special tokens if `framed`. Raises TooLongError."""
-    tokens = context.text.tokenizer.encode(text, limit, context.check_wanted)
-    return context.text.tokenizer.frame(tokens) if framed else tokens
+def encode_text(context: RequestContext, text: str, limit: int, *, add_special: bool) -> list[int]:
+    """Adds the tokenizer's special tokens if `add_special`. Raises TooLongError."""
+    tokens = context.text.tokenizer.encode(text, limit, context.abandoned.check)
+    return context.text.tokenizer.frame(tokens) if add_special else tokens
 
 
 def encode_chat(
-    context: RequestContext, chat: Chat, limit: int, param: str, scope: CacheScope, *, framed: bool
+    context: RequestContext,
+    chat: Chat,
+    limit: int,
+    param: str,
+    scope: CacheScope,
+    *,
+    add_special: bool,
 ) -> ChatPrompt:
-    """Adds the tokenizer's special tokens if `framed`. Raises TooLongError."""
+    """Adds the tokenizer's special tokens if `add_special`. Raises TooLongError."""
     builder, tokenizer = context.text.prompt_builder, context.text.tokenizer
     if builder is None:
         advice = "use /v1/completions, or have the operator set model.chat_template"
         raise invalid(param, f"this model has no chat template; {advice}")
     if chat.continue_final_message and chat.add_generation_prompt:
         raise invalid("continue_final_message", "add_generation_prompt must then be false")
-    check = context.check_wanted
+    check = context.abandoned.check
     try:
         prompt = builder.prompt(context.images.attach_to(chat), limit, check, scope)
     except InputError as error:
         raise invalid(param, str(error)) from None
-    opening, shared_length = len(tokenizer.opening) if framed else 0, None
+    opening, shared_length = len(tokenizer.opening) if add_special else 0, None
     if not context.engine.resumes_anywhere:
         shared_length = opening + builder.shared_length(chat, prompt.tokens, check, scope)
     return replace(
         prompt,
-        tokens=tokenizer.frame(prompt.tokens) if framed else prompt.tokens,
+        tokens=tokenizer.frame(prompt.tokens) if add_special else prompt.tokens,
         stable_length=opening + prompt.stable_length,
         shared_length=shared_length,
         tiles=tuple(replace(tile, start=opening + tile.start) for tile in prompt.tiles),

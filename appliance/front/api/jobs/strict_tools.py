@@ -1,4 +1,4 @@
-"""Finds the Responses tools that are strict because they do not say otherwise."""
+"""Finds the Responses tools that are strict by default, as they are at OpenAI."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,7 +7,7 @@ from appliance.front.api.schemas.responses import AnyTool, FlatFunctionTool, Nam
 from appliance.front.text.chat import Schema
 from appliance.front.text.grammar.json_schema.schema import NOTES, subschemas
 
-# The keywords that OpenAI's strict mode takes. A grammar enforces each of them.
+# OpenAI's strict mode accepts these keywords, and a grammar can enforce each of them.
 STRICT_KEYWORDS = NOTES | {
     *("type", "enum", "const", "anyOf", "$ref"),
     *("properties", "required", "additionalProperties", "items", "minItems", "maxItems"),
@@ -28,7 +28,7 @@ def strict_by_default(tools: Sequence[AnyTool], namespace: str | None = None) ->
 
 
 def _allows_strict(schema: Schema) -> bool:
-    """An object must settle its properties: by allowing no others, or by requiring all of them."""
+    """Checks one subschema. An object must forbid other properties, or require all of its own."""
     if not schema.keys() <= STRICT_KEYWORDS:
         return False
     if "properties" not in schema and schema.get("type") != "object":

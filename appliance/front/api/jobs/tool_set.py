@@ -1,4 +1,4 @@
-"""Shows the model namespaces and custom tools as plain functions, and maps its calls back."""
+"""Presents namespaces and custom tools to the model as functions, and maps its calls back."""
 
 from collections.abc import Iterator, Sequence
 
@@ -17,10 +17,10 @@ from appliance.front.api.schemas.responses import (
 )
 from appliance.front.text.chat import Tool
 
-CUSTOM_INPUT = "input"  # the one parameter of the function that stands for a custom tool
+CUSTOM_INPUT = "input"  # A custom tool becomes a function with this one parameter.
 
 
-class Origin(Struct, frozen=True):
+class ClientTool(Struct, frozen=True):
     """A tool as the client knows it."""
 
     name: str
@@ -34,12 +34,12 @@ def qualified(name: str, namespace: str | None) -> str:
 
 class ToolSet:
     def __init__(self, stated: Sequence[AnyTool]) -> None:
-        self.unenforced: list[str] = []  # the fields that the model is only shown
-        self._origins: dict[str, Origin] = {}
+        self.unenforced: list[str] = []  # The model is shown these fields, but no grammar has them.
+        self._origins: dict[str, ClientTool] = {}
         self._by_own_name: dict[str, list[str]] = {}
         tools: list[Tool] = []
         for param, tool, namespace in _flattened(stated):
-            origin = Origin(
+            origin = ClientTool(
                 tool.name, namespace.name if namespace else None, isinstance(tool, CustomTool)
             )
             name = qualified(origin.name, origin.namespace)
@@ -57,18 +57,18 @@ class ToolSet:
             tools.append(replace(shown, name=name, description=description))
         self.tools = tuple(tools)
 
-    def origin(self, called: str) -> Origin:
-        return self._origins.get(self._full_name(called)) or Origin(called)
+    def origin(self, called: str) -> ClientTool:
+        return self._origins.get(self._full_name(called)) or ClientTool(called)
 
     def names(self, chosen: Chosen) -> list[str]:
-        """Of the functions that an entry of `tool_choice` means."""
+        """Returns the full names of the functions that an entry of `tool_choice` refers to."""
         if isinstance(chosen, AllowedNamespace):
             found = [name for name, it in self._origins.items() if it.namespace == chosen.name]
             return found or [chosen.name]
         return [self._full_name(qualified(chosen.name, chosen.namespace))]
 
     def _full_name(self, name: str) -> str:
-        """Models and clients leave out a namespace: no harm, where only one tool has the name."""
+        """Adds a namespace that a model or client left out, if only one tool has that name."""
         owners = self._by_own_name.get(name, [])
         return owners[0] if len(owners) == 1 and name not in self._origins else name
 

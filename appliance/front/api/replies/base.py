@@ -1,4 +1,4 @@
-"""The base class of the reply formats, and the parts that they have in common."""
+"""The interface of the reply formats, and the parts that they have in common."""
 
 import secrets
 import time
@@ -9,7 +9,7 @@ from msgspec import Raw, Struct, json
 
 from appliance.front.api.jobs.job import Job
 from appliance.front.api.replies.events import TokenEvent
-from appliance.front.api.schemas.common import StreamOptions
+from appliance.front.api.schemas.common import GenerationBody
 from appliance.front.call import ReplyRecord
 from appliance.front.errors import ApiError
 from appliance.front.text.tokenizer.tokenizer import Tokenizer
@@ -23,7 +23,7 @@ class Reply(Protocol):
     """Renders one request's reply.
 
     A stream calls `opening`, then `render` and `keep_alive`, and then `closing` or `failure`. A
-    whole reply calls `fold` for each batch of events, and then `whole`.
+    whole reply calls `collect` for each batch of events, and then `whole`.
     """
 
     id: str
@@ -39,15 +39,15 @@ class Reply(Protocol):
 
     def failure(self, error: ApiError) -> bytes: ...
 
-    def fold(self, events: list[TokenEvent]) -> None: ...
+    def collect(self, events: list[TokenEvent]) -> None: ...
 
     def whole(self, usage: ReplyRecord) -> bytes: ...
 
 
-class Stencil:
-    """Most of a stream's events differ only in their text, and encoding each whole is slow.
+class ChunkTemplate:
+    """Encodes a stream's event once, so that later events only need their text filled in.
 
-    `make` encodes one from its text, whose place must be the last in it that a client can fill.
+    `make` encodes an event from its text. Nothing that a client chooses may follow that text.
     """
 
     __slots__ = ("after", "before")
@@ -64,7 +64,8 @@ def new_id(prefix: str) -> str:
 
 
 def finite(logprob: float) -> float:
-    return logprob if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB  # NaN too
+    # NaN becomes the lowest value too.
+    return logprob if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB
 
 
 class TokenLogprob(Struct, gc=False, omit_defaults=True):
@@ -75,7 +76,7 @@ class TokenLogprob(Struct, gc=False, omit_defaults=True):
 
 
 def token_logprob(tokenizer: Tokenizer, token: int, score: Score) -> Raw:
-    """Encoded at once: as objects, a long reply's entries would take ten times the memory."""
+    """Encodes one entry at once, since as objects the entries would take ten times the memory."""
 
     def entry(token: int, logprob: float) -> TokenLogprob:
         data = tokenizer.token_bytes[token]
@@ -89,7 +90,7 @@ def token_logprob(tokenizer: Tokenizer, token: int, score: Score) -> Raw:
 def prompt_logprobs(
     tokenizer: Tokenizer, prompt: list[int], scores: Collection[Score], alternatives: int
 ) -> Raw:
-    """In vLLM's form. A token has a rank only if it is among the alternatives that were scored."""
+    """Encodes prompt logprobs as vLLM does. Only a token among the alternatives has a rank."""
 
     def entries(token: int, score: Score) -> Raw:
         ranks = {other: rank for rank, (other, _) in enumerate(score.top, 1)}
@@ -106,26 +107,28 @@ def prompt_logprobs(
     return Raw(json.encode([None, *map(entries, prompt[1:], scores)]))
 
 
-class Envelope:
-    """The frame around the choices of a chat or a completion, in a chunk or whole."""
+class ChoicesReply:
+    """The base of chat's and completions' replies. It writes what surrounds their choices."""
 
-    def __init__(
-        self, reply_id: str, model: str, chunk_kind: str, options: StreamOptions | None, job: Job
-    ) -> None:
-        self._head = {"id": reply_id, "created": int(time.time()), "model": model}
+    def __init__(self, id_prefix: str, chunk_kind: str, body: GenerationBody, job: Job) -> None:
+        self.id, options = new_id(id_prefix), body.stream_options
+        self._head = {"id": self.id, "created": int(time.time()), "model": body.model}
         self._chunk_kind = chunk_kind
-        self.is_continuous = bool(options and options.continuous_usage_stats)
-        self._include_usage = self.is_continuous or bool(options and options.include_usage)
-        usage = {"usage": None} if self._include_usage and not self.is_continuous else {}
+        self._is_continuous = bool(options and options.continuous_usage_stats)
+        self._include_usage = self._is_continuous or bool(options and options.include_usage)
+        usage = {"usage": None} if self._include_usage and not self._is_continuous else {}
         head = json.encode({**self._head, "object": chunk_kind, **usage})
         self._before = b'data: %b,"choices":[' % head[:-1]
         self._prompt_tokens = sum(len(request.prompt) for request in job.requests)
-        self.tokens = 0  # that have been streamed, of all choices
+        self._streamed_tokens = 0  # This counts over all choices.
 
-    def chunk(self, choice: object, more: bytes = b"") -> bytes:
-        """`more` holds further members of the chunk, each after a comma."""
-        if self.is_continuous:
-            prompt, output = self._prompt_tokens, self.tokens
+    def opening(self) -> bytes:
+        return b""
+
+    def _frame_chunk(self, choice: object, more: bytes = b"") -> bytes:
+        """Encodes one chunk. `more` holds further members of it, each after a comma."""
+        if self._is_continuous:
+            prompt, output = self._prompt_tokens, self._streamed_tokens
             counts = b'"prompt_tokens":%d,"completion_tokens":%d' % (prompt, output)
             more += b',"usage":{%b,"total_tokens":%d}' % (counts, prompt + output)
         return b"%b%b]%b}\n\n" % (self._before, json.encode(choice), more)
@@ -133,12 +136,14 @@ class Envelope:
     def closing(self, usage: ReplyRecord) -> bytes:
         if not self._include_usage:
             return DONE
-        return b"data: %b\n\n%b" % (self.whole(self._chunk_kind, [], usage), DONE)
+        return b"data: %b\n\n%b" % (self._frame_whole(self._chunk_kind, [], usage), DONE)
 
     def failure(self, error: ApiError) -> bytes:
         return b"data: %b\n\n" % json.encode({"error": error.body()})
 
-    def whole(self, kind: str, choices: list[object], usage: ReplyRecord, **more: object) -> bytes:
+    def _frame_whole(
+        self, kind: str, choices: list[object], usage: ReplyRecord, **more: object
+    ) -> bytes:
         counts = {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,

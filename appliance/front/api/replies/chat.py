@@ -9,8 +9,8 @@ from msgspec import Raw, json
 
 from appliance.front.api.jobs.job import Job
 from appliance.front.api.replies.base import (
-    Envelope,
-    Stencil,
+    ChoicesReply,
+    ChunkTemplate,
     new_id,
     prompt_logprobs,
     token_logprob,
@@ -18,11 +18,9 @@ from appliance.front.api.replies.base import (
 from appliance.front.api.replies.events import TokenEvent
 from appliance.front.api.schemas.chat import ChatBody
 from appliance.front.call import ReplyRecord
-from appliance.front.errors import ApiError
 from appliance.front.text.chat import Piece
 from appliance.front.text.tokenizer.tokenizer import Tokenizer
 
-CHUNK = "chat.completion.chunk"
 KEYS = {"text": "content", "reasoning": "reasoning"}
 
 
@@ -30,14 +28,15 @@ KEYS = {"text": "content", "reasoning": "reasoning"}
 class _ChatChoice:
     calls: int = 0
     finish: str | None = None
-    stencils: dict[str, Stencil] = field(default_factory=dict)  # by the kind of piece
-    # Only a whole reply keeps these.
+    # Each kind of piece has its own template.
+    templates: dict[str, ChunkTemplate] = field(default_factory=dict)
+    # Only a reply that is not streamed collects these.
     pieces: list[Piece] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Raw] = field(default_factory=list)
 
     def delta(self, pieces: Iterable[Piece]) -> dict[str, Any]:
-        """Returns the members of a message that these pieces add to, with one entry a call."""
+        """Returns the message fields that these pieces add to, with one entry for each call."""
         texts: dict[str, list[str]] = {}
         calls: dict[int, dict[str, Any]] = {}
         arguments: dict[int, list[str]] = {}
@@ -62,23 +61,19 @@ class _ChatChoice:
         return delta
 
 
-class ChatReply:
+class ChatReply(ChoicesReply):
     def __init__(self, body: ChatBody, job: Job, tokenizer: Tokenizer) -> None:
-        self.id = new_id("chatcmpl-")
-        self._envelope = Envelope(self.id, body.model, CHUNK, body.stream_options, job)
+        super().__init__("chatcmpl-", "chat.completion.chunk", body, job)
         self._prompt_logprobs = body.prompt_logprobs
-        self._more: dict[str, object] = {}  # members of a whole reply
+        self._more: dict[str, object] = {}  # These are extra fields of a whole reply.
         self._tokenizer = tokenizer
         self._prompt = job.requests[0].prompt
         self._may_call = bool(job.decoding.expected.tools)
         self._shows_reasoning = job.decoding.show_reasoning
         self._with_ids = bool(body.return_token_ids)
         self._with_logprobs = bool(body.logprobs)
-        self._is_plain = not (self._with_ids or self._with_logprobs or self._envelope.is_continuous)
+        self._is_plain = not (self._with_ids or self._with_logprobs or self._is_continuous)
         self._choices = [_ChatChoice() for _ in range(job.requests[0].choices)]
-
-    def opening(self) -> bytes:
-        return b""
 
     def render(self, events: list[TokenEvent]) -> bytes:
         chunks = []
@@ -87,15 +82,15 @@ class ChatReply:
             if self._is_plain and len(pieces) == 1 and not event.first and event.finish is None:
                 (piece,) = pieces
                 if piece.kind in KEYS:
-                    stencil = choice.stencils.get(piece.kind) or self._cut(event.choice, piece.kind)
-                    chunks.append(stencil.fill(piece.text))
+                    chunks.append(self._template(event.choice, piece.kind).fill(piece.text))
                     continue
-            self._envelope.tokens += event.token is not None
+            self._streamed_tokens += event.token is not None
             delta = choice.delta(pieces)
             if event.first:
                 role = {"role": "assistant", "content": None if self._may_call else ""}
                 if event.choice and self._with_logprobs:
-                    # The SDK's stream helper counts the logprobs of such a first chunk twice.
+                    # The SDK's stream helper counts logprobs twice if a later choice opens with
+                    # them.
                     chunks.append(self._chunk(event.choice, role))
                 else:
                     delta = role | delta
@@ -103,24 +98,18 @@ class ChatReply:
                 chunks.append(self._chunk(event.choice, delta, event))
             if event.finish is not None:
                 choice.finish = event.finish
-                # As in a whole reply, the content stays null only beside calls.
+                # As in a whole reply, the content stays null only if there are calls.
                 uncalled = self._may_call and not choice.calls
                 last = {"content": ""} if uncalled else {}
                 chunks.append(self._chunk(event.choice, last, finish=event.finish))
         return b"".join(chunks)
 
     def keep_alive(self) -> bytes:
-        """The chunk has a choice, since many clients read `choices[0]` without looking."""
+        """Returns an empty chunk. It has a choice, since many clients assume `choices[0]`."""
         running = (i for i, choice in enumerate(self._choices) if choice.finish is None)
         return self._chunk(next(running, 0), {})
 
-    def closing(self, usage: ReplyRecord) -> bytes:
-        return self._envelope.closing(usage)
-
-    def failure(self, error: ApiError) -> bytes:
-        return self._envelope.failure(error)
-
-    def fold(self, events: list[TokenEvent]) -> None:
+    def collect(self, events: list[TokenEvent]) -> None:
         for event in events:
             choice = self._choices[event.choice]
             choice.pieces += event.pieces
@@ -152,12 +141,13 @@ class ChatReply:
                 }
             )
         more = {"prompt_token_ids": self._prompt} if self._with_ids else {}
-        return self._envelope.whole("chat.completion", choices, usage, **more, **self._more)
+        return self._frame_whole("chat.completion", choices, usage, **more, **self._more)
 
-    def _cut(self, index: int, kind: str) -> Stencil:
-        stencil = Stencil(lambda text: self._chunk(index, {KEYS[kind]: text}))
-        self._choices[index].stencils[kind] = stencil
-        return stencil
+    def _template(self, index: int, kind: str) -> ChunkTemplate:
+        templates = self._choices[index].templates
+        if kind not in templates:
+            templates[kind] = ChunkTemplate(lambda text: self._chunk(index, {KEYS[kind]: text}))
+        return templates[kind]
 
     def _chunk(
         self, index: int, delta: object, event: TokenEvent | None = None, finish: str | None = None
@@ -170,12 +160,12 @@ class ChatReply:
             if self._with_ids:
                 choice["token_ids"] = [event.token]
         if self._with_ids and event is not None and event.first and index == 0:
-            return self._envelope.chunk(choice, b',"prompt_token_ids":' + json.encode(self._prompt))
-        return self._envelope.chunk(choice)
+            return self._frame_chunk(choice, b',"prompt_token_ids":' + json.encode(self._prompt))
+        return self._frame_chunk(choice)
 
 
 def _with_late_thoughts(pieces: list[Piece], *, shown: bool) -> list[Piece]:
-    """Moves the text that has turned out to be reasoning there, or drops it if none is `shown`."""
+    """Turns text that proved to be reasoning into reasoning, or drops it unless `shown`."""
     last = max((i for i, piece in enumerate(pieces) if piece.kind == "late_thought"), default=-1)
     if last < 0:
         return pieces

@@ -7,11 +7,15 @@ from dataclasses import dataclass, field
 from msgspec import Raw, Struct, json
 
 from appliance.front.api.jobs.job import Job
-from appliance.front.api.replies.base import Envelope, Stencil, finite, new_id, prompt_logprobs
+from appliance.front.api.replies.base import (
+    ChoicesReply,
+    ChunkTemplate,
+    finite,
+    prompt_logprobs,
+)
 from appliance.front.api.replies.events import TokenEvent
 from appliance.front.api.schemas.completions import CompletionBody
 from appliance.front.call import ReplyRecord
-from appliance.front.errors import ApiError
 from appliance.front.text.tokenizer.detokenizer import Detokenizer
 from appliance.front.text.tokenizer.tokenizer import Tokenizer
 from appliance.wire import Score
@@ -28,12 +32,12 @@ class _TextLogprobs(Struct):
 
 @dataclass(slots=True)
 class _TextChoice:
-    """What has come since the last chunk, which for a whole reply is everything."""
+    """Holds a choice's output since its last chunk, or all of it if the reply is not streamed."""
 
-    speller: Detokenizer | None  # counts offsets, which held-back text must not shift
+    detokenizer: Detokenizer | None  # This counts offsets, even through held-back text.
     offset: int = 0
-    sent: int = 0  # the characters of its text so far
-    # Tokens that begin in held-back text, with their offsets: a stop string may yet cut that off.
+    sent: int = 0  # This counts the characters of its text so far.
+    # These tokens begin in text that is held back, since a stop string may still cut it off.
     waiting: deque[tuple[int, Score | None, int]] = field(default_factory=deque)
     texts: list[str] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
@@ -41,10 +45,10 @@ class _TextChoice:
     finish: str | None = None
     prompt: list[int] | None = None
     prompt_logprobs: Raw | None = None
-    stencil: Stencil | None = None  # for chunks of text alone
+    template: ChunkTemplate | None = None  # This serves chunks that have only text.
 
 
-class CompletionReply:
+class CompletionReply(ChoicesReply):
     def __init__(
         self,
         body: CompletionBody,
@@ -52,50 +56,40 @@ class CompletionReply:
         job: Job,
         tokenizer: Tokenizer,
     ) -> None:
-        self.id = new_id("cmpl-")
-        self._envelope = Envelope(self.id, body.model, KIND, body.stream_options, job)
+        super().__init__("cmpl-", KIND, body, job)
         self._body = body
         self._prompts = prompts
         self._job = job
         self._tokenizer = tokenizer
         self._choices: dict[int, _TextChoice] = {}
 
-    def opening(self) -> bytes:
-        return b""
-
     def render(self, events: list[TokenEvent]) -> bytes:
         chunks: list[bytes] = []
         for event in events:
             if len(event.pieces) == 1 and not event.first and event.finish is None:
-                stencil = self._choices[event.choice].stencil
-                if stencil is not None:
-                    chunks.append(stencil.fill(event.pieces[0].text))
+                template = self._choices[event.choice].template
+                if template is not None:
+                    chunks.append(template.fill(event.pieces[0].text))
                     continue
-            self._envelope.tokens += event.token is not None
+            self._streamed_tokens += event.token is not None
             choice = self._add(event)
             if choice.texts or choice.finish or choice.tokens or choice.logprobs or event.first:
-                chunks.append(self._envelope.chunk(self._take(event.choice)))
+                chunks.append(self._frame_chunk(self._take(event.choice)))
         return b"".join(chunks)
 
     def keep_alive(self) -> bytes:
         finished = {index for index, choice in self._choices.items() if choice.finish}
         running = set(range(len(self._prompts) * self._job.requests[0].choices)) - finished
         empty = {"text": "", "logprobs": None, "finish_reason": None}
-        return self._envelope.chunk({"index": min(running, default=0), **empty})
+        return self._frame_chunk({"index": min(running, default=0), **empty})
 
-    def closing(self, usage: ReplyRecord) -> bytes:
-        return self._envelope.closing(usage)
-
-    def failure(self, error: ApiError) -> bytes:
-        return self._envelope.failure(error)
-
-    def fold(self, events: list[TokenEvent]) -> None:
+    def collect(self, events: list[TokenEvent]) -> None:
         for event in events:
             self._add(event)
 
     def whole(self, usage: ReplyRecord) -> bytes:
         choices: list[object] = [Raw(json.encode(self._take(i))) for i in sorted(self._choices)]
-        return self._envelope.whole(KIND, choices, usage)
+        return self._frame_whole(KIND, choices, usage)
 
     def _add(self, event: TokenEvent) -> _TextChoice:
         choice = self._begin(event) if event.first else self._choices[event.choice]
@@ -106,9 +100,9 @@ class CompletionReply:
         if event.token is not None:
             if self._body.return_token_ids:
                 choice.tokens.append(event.token)
-            if choice.speller is not None:
+            if choice.detokenizer is not None:
                 choice.waiting.append((event.token, event.score, choice.offset))
-                choice.offset += len(choice.speller.push(event.token))
+                choice.offset += len(choice.detokenizer.push(event.token))
         while choice.waiting and (choice.finish or choice.waiting[0][2] <= choice.sent):
             token, score, offset = choice.waiting.popleft()
             self._score(choice, token, score, min(offset, choice.sent))
@@ -123,28 +117,28 @@ class CompletionReply:
             choice.prompt_logprobs = prompt_logprobs(self._tokenizer, tokens, scored, count)
         if self._body.logprobs is not None:
             choice.logprobs = _TextLogprobs()
-            choice.speller = Detokenizer(
+            choice.detokenizer = Detokenizer(
                 self._tokenizer, self._job.decoding.hidden, starts_text=False
             )
-        elif not (self._body.return_token_ids or self._envelope.is_continuous):
+        elif not (self._body.return_token_ids or self._is_continuous):
             rest = {"logprobs": None, "finish_reason": None}
-            chunk = self._envelope.chunk
-            choice.stencil = Stencil(
+            chunk = self._frame_chunk
+            choice.template = ChunkTemplate(
                 lambda text: chunk({"index": event.choice, "text": text} | rest)
             )
         if not self._body.echo:
             return choice
         text = stated if isinstance(stated, str) else self._tokenizer.decode(stated)
         choice.texts.append(text)
-        if choice.speller is not None:
-            framed = isinstance(stated, str) and self._body.add_special_tokens is not False
-            unseen = len(self._tokenizer.opening) if framed else 0
-            speller = Detokenizer(self._tokenizer, (), starts_text=True)
+        if choice.detokenizer is not None:
+            add_special = isinstance(stated, str) and self._body.add_special_tokens is not False
+            unseen = len(self._tokenizer.opening) if add_special else 0
+            detokenizer = Detokenizer(self._tokenizer, (), starts_text=True)
             scores = [None, *(event.prompt_scores or ())]
             for position, (token, score) in enumerate(zip(tokens, scores, strict=True)):
                 self._score(choice, token, score, choice.offset)
                 if position >= unseen:
-                    choice.offset = min(choice.offset + len(speller.push(token)), len(text))
+                    choice.offset = min(choice.offset + len(detokenizer.push(token)), len(text))
         choice.offset = choice.sent = len(text)
         return choice
 
@@ -152,7 +146,7 @@ class CompletionReply:
         logprobs = choice.logprobs = choice.logprobs or _TextLogprobs()
         logprobs.tokens.append(self._label(token))
         logprobs.text_offset.append(offset)
-        if score is None:  # nothing predicts a prompt's first token
+        if score is None:  # A prompt's first token has no log-probability.
             logprobs.token_logprobs.append(None)
             logprobs.top_logprobs.append(None)
             return
@@ -163,7 +157,7 @@ class CompletionReply:
         logprobs.top_logprobs.append(Raw(json.encode(top)))
 
     def _label(self, token: int) -> str:
-        """Labels are keys, so a token that is no whole text is written out as OpenAI does it."""
+        """Returns a token's text. As at OpenAI, a part of a character is written as bytes."""
         data = self._tokenizer.token_bytes[token]
         try:
             return data.decode()

@@ -4,11 +4,11 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
-from appliance.front.api.decoding.body import invalid
 from appliance.front.api.jobs.job import Job
 from appliance.front.backend import Generation
 from appliance.front.call import ReplyRecord
 from appliance.front.errors import ApiError, engine_error
+from appliance.front.helpers.tasks import GrammarRefusal
 from appliance.front.text.chat import Piece
 from appliance.front.text.model import TextModel
 from appliance.front.text.parsing.output_stream import OutputStream, Reason
@@ -19,16 +19,16 @@ class TokenEvent(Struct, gc=False):
     """One token of one choice, with the pieces of the reply that it completes."""
 
     choice: int
-    token: int | None  # None: the choice ends without one
+    token: int | None  # This is None if the choice ends without a token.
     score: Score | None
     pieces: list[Piece]
     first: bool = False
-    prompt_scores: Collection[Score] | None = None  # with the first, if asked for
+    prompt_scores: Collection[Score] | None = None  # Only a choice's first event has these.
     finish: Reason | None = None
 
 
 class TokenEvents:
-    """Choices begin in the order of their indexes, which the SDK's stream helper relies on."""
+    """Reads a job's events. Choices begin in index order, as the SDK's stream helper requires."""
 
     def __init__(
         self, model: TextModel, job: Job, generation: Generation, record: ReplyRecord
@@ -42,12 +42,12 @@ class TokenEvents:
             for choice in range(len(job.requests) * self._choices)
         }
         self._unread: list[Output] = []
-        self._begun = 0  # the choices below this have had an event
+        self._begun = 0  # The choices below this index have had an event.
         self._early: dict[int, list[TokenEvent]] = {}
         record.prompt_tokens = sum(len(request.prompt) for request in job.requests)
 
     async def admit(self) -> None:
-        """Waits for the engine's verdict on the grammar, which has to come before the status."""
+        """Waits until the engine has compiled the grammar, so that a failure can be a 400."""
         if self._job.requests[0].grammar is not None:
             self._unread = await self._generation.read()
             for output in self._unread:
@@ -55,7 +55,7 @@ class TokenEvents:
                     raise self._failure(output)
 
     async def read(self) -> list[TokenEvent]:
-        """Returns no events once every choice has finished. Raises ApiError."""
+        """Returns the next events, or none once every choice has finished. Raises ApiError."""
         events: list[TokenEvent] = []
         while self._running and not events:
             outputs, self._unread = self._unread or await self._generation.read(), []
@@ -103,15 +103,12 @@ class TokenEvents:
             events[start].first = True
             if output.start is not None:
                 events[start].prompt_scores = output.start.prompt_scores
-                if choice % self._choices == 0:  # a prompt is billed once
+                if choice % self._choices == 0:  # A prompt is counted once for all of its choices.
                     self._record.cached_tokens += output.start.cached_tokens
 
     def _failure(self, output: Output) -> ApiError:
         if output.finish == "error":
             return engine_error(f"The generation failed: {output.error}")
-        match self._job.grammar_params:
-            case [param, *others]:
-                also = f"(or {others[0]}) " if others else ""
-                problem = f"{also}cannot be enforced: {output.error}"
-                return invalid(param, problem, code="invalid_schema")
+        if task := self._job.grammar_task:
+            return task.error_for(GrammarRefusal(str(output.error), "grammar"))
         return ApiError(400, f"The request cannot be served: {output.error}")

@@ -3,15 +3,14 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Raw
 from msgspec.json import encode
 
-from appliance.front.api.jobs.tool_set import CUSTOM_INPUT, Origin
+from appliance.front.api.decoding.untyped import Json
+from appliance.front.api.jobs.tool_set import CUSTOM_INPUT, ClientTool
 from appliance.front.api.replies.base import new_id
-
-Json = dict[str, Any]
 
 
 class EventWriter:
@@ -29,7 +28,7 @@ class EventWriter:
             self._number += 1
 
     def delta_writer(self, kind: str, members: Json) -> Callable[[str], None]:
-        """Emits such an event for each text that it is given, and encodes the rest only once."""
+        """Returns a function that emits one delta event. The other members are encoded once."""
         head = b'event: %b\ndata: {"type":%b,"sequence_number":' % (kind.encode(), encode(kind))
         middle = b',%b,"delta":' % encode(members)[1:-1]
 
@@ -46,7 +45,7 @@ class EventWriter:
 
 
 class OutputItem:
-    """The item being written. `stem` begins its id, and `index` is its place in the output."""
+    """An item that is being generated. Its id begins with `stem`, and `index` is its position."""
 
     id_prefix: str
 
@@ -54,6 +53,7 @@ class OutputItem:
         self.id = new_id(self.id_prefix + stem)
         self.index = index
         self._events = events
+        self._place: Json = {"item_id": self.id, "output_index": index}
         self._texts: list[str] = []
 
     @property
@@ -68,22 +68,19 @@ class OutputItem:
         return self.json("incomplete") | {"status": "in_progress"}
 
     def begin(self) -> None:
-        """Tells of its parts, after `output_item.added`."""
+        """Emits the events that follow `output_item.added`."""
 
     def add(self, text: str) -> None:
         self._texts.append(text)
 
     def end(self) -> None:
-        """Tells of its finished parts, before `output_item.done`."""
+        """Emits the events that precede `output_item.done`."""
 
-    def _tell(self, event: str, **members: object) -> None:
-        self._events.emit(f"response.{event}", self._own(members))
+    def _emit(self, event: str, **members: object) -> None:
+        self._events.emit(f"response.{event}", self._place | members)
 
     def _deltas(self, event: str, **members: object) -> Callable[[str], None]:
-        return self._events.delta_writer(f"response.{event}", self._own(members))
-
-    def _own(self, members: Json) -> Json:
-        return {"item_id": self.id, "output_index": self.index, **members}
+        return self._events.delta_writer(f"response.{event}", self._place | members)
 
 
 class MessageOutput(OutputItem):
@@ -92,7 +89,7 @@ class MessageOutput(OutputItem):
     def __init__(self, stem: str, index: int, events: EventWriter) -> None:
         super().__init__(stem, index, events)
         self._logprobs: list[Raw] = []
-        self._tell_text = self._deltas("output_text.delta", content_index=0, logprobs=())
+        self._emit_text = self._deltas("output_text.delta", content_index=0, logprobs=())
 
     def json(self, status: str) -> Json:
         content = [] if status == "in_progress" else [self._part()]
@@ -100,19 +97,19 @@ class MessageOutput(OutputItem):
         return {**common, "role": "assistant", "content": content}
 
     def begin(self) -> None:
-        self._tell("content_part.added", content_index=0, part=self._part())
+        self._emit("content_part.added", content_index=0, part=self._part())
 
     def add(self, text: str, logprobs: list[Raw] | None = None) -> None:
         self._texts.append(text)
         if logprobs:
             self._logprobs += logprobs
-            self._tell("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
+            self._emit("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
         else:
-            self._tell_text(text)
+            self._emit_text(text)
 
     def end(self) -> None:
-        self._tell("output_text.done", content_index=0, text=self.text, logprobs=self._logprobs)
-        self._tell("content_part.done", content_index=0, part=self._part())
+        self._emit("output_text.done", content_index=0, text=self.text, logprobs=self._logprobs)
+        self._emit("content_part.done", content_index=0, part=self._part())
 
     def _part(self) -> Json:
         part = {"type": "output_text", "text": self.text}
@@ -120,7 +117,7 @@ class MessageOutput(OutputItem):
 
 
 class _ThoughtForm(NamedTuple):
-    """The names in one of the two ways to stream reasoning."""
+    """The event and field names of one of the two ways to stream reasoning."""
 
     part: str
     part_event: str
@@ -135,9 +132,9 @@ SUMMARY = _ThoughtForm(
 
 
 class ReasoningOutput(OutputItem):
-    """The finished item has the text as its content and its summary, for clients that read one.
+    """A reasoning item. It has its text as content and as summary, since clients read either.
 
-    It is streamed only once, since other clients show both: as the summary if `as_summary`.
+    Some clients show both, so the text is streamed only once: as the summary if `as_summary`.
     """
 
     id_prefix = "rs_"
@@ -145,8 +142,8 @@ class ReasoningOutput(OutputItem):
     def __init__(self, stem: str, index: int, events: EventWriter, *, as_summary: bool) -> None:
         super().__init__(stem, index, events)
         self._form = SUMMARY if as_summary else CONTENT
-        self._place = {self._form.index_key: 0}
-        self._tell_text = self._deltas(f"{self._form.text_event}.delta", **self._place)
+        self._part_index = {self._form.index_key: 0}
+        self._emit_text = self._deltas(f"{self._form.text_event}.delta", **self._part_index)
 
     def json(self, status: str) -> Json:
         done = status != "in_progress"
@@ -160,16 +157,16 @@ class ReasoningOutput(OutputItem):
 
     def begin(self) -> None:
         form = self._form
-        self._tell(f"{form.part_event}.added", **self._place, part=self._part(form.part))
+        self._emit(f"{form.part_event}.added", **self._part_index, part=self._part(form.part))
 
     def add(self, text: str) -> None:
         self._texts.append(text)
-        self._tell_text(text)
+        self._emit_text(text)
 
     def end(self) -> None:
         form = self._form
-        self._tell(f"{form.text_event}.done", **self._place, text=self.text)
-        self._tell(f"{form.part_event}.done", **self._place, part=self._part(form.part))
+        self._emit(f"{form.text_event}.done", **self._part_index, text=self.text)
+        self._emit(f"{form.part_event}.done", **self._part_index, part=self._part(form.part))
 
     def _part(self, kind: str) -> Json:
         return {"type": kind, "text": self.text}
@@ -178,10 +175,10 @@ class ReasoningOutput(OutputItem):
 class CallOutput(OutputItem):
     id_prefix = "fc_"
 
-    def __init__(self, stem: str, index: int, events: EventWriter, tool: Origin) -> None:
+    def __init__(self, stem: str, index: int, events: EventWriter, tool: ClientTool) -> None:
         super().__init__(stem, index, events)
         self._call = {"id": self.id, "call_id": new_id("call_"), "name": tool.name}
-        self._tell_arguments = self._deltas("function_call_arguments.delta")
+        self._emit_arguments = self._deltas("function_call_arguments.delta")
         if tool.namespace:
             self._call["namespace"] = tool.namespace
 
@@ -190,14 +187,14 @@ class CallOutput(OutputItem):
 
     def add(self, text: str) -> None:
         self._texts.append(text)
-        self._tell_arguments(text)
+        self._emit_arguments(text)
 
     def end(self) -> None:
-        self._tell("function_call_arguments.done", name=self._call["name"], arguments=self.text)
+        self._emit("function_call_arguments.done", name=self._call["name"], arguments=self.text)
 
 
 class CustomCallOutput(CallOutput):
-    """The model writes a function's arguments, so the input is sent once they are whole."""
+    """A custom tool's call. The model writes it as JSON, so its input is sent only at the end."""
 
     id_prefix = "ctc_"
 
@@ -208,11 +205,11 @@ class CustomCallOutput(CallOutput):
         self._texts.append(text)
 
     def end(self) -> None:
-        self._tell("custom_tool_call_input.delta", delta=self._input())
-        self._tell("custom_tool_call_input.done", input=self._input())
+        self._emit("custom_tool_call_input.delta", delta=self._input())
+        self._emit("custom_tool_call_input.done", input=self._input())
 
     def _input(self) -> str:
-        """Arguments that are cut short give none: part of a patch would look like a whole one."""
+        """Returns the input, or nothing if it is cut short: half a patch might look complete."""
         with suppress(ValueError):
             arguments = json.loads(self.text)
             values = [arguments[CUSTOM_INPUT]] if CUSTOM_INPUT in arguments else arguments.values()

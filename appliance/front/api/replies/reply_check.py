@@ -5,26 +5,27 @@ from dataclasses import dataclass, field
 
 from msgspec import msgpack
 
-from appliance.front.api.jobs.helper_queue import HelperQueue
 from appliance.front.api.replies.events import TokenEvent
 from appliance.front.errors import ApiError
 from appliance.front.helpers.pool import HelperError
+from appliance.front.helpers.queue import HelperQueue
 from appliance.front.helpers.tasks import CheckReply
 from appliance.front.tenancy.tenant import Tenant
 from appliance.front.text.formats.reply_grammar import ReplyGrammar
 
-CHECK_SECONDS = 2.0  # of processor time, for one answer or one call
+CHECK_SECONDS = 2.0  # Checking one answer or one call may take this much processor time.
 _RESULTS: msgpack.Decoder[str | None] = msgpack.Decoder(str | None)
 
 
 @dataclass(slots=True)
 class _CheckedChoice:
-    called: str | None = None  # the tool of its latest call
-    texts: list[str] = field(default_factory=list)  # its answer, or that call's arguments
+    called: str | None = None  # This is the tool of its latest call.
+    # These make up its answer, or the call's arguments.
+    texts: list[str] = field(default_factory=list)
 
 
 class ReplyCheck:
-    """It must see a batch before the client does, since clients run a tool when its call ends."""
+    """Inspects each batch before it is sent, since a client runs a tool as soon as a call ends."""
 
     def __init__(
         self, helpers: HelperQueue, tenant: Tenant, grammar: ReplyGrammar, shape_param: str
@@ -66,5 +67,5 @@ class ReplyCheck:
                 "keyword while the model writes; ask again, or state the rule in the prompt.",
                 code="schema_violation",
                 param=param,
-                headers={"x-should-retry": "false"},  # a greedy reply would only repeat
+                headers={"x-should-retry": "false"},  # A greedy reply would be the same again.
             )

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from msgspec import Raw, json, structs
 
+from appliance.front.api.decoding.untyped import Json
 from appliance.front.api.jobs.job import Job
 from appliance.front.api.jobs.tool_set import ToolSet, qualified
 from appliance.front.api.replies.base import new_id, token_logprob
@@ -16,7 +17,6 @@ from appliance.front.api.replies.items import (
     CallOutput,
     CustomCallOutput,
     EventWriter,
-    Json,
     MessageOutput,
     OutputItem,
     ReasoningOutput,
@@ -38,25 +38,25 @@ from appliance.front.text.tokenizer.tokenizer import Tokenizer
 from appliance.wire import Score
 
 AnItem = TypeVar("AnItem", bound=OutputItem)
-# Stores a response under its id, with its output items. Returns whether there was room.
-Keep = Callable[[str, bytes, list[Json]], bool]
+# This stores a response under its id, with its output items, and returns whether there was room.
+SaveResponse = Callable[[str, bytes, list[Json]], bool]
 
 
 class _Logprobs:
-    """Gives each token's entry to the first piece of text that holds some of the token."""
+    """Assigns each token's logprob entry to the first piece of text that overlaps the token."""
 
     def __init__(self, tokenizer: Tokenizer, decoding: OutputOptions) -> None:
         self._tokenizer = tokenizer
         self._hidden = decoding.hidden
-        self._speller = Detokenizer(tokenizer, self._hidden, starts_text=decoding.starts_text)
+        self._detokenizer = Detokenizer(tokenizer, self._hidden, starts_text=decoding.starts_text)
         self._characters = 0
-        self._unclaimed: deque[tuple[int, int, Raw]] = deque()  # start, end and entry
+        self._unclaimed: deque[tuple[int, int, Raw]] = deque()  # Each has a start and an end.
 
     def add(self, token: int, score: Score) -> None:
         if token not in self._hidden:
             start = self._characters
-            self._characters += len(self._speller.push(token))
-            end = max(self._characters, start + 1)  # a part of a character lies in that character
+            self._characters += len(self._detokenizer.push(token))
+            end = max(self._characters, start + 1)  # A token may be only a part of a character.
             self._unclaimed.append((start, end, token_logprob(self._tokenizer, token, score)))
 
     def claim(self, piece: Piece) -> list[Raw]:
@@ -75,20 +75,21 @@ class ResponseReply:
         job: Job,
         tool_set: ToolSet,
         tokenizer: Tokenizer,
-        keep: Keep | None,
-        thoughts: Thoughts = "auto",
+        save: SaveResponse | None,
+        thoughts: Thoughts,
     ) -> None:
-        """`thoughts` says which past thoughts the prompt really shows."""
-        self._response = _new_response(body, job, thoughts, stored=keep is not None)
+        """`thoughts` is the effective `reasoning.context`, which the response reports."""
+        self._response = _new_response(body, job, thoughts, stored=save is not None)
         self.id: str = self._response["id"]
         options = body.reasoning or ReasoningOptions()
         as_summary = bool(options.summary or options.generate_summary)
         self._new_thought = partial(ReasoningOutput, as_summary=as_summary)
         self._shows_reasoning = job.decoding.show_reasoning
-        self._thoughts_end = 0  # the items before this one have been taken back already
+        # The items before this index have already been turned into reasoning.
+        self._thoughts_end = 0
         self._only_prewarms = body.only_prewarms
         self._events = EventWriter(streams=bool(body.stream))
-        self._keep = keep
+        self._save = save
         self._tool_set = tool_set
         self._item: OutputItem | None = None
         self._logprobs = None if job.logprobs is None else _Logprobs(tokenizer, job.decoding)
@@ -100,11 +101,11 @@ class ResponseReply:
         return self._events.drain()
 
     def render(self, events: list[TokenEvent]) -> bytes:
-        self.fold(events)
+        self.collect(events)
         return self._events.drain()
 
     def keep_alive(self) -> bytes:
-        """Some SDKs raise on an unknown event, and some replace their state with this one's."""
+        """Repeats the response so far, since some SDKs replace their state with this event's."""
         output = [*self._response["output"], *([self._item.so_far()] if self._item else [])]
         self._events.emit("response.in_progress", {"response": self._response | {"output": output}})
         return self._events.drain()
@@ -126,7 +127,7 @@ class ResponseReply:
         )
         return self._events.drain()
 
-    def fold(self, events: list[TokenEvent]) -> None:
+    def collect(self, events: list[TokenEvent]) -> None:
         for event in events:
             if self._logprobs and event.score is not None and event.token is not None:
                 self._logprobs.add(event.token, event.score)
@@ -155,7 +156,7 @@ class ResponseReply:
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
         encoded = json.encode(response)
-        if self._keep is None or self._keep(self.id, encoded, response["output"]):
+        if self._save is None or self._save(self.id, encoded, response["output"]):
             return encoded
         return json.encode(response | {"store": False})
 
@@ -169,7 +170,7 @@ class ResponseReply:
             thought.add(piece.text)
         elif piece.kind == "late_thought":
             if not self._events.streams:
-                self._take_back_text()
+                self._reclassify_text_as_reasoning()
         elif piece.kind == "call":
             tool = self._tool_set.origin(piece.text)
             self._open(partial(CustomCallOutput if tool.is_custom else CallOutput, tool=tool))
@@ -178,8 +179,8 @@ class ResponseReply:
         elif item is not None:
             item.add(piece.text)
 
-    def _take_back_text(self) -> None:
-        """Makes reasoning of the messages so far. No call comes before a late thought."""
+    def _reclassify_text_as_reasoning(self) -> None:
+        """Turns the messages so far into reasoning. No call can precede a late thought."""
         self._close("completed")
         output, thoughts = self._response["output"], list[str]()
         while len(output) > self._thoughts_end:
@@ -190,7 +191,7 @@ class ResponseReply:
 
     def _open(self, make: Callable[[str, int, EventWriter], AnItem]) -> AnItem:
         self._close("completed")
-        # An item's id begins as its response's does, so that a proxy can find the replica of both.
+        # An item's id shares a prefix with its response's, so a proxy routes both to one replica.
         stem = self.id.removeprefix("resp_")[:16]
         item = self._item = make(stem, len(self._response["output"]), self._events)
         added = {"output_index": item.index, "item": item.json("in_progress")}
@@ -254,7 +255,7 @@ def _new_response(body: ResponseBody, job: Job, thoughts: Thoughts, *, stored: b
 
 
 def _echoed(tool: AnyTool, enforced: set[str], namespace: str | None = None) -> object:
-    """`enforced` has the full names of the tools that are strict by default."""
+    """Returns a tool as the response repeats it. `enforced` names those strict by default."""
     if isinstance(tool, Namespace):
         described = {"name": tool.name, "description": tool.description or ""}
         members = [_echoed(member, enforced, tool.name) for member in tool.tools]

@@ -26,12 +26,6 @@ def prepare_chat(raw: bytes, context: RequestContext) -> Callable[[], PreparedCa
 
 
 def _plan(body: ChatBody, chat: Chat, context: RequestContext) -> PreparedCall:
-    shape, shape_param = expectations.shape_of(
-        body.response_format,
-        "response_format",
-        body.structured_outputs,
-        lenient=context.is_lenient,
-    )
     mode, names = _tool_choice(body)
     newer_limit = body.max_completion_tokens is not None
     limit = body.max_completion_tokens if newer_limit else body.max_tokens
@@ -42,9 +36,8 @@ def _plan(body: ChatBody, chat: Chat, context: RequestContext) -> PreparedCall:
         choices=body.n or 1,
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         prompt_logprobs=body.prompt_logprobs,
-        expected=expectations.expectation(chat.tools, mode, names, body.parallel_tool_calls, shape),
-        shape_param=shape_param,
-        strict_shape=expectations.is_strict(body.response_format),
+        expected=expectations.expectation(chat.tools, mode, names, body.parallel_tool_calls),
+        output_format=body.response_format,
     )
     job = chat_job(context, body, chat, params)
     return PreparedCall(job, ChatReply(body, job, context.text.tokenizer), bool(body.stream))

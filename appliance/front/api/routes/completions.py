@@ -7,7 +7,6 @@ from typing import cast
 from appliance.front import limits
 from appliance.front.api.decoding.body import invalid
 from appliance.front.api.endpoint import PreparedCall
-from appliance.front.api.jobs import expectations
 from appliance.front.api.jobs.builder import completion_job
 from appliance.front.api.jobs.context import RequestContext
 from appliance.front.api.jobs.job import GenerationParams
@@ -28,12 +27,6 @@ def _plan(body: CompletionBody, context: RequestContext) -> PreparedCall:
         raise invalid("best_of", "not supported above n", code="unsupported_parameter")
     if len(prompts) * choices > limits.MAX_SEQUENCES:
         raise invalid("prompt", f"the prompts times n may be at most {limits.MAX_SEQUENCES}")
-    shape, shape_param = expectations.shape_of(
-        body.response_format,
-        "response_format",
-        body.structured_outputs,
-        lenient=context.is_lenient,
-    )
     params = GenerationParams(
         prompt_param="prompt",
         max_tokens=body.max_tokens,
@@ -43,9 +36,8 @@ def _plan(body: CompletionBody, context: RequestContext) -> PreparedCall:
         logprobs=body.logprobs,
         prompt_logprobs=body.prompt_logprobs,
         score_prompt=bool(body.echo) and body.logprobs is not None,
-        expected=Expectation(shape=shape),
-        shape_param=shape_param,
-        strict_shape=expectations.is_strict(body.response_format),
+        expected=Expectation(),
+        output_format=body.response_format,
     )
     job = completion_job(context, body, prompts, params)
     reply = CompletionReply(body, prompts, job, context.text.tokenizer)

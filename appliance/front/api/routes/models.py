@@ -12,14 +12,14 @@ from appliance.front.backend import Backend
 from appliance.front.errors import ApiError
 
 
-class Models:
-    """Every name, aliases too, is listed as a model."""
+class ModelList:
+    """Lists each of the model's names as a model of its own."""
 
     def __init__(self, names: Sequence[str], backend: Backend) -> None:
         self._names = names
         self._backend = backend
         self._created = int(time.time())
-        self._max_context: int | None = None  # until an engine has said what fits
+        self._max_context: int | None = None  # This is unknown until the first engine is ready.
 
     async def every(self, request: Request) -> Response:
         return JSONResponse({"object": "list", "data": [self._card(name) for name in self._names]})

@@ -26,61 +26,54 @@ from appliance.front.api.schemas.responses import (
 from appliance.front.text.chat import Chat, ChatMessage, Thoughts, Tool
 
 
-class Responses:
-    def __init__(self, stored: StoredResponses) -> None:
-        self._stored = stored
-
-    def prepare(self, raw: bytes, context: RequestContext) -> Callable[[], PreparedCall]:
-        body = context.decode(raw, ResponseBody)
-        items = self._stored.items(body, context)
-        messages = conversation.from_items(items, len(items) - body.item_count, context.images)
-        context.images.look_up(context.cache_scope(body.cache_salt))
-        if body.instructions:
-            messages = (ChatMessage("system", body.instructions), *messages)
-        if not messages:
-            raise invalid("input", "give a text or at least one item")
-        effort = body.reasoning.effort if body.reasoning else None
-        tool_set = ToolSet(body.tools or ())
-        context.ignored.extend(tool_set.unenforced)
-        chat = Chat(
-            messages,
-            tool_set.tools,
-            template_variables(context, body.chat_template_kwargs, effort),
-            thoughts=_thoughts(body, context),
-        )
-        enforced = set(strict_by_default(body.tools or ()))
-        return partial(self._planned, body, items, chat, tool_set, context, enforced)
-
-    def _planned(
-        self,
-        body: ResponseBody,
-        items: list[Item],
-        chat: Chat,
-        tool_set: ToolSet,
-        context: RequestContext,
-        enforced: set[str],
-    ) -> PreparedCall:
-        """`enforced` names the tools that are strict by default. They never cause a refusal."""
-        tools = tuple(replace(tool, enforced=tool.name in enforced) for tool in chat.tools)
-        job = chat_job(context, body, chat, _params(body, tools, tool_set, context))
-        keep = self._stored.keeper(body, context.call.tenant.name, items)
-        unenforced = partial(self._planned, body, items, chat, tool_set, context, set())
-        return PreparedCall(
-            job,
-            ResponseReply(body, job, tool_set, context.text.tokenizer, keep, chat.thoughts),
-            bool(body.stream),
-            self._stored.conclude if keep else None,
-            fallback=unenforced if enforced else None,
-        )
-
-
-def _params(
-    body: ResponseBody, tools: tuple[Tool, ...], tool_set: ToolSet, context: RequestContext
-) -> GenerationParams:
-    form = body.text.format if body.text else None
-    shape, shape_param = expectations.shape_of(
-        form, "text.format", body.structured_outputs, lenient=context.is_lenient
+def prepare_response(
+    stored: StoredResponses, raw: bytes, context: RequestContext
+) -> Callable[[], PreparedCall]:
+    body = context.decode(raw, ResponseBody)
+    items = stored.items(body, context)
+    messages = conversation.from_items(items, len(items) - body.item_count, context.images)
+    context.images.look_up(context.cache_scope(body.cache_salt))
+    if body.instructions:
+        messages = (ChatMessage("system", body.instructions), *messages)
+    if not messages:
+        raise invalid("input", "give a text or at least one item")
+    effort = body.reasoning.effort if body.reasoning else None
+    tool_set = ToolSet(body.tools or ())
+    context.ignored.extend(tool_set.unenforced)
+    chat = Chat(
+        messages,
+        tool_set.tools,
+        template_variables(context, body.chat_template_kwargs, effort),
+        thoughts=_thoughts(body, context),
     )
+    enforced = set(strict_by_default(body.tools or ()))
+    return partial(_plan, stored, body, items, chat, tool_set, context, enforced)
+
+
+def _plan(
+    stored: StoredResponses,
+    body: ResponseBody,
+    items: list[Item],
+    chat: Chat,
+    tool_set: ToolSet,
+    context: RequestContext,
+    enforced: set[str],
+) -> PreparedCall:
+    """Plans the job. The `enforced` tools get a grammar, which is dropped if it is refused."""
+    tools = tuple(replace(tool, enforced=tool.name in enforced) for tool in chat.tools)
+    job = chat_job(context, body, chat, _params(body, tools, tool_set))
+    save = stored.saver(body, context.call.tenant.name, items)
+    unenforced = partial(_plan, stored, body, items, chat, tool_set, context, set())
+    return PreparedCall(
+        job,
+        ResponseReply(body, job, tool_set, context.text.tokenizer, save, chat.thoughts),
+        bool(body.stream),
+        stored.executor if save else None,
+        fallback=unenforced if enforced else None,
+    )
+
+
+def _params(body: ResponseBody, tools: tuple[Tool, ...], tool_set: ToolSet) -> GenerationParams:
     mode, names = _tool_choice(body, tool_set)
     scored = LOGPROBS_INCLUDE in (body.include or ()) or bool(body.top_logprobs)
     return GenerationParams(
@@ -88,14 +81,14 @@ def _params(
         max_tokens=0 if body.only_prewarms else body.max_output_tokens,
         max_tokens_param="max_output_tokens",
         logprobs=(body.top_logprobs or 0) if scored else None,
-        expected=expectations.expectation(tools, mode, names, body.parallel_tool_calls, shape),
-        shape_param=shape_param,
-        strict_shape=expectations.is_strict(form),
+        expected=expectations.expectation(tools, mode, names, body.parallel_tool_calls),
+        output_format=body.text.format if body.text else None,
+        format_param="text.format",
     )
 
 
 def _thoughts(body: ResponseBody, context: RequestContext) -> Thoughts:
-    """Returns the `reasoning.context` that holds. Some templates always drop earlier thoughts."""
+    """Returns the effective `reasoning.context`. Some templates always drop earlier reasoning."""
     wanted = (body.reasoning and body.reasoning.context) or "auto"
     builder = context.text.prompt_builder
     if wanted == "all_turns" and builder and not builder.can_keep_thoughts:

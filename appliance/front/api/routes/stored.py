@@ -1,9 +1,6 @@
-"""Stored responses as the API shows them: GET and DELETE, and the items that a body refers to."""
+"""GET and DELETE /v1/responses/{id}, and the use of the store by POST /v1/responses."""
 
-import asyncio
-from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
@@ -14,10 +11,10 @@ from starlette.responses import Response
 from appliance.front import limits
 from appliance.front.api.decoding.body import invalid
 from appliance.front.api.decoding.json_size import text_bytes
+from appliance.front.api.decoding.untyped import Json
 from appliance.front.api.jobs import conversation
 from appliance.front.api.jobs.context import RequestContext
-from appliance.front.api.replies.items import Json
-from appliance.front.api.replies.responses import Keep
+from appliance.front.api.replies.responses import SaveResponse
 from appliance.front.api.schemas.responses import Item, ItemReference, MessageItem, ResponseBody
 from appliance.front.api.store.response_store import (
     KEEP_SECONDS,
@@ -25,13 +22,13 @@ from appliance.front.api.store.response_store import (
     StoredTurn,
     StoreError,
 )
-from appliance.front.call import HttpCall, call_of
+from appliance.front.call import call_of
 from appliance.front.errors import ApiError
+from appliance.front.tenancy.executor import FairExecutor
 
-THREADS = 8  # keys that can wait for the store at once
 # A response repeats its request's instructions, tools and format, and a stream does so three times.
 ECHO_COPIES = 4
-IDLE_QUERY = {
+HARMLESS_QUERY = {
     ("stream", "false"),
     ("include_obfuscation", "true"),
     ("include_obfuscation", "false"),
@@ -44,26 +41,28 @@ class StoredResponses:
     def __init__(self, store: ResponseStore) -> None:
         self._store = store
         self._item_decoder: json.Decoder[Item] = json.Decoder(Item)
-        self._threads = ThreadPoolExecutor(THREADS, "stored")
-        self._key_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.executor = FairExecutor(2, "stored")  # Tenants take turns at the store here.
 
     async def route(self, request: Request) -> Response:
         call, response_id = call_of(request.scope), request.path_params["id"]
-        tenant = call.tenant.name
         for name, value in request.query_params.multi_items():
-            if name.removesuffix("[]") != "include" and (name, value) not in IDLE_QUERY:
+            if name.removesuffix("[]") != "include" and (name, value) not in HARMLESS_QUERY:
                 problem = "not supported; a stored response is returned whole"
                 raise invalid(name, problem, code="unsupported_parameter")
-        if request.method == "DELETE":
-            delete = partial(_changing, self._store.delete, tenant, response_id)
-            if await self._in_turn(tenant, delete):
-                call.reply.id = response_id
+
+        def answer() -> bytes | None:
+            if request.method == "DELETE":
+                found = _changing(self._store.delete, call.tenant.name, response_id)
                 deleted = {"id": response_id, "object": "response", "deleted": True}
-                return Response(json.encode(deleted), media_type="application/json")
-        elif response := await self._in_turn(tenant, partial(self._get, call, response_id)):
-            call.reply.id = response_id
-            return Response(response, media_type="application/json")
-        raise ApiError(404, self._missing("response", response_id), code="response_not_found")
+                return json.encode(deleted) if found else None
+            response = _reading(self._store.get, call.tenant.name, response_id)
+            call.memory.hold(len(response or b""))  # The client may be slow to read it.
+            return response
+
+        if not (reply := await self.executor.run(call.tenant, answer)):
+            raise ApiError(404, self._missing("response", response_id), code="response_not_found")
+        call.reply.id = response_id
+        return Response(reply, media_type="application/json")
 
     def items(self, body: ResponseBody, context: RequestContext) -> list[Item]:
         """Returns the whole conversation: the stored history, and then the request's own items.
@@ -73,10 +72,9 @@ class StoredResponses:
         tenant, hold = context.call.tenant.name, context.call.memory.hold
         hold(ECHO_COPIES * len(json.encode([body.instructions, body.tools, body.text])))
         items: list[Item] = []
-        has_images = context.text.image_processor is not None
-        most = (
-            limits.MAX_REFERENCED_BYTES_WITH_IMAGES if has_images else limits.MAX_REFERENCED_BYTES
-        )
+        most = limits.MAX_REFERENCED_BYTES
+        if context.text.image_processor:
+            most = limits.MAX_REFERENCED_BYTES_WITH_IMAGES
         if body.previous_response_id is not None:
             history = _reading(self._store.history, tenant, body.previous_response_id)
             if history is None:
@@ -110,37 +108,20 @@ class StoredResponses:
             raise invalid("input", f"a conversation may have at most {limits.MAX_MESSAGES} items")
         return items
 
-    def keeper(self, body: ResponseBody, tenant: str, items: list[Item]) -> Keep | None:
-        """What stores the response to `body`, if it is to be stored. `items` are from `items`."""
+    def saver(self, body: ResponseBody, tenant: str, items: list[Item]) -> SaveResponse | None:
+        """Returns the function that stores the response, or None. `items` is the conversation."""
         if body.store is False or not self._store.capacity_bytes:
             return None
         first = len(items) - body.item_count
         parent, inputs = body.previous_response_id, _encode(items[first:])
         history = partial(_encode, items[:first])
 
-        def keep(response_id: str, response: bytes, output: list[Json]) -> bool:
+        def save(response_id: str, response: bytes, output: list[Json]) -> bool:
             outputs = {item["id"]: json.encode(_without_logprobs(item)) for item in output}
             turn = StoredTurn(response_id, response, inputs, outputs, parent, history)
             return _changing(self._store.put, tenant, turn)
 
-        return keep
-
-    async def conclude(self, finish: Callable[[], bytes], tenant: str) -> bytes:
-        """See `PreparedCall.conclude`."""
-        return await self._in_turn(tenant, finish)
-
-    def _get(self, call: HttpCall, response_id: str) -> bytes | None:
-        response = _reading(self._store.get, call.tenant.name, response_id)
-        call.memory.hold(len(response or b""))  # until the client has read it
-        return response
-
-    async def _in_turn(self, tenant: str, work: Callable[[], T]) -> T:
-        """Runs on a thread, one at a time for each key, so that keys take turns at the store."""
-        lock = self._key_locks[tenant]
-        await lock.acquire()
-        future = asyncio.get_running_loop().run_in_executor(self._threads, work)
-        future.add_done_callback(lambda _: lock.release())  # not before, if its client leaves
-        return await asyncio.shield(future)
+        return save
 
     def _missing(self, kind: str, name: str) -> str:
         restart = "" if self._store.path else ", and not through a restart"
@@ -178,7 +159,7 @@ def _decoded_bytes(items: bytes) -> int:
 
 
 def _encode(items: list[Item]) -> list[bytes]:
-    return [json.encode(conversation.essence_of(item)) for item in items]
+    return [json.encode(conversation.stored_form(item)) for item in items]
 
 
 def _without_logprobs(item: Json) -> Json:

@@ -1,6 +1,7 @@
 """The table of the API's routes."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -12,8 +13,8 @@ from appliance.front.api.endpoint import GeneratingEndpoint
 from appliance.front.api.jobs.executors import Executors, Planner
 from appliance.front.api.routes.chat import prepare_chat
 from appliance.front.api.routes.completions import prepare_completion
-from appliance.front.api.routes.models import Models
-from appliance.front.api.routes.responses import Responses
+from appliance.front.api.routes.models import ModelList
+from appliance.front.api.routes.responses import prepare_response
 from appliance.front.api.routes.stored import StoredResponses
 from appliance.front.api.routes.tokens import detokenize, tokenize
 from appliance.front.api.store.response_store import ResponseStore
@@ -22,7 +23,7 @@ from appliance.front.call import call_of
 from appliance.front.helpers.pool import Helpers
 from appliance.front.text.model import TextModel
 
-# These are routes of OpenAI's that this server lacks, though they look like a response's id.
+# These OpenAI routes do not exist here, and must not be taken for the id of a response.
 _ABSENT_PATHS = ("/v1/responses/compact", "/v1/responses/input_tokens")
 
 
@@ -32,21 +33,13 @@ class _StoredResponseRoute(Route):
 
 
 def build_routes(
-    text: TextModel,
-    backend: Backend,
-    config: Config,
-    store: ResponseStore | None = None,
-    helpers: Helpers | None = None,
+    text: TextModel, backend: Backend, config: Config, store: ResponseStore, helpers: Helpers
 ) -> list[Route]:
-    helpers = helpers or Helpers(config.engine.sandbox, images=config.model.images)
     executors = Executors(text, backend, config.model.names, helpers)
-    stored = StoredResponses(store or ResponseStore(config.responses))
-    responses = Responses(stored)
-    models = Models(config.model.names, backend)
+    stored, models = StoredResponses(store), ModelList(config.model.names, backend)
+    generating = partial(GeneratingEndpoint, executors)
 
-    def answering(
-        planner: Planner[bytes],
-    ) -> Callable[[Request], Awaitable[Response]]:
+    def answering(planner: Planner[bytes]) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
             reply = await executors.plan(request, planner)
             call_of(request.scope).memory.hold(len(reply))
@@ -54,18 +47,11 @@ def build_routes(
 
         return endpoint
 
+    responses = generating(partial(prepare_response, stored), keeps_streamed_output=True)
     return [
-        Route(
-            "/v1/chat/completions", GeneratingEndpoint(executors, prepare_chat), methods=["POST"]
-        ),
-        Route(
-            "/v1/completions", GeneratingEndpoint(executors, prepare_completion), methods=["POST"]
-        ),
-        Route(
-            "/v1/responses",
-            GeneratingEndpoint(executors, responses.prepare, keeps_streamed_output=True),
-            methods=["POST"],
-        ),
+        Route("/v1/chat/completions", generating(prepare_chat), methods=["POST"]),
+        Route("/v1/completions", generating(prepare_completion), methods=["POST"]),
+        Route("/v1/responses", responses, methods=["POST"]),
         _StoredResponseRoute("/v1/responses/{id}", stored.route, methods=["GET", "DELETE"]),
         Route("/v1/models", models.every, methods=["GET"]),
         Route("/v1/models/{name:path}", models.one, methods=["GET"]),

@@ -35,11 +35,13 @@ def _tokenize(body: TokenizeBody, prompt: Chat | str, context: RequestContext) -
     try:
         if isinstance(prompt, str):
             tokens = encode_text(
-                context, prompt, limit, framed=body.add_special_tokens is not False
+                context, prompt, limit, add_special=body.add_special_tokens is not False
             )
         else:
-            scope, framed = context.cache_scope(), bool(body.add_special_tokens)
-            tokens = encode_chat(context, prompt, limit, param, scope, framed=framed).tokens
+            scope, add_special = context.cache_scope(), bool(body.add_special_tokens)
+            tokens = encode_chat(
+                context, prompt, limit, param, scope, add_special=add_special
+            ).tokens
     except TooLongError:
         raise too_long from None
     if len(tokens) > limit:

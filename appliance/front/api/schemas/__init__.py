@@ -1,1 +1,1 @@
-"""The bodies that the routes accept. In all of them, null means absent."""
+"""The bodies that the routes accept. In all of them, null is the same as an absent field."""

@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta
 
 from appliance.front import limits
-from appliance.front.api.decoding.body import Refused, Strict, drop_nulls
+from appliance.front.api.decoding.body import Refused, Strict
+from appliance.front.api.decoding.untyped import drop_nulls, objects_in
 from appliance.front.api.schemas.common import (
     NO_MODERATION,
     REFUSED_EXTRAS,
@@ -14,7 +15,7 @@ from appliance.front.api.schemas.common import (
     Alternatives,
     CacheOptions,
     Choices,
-    Conversing,
+    ConversationBody,
     Detail,
     Function,
     Hint,
@@ -129,7 +130,7 @@ class Prediction(Strict, tag="content", tag_field="type"):
     content: str | Annotated[list[TextPart | RefusalPart], Meta(max_length=limits.MAX_PARTS)]
 
 
-class ChatBody(Conversing, kw_only=True):
+class ChatBody(ConversationBody, kw_only=True):
     messages: Messages
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
@@ -159,19 +160,17 @@ class ChatBody(Conversing, kw_only=True):
     }
 
     @classmethod
-    def tidy(cls, fields: dict[str, Any]) -> None:
-        super().tidy(fields)
-        tidy_messages(fields.get("messages"))
+    def normalize(cls, fields: dict[str, Any]) -> None:
+        super().normalize(fields)
+        normalize_messages(fields.get("messages"))
 
 
-def tidy_messages(messages: object) -> None:
-    for message in messages if isinstance(messages, list) else []:
-        if not isinstance(message, dict):
-            continue
+def normalize_messages(messages: object) -> None:
+    for message in objects_in(messages):
         if message.get("role") in ("assistant", "tool"):
             # Every new release of an SDK echoes some new member of a reply as null.
             drop_nulls(message, "content", "tool_calls", "function")
-        else:  # a client with one class for all roles sends the others' fields as null
+        else:  # A client with one class for all roles sends the other roles' fields as null.
             drop_nulls(message.get("content"))
             for key in OTHER_ROLES_FIELDS:
                 if message.get(key) is None:

@@ -6,7 +6,8 @@ from msgspec import Meta, json
 
 from appliance import wire
 from appliance.front import limits
-from appliance.front.api.decoding.body import Refused, RequestBody, Strict, drop_nulls, invalid
+from appliance.front.api.decoding.body import Refused, RequestBody, Strict, invalid
+from appliance.front.api.decoding.untyped import drop_nulls
 from appliance.front.text.chat import Schema, Tool
 
 Label = Annotated[str, Meta(max_length=limits.MAX_LABEL_CHARACTERS)]
@@ -20,7 +21,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Choices = Annotated[int, Meta(ge=1, le=wire.MAX_CHOICES)]
 Alternatives = Annotated[int, Meta(ge=0, le=wire.MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARACTERS)]
-Hint = dict[str, Any]  # an object that clients are known to send, and that changes nothing
+Hint = dict[str, Any]  # Clients are known to send such objects, and they have no effect.
 Detail = Literal["auto", "low", "high", "original"]
 Verbosity = Literal["low", "medium", "high"]
 Variables = Annotated[
@@ -68,7 +69,7 @@ class StructuredOutputs(Strict):
     ) = None
     grammar: Annotated[str, Meta(max_length=limits.MAX_SCHEMA_BYTES)] | None = None
     json_object: bool | None = None
-    disable_additional_properties: bool | None = None  # where an object does not say otherwise
+    disable_additional_properties: bool | None = None  # An object's own setting takes precedence.
 
 
 class TextFormat(Strict, tag="text", tag_field="type"):
@@ -83,7 +84,7 @@ class NamedSchema(Strict):
     name: Label | None = None
     description: str | None = None
     schema: Schema | None = None
-    strict: bool | None = None  # it bars leniency; a schema is enforced either way
+    strict: bool | None = None  # This turns leniency off. A schema is enforced either way.
 
 
 class JsonSchemaFormat(Strict, tag="json_schema", tag_field="type"):
@@ -115,8 +116,8 @@ class CacheOptions(Strict):
     prewarm: bool | None = None
 
 
-class Generating(RequestBody, kw_only=True):
-    """What all three generating routes take."""
+class GenerationBody(RequestBody, kw_only=True):
+    """The fields that chat, completions and Responses all accept."""
 
     model: Label
     stream: bool | None = None
@@ -136,7 +137,7 @@ class Generating(RequestBody, kw_only=True):
     ) = None
     user: Label | None = None
 
-    # As vLLM names them.
+    # These fields have vLLM's names.
     top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
     min_p: Fraction | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
@@ -152,14 +153,14 @@ class Generating(RequestBody, kw_only=True):
     request_id: Label | None = None
 
     @classmethod
-    def tidy(cls, fields: dict[str, Any]) -> None:
-        # A client with one class for all the kinds of these sends the others' members as null.
+    def normalize(cls, fields: dict[str, Any]) -> None:
+        # A client with one class for all variants of these sends the unused members as null.
         for name in ("structured_outputs", "response_format", "tools", "tool_choice"):
             drop_nulls(fields.get(name))
 
 
-class Conversing(Generating, kw_only=True):
-    """What chat and responses take besides."""
+class ConversationBody(GenerationBody, kw_only=True):
+    """The further fields that chat and Responses both accept."""
 
     parallel_tool_calls: bool | None = None
     top_logprobs: Alternatives | None = None
@@ -173,12 +174,13 @@ class Conversing(Generating, kw_only=True):
     cache_control: Hint | None = None
     client_metadata: Hint | None = None
     chat_template_kwargs: Variables | None = None
-    thinking_token_budget: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None  # -1: none
+    # -1 means no limit.
+    thinking_token_budget: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
     include_reasoning: bool | None = None
 
     @property
     def only_prewarms(self) -> bool:
-        """Whether the prompt is only to be read into the cache, with nothing generated."""
+        """Says whether the request only fills the prefix cache, and generates nothing."""
         return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
 
 

@@ -8,13 +8,13 @@ from appliance.front.api.schemas.common import (
     REFUSED_EXTRAS,
     Alternatives,
     Choices,
-    Generating,
+    GenerationBody,
     Natural,
     ResponseFormat,
 )
 
 
-class CompletionBody(Generating, kw_only=True):
+class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | list[str | Natural | list[Natural]]
     max_tokens: Natural | None = None
     n: Choices | None = None

@@ -6,13 +6,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, field
 
 from appliance.front import limits
-from appliance.front.api.decoding.body import Refused, Strict, drop_nulls
+from appliance.front.api.decoding.body import Refused, Strict
+from appliance.front.api.decoding.untyped import drop_nulls, objects_in
 from appliance.front.api.schemas.common import (
     NO_MODERATION,
     REFUSED_EXTRAS,
     REFUSED_TEMPLATE,
     CacheOptions,
-    Conversing,
+    ConversationBody,
     Detail,
     Function,
     Hint,
@@ -94,23 +95,21 @@ class DirectCaller(Typed, tag="direct"):
     pass
 
 
-class CallItem(Echoed, tag="function_call"):
+class AnyCallItem(Echoed):
     call_id: Label
     name: Label
+    namespace: Label | None = None
+    caller: DirectCaller | None = None
+    is_async: Literal[False] | None = field(default=None, name="async")
+
+
+class CallItem(AnyCallItem, tag="function_call"):
     arguments: str = ""
     parsed_arguments: Any = None
-    caller: DirectCaller | None = None
-    is_async: Literal[False] | None = field(default=None, name="async")
-    namespace: Label | None = None
 
 
-class CustomCallItem(Echoed, tag="custom_tool_call"):
-    call_id: Label
-    name: Label
+class CustomCallItem(AnyCallItem, tag="custom_tool_call"):
     input: str = ""
-    namespace: Label | None = None
-    caller: DirectCaller | None = None
-    is_async: Literal[False] | None = field(default=None, name="async")
 
 
 class ResultItem(Echoed, tag="function_call_output"):
@@ -180,7 +179,7 @@ class CustomChoice(NamedChoice, tag="custom"):
 
 
 class AllowedFunction(FlatFunctionTool, tag="function", kw_only=True, omit_defaults=True):
-    """Clients give a tool's name here, or all of it again."""
+    """An entry of `allowed_tools`. Clients give a tool's name here, or its whole definition."""
 
     namespace: Label | None = None
 
@@ -228,7 +227,7 @@ class ReasoningOptions(Strict):
     mode: Literal["standard"] | None = None
 
 
-class ResponseBody(Conversing, kw_only=True):
+class ResponseBody(ConversationBody, kw_only=True):
     input: (
         str | Annotated[list[Item | ItemReference], Meta(max_length=limits.MAX_MESSAGES)] | None
     ) = None
@@ -264,20 +263,16 @@ class ResponseBody(Conversing, kw_only=True):
         return 1 if isinstance(self.input, str) else len(self.input or ())
 
     @classmethod
-    def tidy(cls, fields: dict[str, Any]) -> None:
-        super().tidy(fields)
-        drop_nulls(fields.get("reasoning"))  # clients send back what a response has echoed
+    def normalize(cls, fields: dict[str, Any]) -> None:
+        super().normalize(fields)
+        drop_nulls(fields.get("reasoning"))  # Clients send back what a response has repeated.
         choice = fields.get("tool_choice")
         for tools in (fields.get("tools"), isinstance(choice, dict) and choice.get("tools")):
-            for tool in tools if isinstance(tools, list) else ():
-                if isinstance(tool, dict):
-                    tool.setdefault("type", "function")
-                    drop_nulls(tool.get("tools"))
-        items = fields.get("input")
-        if isinstance(items, list):
-            drop_nulls(items, "content", "summary", "output")
-            for item in items:
-                if isinstance(item, dict) and "type" not in item:
-                    item["type"] = "item_reference" if item.keys() == {"id"} else "message"
+            for tool in objects_in(tools):
+                tool.setdefault("type", "function")
+                drop_nulls(tool.get("tools"))
+        for item in objects_in(fields.get("input")):
+            drop_nulls(item, "content", "summary", "output")
+            item.setdefault("type", "item_reference" if item.keys() == {"id"} else "message")
         if isinstance(text := fields.get("text"), dict):
             drop_nulls(text.get("format"))

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from appliance.front.api.decoding.body import Refused, RequestBody, drop_nulls
-from appliance.front.api.schemas.chat import Messages, Tools, tidy_messages
+from appliance.front.api.decoding.body import Refused, RequestBody
+from appliance.front.api.decoding.untyped import drop_nulls
+from appliance.front.api.schemas.chat import Messages, Tools, normalize_messages
 from appliance.front.api.schemas.common import REFUSED_TEMPLATE, Natural, Variables
 
 
@@ -21,8 +22,8 @@ class TokenizeBody(RequestBody, kw_only=True):
     refused: ClassVar[Mapping[str, Refused]] = REFUSED_TEMPLATE
 
     @classmethod
-    def tidy(cls, fields: dict[str, Any]) -> None:
-        tidy_messages(fields.get("messages"))
+    def normalize(cls, fields: dict[str, Any]) -> None:
+        normalize_messages(fields.get("messages"))
         drop_nulls(fields.get("tools"))
 
 

@@ -48,8 +48,8 @@ CREATE INDEX texts_by_id ON texts (id) WHERE id IS NOT NULL;
 """
 _ADVICE = "it is left as it is: restore it from a backup, or move it away to start an empty store"
 _STALE_LOG_SUFFIX = "-wal.stale"
-_DAMAGE_CODES = (0, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)  # 0: found by our own checks
-_WAL_MODE = 2  # the value of the header's byte 18
+_DAMAGE_CODES = (0, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)  # Our own checks give 0.
+_WAL_MODE = 2  # Byte 18 of the file's header has this value in WAL mode.
 
 
 class _DamagedError(ConfigError):
@@ -58,7 +58,7 @@ class _DamagedError(ConfigError):
 
 @contextlib.contextmanager
 def open_database(path: Path | None) -> Iterator[sqlite3.Connection]:
-    """The store in memory, or in a file that no other server can open meanwhile."""
+    """Opens the store in memory, or in a file that it locks against other servers."""
     if path is None:
         with contextlib.closing(_connect(":memory:")) as database:
             database.executescript(_SCHEMA)
@@ -73,13 +73,13 @@ def open_database(path: Path | None) -> Iterator[sqlite3.Connection]:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            # No ConfigError: like a port that is taken, it may be free at the next start.
+            # This is not a ConfigError, since the file may be free at the next start.
             raise OSError(f"{_named(path)} is in use by another server") from None
         count, has_stale_log = _inspect(path)
         with contextlib.ExitStack() as stack:
             try:
                 for own in filter(Path.exists, store_files(path)):
-                    own.chmod(0o600)  # SQLite gives new side files the main one's mode
+                    own.chmod(0o600)  # SQLite gives new side files the main file's mode.
                 if has_stale_log:
                     _set_log_aside(path)
                 if count is None:
@@ -100,12 +100,12 @@ def store_files(path: Path) -> list[Path]:
 
 
 def check_file(path: Path) -> int | None:
-    """Reads the whole store without changing it, and counts its responses. None if it is new."""
+    """Checks the whole store without changing it. Counts its responses, or returns None if new."""
     return _inspect(path)[0]
 
 
 def check_header(path: Path) -> bytes | None:
-    """Makes the checks that take no time. Returns the file's header, or None if it is new."""
+    """Makes the quick checks. Returns the file's header, or None if the store is new."""
     path, log, *_ = store_files(path)
     _check_place(path)
     if not _has_content(path):
@@ -120,27 +120,27 @@ def check_header(path: Path) -> bytes | None:
 
 
 def _inspect(path: Path) -> tuple[int | None, bool]:
-    """Returns what `check_file` does, and whether the log beside the file belongs to another.
+    """Returns the count of responses, and whether the write-ahead log belongs to another file.
 
-    A killed server leaves its log behind. If a backup then takes the file's place, SQLite applies
-    that log to it all the same, since a log does not say which file it was written for.
+    A killed server leaves its log behind. If a backup then replaces the file, SQLite would still
+    apply that log to it, since a log does not say which file it was written for.
     """
     path, log, *_ = store_files(path)
     if (header := check_header(path)) is None:
         return None, False
     # `VACUUM INTO` writes a copy that is not in WAL mode, and so cannot have a log of its own.
     if log.exists() and header[18] == _WAL_MODE:
-        # Damage to a log only shortens it, as its frames have checksums. So a log that damages a
-        # sound file is another file's.
+        # A damaged log is only cut short, since its frames have checksums. So if a log corrupts a
+        # sound file, it belongs to another file.
         with contextlib.suppress(_DamagedError):
             return _check_database(path, "mode=ro"), False
-    return _check_database(path, "immutable=1"), _has_content(log)  # this ignores the log
+    return _check_database(path, "immutable=1"), _has_content(log)  # This mode ignores the log.
 
 
 def _check_database(path: Path, options: str) -> int:
     try:
         with contextlib.closing(_connect(f"{path.as_uri()}?{options}")) as database:
-            database.execute("PRAGMA busy_timeout = 5000")  # a server may be at work on it
+            database.execute("PRAGMA busy_timeout = 5000")  # A server may be writing to it.
             return _check_contents(database, path)
     except (sqlite3.Error, UnicodeDecodeError) as error:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
@@ -151,8 +151,8 @@ def _check_database(path: Path, options: str) -> int:
 
 
 def _set_log_aside(path: Path) -> None:
-    """The log is kept, since it holds the last responses of the file that was replaced."""
-    import structlog  # not at the top: the launcher imports this module before the engine starts
+    """Renames a stale log. It is kept, since it holds the replaced file's last responses."""
+    import structlog  # This is imported late, so that the launcher starts the engine sooner.
 
     _, log, index, *_ = store_files(path)
     index.unlink(missing_ok=True)
@@ -188,7 +188,7 @@ def _check_place(path: Path) -> None:
 
 
 def _create(descriptor: int, path: Path) -> None:
-    """One write, so that a kill leaves either an empty file or a whole store."""
+    """Creates the store in one write, so that a kill leaves an empty file or a whole store."""
     with contextlib.closing(_connect(":memory:")) as database:
         database.executescript(f"PRAGMA page_size = {PAGE_BYTES};{_SCHEMA}")
         image = database.serialize()

@@ -10,7 +10,7 @@ from appliance.front.api.store.database import store_files
 # A write puts a conversation's bytes into the log, and its checkpoint puts them into the file.
 # Removing the conversation then logs each freed page, and each page that moves to fill a gap.
 COPIES = 4
-SLACK_BYTES = 64 << 10  # for the pages of the indexes
+SLACK_BYTES = 64 << 10  # This is for the pages of the indexes.
 
 
 class DiskReserve:
@@ -28,7 +28,7 @@ class DiskReserve:
         self._descriptor: int | None = None
 
     def hold(self, conversation_bytes: int = 0) -> None:
-        """Grows to cover a conversation of that size too. Raises OSError if there is no room."""
+        """Grows the reserve for a conversation of this size. Raises OSError if the disk is full."""
         largest_bytes = max(self._largest_bytes, conversation_bytes)
         # A checkpoint may add as much to the file as the log holds.
         log_bytes = self._log.stat().st_size if self._log.exists() else 0
@@ -42,7 +42,8 @@ class DiskReserve:
                     self._descriptor, self._held_bytes, wanted_bytes - self._held_bytes
                 )
             except OSError:
-                os.ftruncate(self._descriptor, self._held_bytes)  # it may have got a part
+                # The call may have allocated a part.
+                os.ftruncate(self._descriptor, self._held_bytes)
                 raise
             self._held_bytes = wanted_bytes
         self._largest_bytes = largest_bytes

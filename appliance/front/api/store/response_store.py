@@ -1,4 +1,4 @@
-"""Keeps responses for a while, in memory or in a file, each for the key that made it.
+"""Keeps responses for a day, in memory or in a file, and shows each only to its tenant.
 
 A turn holds its own items and a link to its parent. When its response is deleted, expires or is
 evicted, its items stay for as long as a later turn continues it.
@@ -26,8 +26,8 @@ from appliance.front.api.store.database import PAGE_BYTES, open_database
 from appliance.front.api.store.disk_reserve import DiskReserve
 
 KEEP_SECONDS = 24 * 3600
-ENTRY_BYTES = 256  # about what the row of a text takes, with its part of the indexes
-# What one transaction removes before other work gets its turn.
+ENTRY_BYTES = 256  # A text's row and its index entries take about this much.
+# One transaction removes at most this much, and then other work gets its turn.
 BATCH_RESPONSES = 64
 BATCH_BYTES = 4 << 20
 
@@ -45,17 +45,17 @@ SELECT depth, position, json FROM chain CROSS JOIN texts ON turn = chain.id AND 
 
 
 class StoreError(Exception):
-    """The database failed, most often on a full disk. What was asked for has not happened."""
+    """The database failed, most often on a full disk. The operation has changed nothing."""
 
 
 @dataclass(frozen=True, slots=True)
 class StoredTurn:
     id: str
     response: bytes
-    inputs: Sequence[bytes]  # the JSON of each item that its request added
-    outputs: Mapping[str, bytes]  # by id
+    inputs: Sequence[bytes]  # These are the items that its request added, as JSON.
+    outputs: Mapping[str, bytes]  # These are the output items by their ids.
     parent: str | None = None
-    # The items before it. Called only if the parent has gone while this turn was generated.
+    # This returns the earlier items. It is called only if the parent was removed in the meantime.
     history: Callable[[], Sequence[bytes]] = tuple
 
 
@@ -67,10 +67,10 @@ def check_settings(config: ResponsesConfig) -> None:
 
 
 class ResponseStore:
-    """When it is full, the key that holds the most for its share loses its oldest response.
+    """When the store is full, the tenant with the highest load loses its oldest response.
 
-    Its methods block, and any thread but the event loop's may call them. The database's own thread
-    runs them in order of arrival, and long work as many short jobs.
+    Its methods block, and any thread but the event loop's may call them. One thread runs all
+    database work in order of arrival, and long work is split into many short jobs.
     """
 
     def __init__(self, config: ResponsesConfig, clock: Callable[[], float] = time.time) -> None:
@@ -94,9 +94,9 @@ class ResponseStore:
             largest = "SELECT coalesce(max(history_bytes + response_bytes), 0) FROM turns"
             self._reserve = DiskReserve(self.path, self._database.execute(largest).fetchone()[0])
             resources.callback(self._reserve.release)
-            with contextlib.suppress(OSError):  # each write tries again
+            with contextlib.suppress(OSError):  # Each write will try again.
                 self._reserve.hold()
-        self._has_remnants = True  # the write-ahead log may hold text that has been removed
+        self._log_has_deleted_text = True
 
     def __enter__(self) -> Self:
         return self
@@ -105,13 +105,14 @@ class ResponseStore:
         self._run(self._close)
 
     def put(self, tenant: str, turn: StoredTurn) -> bool:
-        """Returns once it is on disk. False if its conversation is more than the key can hold."""
+        """Stores a turn durably. Returns False if its conversation exceeds the tenant's share."""
         if not self._run(self._insert, tenant, turn):
             return False
-        # Only now, so that a write that fails has evicted nothing. `sweep` retries after a failure.
+        # Eviction comes after the write, so a failed write evicts nothing. `sweep` retries it.
         with contextlib.suppress(StoreError):
-            while self._is_over_capacity() and self._remove_some(turn.id):
-                pass
+            more = True
+            while more and self.held_bytes.copy().total() > self.capacity_bytes:
+                more = self._remove_some(turn.id)
         return True
 
     def get(self, tenant: str, response_id: str) -> bytes | None:
@@ -121,7 +122,7 @@ class ResponseStore:
         return self._run(self._text, tenant, "output", item_id)
 
     def history(self, tenant: str, response_id: str) -> bytes | None:
-        """Every item of the conversation that ends with this response, as a JSON array."""
+        """Returns every item of the conversation up to this response, as a JSON array."""
         rows = self._run(
             lambda: self._database.execute(
                 _HISTORY, (response_id, tenant, self._clock())
@@ -134,7 +135,7 @@ class ResponseStore:
         found = self._run_freeing(partial(self._delete, tenant, response_id))
         if found:
             with contextlib.suppress(StoreError):
-                self._run_freeing(self._erase_remnants)
+                self._run_freeing(self._truncate_log)
         return found
 
     def sweep(self) -> None:
@@ -143,22 +144,19 @@ class ResponseStore:
             while self._remove_some(None):
                 pass
         with contextlib.suppress(StoreError):
-            self._run_freeing(self._erase_remnants)
+            self._run_freeing(self._truncate_log)
 
     def _remove_some(self, spared: str | None) -> bool:
-        """The reserve has room for one conversation, so a full disk makes a batch that small."""
+        """Removes a batch, or one response on a full disk, since the reserve covers only one."""
         batch, one = (partial(self._remove_batch, spared, count) for count in (BATCH_RESPONSES, 1))
         return self._run_freeing(batch, one)
-
-    def _is_over_capacity(self) -> bool:
-        return self.held_bytes.copy().total() > self.capacity_bytes
 
     def _run(self, job: Callable[..., T], *arguments: object) -> T:
         try:
             return self._thread.submit(job, *arguments).result()
         except sqlite3.DatabaseError as error:
             self.failures += 1
-            self._has_remnants = True
+            self._log_has_deleted_text = True
             _log.error("store_failed", error=str(error), path=self.path and str(self.path))
             raise StoreError(str(error)) from None
 
@@ -166,7 +164,7 @@ class ResponseStore:
         """Runs a job that frees space. If the disk is full, it is tried again in the reserve."""
         return self._run(lambda: self._using_reserve(job, smaller_job or job))
 
-    # The rest runs on the database's thread.
+    # The methods below run on the database's thread.
 
     def _using_reserve(self, job: Callable[[], T], second_try: Callable[[], T]) -> T:
         try:
@@ -177,8 +175,8 @@ class ResponseStore:
         self._reserve.release()
         try:
             result = second_try()
-            with contextlib.suppress(sqlite3.OperationalError):  # the job itself has succeeded
-                self._erase_remnants()  # only this gives the space back to the file system
+            with contextlib.suppress(sqlite3.OperationalError):  # The job itself has succeeded.
+                self._truncate_log()  # Only this returns the space to the file system.
             return result
         finally:
             with contextlib.suppress(OSError):
@@ -231,7 +229,7 @@ class ResponseStore:
         return True
 
     def _check_file_is_in_place(self) -> None:
-        """SQLite would go on writing to a deleted file, which no later start can read."""
+        """Raises if the file is gone, since SQLite would keep writing what no restart can read."""
         if self.path and self._opened:
             with contextlib.suppress(OSError):
                 now = self.path.stat()
@@ -282,7 +280,7 @@ class ResponseStore:
     def _remove(self, response_id: str) -> int:
         """Removes a response, and the turns that only it still needed. Returns the bytes freed."""
         execute = self._database.execute
-        self._has_remnants = True
+        self._log_has_deleted_text = True
         turn = response_id
         sized = execute("SELECT response_bytes FROM turns WHERE id = ?", [turn])
         freed_bytes: int = sized.fetchone()[0]
@@ -299,7 +297,9 @@ class ResponseStore:
             freed_bytes += int(unneeded[1])
         return freed_bytes
 
-    def _erase_remnants(self) -> None:
-        if self.path and self._has_remnants:
+    def _truncate_log(self) -> None:
+        if self.path and self._log_has_deleted_text:
             is_busy, *_ = self._database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
-            self._has_remnants = bool(is_busy)  # a backup is reading: the next sweep tries again
+            self._log_has_deleted_text = bool(
+                is_busy
+            )  # A backup is reading, so the next sweep tries again.

@@ -55,40 +55,41 @@ KEYWORD_NAMED = replace(
 CALL = ToolCall("sample123", TOOL.name, {"word": ARGUMENT})
 CALLING = ChatMessage("assistant", calls=(CALL,))
 RESULT = ChatMessage("tool", "Sample result.", call_id=CALL.id, name=TOOL.name)
-# The variables with which templates are told to keep the thoughts of earlier turns.
+# These variables tell various templates to keep the reasoning of earlier turns.
 KEEP_THOUGHTS: dict[str, TemplateValue] = {
     "preserve_thinking": True,
     "clear_thinking": False,
     "truncate_history_thinking": False,
 }
-# Phi-4-mini-reasoning thinks between <think> tags. Its template names none, but it has these words.
+# Phi-4-mini-reasoning uses <think> tags that its template lacks, so these words identify it.
 SILENT_THINKER = "an AI math expert developed by Microsoft"
 GEMMA_THINKING_CUE = "<|think|>"
 
 
 class Dialect(Struct, frozen=True):
     tools: ToolFormat
-    builtin_reason: str | None  # why the built-in tool prompt is used, if it is
-    shows_tools: bool  # else the format adds them to the system prompt
-    needs_descriptions: bool  # whether it fails on a tool that has none
-    renders_calls: bool  # else past calls are written into the assistant's text
-    renders_results: bool  # else they are written into a user's
-    renders_preambles: bool  # the text of a message that has calls
+    builtin_reason: str | None  # This says why the built-in tool prompt is used, if it is.
+    shows_tools: bool  # If not, the tools are added to the system prompt.
+    needs_descriptions: bool  # The template fails on a tool without a description.
+    renders_calls: bool  # If not, past calls are written into the assistant's text.
+    renders_results: bool  # If not, tool results are written into a user's message.
+    renders_preambles: bool  # A preamble is the text of a message that has calls.
     renders_thoughts: bool
-    parallel_calls: bool  # whether one message may have several
-    whole_schemas: bool  # whether a tool's references and alternatives are rendered
+    parallel_calls: bool  # One message may have several calls.
+    whole_schemas: bool  # The template renders a schema's references and alternatives.
     reasoning: ReasoningFormat | None
-    thinking_switch: bool  # whether `enable_thinking` changes the prompt
-    thinking_cue: str  # if not empty, the model is told to think only by a prompt that has this
-    keeps_thoughts: bool  # whether `KEEP_THOUGHTS` makes it show the thoughts of earlier turns
-    opens_thought: bool  # whether a prompt may end inside the reasoning
-    efforts: dict[str, str]  # the nearest word that it takes, for each that it refuses
-    first_system: bool  # whether a leading system message is rendered
-    lasting_system: bool  # and that also when the last message is not the user's
+    thinking_switch: bool  # `enable_thinking` changes the prompt.
+    thinking_cue: str  # If this is not empty, the model reasons only if its prompt has it.
+    keeps_thoughts: bool  # `KEEP_THOUGHTS` makes it show the reasoning of earlier turns.
+    opens_thought: bool  # A prompt may end inside the reasoning.
+    # This maps each effort that it refuses to the nearest one that it takes.
+    efforts: dict[str, str]
+    first_system: bool  # The template renders a leading system message.
+    lasting_system: bool  # It does so even if the last message is not the user's.
     later_system: bool
-    user_first: bool  # whether something is dropped unless the user speaks first
-    empty_answers: bool  # whether an assistant's message may have nothing in it
-    generation_prompts: tuple[str, ...]  # the longest first
+    user_first: bool  # The template drops something unless the user speaks first.
+    empty_answers: bool  # An assistant's message may be empty.
+    generation_prompts: tuple[str, ...]  # The longest comes first.
 
     @property
     def native_tools(self) -> bool:
@@ -113,8 +114,7 @@ def find_dialect(template: Template, source: str, aliases: Aliases, tool_format:
     samples += [render(USER, CALLING, RESULT, tools=True)]
     template.trust(aliases.bare_markers("\n".join(samples)))
 
-    if drops(ARGUMENT, _try(template, Chat((USER,), (KEYWORD_NAMED,)))):
-        template.hide_keyword_names()
+    template.hides_keyword_names = drops(ARGUMENT, _try(template, Chat((USER,), (KEYWORD_NAMED,))))
 
     framing = _message_format(aliases.reveal(samples[1]), tool_format)
     try:
@@ -125,7 +125,7 @@ def find_dialect(template: Template, source: str, aliases: Aliases, tool_format:
     renders_calls = builtin_reason is None and ARGUMENT in samples[-1]
     asker = CALLING if renders_calls else ANSWER
     answered = render(USER, asker, RESULT, tools=True)
-    # Hermes wraps each result in tags. Without them a model takes it for the user's next words.
+    # Hermes wraps each result in tags, without which a model takes it for the user's words.
     as_users = render(USER, asker, ChatMessage("user", RESULT.content), tools=True)
     lacks_tags = isinstance(tools, Hermes) and answered == as_users
     both = replace(CALLING, calls=(CALL, replace(CALL, id="sample456", name="other_tool")))
@@ -167,7 +167,7 @@ def find_dialect(template: Template, source: str, aliases: Aliases, tool_format:
 
 
 def _message_format(conversation: str, wanted: str) -> MessageFormat | None:
-    """Returns the message format that a rendered answer is in. No other can read its calls."""
+    """Returns the message format of a rendered answer, if it has one, such as gpt-oss's."""
     for form in MESSAGE_FORMATS:
         is_used = START + form.answer_headers[0] + ANSWER.content in conversation
         if wanted == form.name or (is_used and wanted == "auto"):
@@ -220,11 +220,11 @@ def _try(template: Template, chat: Chat) -> str:
 
 
 class _NoFormatError(Exception):
-    """Why the template's own tool prompt cannot be used."""
+    """The template's own tool prompt cannot be used. The message says why."""
 
 
 def _native_format(template: Template, source: str, aliases: Aliases, wanted: str) -> ToolFormat:
-    """The format whose parser reads back the template's calls, or that its tool prompt asks for."""
+    """Finds the format that parses the template's calls, or that its tool prompt asks for."""
     if wanted == "builtin":
         raise _NoFormatError("model.tool_format asks for it")
     asking = Chat((USER,), (TOOL,), add_generation_prompt=False)
@@ -258,7 +258,7 @@ def _native_format(template: Template, source: str, aliases: Aliases, wanted: st
 
 def _reads_back(form: ToolFormat, text: str) -> bool:
     if isinstance(form, TaggedFormat) and form.tags.before_key not in text:
-        return False  # its parser also takes JSON, as a slip
+        return False  # This format's parser also tolerates JSON, so parsing would prove nothing.
     parser = ReplyParser(Expectation(tools=(TOOL,)), form, None)
     pieces = parser.push(text) + parser.finish()
     call = [piece.text for piece in pieces if piece.kind in ("call", "arguments")]

@@ -30,9 +30,9 @@ class HarmonyWriter:
         self._result = disguise(f"<|start|>functions.{{}} to=assistant<|channel|>commentary{BODY}")
 
     def opening(self, rendered: str, chat: Chat) -> str:
-        """Cuts the system and developer messages from a rendering that has one user message."""
+        """Returns the system and developer messages of a rendering that has one user message."""
         opening = rendered.rpartition(self._user)[0]
-        padded_end = "\n\n" + self._end  # the template leaves this room for tools
+        padded_end = "\n\n" + self._end  # The template leaves this room for tools.
         has_instructions = chat.messages[0].role == "system" and chat.messages[0].content
         if has_instructions and opening.endswith(chat.messages[0].content + padded_end):
             return opening.removesuffix(padded_end) + self._end

@@ -1,4 +1,4 @@
-"""Rewrites of a conversation, each for templates that reject or drop what clients send."""
+"""Rewrites of a conversation, each for templates that would reject or drop a part of it."""
 
 import hashlib
 import re
@@ -18,7 +18,7 @@ SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 def with_one_system_prompt(messages: Messages, *, keep_later: bool) -> list[ChatMessage]:
-    """Joins the leading system messages. Later ones become the user's, unless they are kept."""
+    """Joins the leading system messages. Later ones become user messages unless `keep_later`."""
     count = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
     rest = [
         replace(message, role="user") if message.role == "system" and not keep_later else message
@@ -65,7 +65,7 @@ def with_results_as_text(messages: Messages, disguise: Disguise) -> list[ChatMes
 def with_tool_prompt(
     messages: Messages, tools: Sequence[Tool], form: ToolFormat, disguise: Disguise
 ) -> list[ChatMessage]:
-    """The format's own, for a template that has none that we can use."""
+    """Adds the format's tool prompt to the system message, for a template that shows no tools."""
     result = list(messages)
     if not tools:
         return result
@@ -121,9 +121,9 @@ def with_preambles_after_thoughts(
 def with_thoughts_marked(
     messages: Messages, markers: ReasoningFormat, disguise: Disguise, *, opened: bool
 ) -> list[ChatMessage]:
-    """Lets the template see a thought that a client has sent back inside the content.
+    """Lets the template recognize reasoning that a client has sent back inside the content.
 
-    `opened`: prompts end inside the reasoning, so such a thought may lack its opener.
+    With `opened`, prompts end inside the reasoning, so such reasoning may lack its opener.
     """
 
     def marked(message: ChatMessage) -> ChatMessage:
@@ -196,7 +196,7 @@ def with_single_calls(messages: Messages) -> list[ChatMessage]:
 
 
 def _with_results_in_order(messages: Messages) -> list[ChatMessage]:
-    """Sorts results as their calls were, since clients send them as they finish."""
+    """Sorts results into the order of their calls, since clients send them as they finish."""
     result: list[ChatMessage] = []
     for is_result, run in groupby(messages, lambda message: message.role == "tool"):
         calls = result[-1].calls if is_result and result else ()
@@ -213,8 +213,8 @@ def with_no_empty_answer(messages: Messages) -> list[ChatMessage]:
 
 
 def with_alternating_turns(messages: Messages) -> list[ChatMessage]:
-    """Makes user and assistant take turns, the user first. Calls and results are no turn."""
-    runs: list[list[ChatMessage]] = []  # the messages of a run are joined into one
+    """Makes user and assistant alternate, from the user on. Calls and results do not count."""
+    runs: list[list[ChatMessage]] = []  # The messages of each run are joined into one.
     speaker = None
     for message in with_user_first(messages):
         is_turn = message.role in ("user", "assistant") and not message.calls

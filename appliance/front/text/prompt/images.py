@@ -73,7 +73,7 @@ class ImageWriter:
         first, *rest = text.split(self._placeholder)
         if len(rest) != len(layouts):
             problem = f"the model's chat template shows {len(rest)} of these {len(layouts)} images"
-            raise InputError(problem, "messages")
+            raise InputError(problem)
         expansions = (self._processor.expansion(layout, self._spell) for layout in layouts)
         pairs = zip(expansions, rest, strict=True)
         return first + "".join(self._disguise(expansion) + after for expansion, after in pairs)

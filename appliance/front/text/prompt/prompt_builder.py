@@ -22,14 +22,14 @@ from appliance.front.text.tokenizer.markers import Aliases
 from appliance.front.text.tokenizer.tokenizer import Check, no_check
 
 TAIL_CHARACTERS = 512
-# Processor time for a chat's prompt. Some templates take time by the square of the messages.
+# Rendering may take this much processor time. Some templates take quadratic time.
 MAX_RENDER_SECONDS = 3
-MAX_HINT_SECONDS = 1  # the same for the rendering that `shared_length` compares it with
+MAX_HINT_SECONDS = 1  # This is the same limit for the extra rendering in `shared_length`.
 
 
 class ChatPrompt(Struct, frozen=True):
     tokens: list[int]
-    stable_length: int  # the tokens before the generation prompt
+    stable_length: int  # This counts the tokens before the generation prompt.
     reasoning: Literal["none", "optional", "open"]
     place: Place = "plain"
     tiles: tuple[TilePlace, ...] = ()
@@ -37,7 +37,7 @@ class ChatPrompt(Struct, frozen=True):
 
     @property
     def may_think_again(self) -> bool:
-        """Whether a header is to come before the answer: any can begin another thought."""
+        """Says whether a header is still to come, since any header can begin more reasoning."""
         return self.place == "header" or (self.place == "body" and self.reasoning == "open")
 
 
@@ -56,26 +56,25 @@ class PromptBuilder:
         }
 
     def prompt(
-        self, chat: Chat, limit: int, check: Check = no_check, scope: CacheScope | None = None
+        self,
+        chat: Chat,
+        limit: int,
+        check: Check = no_check,
+        scope: CacheScope | None = None,
+        seconds: float = MAX_RENDER_SECONDS,
     ) -> ChatPrompt:
-        """Raises InputError, TooLongError far past `limit` tokens, and what `check` raises.
+        """Raises InputError, what `check` raises, or TooLongError if it is far above `limit`.
 
-        With a scope, only what is new in it is tokenized.
+        With a `scope`, the text that this scope has sent before is not tokenized again.
         """
-        return self._prompt(
-            chat, limit, _with_deadline(check, chat, MAX_RENDER_SECONDS), check, scope
-        )
-
-    def _prompt(
-        self, chat: Chat, limit: int, render_check: Check, check: Check, scope: CacheScope | None
-    ) -> ChatPrompt:
+        render_check = _with_deadline(check, chat, seconds)
         chat, thought = self._without_unfinished_thought(chat)
         text, image_order = self._text_of(self._adapted(chat), limit, render_check)
         ending = next((count for end, count in self._endings.items() if text.endswith(end)), 0)
         reasoning, added = self._reasoning(chat, text), ""
         if thought is not None:
-            reasoning, added = "open", self._into_the_thought(text, thought)
-        elif reasoning != "none" and (closing := self._past_the_thought(chat, text)):
+            reasoning, added = "open", self._thought_continuation(text, thought)
+        elif reasoning != "none" and (closing := self._thought_suppression(chat, text)):
             reasoning, added = "none", self._aliases.disguise(closing)
         if added:
             text += added
@@ -107,28 +106,27 @@ class PromptBuilder:
         if not (system or chat.tools):
             return 0
         opening = Chat((*system, ChatMessage("user", "?")), chat.tools, chat.variables)
-        render_check = _with_deadline(check, opening, MAX_HINT_SECONDS)
         try:
-            other = self._prompt(opening, len(tokens), render_check, check, scope).tokens
-        except (InputError, TooLongError):  # the chat itself has rendered, and this is only a hint
+            other = self.prompt(opening, len(tokens), check, scope, MAX_HINT_SECONDS).tokens
+        except (InputError, TooLongError):  # The result is only a hint, so the request goes on.
             return 0
         return sum(takewhile(bool, map(eq, tokens, other)))
 
     @property
     def can_keep_thoughts(self) -> bool:
-        """Whether a prompt can show the thoughts of earlier turns, if the model has any."""
+        """Says whether a prompt can show the reasoning of earlier turns, if there is any."""
         markers = self.dialect.reasoning
         return bool(
             not markers or markers.in_content or self._harmony or self.dialect.keeps_thoughts
         )
 
-    def thinks_unasked(self, chat: Chat) -> bool:
-        """Whether the request wants no reasoning, and the template has no switch for that."""
+    def must_suppress_thinking(self, chat: Chat) -> bool:
+        """Says whether the request wants no reasoning, but the template has no switch for it."""
         unwanted = self._template.value_of("enable_thinking", chat) is False
         return unwanted and not self.dialect.thinking_switch
 
     def _without_unfinished_thought(self, chat: Chat) -> tuple[Chat, str | None]:
-        """Takes off a prefill that ends inside its reasoning, since templates would close that."""
+        """Removes a prefill that ends inside its reasoning, since templates would close that."""
         markers = self.dialect.reasoning
         if not (markers and chat.continue_final_message):
             return chat, None
@@ -143,17 +141,17 @@ class PromptBuilder:
         )
         return asked, thought
 
-    def _into_the_thought(self, text: str, thought: str) -> str:
-        """Returns what to add to a generation prompt so that the model goes on with `thought`."""
+    def _thought_continuation(self, text: str, thought: str) -> str:
+        """Returns what to add to a generation prompt so that the model continues `thought`."""
         opener = self.dialect.reasoning.opener if self.dialect.reasoning else ""
         if not self._tail(text).endswith(opener):
             return self._aliases.disguise(opener) + thought
         return thought.removeprefix("\n") if text.endswith("\n") else thought
 
-    def _past_the_thought(self, chat: Chat, text: str) -> str:
-        """Returns what to add to a prompt so that the model skips a thought that is not wanted."""
+    def _thought_suppression(self, chat: Chat, text: str) -> str:
+        """Returns what to add to a prompt so that the model skips unwanted reasoning."""
         form, markers = self.dialect.tools, self.dialect.reasoning
-        if markers is None or not self.thinks_unasked(chat):
+        if markers is None or not self.must_suppress_thinking(chat):
             return ""
         tail = self._tail(text)
         is_open = tail.endswith(markers.opener)
@@ -166,7 +164,7 @@ class PromptBuilder:
         return markers.opener + form.boundary if chat.tools else form.answer_headers[0]
 
     def _adapted(self, chat: Chat) -> Chat:
-        """Makes the changes without which the template would fail or drop something."""
+        """Rewrites the chat wherever the template would otherwise fail or drop something."""
         dialect, disguise = self.dialect, self._aliases.disguise
         if effort := dialect.efforts.get(str(chat.variables.get("reasoning_effort"))):
             chat = replace(chat, variables=chat.variables | {"reasoning_effort": effort})
@@ -240,7 +238,7 @@ class PromptBuilder:
         except RenderError as error:
             what = "these messages and tools" if chat.tools else "these messages"
             message = f"the model's chat template cannot render {what}: {error}"
-            raise InputError(message, "messages") from None
+            raise InputError(message) from None
 
     def _reasoning(self, chat: Chat, text: str) -> Literal["none", "optional", "open"]:
         markers = self.dialect.reasoning
@@ -251,7 +249,7 @@ class PromptBuilder:
             return "open"
         if isinstance(self.dialect.tools, MessageFormat):
             return "none" if tail.endswith(BODY) else "optional"
-        # A model that was not told to think must not be led into a thought by a grammar either.
+        # If the prompt does not enable reasoning, a grammar must not leave room for it either.
         cue = self.dialect.thinking_cue
         is_told = cue in text or self._aliases.disguise(cue) in text
         return "optional" if is_told and not tail.endswith(markers.closer) else "none"
@@ -274,8 +272,7 @@ def _with_deadline(check: Check, chat: Chat, seconds: float) -> Check:
         if time.thread_time() > deadline:
             raise InputError(
                 f"the model's chat template takes more than {seconds} seconds for "
-                f"these {len(chat.messages)} messages; send fewer",
-                "messages",
+                f"these {len(chat.messages)} messages; send fewer"
             )
 
     return check_time

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from jinja2 import Environment, meta, nodes
 
-# The private one is for the environment, which has to be asked and watched.
+# No public function gives the Jinja environment, which we need to stop a slow template. That is why
+# pyproject.toml pins transformers to one version.
 from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
 
 from appliance.front.text.chat import IMAGE_MARK, Chat, ChatMessage, TemplateValue, tool_description
@@ -18,8 +19,8 @@ from appliance.front.text.tokenizer.tokenizer import Check, no_check
 T = TypeVar("T")
 
 MAX_CAUSE_CHARACTERS = 200
-LOOKUPS_A_CHECK = 512
-# What some templates call the variables that a request's reasoning effort sets.
+LOOKUPS_PER_CHECK = 512
+# Some templates have other names for the variables that a request's reasoning effort sets.
 SYNONYMS = {"enable_thinking": "thinking", "reasoning_effort": "reasoning_strength"}
 # Gemma 4's first templates take a property with one of these names for a keyword, and drop it.
 KEYWORD_NAMES = ("description", "type", "properties", "required", "nullable")
@@ -31,7 +32,7 @@ class RenderError(Exception):
 
 
 class Template:
-    """A chat template whose output has aliases in place of markers: see `text.markers`."""
+    """A chat template whose output has aliases in place of markers, as `markers.py` explains."""
 
     def __init__(
         self,
@@ -48,8 +49,9 @@ class Template:
         named = {name: aliases.disguise(text) for name, text in named_tokens.items()}
         self._variables = {**named, **defaults}
         self._composed: re.Pattern[str] | None = None
-        self._break = random_digits()  # it is put into some inputs, and removed from the output
-        self._hides_keyword_names = False
+        # This is put into some inputs, and removed from the output.
+        self._separator = random_digits()
+        self.hides_keyword_names = False  # See KEYWORD_NAMES.
         # Some templates of vision models show a message only if its content is a list of parts.
         self._needs_parts = False
         if not self._shows_content():
@@ -73,12 +75,8 @@ class Template:
         """Names the markers that the template puts together itself, as in `'<|' + role + '|>'`."""
         self._composed = any_of(composed) if composed else None
 
-    def hide_keyword_names(self) -> None:
-        """From now on, the template cannot tell that a tool's property is named like a keyword."""
-        self._hides_keyword_names = True
-
     def learn_synonyms(self) -> None:
-        """From now on, a variable also reaches the template under the name that it reads."""
+        """Passes variables under their `SYNONYMS` too, if the template reads those instead."""
         options = self.options()
         self._synonyms = {
             name: other
@@ -95,14 +93,14 @@ class Template:
         return chat.variables.get(variable, self._variables.get(variable))
 
     def options(self) -> set[str]:
-        """The variables that the template takes from its caller."""
+        """Returns the variables that the template takes from its caller."""
         found = set()
         for source in self._plain[0]:
             environment = _compile_jinja_template(source).environment
             tree = environment.parse(source)
             written = {name.name for name in tree.find_all(nodes.Name) if name.ctx != "load"}
             local = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "param"}
-            optional = {  # the template may set one of these too, to its default
+            optional = {  # A template may also assign to these, in order to give them a default.
                 use.node.name
                 for use in tree.find_all((nodes.Test, nodes.Filter))
                 if use.name in ("defined", "undefined", "default")
@@ -112,7 +110,7 @@ class Template:
         return found
 
     def cuts_aliases(self, chat: Chat) -> bool:
-        """Whether it takes a marker apart, which would leave digits of the secret in the text."""
+        """Says whether the template cuts a marker, which would leak digits of the secret."""
         plain = _render(chat, *self._plain, self._inputs(chat))
         shown = self._aliases.reveal(
             _render(chat, self._sources, self._variables, self._inputs(chat))
@@ -122,19 +120,19 @@ class Template:
     def render(self, chat: Chat, check: Check = no_check) -> str:
         """Raises RenderError, or the InputError or AbandonedError that `check` raises."""
         inputs = self._with_synonyms(self._inputs(chat))
-        inputs = self._broken(inputs) if self._composed else inputs
-        if self._hides_keyword_names:
+        inputs = self._with_markers_split(inputs) if self._composed else inputs
+        if self.hides_keyword_names:
             inputs["tools"] = self._with_names_hidden(inputs["tools"])
         try:
             text = _render(chat, self._sources, self._variables, inputs, check)
         except RenderError as error:
-            # Every long number goes, since a filter may have changed an alias.
+            # Every long number is removed, since it may be an alias that a filter has changed.
             cause = re.sub(r"[0-9]{8,}", "", self._aliases.reveal(str(error)))
             raise RenderError(cause[:MAX_CAUSE_CHARACTERS].partition("\n")[0]) from None
         if self._composed:
             text = self._aliases.disguise(text, self._composed)
-        if self._composed or self._hides_keyword_names:
-            text = text.replace(self._break, "")
+        if self._composed or self.hides_keyword_names:
+            text = text.replace(self._separator, "")
         if self._aliases.leaks(text):
             raise RenderError("it takes one of the model's markers apart")
         return text
@@ -146,20 +144,23 @@ class Template:
         if not isinstance(value, dict):
             return value
         return {
-            key + self._break * (has_names and key in KEYWORD_NAMES): self._with_names_hidden(
+            key + self._separator * (has_names and key in KEYWORD_NAMES): self._with_names_hidden(
                 item, has_names=key == "properties" and not has_names
             )
             for key, item in value.items()
         }
 
-    def _broken(self, value: Any) -> Any:
-        """Breaks up composed markers in the request: any left in the output are trusted."""
+    def _with_markers_split(self, value: Any) -> Any:
+        """Splits the composed markers in a request's text, so only the template's own remain."""
         if isinstance(value, str) and self._composed:
-            return self._composed.sub(lambda found: self._break.join(found[0]), value)
+            return self._composed.sub(lambda found: self._separator.join(found[0]), value)
         if isinstance(value, list):
-            return [self._broken(item) for item in value]
+            return [self._with_markers_split(item) for item in value]
         if isinstance(value, dict):
-            return {self._broken(key): self._broken(item) for key, item in value.items()}
+            return {
+                self._with_markers_split(key): self._with_markers_split(item)
+                for key, item in value.items()
+            }
         return value
 
 
@@ -170,10 +171,10 @@ def _render(
     inputs: dict[str, Any],
     check: Check = no_check,
 ) -> str:
-    source, watch = sources[bool(chat.tools)], None
+    source, monitor = sources[bool(chat.tools)], None
     try:
-        watch = _Watch.over(_compile_jinja_template(source).environment)
-        watch.check = check
+        monitor = _RenderMonitor.over(_compile_jinja_template(source).environment)
+        monitor.check = check
         texts, _ = render_jinja_template(  # type: ignore[str-unpack]
             chat_template=source,
             add_generation_prompt=chat.add_generation_prompt,
@@ -182,33 +183,33 @@ def _render(
         )
     except (InputError, AbandonedError):
         raise
-    except Exception as error:  # a template is a program, and may fail in any way
+    except Exception as error:  # A template is a program, and may fail in any way.
         raise RenderError(str(error) or type(error).__name__) from None
     finally:
-        if watch is not None:
-            watch.check = no_check  # or the thread would keep its last request in memory
+        if monitor is not None:
+            monitor.check = no_check  # Otherwise the thread would keep its last request in memory.
     return texts[0]
 
 
-class _Watch(threading.local):
-    """Runs the rendering thread's check from inside a template, whose every lookup passes here."""
+class _RenderMonitor(threading.local):
+    """Wraps the environment's lookups and calls, to run the thread's `check` at intervals."""
 
     check: Check = staticmethod(no_check)
     _lookups = 0
 
     @classmethod
-    def over(cls, environment: Environment) -> "_Watch":
+    def over(cls, environment: Environment) -> "_RenderMonitor":
         new = cls()
-        watch: _Watch = vars(environment).setdefault("appliance_watch", new)
-        if watch is new:
+        monitor: _RenderMonitor = vars(environment).setdefault("appliance_monitor", new)
+        if monitor is new:
             for name in ("getattr", "getitem", "call"):
-                setattr(environment, name, watch._counting(getattr(environment, name)))
-        return watch
+                setattr(environment, name, monitor._counting(getattr(environment, name)))
+        return monitor
 
     def _counting(self, lookup: Callable[..., object]) -> Callable[..., object]:
         def counted(*arguments: object, **keywords: object) -> object:
             self._lookups += 1
-            if not self._lookups % LOOKUPS_A_CHECK:
+            if not self._lookups % LOOKUPS_PER_CHECK:
                 self.check()
             return lookup(*arguments, **keywords)
 
@@ -216,7 +217,7 @@ class _Watch(threading.local):
 
 
 def _message(message: ChatMessage, *, as_parts: bool) -> dict[str, Any]:
-    """Templates test for keys, so what is empty is left out."""
+    """Returns a message for the template. Empty fields are left out, since templates test keys."""
     calls = [
         {
             "id": call.id,
@@ -228,7 +229,7 @@ def _message(message: ChatMessage, *, as_parts: bool) -> dict[str, Any]:
     optional = {
         "name": message.name,
         "reasoning_content": message.reasoning,
-        "thinking": message.reasoning,  # as gpt-oss's template calls it
+        "thinking": message.reasoning,  # gpt-oss's template uses this name.
         "tool_calls": calls,
         "tool_call_id": message.call_id,
     }

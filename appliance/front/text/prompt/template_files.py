@@ -35,8 +35,8 @@ def find_templates(folder: Path, config: ModelConfig) -> tuple[TemplateFile, Tem
     return None
 
 
-def refuse_blind(template: Template, files: tuple[TemplateFile, TemplateFile]) -> None:
-    """A failed download leaves a file that is a valid template, but renders no message."""
+def require_visible_messages(template: Template, files: tuple[TemplateFile, TemplateFile]) -> None:
+    """Raises ConfigError for a template that renders no message, as after a failed download."""
     for file, chat in zip(files, (Chat((USER,)), Chat((USER,), (TOOL,))), strict=True):
         with suppress(RenderError):  # `find_dialect` decides which failures matter.
             if USER.content not in template.render(chat):

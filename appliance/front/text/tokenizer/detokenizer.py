@@ -1,4 +1,4 @@
-"""Tokens to text, one at a time."""
+"""Converts tokens to text, one token at a time."""
 
 from codecs import utf_8_decode
 from collections.abc import Container
@@ -10,7 +10,7 @@ class Detokenizer:
     """Holds back only the bytes of an unfinished character."""
 
     def __init__(self, tokenizer: Tokenizer, hidden: Container[int], *, starts_text: bool) -> None:
-        """`starts_text`: the tokens continue no text, so SentencePiece's first space goes."""
+        """With `starts_text`, the leading space that SentencePiece adds to a text is removed."""
         self._token_bytes = tokenizer.token_bytes
         self._hidden = hidden
         self._strip_space = starts_text and tokenizer.marks_start

@@ -1,10 +1,10 @@
-"""Keeps text in a request from becoming a control token, by giving the template's own an alias.
+"""Keeps a request's text from becoming a marker, which is a control token such as <|im_end|>.
 
-The markers in the template's own source are replaced by aliases that no client can guess, and the
-rendered prompt is encoded by a tokenizer that knows markers by their aliases alone. So whatever a
-request brings stays text, even where the template cuts it up or wraps it in brackets.
+The markers in the template's source are replaced by aliases that no client can guess, and the
+rendered prompt is encoded by a tokenizer that knows markers only by their aliases. So whatever a
+request contains stays text, even if the template cuts it up or wraps it in brackets.
 
-An alias is all digits, which no filter escapes or changes: a secret, and the marker's token id.
+An alias is a secret followed by the marker's token id. It is all digits, which no filter changes.
 """
 
 import re
@@ -26,12 +26,8 @@ from appliance.front.text.tokenizer.tokenizer import (
 
 SECRET_DIGITS = 40
 ID_DIGITS = 8
-PIECE_CHARACTERS = 1024  # a piece ends at the first cut after so many
+PIECE_CHARACTERS = 1024  # A cached piece of a prompt ends at the first marker after this many.
 CACHE_BYTES = 16 << 20  # All tenants share this for the tokens of their prompts' pieces.
-
-
-def _entry_bytes(tokens: "array[int]") -> int:
-    return 256 + tokens.itemsize * len(tokens)
 
 
 def random_digits() -> str:
@@ -40,7 +36,7 @@ def random_digits() -> str:
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of `texts` at a place; with no texts, nothing."""
+    """Returns a pattern for the longest of `texts`. If there are none, it never matches."""
     ordered = sorted(texts, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, ordered)) or "(?!)")
 
@@ -56,7 +52,7 @@ class Aliases:
         self._pattern = any_of(self._aliases)
 
         source = tokenizer.backend
-        self._backend = tokenizers.Tokenizer(source.model)  # shares the vocabulary's memory
+        self._backend = tokenizers.Tokenizer(source.model)  # This shares the vocabulary's memory.
         self._backend.normalizer = source.normalizer
         self._backend.pre_tokenizer = source.pre_tokenizer
         added = source.get_added_tokens_decoder()
@@ -66,8 +62,8 @@ class Aliases:
             self._backend.token_to_id(entry.content): [token] for token, entry in renamed.items()
         }
         self._real.update(self._spellings().items())
-        # The tokenizer splits a text at these before it looks at anything else, and none of them
-        # depends on what comes before. So a cut in front of one changes no token.
+        # The tokenizer splits a text at these markers first, whatever precedes them. So cutting the
+        # text in front of one changes no token.
         whole_words = any(entry.single_word for entry in added.values())
         self._cuts = any_of(
             self._aliases[entry.content]
@@ -75,7 +71,7 @@ class Aliases:
             if entry.content in self._aliases
             and not (whole_words or entry.lstrip or entry.normalized)
         )
-        self._cache: TenantCache[array[int]] = TenantCache(CACHE_BYTES, _entry_bytes)
+        self._cache: TenantCache[array[int]] = TenantCache(CACHE_BYTES)
 
     def disguise(self, trusted: str, only: re.Pattern[str] | None = None) -> str:
         return (only or self._pattern).sub(lambda marker: self._aliases[marker[0]], trusted)
@@ -84,7 +80,7 @@ class Aliases:
         return self._alias_pattern.sub(lambda alias: self._tokenizer.name(int(alias[1])), text)
 
     def leaks(self, text: str) -> bool:
-        """Whether half of the secret stands outside an alias. A shorter part could be guessed."""
+        """Says whether half of the secret appears outside an alias. Less could be a guess."""
         rest, half = self._alias_pattern.sub(" ", text), SECRET_DIGITS // 2
         return self._secret[:half] in rest or self._secret[half:] in rest
 
@@ -101,7 +97,7 @@ class Aliases:
         return tokens
 
     def encode_in_pieces(self, text: str, limit: int, scope: CacheScope, check: Check) -> list[int]:
-        """The same tokens. Pieces that the scope has sent before are not tokenized again."""
+        """Returns what `encode` does, and reuses the tokens of pieces that the scope has sent."""
         tokens: list[int] = []
         for start, end in self._pieces(text):
             is_long = len(text) > 4 * limit and len(text) - start > SLICE_CHARACTERS
@@ -115,13 +111,14 @@ class Aliases:
                 found = self.encode(text[start:end], limit, check)
             except TooLongError as error:
                 raise TooLongError((len(tokens) + error.tokens) * len(text) // end) from None
-            if end < len(text) and len(tokens) + len(found) <= limit:  # the last piece will change
+            # The last piece changes with each turn.
+            if end < len(text) and len(tokens) + len(found) <= limit:
                 self._cache.put(scope, digest, array("I", found))
             tokens += found
         return tokens
 
     def _pieces(self, text: str) -> Iterator[tuple[int, int]]:
-        """A longer text with the same beginning has the same first pieces."""
+        """Cuts a text so that a longer one with the same beginning has the same first pieces."""
         start = 0
         at = text.find(self._secret, PIECE_CHARACTERS)
         while at >= 0:
@@ -141,7 +138,7 @@ class Aliases:
         )
 
     def _spellings(self) -> dict[int, list[int]]:
-        """Byte by byte, the markers that the vocabulary's own merges might make out of text."""
+        """Maps each marker that BPE merges could make from plain text to its bytes' tokens."""
         model = self._tokenizer.backend.model
         table = self._tokenizer.token_bytes
         single = {data[0]: token for token, data in enumerate(table) if len(data) == 1}

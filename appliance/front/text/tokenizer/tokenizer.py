@@ -1,4 +1,4 @@
-"""Text to tokens and back, by the checkpoint's tokenizer.json."""
+"""Converts text to tokens and back, with the checkpoint's tokenizer.json."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,10 +12,10 @@ from appliance.spec.added_tokens import is_marker
 from appliance.spec.tokenizer_file import named_tokens, read_tokenizer
 
 SLICE_CHARACTERS = 1 << 16
-CUT_TOKENS = 16  # more than a cut between two slices can add to the count
+CUT_TOKENS = 16  # A cut between two slices adds fewer tokens than this.
 
 
-Check = Callable[[], None]  # called now and then during long work, which it may end by raising
+Check = Callable[[], None]  # Long work calls this at intervals, and stops if it raises.
 
 
 def no_check() -> None:
@@ -34,7 +34,7 @@ class Tokenizer:
         self.token_bytes, self.marks_start = read_vocabulary(self.backend, vocab_size)
         added = self.backend.get_added_tokens_decoder()
         self.special = frozenset(token for token, entry in added.items() if entry.special)
-        # The added tokens that give a conversation its structure, whether special or not.
+        # Markers are the added tokens, special or not, that give a conversation its structure.
         self.markers: dict[str, int] = {
             entry.content: token
             for token, entry in added.items()
@@ -47,7 +47,7 @@ class Tokenizer:
         self.bos = self.markers.get(named_tokens(folder).get("bos_token", ""))
 
     def encode(self, text: str, limit: int, check: Check = no_check) -> list[int]:
-        """Marker text becomes marker tokens. Raises TooLongError far past `limit` tokens."""
+        """Encodes raw text, in which markers are tokens. Raises TooLongError far above `limit`."""
         return encode_within(self.backend, text, limit, check)
 
     def frame(self, tokens: list[int]) -> list[int]:
@@ -59,7 +59,7 @@ class Tokenizer:
         return text.removeprefix(" ") if self.marks_start else text
 
     def name(self, token: int) -> str:
-        """The token as the vocabulary writes it."""
+        """Returns the token as the vocabulary writes it."""
         return self.backend.id_to_token(token) or ""
 
 

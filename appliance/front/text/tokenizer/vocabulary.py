@@ -1,4 +1,4 @@
-"""The bytes that each token stands for, as the tokenizer's decoder defines them."""
+"""Finds the bytes that each token stands for, as the tokenizer's decoder defines them."""
 
 import re
 from collections.abc import Callable
@@ -13,7 +13,7 @@ BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 def read_vocabulary(tokenizer: tokenizers.Tokenizer, size: int) -> tuple[list[bytes], bool]:
-    """Each token's bytes (none for padding), and whether a text's first space is only a mark."""
+    """Returns each token's bytes, and whether the tokenizer adds a space at the start of a text."""
     steps = _decoder_steps(tokenizer)
     added = tokenizer.get_added_tokens_decoder()
     byte_level = [step["type"] for step in steps] == ["ByteLevel"]
@@ -52,7 +52,7 @@ def _byte_level() -> Callable[[str], bytes]:
 
 
 def _sentence_piece(steps: list[dict[str, Any]]) -> tuple[Callable[[str], bytes], bool]:
-    if not steps:  # without a decoder, tokens are words
+    if not steps:  # Without a decoder, each token is a word.
         return lambda name: f" {name}".encode(), True
     replacements = []
     byte_fallback = marks_start = False

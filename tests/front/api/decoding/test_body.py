@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from appliance.front import limits
-from appliance.front.api.decoding import body
+from appliance.front.api.decoding import json_size
 from tests.front.api.scripted import Api, refusal, user
 from tests.front.text.models import examples
 
@@ -183,8 +183,8 @@ tricky = st.text('"\\{}[],:a', max_size=6)
 def test_the_scan_sees_structure_and_never_strings_however_it_is_chunked(value, chunk_bytes):
     raw = json.dumps([value]).encode()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(body, "CHUNK_BYTES", chunk_bytes)
+        patch.setattr(json_size, "CHUNK_BYTES", chunk_bytes)
         patch.setattr(limits, "MAX_DEPTH", depth_of([value]))
-        assert body.excess_of(raw) is None
+        assert json_size.excess_of(raw) is None
         patch.setattr(limits, "MAX_DEPTH", depth_of([value]) - 1)
-        assert "levels deep" in body.excess_of(raw)
+        assert "levels deep" in json_size.excess_of(raw)

@@ -1,4 +1,4 @@
-"""What another provider or a tool has left in a history does not end a lenient conversation."""
+"""Another provider's items or a tool's media in a history do not end a lenient conversation."""
 
 import pytest
 
@@ -143,7 +143,7 @@ def test_a_result_with_no_call_id_answers_the_oldest_call_that_it_can():
     calls = [responses.CallItem(f"c{i}", name) for i, name in enumerate(["a", "b", "a", "b"])]
     stated = [{"name": "b"}, {"call_id": "c0"}, {}, {}, {}]
     results = [responses.ResultItem("Done.", **fields) for fields in stated]
-    for items in ([*calls, *results], map(conversation.essence_of, [*calls, *results])):
+    for items in ([*calls, *results], map(conversation.stored_form, [*calls, *results])):
         answered = [message.call_id for message in conversation.from_items(items, 0, None)[1:]]
         assert answered == ["c1", "c0", "c2", "c3", ""]
     assert Api().respond(input=[*user("Hi"), CALL, result("Blue.")]).status == 200

@@ -1,4 +1,4 @@
-"""What a lenient key may send, what it is told of that, and what a strict key is told instead."""
+"""A lenient key's extra fields are dropped and named, and a strict key's are refused."""
 
 import json
 

@@ -112,7 +112,7 @@ def mutate(good, chooser):
         else:
             node[key] = value
     for limit in ("max_tokens", "max_output_tokens"):
-        if body.get(limit, 1) is None:  # that would fill the context
+        if body.get(limit, 1) is None:  # Without a limit the reply would fill the context.
             body[limit] = 1
     return body
 

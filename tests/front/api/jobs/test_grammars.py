@@ -1,4 +1,4 @@
-"""When a request goes to a helper, and what its client gets when the helper refuses or fails."""
+"""Which requests use a helper, and what a client gets when the helper refuses or fails."""
 
 import asyncio
 import json
@@ -8,9 +8,9 @@ import pytest
 from msgspec import msgpack
 
 from appliance.front.api.jobs import grammars
-from appliance.front.api.jobs.helper_queue import HELPERS as RUNNING_HELPERS
-from appliance.front.api.jobs.helper_queue import HelperQueue
 from appliance.front.helpers.pool import HelperError
+from appliance.front.helpers.queue import HELPERS as RUNNING_HELPERS
+from appliance.front.helpers.queue import HelperQueue
 from appliance.front.helpers.tasks import BuildGrammar
 from appliance.front.tenancy.tenant import Tenant
 from tests.front.api.scripted import HELPERS, Api, refusal, serve, user
@@ -22,7 +22,7 @@ TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA, "s
 
 @pytest.fixture
 def tasks(monkeypatch):
-    """The tasks that helpers have been given."""
+    """Records the tasks that helpers are given."""
     given, run = [], HELPERS.run
     monkeypatch.setattr(HELPERS, "run", lambda task, *rest: given.append(task) or run(task, *rest))
     return given
@@ -141,7 +141,7 @@ def test_an_answer_that_breaks_a_checked_keyword_never_finishes(stream):
     reply = api.says(tagged("a", "a")).chat(**fields)
     assert '"finish_reason":"stop"' not in reply.text
     assert (reply.events[-1] if stream else reply.json)["error"]["code"] == "schema_violation"
-    assert "error" not in api.chat(**fields, max_tokens=5).text  # one that is cut is not checked
+    assert "error" not in api.chat(**fields, max_tokens=5).text  # A cut answer is not checked.
 
 
 def test_a_call_that_breaks_a_checked_keyword_is_never_done_or_stored():

@@ -1,4 +1,4 @@
-"""Namespaces and custom tools on Responses, there and back."""
+"""Namespaces and custom tools on Responses, from the request to the calls in the reply."""
 
 import json
 
@@ -32,7 +32,7 @@ def test_a_call_comes_back_in_its_namespace(written):
     assert "The notebook." in api.prompt
 
 
-def test_one_name_may_stand_in_two_namespaces_but_not_twice_in_one():
+def test_one_name_may_replacement_text_two_namespaces_but_not_twice_in_one():
     tools = [SAVE, NOTES, NOTES | {"name": "files"}]
     for written, namespace in [("save", None), ("files.save", "files")]:
         (call,) = calling(written, {}).respond(tools=tools).json["output"]

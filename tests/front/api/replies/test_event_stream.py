@@ -1,4 +1,4 @@
-"""A stream that is being worked on is not silent, and the SDK passes over what fills the gaps."""
+"""A waiting stream sends keep-alives, and the SDK ignores them."""
 
 import asyncio
 
@@ -19,7 +19,7 @@ SAID = '<think>\nHm.\n</think>\n\nSo.\n<tool_call>\n{"name": "look", "arguments"
 
 @pytest.fixture(autouse=True)
 def slow_engine(monkeypatch):
-    """Each output takes so long that a keep-alive is due before it."""
+    """Delays each output for so long that a keep-alive is due before it."""
     read = Generation.read
 
     async def slowly(self):
@@ -104,7 +104,7 @@ def test_a_reply_that_a_thread_uses_is_left_alone_and_nothing_follows_the_last_w
 
         with EventStream(send, Reply()) as stream:
             await stream.write(b"")
-            await stream.lend(asyncio.sleep(4 * PATIENCE))
+            await stream.during(asyncio.sleep(4 * PATIENCE))
             await stream.write(b"last", last=True)
         await asyncio.sleep(4 * PATIENCE)
         return sent

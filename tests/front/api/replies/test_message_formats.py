@@ -1,4 +1,4 @@
-"""Harmony and Muse through the routes: replies whole and streamed, and their way back in."""
+"""Harmony and Muse through the routes: whole and streamed replies, and the turns that follow."""
 
 import pytest
 

@@ -17,7 +17,7 @@ RICH = f"<think>\nHm, <b>.\n</think>\n\nI look. STO\n{CALL}\n{CALL} STOP"
 
 
 def gathered(reply):
-    """A stream's choices, put together as a client would."""
+    """Assembles a stream's choices as a client would."""
     choices = {}
     for chunk in reply.events:
         ChatCompletionChunk.model_validate(chunk)
@@ -105,7 +105,7 @@ def test_content_is_null_only_beside_calls_whole_or_streamed(said, content):
 
 
 def test_chunks_of_text_alone_are_like_any_other():
-    """They are cut from a stencil, which a chunk with token ids is not."""
+    """Text-only chunks are filled into a template, and chunks with token ids are not."""
     api = Api().says('<think>a\0"%b</think>c\0 "é\\ %d\n')
     for send in (api.chat, api.complete):
         plain, full = (send(stream=True, n=2, return_token_ids=ids).events for ids in (False, True))

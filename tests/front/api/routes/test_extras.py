@@ -104,7 +104,7 @@ def test_a_thought_with_no_opener_is_reasoning_in_a_whole_reply_and_no_stream_ha
         ("hermes", "current_turn", "current_turn", False),
         ("harmony", "auto", "auto", False),
         ("harmony", "all_turns", "all_turns", True),
-        ("gemma4", "all_turns", "current_turn", False),  # this template renders no thoughts
+        ("gemma4", "all_turns", "current_turn", False),  # This template renders no reasoning.
     ],
 )
 def test_reasoning_context_chooses_the_past_thoughts(template, context, effective, is_shown):

@@ -47,7 +47,7 @@ def test_events_come_in_order_and_build_the_response():
     assert texts == ["Hm.", "I <look>.", '{"at": "sky"}', '{"at": "sky"}']
     assert texts == [item.get("arguments") or item["content"][0]["text"] for item in output]
     scored = "".join(entry["token"] for entry in output[1]["content"][0]["logprobs"])
-    assert scored.rstrip() == "I <look>."  # its last token has the newline before the call too
+    assert scored.rstrip() == "I <look>."  # Its last token also has the newline before the call.
 
 
 def test_streamed_equals_whole_wherever_the_reply_is_cut():

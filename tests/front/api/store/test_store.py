@@ -26,9 +26,10 @@ from appliance.front.api.store.response_store import (
     StoredTurn,
     StoreError,
 )
+from appliance.front.tenancy.tenant import Tenant
 from tests.front.api.scripted import Api
 
-# Written by format version 1, at the time 0. Every later release must read it.
+# Format version 1 wrote this file at time 0. Every later release must read it.
 VERSION_1 = Path(__file__).with_name("store-version-1.db")
 
 
@@ -97,7 +98,8 @@ def test_a_full_store_takes_from_the_key_that_holds_most_for_its_share(store):
 
     for i in range(30):
         assert store.put("small", turn(f"small{i}", 60_000))
-    assert kept("small") in (list(range(13, 30)), list(range(14, 30)))  # all of an idle store
+    # One key may fill an idle store.
+    assert kept("small") in (list(range(13, 30)), list(range(14, 30)))
     for i in range(30):
         assert store.put("large", turn(f"large{i}", 60_000))
     assert kept("small") == [26, 27, 28, 29]
@@ -139,10 +141,10 @@ def test_keys_take_turns_at_the_store():
         order.append(name)
 
     async def scenario(stored):
-        flood = [stored.conclude(lambda: work("flood"), "flood") for _ in range(50)]
+        flood = [stored.executor.run(Tenant("flood"), lambda: work("flood")) for _ in range(50)]
         tasks = [asyncio.create_task(job) for job in flood]
         await asyncio.sleep(0)
-        await stored.conclude(lambda: order.append("other"), "other")
+        await stored.executor.run(Tenant("other"), lambda: order.append("other"))
         go.set()
         await asyncio.gather(*tasks)
 
@@ -266,7 +268,7 @@ def test_a_backup_can_be_put_in_place_after_a_kill(path, tmp_path, back_up):
 
     for name, data in left_by_a_kill.items():
         (tmp_path / name).write_bytes(data)
-    assert check_file(path) == 220  # the log counts for as long as it is the file's own
+    assert check_file(path) == 220  # The log is applied while it belongs to this file.
     shutil.copy(backup, path)
     assert check_file(path) == 20
     with opened(path, mib=8) as store:
@@ -324,11 +326,10 @@ def test_a_bad_place_is_named(path):
         opened(path, mib=0)
 
 
-def test_a_file_of_version_1_continues_its_conversation(path, monkeypatch):
+def test_a_file_of_version_1_continues_its_conversation(path):
     shutil.copy(VERSION_1, path)
     with opened(path) as store:
-        monkeypatch.setattr("appliance.front.api.routes.table.ResponseStore", lambda _: store)
-        api = Api()
+        api = Api(store=store)
         with contextlib.closing(
             sqlite3.connect(f"{VERSION_1.as_uri()}?immutable=1", uri=True)
         ) as db:

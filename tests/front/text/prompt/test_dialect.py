@@ -1,4 +1,4 @@
-"""What is found out about a template, and what keeps its markers and its running time in bounds."""
+"""Probing a template finds its formats, and rendering keeps its markers and its time in bounds."""
 
 import re
 import weakref
@@ -11,7 +11,6 @@ from appliance.front.text.chat import EFFORTS, Chat, ChatMessage, Expectation, T
 from appliance.front.text.errors import AbandonedError, InputError
 from appliance.front.text.formats.known import TOOL_FORMATS
 from appliance.front.text.parsing.parser import ReplyParser
-from appliance.front.text.prompt import prompt_builder
 from tests.front.text.models import PUBLISHED_DATA, fold, sample
 from tests.front.text.parsing.calls import ARGUMENTS, NOTE, calls_of
 from tests.front.text.prompt.samples import TOOL, TURNS, USER, load, loaded, shown
@@ -27,7 +26,7 @@ AWKWARD = (
     Tool("look", None, {"type": "object", "properties": {"at": CHOICE, "all": {"type": "array"}}}),
     Tool("wait", None, {}),
 )
-# Of the published templates, by the start of their folders' names. The others get `builtin`.
+# This maps a tool format to the folders whose templates have it. The others get `builtin`.
 PUBLISHED = {
     "hermes": r"HuggingFaceTB|Qwen--Qwen(2\.5|3-\d|3-VL)",
     "qwen_xml": r"Qwen--Qwen3(-Coder|\.)|nvidia--NVIDIA-Nemotron|unsloth--Qwen",
@@ -230,14 +229,13 @@ def test_a_thread_keeps_nothing_of_the_request_that_it_rendered_last():
     assert kept() is None
 
 
-def test_a_render_stops_when_it_is_abandoned_or_out_of_time(tmp_path, monkeypatch):
+def test_a_render_stops_when_it_is_abandoned_or_out_of_time(tmp_path):
     def leave():
         raise AbandonedError
 
     text = loaded(tmp_path, ENDLESS)
     with pytest.raises(AbandonedError):
         text.prompt_builder.prompt(Chat((USER,)), 100, leave)
-    monkeypatch.setattr(prompt_builder, "MAX_RENDER_SECONDS", 0.01)
     with pytest.raises(InputError, match="takes more than"):
-        shown(text, USER)
+        text.prompt_builder.prompt(Chat((USER,)), 100, seconds=0.01)
     assert shown(text, ChatMessage("user", "Hi")) == "Hi"

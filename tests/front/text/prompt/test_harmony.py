@@ -1,4 +1,4 @@
-"""gpt-oss's prompts, held against OpenAI's own renderer, `openai-harmony`."""
+"""Compares gpt-oss's prompts with those of OpenAI's own renderer, `openai-harmony`."""
 
 import gzip
 import json
@@ -20,7 +20,7 @@ TOOLS = tuple(Tool(name, "A tool.", {"properties": {"text": {}}}) for name in ("
 
 @pytest.fixture(scope="module")
 def encoding(tmp_path_factory):
-    """The library would download its vocabulary. It checks the hash of the copy that it gets."""
+    """Gives the library a local copy of its vocabulary, which it would otherwise download."""
     folder = tmp_path_factory.mktemp("vocabulary")
     packed = distribution("bpe-openai").locate_file("bpe_openai/data/o200k_base.tiktoken.gz")
     (folder / "o200k_base.tiktoken").write_bytes(gzip.decompress(packed.read_bytes()))

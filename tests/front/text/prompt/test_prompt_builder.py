@@ -151,7 +151,8 @@ def test_defaults_come_from_the_checkpoint_and_the_operator(tmp_path):
     generation = {"temperature": 0.6, "top_k": 20, "eos_token_id": 7}
     files = {"generation_config.json": generation}
     text = load(tmp_path, files=files, template_defaults={"enable_thinking": False})
-    assert (text.sampling.temperature, text.sampling.top_k, text.sampling.top_p) == (0.6, 20, 1)
+    sampling = text.generation.sampling
+    assert (sampling.temperature, sampling.top_k, sampling.top_p) == (0.6, 20, 1)
     assert text.end_tokens == (7, text.tokenizer.markers["</s>"])
     assert text.prompt_builder.prompt(Chat((USER,)), 100).reasoning == "none"
     asked = Chat((USER,), variables={"enable_thinking": True})

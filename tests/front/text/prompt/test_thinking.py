@@ -1,4 +1,4 @@
-"""When a prompt lets the model think, and which past thoughts it shows."""
+"""Which prompts let the model reason, and which past reasoning they show."""
 
 import pytest
 

@@ -34,7 +34,7 @@ def characters_tokenized(builder, messages, scope):
 @pytest.mark.parametrize("kind", ["bytes", "metaspace", "legacy"])
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_the_ids_are_those_of_the_whole_text(monkeypatch, template, kind):
-    monkeypatch.setattr(markers, "PIECE_CHARACTERS", 1)  # a cut wherever one may be
+    monkeypatch.setattr(markers, "PIECE_CHARACTERS", 1)  # This cuts wherever it may.
     builder, messages = sample(template, kind).text.prompt_builder, conversation(9, words=12)
     for turns in (1, 3, 9, 5):
         chat = Chat(messages[:turns], (TOOL,) * (turns > 3))

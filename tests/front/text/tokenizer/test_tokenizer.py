@@ -1,4 +1,4 @@
-"""Encoding and decoding, held against the tokenizers library."""
+"""Compares encoding and decoding with the tokenizers library."""
 
 import json
 
@@ -94,7 +94,7 @@ def test_tokens_listed_beside_the_tokenizer_are_added_as_transformers_does(tmp_p
     known = save(tmp_path, None, kind)
     size = known.get_vocab_size()
     listed = {
-        size + 5: {"content": "plainly"},  # after a gap, which is closed
+        size + 5: {"content": "plainly"},  # The gap in the ids is closed.
         size: {"content": "<|new|>", "special": True, "rstrip": True},
         known.token_to_id("<think>"): {"content": "<think>", "special": True},
         known.token_to_id("e"): {"content": "e", "normalized": False},

@@ -1,6 +1,5 @@
-"""The queue at which keys take turns at the helper processes."""
+"""The queue in which tenants take turns to use the helper processes."""
 
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -13,11 +12,11 @@ from appliance.front.helpers.pool import Helpers
 from appliance.front.helpers.tasks import Task
 from appliance.front.tenancy.executor import FairExecutor
 from appliance.front.tenancy.tenant import Tenant
-from appliance.front.text.errors import AbandonedError
+from appliance.front.text.errors import Abandonment
 
 T = TypeVar("T")
 
-HELPERS = 2  # that run at once; one more lets a key with little work pass the others
+HELPERS = 2  # This many run at once. One more may run for a tenant that has little work.
 
 
 class HelperQueue:
@@ -31,21 +30,16 @@ class HelperQueue:
         task: Task | ImageTask,
         result: "msgpack.Decoder[T]",
         seconds: float,
-        at_turn: Callable[[], None] = lambda: None,
+        cached: Callable[[], T | None] = lambda: None,
     ) -> T:
-        """Raises HelperError. The helper is ended if the client leaves.
+        """Runs a task in a helper, which is killed if the client leaves. Raises HelperError.
 
-        `at_turn` runs on the event loop just before the helper starts, and may raise.
+        No helper starts if `cached` has the result by the time that the task's turn comes.
         """
-        abandoned = threading.Event()
-
-        def check_wanted() -> None:
-            if abandoned.is_set():
-                raise AbandonedError
-
-        work = partial(self._helpers.run, task, result, seconds, check_wanted)
+        abandoned = Abandonment()
+        work = partial(self._helpers.run, task, result, seconds, abandoned.check)
         try:
-            return await self._executor.run(tenant, work, at_turn)
+            return await self._executor.run(tenant, lambda: cached() or work())
         except OSError as error:
             message = f"The server could not start a helper process: {error}."
             raise unavailable(message, "helper_unavailable") from None
