@@ -1,6 +1,6 @@
-"""Streamed tokens a second that the front carries on one core: `python -m benchmarks.front`.
+"""Measures the tokens a second that the front streams on one core: `python -m benchmarks.front`.
 
-The front is the real one. In the engine's place a metronome gives every stream one token a step, as
+The front is the real one. A fake engine gives every stream one token a step at a fixed pace, as
 a GPU would. Each token is still an event of its own. A front that falls behind makes its rounds
 longer, which is cheaper, so only a share of a core under 100% shows that it keeps up.
 """
@@ -16,8 +16,8 @@ import time
 import types
 
 from appliance.capacity.devices import CUDA
-from appliance.wire import Abort, Output, Ready, Report, Start, Stats
-from tests.support.serving import KEY, NAME, Server
+from appliance.wire import Abort, Output, Ready, Report, Start, Stats, StepStats
+from benchmarks.server import KEY, NAME, SMALL_MODEL, Server
 
 ROUTES = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Go"}]},
@@ -27,7 +27,7 @@ ROUTES = {
 CONTEXT = 8192
 
 
-class Metronome:
+class PacedEngine:
     device = CUDA
     awaits_compiler = False
 
@@ -54,12 +54,13 @@ class Metronome:
         steps = zip(self._starts.items(), words, strict=True)
         outputs = [Output(sequence, [word], start=start) for (sequence, start), word in steps]
         self._starts = dict.fromkeys(self._starts)
-        return Report(outputs, Stats(running=len(outputs)))
+        done = [StepStats(self._step_seconds, len(outputs), 0, len(outputs))]
+        return Report(outputs, Stats(running=len(outputs)), steps=done)
 
 
 def run_engine(step_seconds):
     def boot(*_):
-        return Metronome(float(step_seconds)), Ready("metronome", "reference", CONTEXT, CONTEXT, 0)
+        return PacedEngine(float(step_seconds)), Ready("paced", "reference", CONTEXT, CONTEXT, 0)
 
     sys.modules["appliance.worker.boot"] = types.SimpleNamespace(boot=boot)
     from appliance.worker.__main__ import main
@@ -120,7 +121,8 @@ def main():
     parser.add_argument("--seconds", type=float, default=4)
     options = parser.parse_args()
     step_seconds = str(options.streams / options.rate)
-    with Server(engine={"max_running": options.streams, "sandbox": False}) as server:
+    engine = {"device": "cpu", "max_running": options.streams, "sandbox": False}
+    with Server(SMALL_MODEL, engine=engine) as server:
         server.start(prefix=[sys.executable, "-m", "benchmarks.front", "as-front", step_seconds])
         for path in ROUTES:
             tokens, cpu_seconds, seconds = measure(server, path, options.streams, options.seconds)

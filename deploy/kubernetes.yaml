@@ -1,4 +1,4 @@
-# Two replicas with a GPU each. docs/deploy.md says how to make the image, the Secret and the claim.
+# This runs two replicas with a GPU each. docs/deploy.md explains the image, the Secret and the claim.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -32,7 +32,7 @@ metadata:
   name: appliance
 spec:
   replicas: 2
-  # The old pod's grace period, the image's download, and all that the startup probe allows.
+  # This covers the old pod's grace period, the image's download and the startup probe.
   progressDeadlineSeconds: 2700
   strategy:
     # A surge would need a spare GPU.
@@ -45,7 +45,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      # The preStop wait, then server.drain_seconds, then the exit.
+      # This covers the preStop wait, server.drain_seconds and the exit.
       terminationGracePeriodSeconds: 150
       securityContext:
         runAsNonRoot: true
@@ -85,7 +85,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 180
           lifecycle:
-            # Keeps serving while the pod's removal reaches every proxy.
+            # The server keeps serving while the pod's removal reaches every proxy.
             preStop:
               exec: {command: [sleep, "10"]}
           volumeMounts:
@@ -103,7 +103,7 @@ spec:
           persistentVolumeClaim: {claimName: appliance-model, readOnly: true}
         - name: runtime
           emptyDir: {medium: Memory, sizeLimit: 512Mi}
-        # Outlives the container, but not the pod: docs/deploy.md says how to give it a claim.
+        # This outlives the container, but not the pod. docs/deploy.md says how to give it a claim.
         - name: store
           emptyDir: {sizeLimit: 1Gi}
 ---
@@ -113,7 +113,7 @@ metadata:
   name: appliance
 spec:
   selector: {app.kubernetes.io/name: appliance}
-  # Keeps a client with its cached prefixes and stored responses; haproxy.cfg does so more finely.
+  # This keeps a client on the replica that has its cached prefixes and stored responses.
   sessionAffinity: ClientIP
   sessionAffinityConfig:
     clientIP: {timeoutSeconds: 86400} # as long as a response is stored; the default is 3 hours

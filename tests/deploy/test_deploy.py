@@ -145,7 +145,7 @@ def test_the_shipped_config_and_socket_listen_on_loopback_only():
 
 
 class Proxy(Client):
-    """The shipped HAProxy config, on free loopback ports and as the present user."""
+    """Runs the shipped HAProxy config on free loopback ports and as the present user."""
 
     def __init__(self, folder, replicas):
         super().__init__(free_port())

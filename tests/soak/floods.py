@@ -2,8 +2,8 @@
 
     python -m tests.soak.floods [--probes 200] [FLOOD ...]
 
-Exits 1 unless every short request is served and, at the 99th percentile, waits behind at most two
-bodies in the front and four steps in the engine. A flood that never hit its mark fails too.
+It fails unless every short request is served and, at the 99th percentile, waits behind at most two
+bodies in the front and four steps in the engine. It also fails if a flood never reaches its limit.
 """
 
 import argparse
@@ -25,11 +25,11 @@ from tests.support.serving import NAME, OTHER_KEY, Server, eventually
 
 PROBES = 200
 MOST_BODIES_AHEAD, MOST_STEPS = 2, 4
-WAIT_SECONDS = 60  # a limit for a broken run, not a claim
+WAIT_SECONDS = 60  # this only ends a broken run
 CONTEXT = 8192
 CONNECTIONS = 200
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
-# Like Gemma 4's, it looks through all the messages for each one.
+# Like Gemma 4's template, this looks through all the messages for each one.
 QUADRATIC = "{% for a in messages %}{% for b in messages if b.role == a %}{% endfor %}{% endfor %}"
 
 
@@ -42,7 +42,7 @@ def turns(count):
 
 
 class Floods:
-    """Each flood returns once it has hit its mark, and leaves its clients running."""
+    """Each flood returns once it has reached its limit, and leaves its clients running."""
 
     def __init__(self, server):
         self.server = server
@@ -82,7 +82,7 @@ class Floods:
         await self.until(self.queues_behind_itself)
 
     async def stored_turns(self):
-        """Small bodies that name a long conversation."""
+        """Small bodies refer to a long stored conversation."""
         reply = self.server.post(RESPONSES, input=turns(400), max_output_tokens=1)
         body = {"previous_response_id": reply.json["id"], "max_output_tokens": 1, "store": False}
         self.repeat(8, RESPONSES, lambda: {"input": self.fresh(8), **body})
@@ -93,7 +93,7 @@ class Floods:
         await self.until(lambda: any(line["status"] == 499 for line in self.logged("first")))
 
     async def bodies(self):
-        """Uploads that never end."""
+        """These uploads never end."""
         self.repeat(72, COMPLETIONS, lambda: b" " * ((1 << 20) - 1), withheld=1)
         await self.until(lambda: self.outcomes["too_many_bodies"])
 
@@ -126,19 +126,19 @@ class Floods:
 
     async def until(self, condition):
         if not await asyncio.to_thread(eventually, condition, WAIT_SECONDS):
-            raise AssertionError(f"the flood did not hit its mark: {dict(self.outcomes)}")
+            raise AssertionError(f"the flood did not reach its limit: {dict(self.outcomes)}")
 
     def fresh(self, characters):
-        """A text that no cache has seen."""
+        """Returns a text that no cache has seen."""
         return (f"{next(self._numbers)} " * characters)[:characters]
 
     def sequences(self, *states):
         names = [f"appliance_requests_{state}" for state in states or ("running", "waiting")]
         return sum(sample.value for sample in self.server.samples() if sample.name in names)
 
-    def logged(self, key_name):
+    def logged(self, tenant):
         lines = self.server.logged("request")[self._log_lines :]
-        return [line for line in lines if line.get("key") == key_name]
+        return [line for line in lines if line.get("key") == tenant]
 
     def queues_behind_itself(self):
         return any(line.get("bodies_ahead", 0) > MOST_BODIES_AHEAD for line in self.logged("first"))

@@ -1,8 +1,9 @@
-"""Mixed load, misbehaving clients and engine kills on loopback: `python -m tests.soak.load`.
+"""Soaks a server with mixed load, bad clients and engine kills: `python -m tests.soak.load`.
 
-Each round loads a tiny model's server, kills its engine halfway, and lets it come to rest. Some
-rounds also hold a thousand streams open. Exits 1 unless every request ended whole or in an explicit
-error, every level came back, and /health stayed quick. Then come the floods of `tests.soak.floods`.
+Each round loads a tiny model's server, kills its engine halfway, and lets it become idle. Some
+rounds also hold a thousand streams open. The soak fails unless every request ends whole or in an
+explicit error, memory and descriptors return to their levels, and /health stays quick. It then runs
+the floods of `tests.soak.floods`.
 """
 
 import argparse
@@ -40,7 +41,7 @@ TABLES = {
 
 
 def judge(status, text, tokens):
-    """ "whole" or the code of an explicit error. Anything else raises."""
+    """Returns "whole" or the code of an explicit error, and raises for anything else."""
     if status != 200:
         assert status in (400, 401, 408, 413, 429, 500, 503), f"status {status}"
         code = json.loads(text)["error"]["code"]
@@ -64,7 +65,7 @@ class Load:
         self.faults = Counter()
 
     def generation(self, tokens, stream):
-        """A path and a body that yield exactly `tokens` tokens."""
+        """Returns a path and a body that yield exactly `tokens` tokens."""
         pick = self.random
         text = f"Topic {pick.randrange(8)}. " * pick.randrange(1, 60) + str(pick.random())
         body = {"stream": stream, "ignore_eos": True, "temperature": pick.choice([0, 1])}
@@ -133,7 +134,7 @@ class Load:
         await asyncio.gather(*(client() for _ in range(CLIENTS)))
 
     async def crowd(self, seconds):
-        """Opens streams until the queue overflows, and returns when the thousand were all open."""
+        """Opens streams until the queue overflows. Returns the period in which 1,000 were open."""
         body = {"prompt": "Go", "max_tokens": 4000, "ignore_eos": True, "stream": True}
         body["stream_options"] = {"include_usage": True}
         open_streams, answered, release = 0, 0, asyncio.Event()
@@ -192,12 +193,12 @@ async def run_round(server, load, seconds, with_crowd):
 
 
 def levels_at_rest(server):
-    """Front and engine memory and descriptors, or None if something is still held."""
+    """Returns both processes' memory and descriptors, or None if something is still held."""
     gauges = ("requests_running", "requests_waiting", "kv_usage_ratio")
 
     def at_rest():
         is_idle = not any(server.metric(f"appliance_{gauge}") for gauge in gauges)
-        return is_idle and server.metric("appliance_connections") <= 2  # this, and the probe
+        return is_idle and server.metric("appliance_connections") <= 2  # the scrape and the probe
 
     if not eventually(at_rest, 30):
         return None

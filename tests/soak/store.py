@@ -16,9 +16,9 @@ from tests.support.checkpoints import save_checkpoint
 from tests.support.serving import KEY, OTHER_KEY, Server, eventually
 
 CLIENTS = 8
-TURNS = 6  # of one conversation
-LEAST_PER_LIFE = 24  # acknowledged responses before a kill
-MOST_PER_LIFE = 500  # of one client
+TURNS = 6  # the length of a conversation
+MIN_RESPONSES_PER_RUN = 24  # acknowledged responses before a kill
+MAX_RESPONSES_PER_RUN = 500  # for each client
 
 
 class Conversations:
@@ -31,7 +31,7 @@ class Conversations:
 
     def talk(self, server):
         """Returns whether the kill cut a request off."""
-        for _ in range(MOST_PER_LIFE):
+        for _ in range(MAX_RESPONSES_PER_RUN):
             previous = self.acknowledged[-1] if len(self.acknowledged) % TURNS else None
             try:
                 reply = server.post(
@@ -68,7 +68,7 @@ def soak(server, kills):
     with ThreadPoolExecutor(CLIENTS) as pool:
         for kill in range(1, kills + 1):
             server.start()
-            wanted = count() + LEAST_PER_LIFE
+            wanted = count() + MIN_RESPONSES_PER_RUN
             talks = [pool.submit(client.talk, server) for client in clients]
             is_loaded = eventually(lambda wanted=wanted: count() >= wanted)
             time.sleep(random.uniform(0, 0.3))

@@ -1,4 +1,4 @@
-"""The one listening socket, bound here or handed over by systemd, and its TLS."""
+"""Opens the listening socket or takes it over from systemd, and loads the TLS settings."""
 
 import errno
 import ipaddress
@@ -21,16 +21,15 @@ def open_listener(config: ServerConfig) -> socket.socket:
         return _adopt(count)
     where = f"{config.host} port {config.port} (server.host, server.port)"
     try:
-        family, *_, address = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)[
-            0
-        ]
+        addresses = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)
+        family, *_, address = addresses[0]
         both = config.host == "::" and socket.has_dualstack_ipv6()
         return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
     except (socket.gaierror, UnicodeError) as error:
         raise ConfigError(f"cannot listen on {where}: {error}") from None
     except OSError as error:
         message = f"cannot listen on {where}: {os.strerror(error.errno or 0)}"
-        # These two can pass: another process ends, an interface comes up.
+        # These two may be temporary: another process may end, or an interface may come up.
         if error.errno in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
             raise OSError(message) from None
         raise ConfigError(message) from None
@@ -95,5 +94,5 @@ def load_tls(config: ServerConfig) -> ssl.SSLContext | None:
 
 
 def _refuse_password() -> bytes:
-    """OpenSSL would otherwise wait for one on the terminal."""
+    """Without this callback, OpenSSL would wait for a password on the terminal."""
     raise ConfigError("server.tls_key is encrypted; store it without a passphrase")

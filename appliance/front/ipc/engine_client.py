@@ -1,4 +1,4 @@
-"""The front's client of the engine: submits requests, and routes each one's outputs to it."""
+"""Submits requests to the engine, and routes the engine's outputs back to them."""
 
 import asyncio
 import time
@@ -21,7 +21,7 @@ from appliance.wire import Abort, Output, Ready, Report, Request, Start, ToEngin
 
 # Waking a request and writing to its socket costs several times as much as a token does. Streams
 # are therefore woken in rounds, which are further apart the more streams there are.
-ROUND_SECONDS_A_STREAM = 80e-6
+ROUND_SECONDS_PER_STREAM = 80e-6
 MAX_ROUND_SECONDS = 0.02
 
 
@@ -194,7 +194,7 @@ class EngineClient:
         return unavailable(*self._outage, self._load_seconds - elapsed_seconds)
 
     def _plan_round(self, now: float) -> None:
-        seconds = min(len(self._unwoken) * ROUND_SECONDS_A_STREAM, MAX_ROUND_SECONDS)
+        seconds = min(len(self._unwoken) * ROUND_SECONDS_PER_STREAM, MAX_ROUND_SECONDS)
         if now >= self._round_began + seconds:
             self._run_round()
         elif self._next_round is None:

@@ -1,4 +1,4 @@
-"""Starts engine processes, and makes sure that nothing of them stays behind."""
+"""Starts engine processes, and removes their processes and files when they end."""
 
 import contextlib
 import errno
@@ -23,11 +23,11 @@ from appliance.wire import Launch, Spawn
 
 _COMMAND = [sys.executable, "-P", "-u", "-m", "appliance.worker"]
 _FOLDER_PREFIX = "appliance-ipc-"
-_FILES_NEEDED = 3  # two sockets, and the file with which Python tries its temp folder
+_FILES_NEEDED = 3  # two sockets, and the file with which Python tests its temp folder
 # The engine gets no other variable, so a hub token or a cloud credential cannot reach it.
 _PASSED_NAMES = {"HOME", "LANG", "PATH", "TZ", "GLIBC_TUNABLES", "LD_LIBRARY_PATH", "LD_PRELOAD"}
 _PASSED_PREFIXES = ("CUBLAS", "CUDA_", "LC_", "MALLOC_", "NVIDIA_", "PYTHON", "PYTORCH_", "TORCH_")
-# Our own kernels do the work: no library may compile code, or keep a pool that spins beside ours.
+# Our own kernels do the work, so no library may compile code or keep threads spinning beside ours.
 ENGINE_SETTINGS = {
     "TORCH_DISABLE_NATIVE_JIT": "1",
     "OPENBLAS_NUM_THREADS": "1",  # numpy would start its threads on import
@@ -44,15 +44,15 @@ def launch_of(config: Config, folder: Path, draft_folder: Path | None) -> Launch
 
 
 def unusable_folder(folder: object, reason: str | None) -> OSError:
-    """No ConfigError: a full disk may have room at the next start."""
+    """This is not a ConfigError, because a full disk may have room at the next start."""
     return OSError(
         f"cannot write to the runtime folder {folder}: {reason}; "
         "make room there, or set RUNTIME_DIRECTORY to a writable folder"
     )
 
 
-class Child:
-    """One engine process. Its standard output and error are `output`."""
+class EngineProcess:
+    """One engine process. Its standard output and standard error are read from `output`."""
 
     def __init__(self, spawn: Spawn) -> None:
         self.spawn = spawn
@@ -82,7 +82,7 @@ class Child:
         self.startup.send(replace(spawn, intake_descriptor=self._intake))
 
     def first_unread_id(self) -> int:
-        """Returns the id from which on the engine has not begun to read the requests."""
+        """Returns the lowest request id that the engine has not begun to read."""
         return int.from_bytes(os.pread(self._intake, 8, 0))
 
     def close(self) -> None:
@@ -108,7 +108,7 @@ class Launcher:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._count = 0
-        self.child: Child | None = None
+        self.child: EngineProcess | None = None
         self.safe_mode = False  # once it is set, every later child starts in safe mode
         base = os.environ.get("RUNTIME_DIRECTORY", "").partition(":")[0]
         base = base or os.environ.get("XDG_RUNTIME_DIR", "")
@@ -134,7 +134,7 @@ class Launcher:
         shutil.rmtree(self.folder, ignore_errors=True)
         os.close(self.folder_descriptor)
 
-    def start(self, model: PinnedModel) -> Child:
+    def start(self, model: PinnedModel) -> EngineProcess:
         """Each child gets sockets of its own, so nothing meant for a dead one can reach it."""
         self._count += 1
         try:
@@ -145,7 +145,7 @@ class Launcher:
         if store_path := self._config.responses.store_path:
             secret_files += map(str, store_files(Path(store_path)))
         launch = launch_of(self._config, model.folder, model.draft_folder)
-        self.child = Child(
+        self.child = EngineProcess(
             Spawn(
                 replace(launch, safe_mode=self.safe_mode),
                 parent_pid=os.getpid(),
@@ -173,7 +173,7 @@ class Launcher:
         (self.folder / "locked").touch()
 
     def _prepare_folder(self) -> None:
-        """Replaces a folder that a cleaner of temp files has removed, and tries it for room."""
+        """Replaces a folder that a cleaner of temp files has removed, and checks for room."""
         try:
             is_ours = os.path.samestat(self.folder.lstat(), os.fstat(self.folder_descriptor))
         except FileNotFoundError:
@@ -190,7 +190,7 @@ class Launcher:
 
 
 def _has_working_folder() -> bool:
-    """An upgrade may remove it under a running server, and torch's MKL cannot load without one."""
+    """An upgrade may delete the working folder, and torch's MKL cannot load without one."""
     try:
         Path.cwd()
     except FileNotFoundError:
@@ -199,7 +199,7 @@ def _has_working_folder() -> bool:
 
 
 def _remove_if_abandoned(folder: Path) -> None:
-    """Clears what a killed server left. A live one holds its folder's lock."""
+    """Removes the folder of a server that was killed. A running server holds its folder's lock."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:

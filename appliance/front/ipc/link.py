@@ -1,4 +1,4 @@
-"""The front's connection to one engine process: its messages, its log output and its exit."""
+"""Connects the front to one engine process, for its messages, its log output and its exit."""
 
 import asyncio
 import contextlib
@@ -10,14 +10,14 @@ from pathlib import Path
 import msgspec
 import zmq
 
-from appliance.front.ipc.launcher import Child, unusable_folder
+from appliance.front.ipc.launcher import EngineProcess, unusable_folder
 from appliance.front.telemetry.logs import relay_engine_line
 from appliance.system.process import ipc_address
 from appliance.wire import Failed, Pixels, ToEngine, ToFront
 
 MAX_MESSAGE_BYTES = 1 << 30
 _MAX_LINE_BYTES = 64 << 10
-_MESSAGES_A_TURN = 64
+_MESSAGES_PER_TURN = 64
 _EVENTS, _READABLE, _NO_WAIT = zmq.EVENTS, int(zmq.POLLIN), int(zmq.NOBLOCK)
 
 
@@ -25,7 +25,7 @@ class EngineLink:
     """Calls `deliver` with each message, and sets `exited` when the process has ended."""
 
     def __init__(
-        self, child: Child, folder_descriptor: int, deliver: Callable[[ToFront], None]
+        self, child: EngineProcess, folder_descriptor: int, deliver: Callable[[ToFront], None]
     ) -> None:
         self.child = child
         self.exited = asyncio.Event()
@@ -46,14 +46,16 @@ class EngineLink:
                 child.spawn.runtime_folder, os.strerror(error.errno or 0)
             ) from None
         self._requests = self._context.socket(zmq.PUSH)
-        self._requests.setsockopt(zmq.SNDHWM, 0)  # admission bounds it, and a send never waits
+        self._requests.setsockopt(
+            zmq.SNDHWM, 0
+        )  # admission limits the queue, so a send never waits
         self._reports_descriptor = self._reports.fileno()
         self._loop.add_reader(self._reports_descriptor, self.read_messages)
         self._loop.call_soon(self.read_messages)
         self._partial_line = b""
         self._loop.add_reader(child.output, self._read_output)
         self._pidfd: int | None = None
-        # Where the kernel or this Python has no pidfds, the end of the engine's output tells.
+        # If the kernel or this Python has no pidfds, the end of the output shows the exit.
         with contextlib.suppress(OSError, AttributeError):
             self._pidfd = os.pidfd_open(child.process.pid)
             self._loop.add_reader(self._pidfd, self._on_exit)
@@ -66,19 +68,19 @@ class EngineLink:
         self._requests.connect(self._inbox_address)
 
     def send(self, message: ToEngine) -> None:
-        """Raises for a message that the engine would refuse: that costs one request, not all."""
+        """Raises for an invalid message, which would otherwise end the engine and every request."""
         data = self._encode(message)
         is_pixels = isinstance(message, Pixels)  # these are too large to copy twice more
         if not is_pixels:
             self._validate(data)
-        # It can only refuse once the engine is gone, which is about to fail every request.
+        # The socket refuses only if the engine is gone, and then every request is about to fail.
         with contextlib.suppress(zmq.Again):
             self._requests.send(data, _NO_WAIT, copy=not is_pixels)
 
     def read_messages(self) -> None:
-        """ZeroMQ's descriptor signals only an edge, so this reads until nothing is left."""
+        """ZeroMQ's descriptor is edge-triggered, so this reads until nothing is left."""
         reports = self._reports
-        for _ in range(_MESSAGES_A_TURN):
+        for _ in range(_MESSAGES_PER_TURN):
             if reports.closed or not reports.get(_EVENTS) & _READABLE:  # type: ignore[operator]
                 return
             try:
@@ -89,11 +91,11 @@ class EngineLink:
         self._loop.call_soon(self.read_messages)
 
     async def close(self) -> str:
-        """Ends the process, frees everything, and says how it ended."""
+        """Ends the process, frees everything, and returns how it ended."""
         process = self.child.process
         self.child.kill()
         try:
-            # A process that is stuck in a driver cannot be killed; waiting is all there is to do.
+            # A process that is stuck in a driver cannot be killed, so this may wait for long.
             while process.poll() is None:
                 await asyncio.sleep(0.01)
         finally:

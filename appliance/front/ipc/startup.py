@@ -1,4 +1,4 @@
-"""The front's side of the socket over which an engine tells how its start is going."""
+"""The front's side of the socket over which an engine reports the phases of its start."""
 
 import contextlib
 import socket

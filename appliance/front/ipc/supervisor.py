@@ -1,4 +1,4 @@
-"""Keeps one engine alive: notices when it dies or hangs, and starts the next in a safer way."""
+"""Keeps one engine running. When it dies or hangs, this starts another, more safely if it can."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ import structlog
 from appliance.config import EngineConfig
 from appliance.errors import ConfigError
 from appliance.front.ipc.engine_client import EngineClient
-from appliance.front.ipc.launcher import Child, Launcher
+from appliance.front.ipc.launcher import EngineProcess, Launcher
 from appliance.front.ipc.link import EngineLink
 from appliance.front.telemetry.engine_metrics import EngineMetrics
 from appliance.hub.fingerprint import PinnedModel
@@ -32,7 +32,7 @@ _log = structlog.get_logger()
 
 
 class EngineError(ChildProcessError):
-    """The engine cannot be kept running: exit status 1."""
+    """The engine cannot be kept running, so the server exits with status 1."""
 
 
 class Supervisor:
@@ -66,7 +66,7 @@ class Supervisor:
             self._link.child.startup.send(passages)
 
     async def run(self, model: PinnedModel) -> None:
-        """Never returns. Raises ConfigError, EngineError or another OSError when it gives up."""
+        """Runs until it gives up, and then raises ConfigError, EngineError or another OSError."""
         failure = await self._run_engine(self._launcher.child or self._launcher.start(model), model)
         if self._ready_at is None:
             if failure.bad_config:
@@ -94,7 +94,7 @@ class Supervisor:
             model.check_unchanged()
             failure = await self._run_engine(self._launcher.start(model), model)
 
-    async def _run_engine(self, child: Child, model: PinnedModel) -> Failed:
+    async def _run_engine(self, child: EngineProcess, model: PinnedModel) -> Failed:
         """Serves with one engine for as long as it works, and returns what ended it.
 
         An engine that fails during its start does not count, if the next can start in a safer way.
@@ -106,7 +106,7 @@ class Supervisor:
             child = self._launcher.start(model)
 
     def _make_safer(self, failure: Failed) -> bool:
-        """Keeps later engines from what may have caused a failure. Returns whether it could."""
+        """Turns off what may have caused a failure, for later engines. Returns whether it could."""
         phase = self._phase
         if failure.bad_config and not phase.checks_answers:
             return False
@@ -126,7 +126,7 @@ class Supervisor:
         assert self._link is not None
         return self._link.child.startup.phase
 
-    async def _serve_with(self, child: Child, model: PinnedModel) -> Failed:
+    async def _serve_with(self, child: EngineProcess, model: PinnedModel) -> Failed:
         self._started_at, self._ready_at, self._failure = time.monotonic(), None, None
         receive = partial(self._receive, model)
         self._link = link = EngineLink(child, self._launcher.folder_descriptor, receive)
@@ -137,19 +137,19 @@ class Supervisor:
             await self._watch(link)
             self._detach()
             if link.exited.is_set():
-                await asyncio.sleep(_LAST_MESSAGE_SECONDS)  # they may still be in the socket
+                await asyncio.sleep(_LAST_MESSAGE_SECONDS)  # its error may still be in the socket
         finally:
             ending = await link.close()
             self._metrics.retire_engine()
         if self._ready_at is None:
-            model.check_unchanged()  # the true cause of whatever the load met
+            model.check_unchanged()  # changed files would be the real cause of the failure
         return self._failure or Failed(ending, bad_config=False)
 
     async def _watch(self, link: EngineLink) -> None:
         """Returns once the engine has exited, failed, stalled or overrun a phase of its start."""
         stall_seconds = self._config.stall_seconds
         tick_seconds = min(1, stall_seconds / 8)
-        # Counting ticks, not the clock, forgives a pause of the front or the whole machine.
+        # This counts ticks, so that a pause of the front or the whole machine is not a stall.
         silent_seconds, phase_seconds, activity = 0.0, 0.0, None
         while True:
             with contextlib.suppress(TimeoutError):
@@ -158,12 +158,12 @@ class Supervisor:
                 return
             limit = stall_seconds
             if self._ready_at is None:
-                # A start sends no reports. It is never entirely still, unless it waits for us.
+                # A starting engine sends no reports, so its use of resources counts as progress.
                 before, activity = activity, _activity(link.child.process.pid)
                 is_waiting = self._phase.checks_answers and self._passages is None
                 self._progressed = activity != before or is_waiting
                 limit = max(stall_seconds, MIN_START_STALL_SECONDS)
-                # The wait for a kernel that hangs is busy, so each phase must also end in time.
+                # A hung kernel keeps the process busy, so each phase also has a deadline.
                 has_moved_on = link.child.startup.read_phase()
                 phase_seconds = 0 if has_moved_on else phase_seconds + tick_seconds
                 deadline = max(PHASE_STALLS * stall_seconds, MIN_PHASE_SECONDS)
@@ -195,7 +195,7 @@ class Supervisor:
         if link is None or link.exited.is_set() or self._ready_at or self._failure:
             return
         try:
-            model.check_unchanged()  # so what the engine has read is what the front has
+            model.check_unchanged()  # both processes must have read the same files
             link.connect()
         except OSError as error:
             self._failure = Failed(str(error), bad_config=False)
@@ -221,7 +221,7 @@ class Supervisor:
             self._on_change()
 
     def _hint(self) -> str:
-        if not self._config.sandbox or self._launcher.safe_mode:  # then it did reach its GPU
+        if not self._config.sandbox or self._launcher.safe_mode:  # safe mode means it found its GPU
             return ""
         return "; it ran confined, and engine.sandbox = false would show whether that is the cause"
 
@@ -231,4 +231,4 @@ def _activity(pid: int) -> object:
         process = psutil.Process(pid)
         return process.cpu_times(), process.num_ctx_switches(), process.memory_info()
     except (psutil.Error, NotImplementedError):
-        return object()  # where it cannot be told, the load counts as alive
+        return object()  # without these figures, the engine counts as making progress

@@ -11,10 +11,10 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # from malloc.h
 
 
 def tune_allocator() -> None:
-    """Call it before any thread starts. Another libc has no such settings, nor the need."""
+    """Call it before any thread starts. It does nothing unless the libc is glibc."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_ARENA_MAX, 1)  # a thread's own arena keeps its high-water mark
-        mallopt(_MMAP_THRESHOLD, 1 << 20)  # it would grow to the size of the largest body
+        mallopt(_ARENA_MAX, 1)  # an arena for each thread would never shrink
+        mallopt(_MMAP_THRESHOLD, 1 << 20)  # otherwise it grows to the size of the largest body
         mallopt(_TRIM_THRESHOLD, 4 << 20)
 
 

@@ -27,10 +27,7 @@ _log = structlog.get_logger()
 
 
 class Reloader:
-    """A broken file adds and changes nothing, but a broken key file still revokes.
-
-    Files are read off the event loop.
-    """
+    """A broken file adds and changes nothing, but a broken key file still revokes secrets."""
 
     def __init__(
         self,
@@ -53,11 +50,9 @@ class Reloader:
             _log.warning("nothing_to_reload", advice="the server was started without a config file")
             return []
         problems = []
+        reload_keys = partial(self._reload_keys, self._keys.path)
         for step, kept in (
-            (
-                partial(self._reload_keys, self._keys.path),
-                "the old keys, except those that the file no longer lists",
-            ),
+            (reload_keys, "the old keys, except those that the file no longer lists"),
             (self._reload_tls, "the old certificate"),
             (partial(self._reload_policy, self._reread_config), "the old policy"),
         ):
@@ -119,6 +114,8 @@ def _changed_settings(old: Config, new: Config) -> list[str]:
 
 
 async def _read(load: Callable[[], T], paths: list[Path]) -> T:
+    """Runs `load` off the event loop, with a deadline."""
+
     def checked() -> T:
         for path in paths:
             if path.exists() and not path.is_file():

@@ -1,7 +1,7 @@
-"""How `appliance reload` learns whether the reload that it asked for has worked.
+"""Lets `appliance reload` learn whether the reload that it asked for has worked.
 
 A signal carries no answer. So the command makes a named pipe in the server's runtime directory
-before it sends SIGHUP. The server opens such pipes when a reload begins, and writes its verdict to
+before it sends SIGHUP. The server opens such pipes when a reload begins, and writes the result to
 them at the end. The server listens on nothing new, and the engine cannot reach that directory.
 """
 
@@ -20,7 +20,7 @@ _PREFIX = "reload-"
 
 
 def request_reload(pid: int) -> None:
-    """Has that server reload, and waits. Raises ConfigError with what it found wrong."""
+    """Makes that server reload, and waits. Raises ConfigError if the reload fails."""
     if (folder := _runtime_directory()) is None:
         raise OSError("set RUNTIME_DIRECTORY as it is for the server, or send the server SIGHUP")
     path = folder / f"{_PREFIX}{pid}-{os.getpid()}"
@@ -44,9 +44,9 @@ def request_reload(pid: int) -> None:
 
 @contextlib.contextmanager
 def waiting_commands() -> Iterator[Callable[[list[str]], None]]:
-    """Gives the function that reports a reload's problems to the commands that wait now.
+    """Yields a function that reports a reload's problems to the commands that are waiting now.
 
-    A command that comes later gets the verdict of the reload that its own signal starts.
+    A command that comes later gets the result of the reload that its own signal starts.
     """
     pipes = []
     if (folder := _runtime_directory()) is not None:

@@ -1,13 +1,11 @@
-"""The main routine of the front process: listen, load, serve, reload, drain."""
+"""Connects the parts of the front process, and takes them from the start to the drain."""
 
 import asyncio
 import contextlib
 import gc
-import resource
 import signal
 import socket
 import ssl
-import stat
 import sys
 import time
 from collections import Counter
@@ -17,14 +15,13 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, get_args
 
 import structlog
-from msgspec.structs import replace
 from starlette.routing import Route
 
-from appliance.config import Config, LimitsConfig
+from appliance.config import Config
 from appliance.front.api.store.response_store import ResponseStore
 from appliance.front.errors import ApiError, unavailable
 from appliance.front.helpers.pool import Cause, Helpers
-from appliance.front.http.connection import SPARE_CONNECTIONS, HttpServer
+from appliance.front.http.connection import HttpServer
 from appliance.front.http.listener import describe, is_beyond_loopback
 from appliance.front.http.middleware import Middleware
 from appliance.front.ipc.engine_client import EngineClient
@@ -34,6 +31,7 @@ from appliance.front.service.allocator import trim_when_idle, tune_allocator
 from appliance.front.service.app import App
 from appliance.front.service.reload import Reloader
 from appliance.front.service.reload_request import waiting_commands
+from appliance.front.service.start_checks import raise_file_limit, warn_of_exposure
 from appliance.front.service.store_upkeep import collect_store_metrics, sweep_regularly
 from appliance.front.service.systemd import Notifier
 from appliance.front.service.threads import in_thread
@@ -49,16 +47,14 @@ from appliance.wire import Passage
 if TYPE_CHECKING:
     from appliance.front.text.model import TextModel
 
-OPEN_FILES = 65_535
 FLUSH_SECONDS = 2
-SWITCH_SECONDS = 0.001  # what each system call of the loop waits while another thread runs Python
-_OWN_FILES = 64  # descriptors that the front needs for other things than clients
+SWITCH_SECONDS = 0.001  # the event loop waits this long for the GIL after each system call
 
 _log = structlog.get_logger()
 
 
 class Service:
-    """Made and run inside the main thread's event loop."""
+    """It must be created and run in the main thread's event loop."""
 
     def __init__(
         self,
@@ -86,12 +82,12 @@ class Service:
         self._app = App(self._version, metrics, self._check_health)
         self._tenants = TenantDirectory(config.policy)
         self._middleware = Middleware(self._app, keys, self._tenants, config, self._app.record)
-        limits, descriptors = _raise_file_limit(config.limits)
+        limits, descriptors = raise_file_limit(config.limits)
         self._http = HttpServer(
             listener, tls, self._middleware, limits, self._app.record, descriptors
         )
         self._reloader = Reloader(reread_config, config, keys, self._tenants, self._http)
-        self._is_in_the_clear = tls is None and is_beyond_loopback(listener)
+        self._is_unencrypted = tls is None and is_beyond_loopback(listener)
         self._resources = contextlib.ExitStack()  # closed once the last request has ended
         self._helpers = Helpers(config.engine.sandbox, images=config.model.images)
         self._helper_failures = Counter(dict.fromkeys(get_args(Cause), 0))
@@ -112,7 +108,7 @@ class Service:
         loop.add_signal_handler(signal.SIGHUP, self._hangup.set)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked_signals)
         _log.info("listening", url=self._url, version=self._version, keys=len(self._keys.keys))
-        self._warn_of_exposure()
+        warn_of_exposure(self._keys, self._url, is_unencrypted=self._is_unencrypted)
         self._reloader.warn_of_unknown_names()
         reloading = asyncio.create_task(self._reload_when_asked())
         watchdog = asyncio.create_task(self._notifier.feed_watchdog())
@@ -144,7 +140,7 @@ class Service:
                 store = await opening
                 tasks.create_task(sweep_regularly(store))
                 self._app.add_api(await in_thread(lambda: self._build_routes(text, store)))
-                # The libraries' objects stay for good: full collections need not walk them.
+                # The libraries' objects are never freed, so later collections can skip them.
                 gc.collect()
                 gc.freeze()
                 self._announce()
@@ -169,15 +165,14 @@ class Service:
             assert pinned is not None
         if model.verify:
             self._notifier.send("STATUS=Verifying the model's checksums")
-            files = await in_thread(
-                lambda: sum(map(partial(verify, images=model.images), pinned.folders))
-            )
+            counts = (verify(folder, images=model.images) for folder in pinned.folders)
+            files = await in_thread(lambda: sum(counts))
             _log.info("model_verified", files=files)
         return pinned
 
     def _load_text(self, pinned: PinnedModel) -> tuple["TextModel", list[Passage]]:
         """Returns the tokenizer and the template, and the texts of the engine's sanity check."""
-        # Imported here, while the engine boots and /health already answers: it takes a second.
+        # These imports take a second, so they run while the engine boots and /health answers.
         from appliance.front.text.model import load_text
         from appliance.front.text.passages import sanity_passages
 
@@ -256,28 +251,3 @@ class Service:
             self._has_served = True
         elif self._has_served and not self._middleware.draining:
             self._notifier.send("STATUS=Restarting the engine")
-
-    def _warn_of_exposure(self) -> None:
-        path, has_secrets = self._keys.path, any(key.is_plain for key in self._keys.keys)
-        with contextlib.suppress(OSError):
-            if path and has_secrets and path.stat().st_mode & stat.S_IROTH:
-                _log.warning("key_file_exposed", path=str(path), advice="chmod o-r")
-        if self._is_in_the_clear:
-            advice = (
-                "keys and prompts cross the network unencrypted; set server.tls_cert and "
-                "server.tls_key, unless a proxy ends TLS and the network behind it is trusted"
-            )
-            _log.warning("plain_http_exposed", url=self._url, advice=advice)
-
-
-def _raise_file_limit(limits: LimitsConfig) -> tuple[LimitsConfig, int]:
-    """Returns the limits, cut to the descriptors that clients may take, and the number of those."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    reserve = SPARE_CONNECTIONS + _OWN_FILES
-    wanted = max(OPEN_FILES, limits.max_connections + reserve)
-    soft = max(soft, min(wanted, hard))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-    connections = min(limits.max_connections, max(soft - reserve, soft // 4))
-    if soft < wanted:
-        _log.warning("open_file_limit_low", limit=soft, wanted=wanted, max_connections=connections)
-    return replace(limits, max_connections=connections), max(soft - _OWN_FILES, soft // 3)

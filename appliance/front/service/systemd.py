@@ -1,4 +1,4 @@
-"""systemd's notification protocol. Without `$NOTIFY_SOCKET` it does nothing."""
+"""Tells systemd the server's state. Without `$NOTIFY_SOCKET` it does nothing."""
 
 import asyncio
 import os
@@ -31,7 +31,7 @@ class Notifier:
             _log.warning("notify_failed", error=str(error))
 
     async def feed_watchdog(self) -> None:
-        """Vouches for the front's event loop. The front itself watches the engine."""
+        """Shows that the front's event loop is running. The supervisor watches the engine."""
         while self._address and self._watchdog_seconds:
             self.send("WATCHDOG=1")
             await asyncio.sleep(self._watchdog_seconds / 3)

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, but a shutdown does not wait for the work."""
+    """Works like `asyncio.to_thread`, except that a shutdown does not wait for the work."""
     future: Future[T] = Future()
 
     def run() -> None:

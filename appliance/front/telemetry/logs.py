@@ -44,7 +44,7 @@ def configure() -> None:
             structlog.contextvars.merge_contextvars,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso", key="timestamp"),
-            _name_process,
+            _order_fields,
             _describe_exception,
             ProgressRenderer(renderer, on_terminal=on_terminal),
         ],
@@ -177,7 +177,7 @@ def _crashed(error: BaseException | None) -> None:
     structlog.get_logger().error("crashed", exc_info=error)
 
 
-def _name_process(_logger: Any, _method: str, event: EventDict) -> EventDict:
+def _order_fields(_logger: Any, _method: str, event: EventDict) -> EventDict:
     """Names the front unless the event names its process, and puts the common fields first."""
     return {"timestamp": None, "level": None, "process": "front", "event": None, **event}
 

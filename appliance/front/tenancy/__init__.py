@@ -1,1 +1,1 @@
-"""API keys, their policies and rate limits, and each key's fair share of the front."""
+"""API keys, their policies and rate limits, and each tenant's fair share of the front."""

@@ -1,4 +1,4 @@
-"""One key's rate limits, as token buckets that hold a minute's worth and refill evenly."""
+"""A tenant's rate limits are token buckets that hold a minute's worth and refill evenly."""
 
 import math
 from bisect import bisect_right, insort
@@ -15,7 +15,7 @@ MAX_RETRY_SLOTS = 4096
 
 
 class TokenBucket:
-    """It admits a request while anything is left, so one request can put it in debt."""
+    """A request is admitted while anything is left, so one request can put the bucket in debt."""
 
     def __init__(self, unit: str) -> None:
         self.unit = unit
@@ -24,7 +24,7 @@ class TokenBucket:
         self._used_at = monotonic()
 
     def set_limit(self, per_minute: int | None) -> None:
-        """What is used stays used, but a changed limit starts with no debt."""
+        """Keeps the amount that has been used, but forgives any debt beyond a changed limit."""
         if per_minute != self.per_minute:
             self._used = min(self._refill(), per_minute or 0)
             self.per_minute = per_minute
@@ -38,7 +38,7 @@ class TokenBucket:
         return amount * MINUTE / self.per_minute if self.per_minute else 0
 
     def seconds_to_wait(self, amount: int = 1) -> float:
-        """Returns the time until that much is left, which is 0 if it is now."""
+        """Returns the time until that amount is available, which is 0 if it already is."""
         return self.seconds_to_refill(max(0, self._refill() + amount - (self.per_minute or 0)))
 
     def headers(self) -> dict[str, str]:
@@ -82,12 +82,12 @@ class _RetrySlots:
         return is_open
 
     def _drop_missed(self) -> None:
-        """A slot stays open for a minute."""
+        """Drops the slots that have been open for a minute."""
         del self._times[: bisect_right(self._times, monotonic() - MINUTE)]
 
 
 class RateLimiter:
-    """A key's two buckets. They limit nothing until a policy is applied.
+    """Holds a tenant's two buckets, which limit nothing until a policy is applied.
 
     Each refused request is given a retry slot: a time at which both buckets will have room for it
     and for those that were refused before it. Open requests may generate more than was expected in
@@ -99,7 +99,7 @@ class RateLimiter:
         self.tokens = TokenBucket("tokens")
         self._estimate = UsageEstimate()
         # What is admitted in slots is taken from this bucket too. Slots are spaced for typical
-        # requests, and this keeps a key from filling them with much larger ones.
+        # requests, and this keeps a tenant from filling them with much larger ones.
         self._slot_tokens = TokenBucket("tokens")
         self._clear_slots()
 
@@ -112,7 +112,7 @@ class RateLimiter:
         self._slot_tokens.set_limit(policy.tokens_per_minute)
 
     def check_requests(self) -> None:
-        """Raises a 429 ApiError if the key may not send a request now."""
+        """Raises a 429 ApiError if the tenant may not send a request now."""
         slots = self._request_slots
         # Retry-After is rounded up, so the room for a slot is there up to a second before it opens.
         held = 0 if slots.count_open() else slots.count_open(within_seconds=1)
@@ -124,13 +124,13 @@ class RateLimiter:
         self.requests.spend(1)
 
     def check_tokens(self) -> None:
-        """Raises a 429 ApiError if the key may not begin a generation now."""
+        """Raises a 429 ApiError if the tenant may not begin a generation now."""
         has_slot = self._token_slots.count_open() and not self._slot_tokens.seconds_to_wait()
         if self.tokens.seconds_to_wait() and not has_slot:
             raise self._refuse(self.tokens)
 
     def charge(self, requests: Sequence[Request]) -> "TokenCharge | None":
-        """Takes the tokens that an admitted request is expected to use. None without a limit."""
+        """Takes the tokens that an admitted request is expected to use. None means no limit."""
         if (limit := self.tokens.per_minute) is None:
             return None
         charge = TokenCharge(self.tokens, self._estimate, requests, limit)
@@ -139,13 +139,13 @@ class RateLimiter:
         return charge
 
     def headers(self) -> list[tuple[bytes, bytes]]:
-        """These have OpenAI's names. `reset` is the time until a bucket is full again."""
+        """Returns OpenAI's headers, in which `reset` is the time until a bucket is full again."""
         headers = self.requests.headers() | self.tokens.headers()
         return [(name.encode(), value.encode()) for name, value in headers.items()]
 
     def _clear_slots(self) -> None:
         self._request_slots, self._token_slots = _RetrySlots(), _RetrySlots()
-        self._last_slot_at = -math.inf  # before it was rounded up to a whole second
+        self._last_slot_at = -math.inf  # this is not rounded up to a whole second
 
     def _refuse(self, bucket: TokenBucket) -> ApiError:
         seconds = self._book_slot()
@@ -166,7 +166,7 @@ class RateLimiter:
         horizon = MINUTE if earliest <= MINUTE else math.ceil(earliest) + MINUTE
         spacing = max(
             self.requests.seconds_to_refill(1),
-            self.tokens.seconds_to_refill(self._estimate.tokens_a_request),
+            self.tokens.seconds_to_refill(self._estimate.tokens_per_request),
         )
         exact = max(earliest, self._last_slot_at + spacing - now)
         if exact > horizon:
@@ -178,7 +178,7 @@ class RateLimiter:
 
 
 class TokenCharge:
-    """What one request takes from its key's tokens, whether or not its client stays to read.
+    """The tokens that one request costs its tenant, whether or not the client reads the reply.
 
     It pays the estimate in advance, and the difference as the real figures become known.
     """
@@ -190,14 +190,14 @@ class TokenCharge:
         self._estimate = estimate
         self._sequences = sum(request.choices for request in requests)
         self._prompt_tokens = sum(len(request.prompt) for request in requests)
-        self._unread_tokens = self._prompt_tokens  # of prompts whose cache hit is not known yet
+        self._unread_tokens = self._prompt_tokens  # their cache hit is not known yet
         self._cached_tokens = 0
         self._output_tokens = 0
         self._expected_cached_ratio = estimate.cached_ratio
         self._expected_output = sum(estimate.output_tokens(request, limit) for request in requests)
         self.paid_tokens = 0
         self._pay_expected()
-        estimate.tokens_a_request = estimate.tokens_a_request or self.paid_tokens
+        estimate.tokens_per_request = estimate.tokens_per_request or self.paid_tokens
 
     def add_prompt(self, tokens: int, cached_tokens: int) -> None:
         """Records that the engine has read one of the prompts."""
@@ -211,7 +211,7 @@ class TokenCharge:
             self._pay_expected()
 
     def settle(self) -> None:
-        """Ends the charge at what was used. A prompt that was never read counts as uncached."""
+        """Charges what was really used. A prompt that was never read counts as uncached."""
         self._pay(self._prompt_tokens - self._cached_tokens + self._output_tokens)
         if not self._unread_tokens:
             self._estimate.observe(

@@ -1,4 +1,4 @@
-"""The real listener, connections and middleware on loopback, in front of a few toy routes."""
+"""Runs the real listener, connections and middleware on loopback, with a few toy routes."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ AUTHORIZATION = f"Authorization: Bearer {KEY}"
 
 
 class Rig(Client):
-    """Keywords are config tables. `calls` are the ended requests, `running` the live handlers."""
+    """Keywords are config tables. `calls` has the ended requests, and `running` counts handlers."""
 
     def __init__(self, folder, **tables):
         keys_file = folder / "keys"

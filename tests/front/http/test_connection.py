@@ -1,4 +1,4 @@
-"""What a client can do to a connection, each on a real socket."""
+"""Tests what a client can do to a connection, on real sockets."""
 
 import contextlib
 import http.client

@@ -1,4 +1,4 @@
-"""Addresses, TLS and mutual TLS, on real sockets."""
+"""Tests addresses, TLS and mutual TLS on real sockets."""
 
 import socket
 import ssl

@@ -1,4 +1,4 @@
-"""Which requests the middleware lets through, and what it logs, on a real socket."""
+"""Tests which requests the middleware lets through and what it logs, on a real socket."""
 
 import contextlib
 

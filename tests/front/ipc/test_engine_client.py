@@ -1,4 +1,4 @@
-"""Admission, and the way of outputs from the engine to their requests."""
+"""Tests admission, and how the engine's outputs reach their requests."""
 
 import asyncio
 import contextlib
@@ -90,7 +90,7 @@ def test_many_streams_get_their_tokens_in_rounds_but_an_end_at_once(monkeypatch,
     monkeypatch.setattr("appliance.front.ipc.engine_client.time", clock)
 
     async def step(outputs):
-        """The sequences whose readers get them at once."""
+        """Routes the outputs. Returns the readers, and the indexes of those that woke at once."""
         readers = [asyncio.create_task(generation.read()) for generation in generations]
         await asyncio.sleep(0)
         now[0] += 0.004
@@ -155,7 +155,7 @@ async def test_the_queue_is_bounded_in_sequences_and_all_or_none_are_admitted():
         1,
     )
     first.close()
-    submit(engine_client, 100)  # alone, it could otherwise never run
+    submit(engine_client, 100)  # it is admitted when it is alone, or it could never run
 
 
 @in_a_loop
@@ -199,7 +199,7 @@ async def test_a_body_as_large_as_one_just_refused_is_refused_untokenized():
 
 @pytest.fixture
 def limited(monkeypatch):
-    """A call of a key that has 100 tokens a minute, on a clock that stands still."""
+    """Makes a call whose tenant has 100 tokens a minute, on a clock that stands still."""
     monkeypatch.setattr(ratelimit, "monotonic", lambda: 0)
     call = HttpCall()
     call.tenant.rate_limiter.apply(Policy(tokens_per_minute=100))

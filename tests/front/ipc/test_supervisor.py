@@ -1,4 +1,4 @@
-"""The supervisor against real processes on real sockets, with a script in place of the model."""
+"""Tests the supervisor with real processes and sockets, and a script in place of the model."""
 
 import asyncio
 import json
@@ -24,7 +24,7 @@ from appliance.wire import Passage, Request
 
 pytestmark = pytest.mark.slow
 
-# The real entry point, sandbox and loop around a `boot` whose engine does what the prompt says.
+# This runs the real entry point, sandbox and loop, with an engine that does what the prompt says.
 WORKER = """
 import logging, os, signal, sys, time, types, warnings
 from msgspec.structs import replace

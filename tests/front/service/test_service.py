@@ -1,4 +1,4 @@
-"""The life of a real server: its start, its engine's deaths, its reloads and its end."""
+"""Tests a real server's start, engine restarts, reloads and shutdown."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ ENDLESS = {"model": NAME, "prompt": "Go", "max_tokens": 4000, "ignore_eos": True
 
 
 def frozen_stream(server):
-    """A chat stream that has begun, and that stays open until the engine gets SIGCONT."""
+    """Opens a chat stream that has begun, and that stays open until the engine gets SIGCONT."""
     engine = server.engine()
     stream = server.sdk.chat.completions.create(
         model=NAME,
@@ -320,7 +320,7 @@ def test_a_reload_applies_the_policy_and_names_what_it_cannot_apply(tiny_model):
 
 def test_plain_http_beyond_loopback_is_a_warning(tiny_model, tiny_server):
     with Server(tiny_model, server={"host": "0.0.0.0"}) as server:
-        # In a network of its own, so that the test opens no port on this machine's addresses.
+        # It gets its own network, so that the test opens no port on this machine's addresses.
         server.launch(prefix=["unshare", "--user", "--map-root-user", "--net"])
         assert eventually(lambda: "plain_http_exposed" in server.log or server.process.poll())
         assert "server.tls_cert" in server.logged("plain_http_exposed")[0]["advice"]

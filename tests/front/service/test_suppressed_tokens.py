@@ -1,4 +1,4 @@
-"""A checkpoint's `suppress_tokens` and `begin_suppress_tokens`, through a whole server."""
+"""Tests a checkpoint's `suppress_tokens` and `begin_suppress_tokens` through a whole server."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""Whatever the front's libraries say arrives as JSON, and no exception's words do."""
+"""Everything that libraries log or print becomes JSON, and no exception's message is logged."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Turns at the front's threads. The tests end each piece of work, and move the clock."""
+"""Tenants take turns at the front's threads. The tests end each piece of work, and move the clock."""
 
 import asyncio
 import threading
@@ -19,7 +19,7 @@ class Workload:
     def __init__(self):
         self.seconds = 0
         self.executor = FairExecutor(2, "test")
-        self.running = []  # (key name, what ends its work), oldest first
+        self.running = []  # (tenant, what ends its work), oldest first
         self.started = []
         self.tasks = []
 
@@ -36,7 +36,7 @@ class Workload:
         await settle()
 
     async def finish(self, name=None, seconds=1):
-        """Ends the oldest running work, of any key or of this one."""
+        """Ends the oldest running work, of any tenant or of the named one."""
         entry = next(entry for entry in self.running if name in (None, entry[0]))
         self.running.remove(entry)
         self.seconds += seconds

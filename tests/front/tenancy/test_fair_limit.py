@@ -1,4 +1,4 @@
-"""A shared limit: all of it for a key that is alone, shares under load, and a bounded total."""
+"""A tenant may use all of a limit alone and its share under load, and the total stays bounded."""
 
 from collections import Counter, deque
 
@@ -11,7 +11,7 @@ from appliance.fair_share import FairLimit
 from appliance.front.tenancy.tenant import Tenant
 
 
-def key(name, share=1):
+def tenant_of(name, share=1):
     return Tenant(name, Policy(share=share))
 
 
@@ -25,20 +25,20 @@ def fill(limit, tenant, amount=1):
 
 def test_each_new_key_finds_room_however_the_earlier_ones_flood():
     limit = FairLimit(1024, 1024)
-    assert [fill(limit, key(name)) for name in "abcdef"] == [1024, 512, 256, 128, 64, 32]
+    assert [fill(limit, tenant_of(name)) for name in "abcdef"] == [1024, 512, 256, 128, 64, 32]
 
 
 def test_a_request_larger_than_the_limit_runs_alone_and_keeps_no_other_key_out():
     limit = FairLimit(4, 4)
-    assert fill(limit, key("large"), 100) == 100
-    assert fill(limit, key("other")) == 2
+    assert fill(limit, tenant_of("large"), 100) == 100
+    assert fill(limit, tenant_of("other")) == 2
 
 
 @pytest.mark.parametrize("reserve", [30, 120])
 @pytest.mark.parametrize("shares", [(1, 1), (1, 3), (5, 1), (1, 2, 3)])
 def test_keys_that_all_flood_come_to_their_shares(shares, reserve):
     limit, held = FairLimit(120, reserve), deque()
-    tenants = [key(str(i), share) for i, share in enumerate(shares)]
+    tenants = [tenant_of(str(i), share) for i, share in enumerate(shares)]
     for _ in range(1000):  # the first key always asks first, and the oldest request ends
         for tenant in tenants:
             held += [tenant] * fill(limit, tenant)
@@ -53,7 +53,7 @@ def test_keys_that_all_flood_come_to_their_shares(shares, reserve):
 def test_the_total_never_passes_the_capacity_and_the_reserve(steps):
     limit, held = FairLimit(40, 10), deque()
     for number, amount, releases in steps:
-        tenant = key(str(number), 4**number)
+        tenant = tenant_of(str(number), 4**number)
         if releases and held:
             limit.release(*held.popleft())
         if limit.admits(tenant.name, amount, tenant.share):

@@ -1,4 +1,4 @@
-"""What a request makes the front hold counts against a limit, and against its key's share."""
+"""What a request makes the front hold counts against a limit, and against its tenant's share."""
 
 import contextlib
 import gc

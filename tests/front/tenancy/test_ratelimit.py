@@ -1,4 +1,4 @@
-"""The token buckets, on a clock that the test moves, and what a reload does to them."""
+"""Tests the token buckets and their reloads, on a clock that the tests move."""
 
 import heapq
 import random
@@ -30,7 +30,7 @@ def request(prompt=10, max_tokens=8192, **fields):
 
 
 def retry_after(limiter):
-    """Makes the checks of a generating request, in their order. None if they admit it."""
+    """Makes the checks of a generating request, in order. Returns None if they admit it."""
     try:
         limiter.check_requests()
         limiter.count_request()
