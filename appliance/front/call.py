@@ -15,15 +15,11 @@ from appliance.front.tenancy.memory import RequestMemory
 from appliance.front.tenancy.tenant import Tenant
 
 
-def new_request_id() -> str:
-    return f"req_{secrets.token_hex(12)}"
-
-
 @dataclass(slots=True)
 class HttpRecord:
     """What the middleware records about the request and its outcome."""
 
-    request_id: str = field(default_factory=new_request_id)
+    request_id: str = field(default_factory=lambda: f"req_{secrets.token_hex(12)}")
     client_request_id: str | None = None
     forwarded_for: str | None = None
     key_id: str | None = None  # tells the secrets of one tenant apart

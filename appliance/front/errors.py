@@ -27,6 +27,8 @@ _CODES_BY_STATUS = {
     503: "draining helper_unavailable restarting starting",
     507: "store_failed",
 }
+STARTING = ("The model is still loading.", "starting")
+DRAINING = ("The server is shutting down.", "draining")
 STATUSES = (200, *_CODES_BY_STATUS)
 ERROR_CODES = sorted(" ".join(_CODES_BY_STATUS.values()).split())
 

@@ -3,27 +3,25 @@
 import asyncio
 import contextlib
 import errno
-import math
+import resource
 import socket
 import ssl
 import struct
 import time
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 import structlog
-from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.asyncio.task_group import TaskGroup
-from hypercorn.asyncio.worker_context import WorkerContext
-from hypercorn.config import Config as HypercornConfig
 from hypercorn.events import Closed, Event, RawData, Updated
 from hypercorn.typing import ConnectionState
 from starlette.types import ASGIApp, Scope
 
 from appliance.config import LimitsConfig
+from appliance.fair_share import heaviest_first, load
 from appliance.front.call import HttpCall
-from appliance.front.http.connection_shares import ConnectionShares
-from appliance.front.http.http1 import MAX_UNREAD_BYTES, Http1
+from appliance.front.http.http1 import MAX_UNREAD_BYTES, Http1, Http1Context
 from appliance.front.tenancy.tenant import Tenant
 
 KEEP_ALIVE_SECONDS = 75  # this is longer than clients and proxies keep an idle connection
@@ -34,6 +32,8 @@ SPARE_SECONDS = 2  # how long a spare connection may be idle
 EVICTION_SECONDS = 5  # a connection that has been idle this long may be closed for a new one
 UNSENT_BYTES = 64 << 10  # otherwise the kernel would buffer megabytes of an unread reply
 _TCP_NOTSENT_LOWAT = 25  # Pythons that are built for old systems, as conda's is, lack the name
+OPEN_FILES = 65_535
+_OWN_FILES = 64  # these are kept from clients, so that the front can still start an engine
 _SLICE_BYTES = 16 << 10
 _PROBE_AFTER_SECONDS = 60  # TCP keep-alive finds a peer that vanished while it awaited a reply
 
@@ -50,35 +50,28 @@ class HttpServer:
         app: ASGIApp,
         limits: LimitsConfig,
         record: Callable[[Scope, HttpCall], None],
-        descriptors: float = math.inf,
     ) -> None:
         self.tls = tls  # replaced when the certificate is reloaded
-        self.app = ASGIWrapper(cast(Any, app))
-        self.limits = limits
-        self.record = record
-        self.config = HypercornConfig()
-        self.config.errorlog = None
-        self.config.include_server_header = False
-        self.config.keep_alive_max_requests = 1 << 62
-        # A full queue would block the connection for good once the app had stopped reading.
-        self.config.max_app_queue_size = 0
-        self.context = WorkerContext(None)
-        self.connections: dict[_Connection, asyncio.Task[None]] = {}
-        self.idle_since: dict[_Connection, float] = {}  # oldest first
-        self._shares: ConnectionShares[_Connection] = ConnectionShares()
+        self.http1 = Http1Context(app, record)
+        self.body_seconds = limits.body_seconds
+        self._max_connections, self._descriptors = _raise_file_limit(limits.max_connections)
+        self.connections: dict[ClientConnection, asyncio.Task[None]] = {}
+        self.idle_since: dict[ClientConnection, float] = {}  # oldest first
+        # A connection belongs to the tenant of its latest request, and they are in that order.
+        self._by_tenant: defaultdict[str, dict[ClientConnection, None]] = defaultdict(dict)
+        self._shares: dict[str, float] = {}
         # The connections beyond the limit, oldest first, and whether each has sent a valid key.
-        self._spare: dict[_Connection, bool] = {}
-        self._descriptors = descriptors  # the rest are kept for starting an engine
+        self._spare: dict[ClientConnection, bool] = {}
         self._listener = listener
         self._loop = asyncio.get_running_loop()
         listener.setblocking(False)
         self._listen()
 
     async def close(self, flush_seconds: float) -> None:
-        """Stops listening, waits briefly for replies to be sent, and aborts the other connections."""
+        """Stops listening, waits briefly for replies to be sent, and then aborts the rest."""
         self._loop.remove_reader(self._listener)
         self._listener.close()
-        await self.context.terminated.set()
+        await self.http1.worker.terminated.set()
         for connection in list(self.idle_since):
             connection.close()
         if self.connections:
@@ -88,24 +81,40 @@ class HttpServer:
         if self.connections:
             await asyncio.wait(self.connections.values(), timeout=1)
 
-    def claim(self, connection: "_Connection", tenant: Tenant, may_evict: bool) -> None:
+    def claim(self, connection: "ClientConnection", tenant: Tenant, *, may_evict: bool) -> None:
+        """Counts it as the tenant's. A spare one may replace a connection of a heavier tenant."""
         if connection.is_spare:
             self._spare[connection] = True
             if not may_evict:
                 return
-            if len(self.connections) - len(self._spare) >= self.limits.max_connections:
-                if (victim := self._shares.victim(tenant, self.idle_since)) is None:
+            if len(self.connections) - len(self._spare) >= self._max_connections:
+                if (victim := self._victim_for(tenant)) is None:
                     return
-                self._shares.discard(victim)
+                del self._by_tenant[victim.tenant][victim]
                 victim.abort("evicted")
             connection.is_spare = False
             del self._spare[connection]
-        self._shares.add(connection, tenant)
+        self._by_tenant[connection.tenant].pop(connection, None)
+        self._by_tenant[tenant.name][connection] = None
+        connection.tenant, self._shares[tenant.name] = tenant.name, tenant.share
 
-    def forget(self, connection: "_Connection") -> None:
+    def forget(self, connection: "ClientConnection") -> None:
         del self.connections[connection]
         self._spare.pop(connection, None)
-        self._shares.discard(connection)
+        self._by_tenant[connection.tenant].pop(connection, None)
+
+    def _victim_for(self, tenant: Tenant) -> "ClientConnection | None":
+        """Picks a connection of the heaviest tenant, unless that would put it below `tenant`.
+
+        It prefers an idle one, and otherwise the one with the newest request, which loses least.
+        """
+        left = {name: len(self._by_tenant[name]) - 1 for name in self._shares}
+        heaviest = next(iter(heaviest_first(left, self._shares.__getitem__)), tenant.name)
+        wanted = load(len(self._by_tenant[tenant.name]) + 1, tenant.share)
+        if heaviest == tenant.name or load(left[heaviest], self._shares[heaviest]) < wanted:
+            return None
+        connections = self._by_tenant[heaviest]
+        return next((c for c in connections if c in self.idle_since), next(reversed(connections)))
 
     def _listen(self) -> None:
         if self._listener.fileno() >= 0:
@@ -123,12 +132,12 @@ class HttpServer:
                     self._loop.remove_reader(self._listener)
                     self._loop.call_later(1, self._listen)
                 return
-            excess = len(self.connections) - self.limits.max_connections
+            excess = len(self.connections) - self._max_connections
             has_room = excess < SPARE_CONNECTIONS or self._evict_refused()
             if not has_room or len(self.connections) >= self._descriptors:
                 client.close()
                 continue
-            connection = _Connection(self, is_spare=excess >= 0 and not self._evict_idle())
+            connection = ClientConnection(self, is_spare=excess >= 0 and not self._evict_idle())
             task = self._loop.create_task(connection.serve(client))
             self.connections[connection] = task
             if connection.is_spare:
@@ -152,14 +161,15 @@ class HttpServer:
         return False
 
 
-class _Connection(asyncio.Protocol):
+class ClientConnection(asyncio.Protocol):
     """Serves one client. Reading never waits for the app, so a disconnect is always seen."""
 
     _transport: asyncio.Transport
 
     def __init__(self, server: HttpServer, is_spare: bool) -> None:
         self.server = server
-        self.is_spare = is_spare
+        self.is_spare = is_spare  # it was accepted beyond `limits.max_connections`
+        self.tenant = ""
         self._loop = asyncio.get_running_loop()
         self._http: Http1 | None = None
         self._input = bytearray()
@@ -169,7 +179,7 @@ class _Connection(asyncio.Protocol):
         self._lost = asyncio.Event()
         self._at_eof = False
         self._lingering = False
-        self.end_reason = "client_left"
+        self.end_reason = "client_left"  # the error that is logged if it ends during a request
         self._timer: asyncio.TimerHandle | None = None  # limits idling, a slow head or lingering
         self._stall_timer: asyncio.TimerHandle | None = None
 
@@ -202,7 +212,12 @@ class _Connection(asyncio.Protocol):
         peer = self._transport.get_extra_info("peername")
         async with TaskGroup(self._loop) as tasks:
             self._http = http = Http1(
-                server, self, tasks, state, secure, peer[:2] if isinstance(peer, tuple) else None
+                server.http1,
+                self,
+                tasks,
+                state,
+                secure,
+                peer[:2] if isinstance(peer, tuple) else None,
             )
             self._set_idle(True)
             while self._input or not self._at_eof:
@@ -212,16 +227,12 @@ class _Connection(asyncio.Protocol):
                 if not self._input and not self._at_eof:
                     self._readable.clear()
                     self._transport.resume_reading()
-                if not self._lingering and not server.context.terminated.is_set():
+                if not self._lingering and not server.http1.worker.terminated.is_set():
                     await http.feed(data)
                 if self._input or self._at_eof:
                     await asyncio.sleep(0)  # lets the app and the other connections run
             await http.handle(Closed())
         self._http = None
-
-    def claim(self, tenant: Tenant, *, may_evict: bool) -> None:
-        """See `appliance.front.http.middleware.ClientConnection`."""
-        self.server.claim(self, tenant, may_evict)
 
     async def handle(self, event: Event) -> None:
         """Carries out an event that hypercorn sends to its transport."""
@@ -284,7 +295,7 @@ class _Connection(asyncio.Protocol):
 
     def await_head(self) -> None:
         """Gives a head whose first bytes have come the same deadline as a body."""
-        seconds = self.server.limits.body_seconds
+        seconds = self.server.body_seconds
         if self._timer and self._timer.when() > self._loop.time() + seconds:
             self._timer.cancel()
             self._timer = self._loop.call_later(seconds, self._time_out_head)
@@ -303,7 +314,7 @@ class _Connection(asyncio.Protocol):
         if unsent_before is not None and unsent >= unsent_before:
             self.abort("slow_reader")
         else:
-            seconds = self.server.limits.body_seconds
+            seconds = self.server.body_seconds
             self._stall_timer = self._loop.call_later(seconds, self._watch_stall, unsent)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -337,6 +348,19 @@ class _Connection(asyncio.Protocol):
         self._writable.set()
         if self._stall_timer and not self._transport.is_closing():
             self._stall_timer.cancel()
+
+
+def _raise_file_limit(max_connections: int) -> tuple[int, int]:
+    """Returns the limit on connections that descriptors allow, and the limit with spare ones."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    reserve = SPARE_CONNECTIONS + _OWN_FILES
+    wanted = max(OPEN_FILES, max_connections + reserve)
+    soft = max(soft, min(wanted, hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    connections = min(max_connections, max(soft - reserve, soft // 4))
+    if soft < wanted:
+        _log.warning("open_file_limit_low", limit=soft, wanted=wanted, max_connections=connections)
+    return connections, max(soft - _OWN_FILES, soft // 3)
 
 
 def _tune(client: socket.socket) -> None:

@@ -1,6 +1,6 @@
 """Speaks HTTP/1.1 on one connection, with hypercorn's state machine.
 
-Only this file subclasses hypercorn's private classes, so hypercorn's version is pinned exactly.
+This file subclasses hypercorn's private classes, so hypercorn's version is pinned exactly.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from hypercorn.protocol import events as stream_events
 from hypercorn.protocol.h11 import STREAM_ID, H11Protocol
 from hypercorn.protocol.http_stream import HTTPStream
 from hypercorn.typing import ConnectionState
-from starlette.types import Scope
+from starlette.types import ASGIApp, Scope
 
 from appliance.front.call import HttpCall, HttpRecord
 from appliance.front.errors import ApiError
@@ -28,13 +28,19 @@ MAX_UNREAD_BYTES = 1 << 20
 _ORIGIN = re.compile(rb"^https?://[^/?#]*", re.IGNORECASE)  # a target may be a whole URL
 
 
-class SharedState(Protocol):
-    """The parts of the server that all connections share."""
+class Http1Context:
+    """What all connections share. `record` counts and logs a request that was not valid HTTP."""
 
-    app: ASGIWrapper
-    config: HypercornConfig
-    context: WorkerContext
-    record: Callable[[Scope, HttpCall], None]
+    def __init__(self, app: ASGIApp, record: Callable[[Scope, HttpCall], None]) -> None:
+        self.app = ASGIWrapper(cast(Any, app))
+        self.record = record
+        self.worker = WorkerContext(None)
+        self.config = HypercornConfig()
+        self.config.errorlog = None
+        self.config.include_server_header = False
+        self.config.keep_alive_max_requests = 1 << 62
+        # A full queue would block the connection for good once the app had stopped reading.
+        self.config.max_app_queue_size = 0
 
 
 class ClientTransport(Protocol):
@@ -67,7 +73,7 @@ class Http1(H11Protocol):
 
     def __init__(
         self,
-        server: SharedState,
+        shared: Http1Context,
         transport: ClientTransport,
         tasks: TaskGroup,
         state: ConnectionState,
@@ -75,9 +81,9 @@ class Http1(H11Protocol):
         client: tuple[str, int] | None,
     ) -> None:
         super().__init__(
-            server.app,
-            server.config,
-            cast(Any, server.context),
+            shared.app,
+            shared.config,
+            cast(Any, shared.worker),
             cast(Any, tasks),
             state,
             secure,
@@ -86,7 +92,7 @@ class Http1(H11Protocol):
             transport.handle,
         )
         self._transport = transport
-        self._record = server.record
+        self._record = shared.record
         self.connection = _HeadParser(h11.SERVER, MAX_HEAD_BYTES)
 
     async def feed(self, data: bytes) -> None:

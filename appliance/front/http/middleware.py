@@ -8,8 +8,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Protocol
+from functools import partial
 
 import structlog
 from starlette.exceptions import HTTPException
@@ -17,24 +16,24 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from appliance.config import Config
 from appliance.front.call import HttpCall
-from appliance.front.errors import CLIENT_LEFT, ApiError, internal_error, overloaded, unavailable
+from appliance.front.errors import (
+    CLIENT_LEFT,
+    DRAINING,
+    ApiError,
+    internal_error,
+    overloaded,
+    unavailable,
+)
+from appliance.front.http.connection import ClientConnection
 from appliance.front.http.reply import ReplySender
 from appliance.front.http.request_ids import read_ids
 from appliance.front.tenancy.keys import Key, KeyRing
-from appliance.front.tenancy.memory import MemoryLimits, RequestMemory
+from appliance.front.tenancy.memory import RequestMemory, memory_limits
 from appliance.front.tenancy.tenant import Tenant, TenantDirectory
 
 _SINGLE_HEADERS = (b"authorization", b"content-length", b"transfer-encoding")
 
 _log = structlog.get_logger()
-
-
-class ClientConnection(Protocol):
-    is_spare: bool  # it was accepted beyond `limits.max_connections`
-    end_reason: str  # the error code that is logged if it ends during a request
-
-    def claim(self, tenant: Tenant, *, may_evict: bool) -> None:
-        """Counts it as the tenant's. A spare one may replace a connection of a heavier tenant."""
 
 
 class _ClientLeftError(Exception):
@@ -63,24 +62,21 @@ class Middleware:
         self._public = {"/health", "/metrics"} if config.auth.public_metrics else {"/health"}
         self._record = record
         self._open_posts: Counter[str] = Counter()
-        self._memory_limits = MemoryLimits(config)
+        self._memory_limits = memory_limits(config)
         self._max_body_bytes = config.max_body_bytes
         self.draining = False
-        self.open_requests = 0
+        self.open_requests: set[HttpCall] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers: dict[bytes, bytes] = dict(scope["headers"])
-        call = HttpCall()
-        context = read_ids(headers, call.http)
-        scope["appliance.call"] = call
+        scope["appliance.call"] = call = HttpCall()
+        context = read_ids(dict(scope["headers"]), call.http)
         # From ASGI 2.4 on, starlette leaves disconnects to the server instead of watching too.
         scope["asgi"] = {"version": "3.0", "spec_version": "2.4"}
         if scope["path"].startswith(self._root_path + "/"):  # a proxy may have removed it already
             scope["path"] = scope["path"].removeprefix(self._root_path)
-        reply = ReplySender(send, call)
         with structlog.contextvars.bound_contextvars(**context):
             try:
-                await self._answer(scope, headers, receive, reply, call)
+                await self._answer(scope, receive, ReplySender(send, call), call)
             finally:
                 while call.on_end:
                     call.on_end.pop()()
@@ -89,20 +85,15 @@ class Middleware:
                 self._record(scope, call)
 
     async def _answer(
-        self,
-        scope: Scope,
-        headers: dict[bytes, bytes],
-        receive: Receive,
-        reply: ReplySender,
-        call: HttpCall,
+        self, scope: Scope, receive: Receive, reply: ReplySender, call: HttpCall
     ) -> None:
         connection: ClientConnection = scope["state"]["connection"]
+        headers = dict(scope["headers"])
         try:
-            with ExitStack() as held:
-                self._admit(scope, headers, call, held)
-                body = await self._read_body(headers, receive, reply, call)
-                reply.closes = self.draining or connection.is_spare
-                await self._run(scope, body, receive, reply, call)
+            self._admit(scope, headers, connection, call)
+            body = await self._read_body(headers, receive, reply, call)
+            reply.closes = self.draining or connection.is_spare
+            await self._run(scope, body, receive, reply, call)
             return
         except _ClientLeftError:
             call.http.error_code = connection.end_reason
@@ -125,9 +116,13 @@ class Middleware:
             await failure.response()(scope, receive, reply)
 
     def _admit(
-        self, scope: Scope, headers: dict[bytes, bytes], call: HttpCall, held: ExitStack
+        self,
+        scope: Scope,
+        headers: dict[bytes, bytes],
+        connection: ClientConnection,
+        call: HttpCall,
     ) -> None:
-        """Makes every check that needs only the request's head. `held` undoes the admission."""
+        """Makes every check that needs only the request's head."""
         names = [name for name, _ in scope["headers"] if name in _SINGLE_HEADERS]
         if len(set(names)) < len(names) or {b"content-length", b"transfer-encoding"} <= set(names):
             raise ApiError(
@@ -136,35 +131,31 @@ class Middleware:
                 code="ambiguous_headers",
             )
         method, path = scope["method"], scope["path"]
-        connection: ClientConnection = scope["state"]["connection"]
         is_api = path not in ("/health", "/metrics", "/version")
         if method not in ("GET", "HEAD") or path not in self._public:
             key = self._authenticate(headers.get(b"authorization", b""))
             call.tenant, call.http.key_id = self._tenants.get(key.name), key.id
-            connection.claim(call.tenant, may_evict=False)
+            connection.server.claim(connection, call.tenant, may_evict=False)
             _check_scope(call.tenant, path, is_api)
         if not is_api:
             return
         if self.draining:
-            raise unavailable("The server is shutting down.", "draining")
+            raise unavailable(*DRAINING)
         tenant, cap = call.tenant, self._limits.max_requests_per_key
         if method == "POST":
             if cap and self._open_posts[tenant.name] >= cap:
                 raise overloaded(f"This key already has {cap} open requests.", "key_limit")
             tenant.rate_limiter.check_requests()
         if connection.is_spare:  # this comes last, so that a refused request evicts nobody
-            connection.claim(tenant, may_evict=True)
+            connection.server.claim(connection, tenant, may_evict=True)
         if connection.is_spare:
             raise overloaded("The server has too many connections.", "too_many_connections")
-        self.open_requests += 1
-        held.callback(self._leave)
+        self.open_requests.add(call)
+        call.on_end.append(partial(self.open_requests.remove, call))
         if method == "POST":
             tenant.rate_limiter.count_request()
             self._open_posts[tenant.name] += 1
-            held.callback(self._open_posts.subtract, [tenant.name])
-
-    def _leave(self) -> None:
-        self.open_requests -= 1
+            call.on_end.append(partial(self._open_posts.subtract, [tenant.name]))
 
     def _authenticate(self, authorization: bytes) -> Key:
         scheme, _, secret = authorization.partition(b" ")
@@ -190,7 +181,7 @@ class Middleware:
             raise ApiError(415, "Send the body uncompressed.", code="unsupported_encoding")
         if b"expect" in headers:  # this comes after the checks, so a refused body is never sent
             await reply({"type": "http.response.continue"})
-        call.memory = RequestMemory((self._memory_limits, call.tenant))
+        call.memory = RequestMemory(self._memory_limits, call.tenant)
         body = bytearray()
         try:
             async with asyncio.timeout(limits.body_seconds):

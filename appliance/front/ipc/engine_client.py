@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from appliance.config import Config
 from appliance.front.backend import PixelSource
 from appliance.front.call import HttpCall
-from appliance.front.errors import ApiError, engine_error, unavailable
+from appliance.front.errors import STARTING, ApiError, engine_error, unavailable
 from appliance.front.ipc.generation import EngineGeneration
 from appliance.front.ipc.pixel_sender import PixelSender
 from appliance.front.telemetry.metrics import Metrics
@@ -41,7 +41,7 @@ class EngineClient:
         self._queue = QueueLimits(config, self._retry_seconds)
         self._metrics = metrics
         self._engine: tuple[Ready, Callable[[ToEngine], None]] | None = None
-        self._outage = ("The model is still loading.", "starting")
+        self._outage = STARTING
         self._outage_began = time.monotonic()
         self._load_seconds = 0.0  # how long the last engine took to become ready
         self._next_id = 0

@@ -6,22 +6,25 @@ import fcntl
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
+import msgspec
 from msgspec.structs import replace
 
 from appliance.config import CandidateKernel, Config
 from appliance.front.api.store.database import store_files
-from appliance.front.ipc.startup import StartupSocket
 from appliance.hub.fingerprint import PinnedModel
 from appliance.system.process import is_utf8
-from appliance.wire import Launch, Spawn
+from appliance.wire import Launch, Passage, Phase, Spawn
 
 _COMMAND = [sys.executable, "-P", "-u", "-m", "appliance.worker"]
+MAX_LINE_BYTES = 64 << 10
 _FOLDER_PREFIX = "appliance-ipc-"
 _FILES_NEEDED = 3  # two sockets, and the file with which Python tests its temp folder
 # The engine gets no other variable, so a hub token or a cloud credential cannot reach it.
@@ -52,7 +55,10 @@ def unusable_folder(folder: object, reason: str | None) -> OSError:
 
 
 class EngineProcess:
-    """One engine process. Its standard output and standard error are read from `output`."""
+    """One engine process. Its standard output and standard error are read from `output`.
+
+    Its standard input is a socket that carries lines of JSON in both directions during its start.
+    """
 
     def __init__(self, spawn: Spawn) -> None:
         self.spawn = spawn
@@ -65,9 +71,11 @@ class EngineProcess:
         environment.setdefault("CUDA_CACHE_PATH", f"{spawn.runtime_folder}/cuda")
         self.output, output_end = os.pipe()
         os.set_blocking(self.output, False)
-        self.startup = StartupSocket()
+        self.phase = Phase("loading its libraries")
+        self.startup, standard_input = socket.socketpair()
+        self._partial_line = b""
         self._intake = os.memfd_create("intake")
-        with self.startup.engine_end as standard_input:
+        with standard_input:
             self.process = subprocess.Popen(
                 _COMMAND,
                 stdin=standard_input.fileno(),
@@ -79,7 +87,24 @@ class EngineProcess:
                 process_group=0,  # a terminal's Ctrl-C is for the front, which drains first
             )
         os.close(output_end)
-        self.startup.send(replace(spawn, intake_descriptor=self._intake))
+        self.send(replace(spawn, intake_descriptor=self._intake))
+
+    def send(self, message: Spawn | Sequence[Passage]) -> None:
+        with contextlib.suppress(OSError):  # the engine's exit is noticed elsewhere
+            self.startup.sendall(msgspec.json.encode(message) + b"\n")
+
+    def read_phase(self) -> bool:
+        """Updates `phase`, and returns whether the engine has announced one since the last call."""
+        data = self._partial_line
+        with contextlib.suppress(BlockingIOError, ConnectionError):
+            data += self.startup.recv(1 << 20, socket.MSG_DONTWAIT)
+        *lines, rest = data.split(b"\n")
+        self._partial_line = rest[-MAX_LINE_BYTES:]
+        # After a line that does not decode, the phase before it runs into its deadline.
+        with contextlib.suppress(IndexError, msgspec.DecodeError, UnicodeDecodeError):
+            self.phase = msgspec.json.decode(lines[-1], type=Phase)
+            return True
+        return False
 
     def first_unread_id(self) -> int:
         """Returns the lowest request id that the engine has not begun to read."""
@@ -87,7 +112,7 @@ class EngineProcess:
 
     def close(self) -> None:
         """Frees the descriptors of a process that has ended, and notes its last phase."""
-        self.startup.read_phase()
+        self.read_phase()
         self.startup.close()
         os.close(self._intake)
         os.close(self.output)

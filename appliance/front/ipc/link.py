@@ -10,13 +10,12 @@ from pathlib import Path
 import msgspec
 import zmq
 
-from appliance.front.ipc.launcher import EngineProcess, unusable_folder
+from appliance.front.ipc.launcher import MAX_LINE_BYTES, EngineProcess, unusable_folder
 from appliance.front.telemetry.logs import relay_engine_line
 from appliance.system.process import ipc_address
 from appliance.wire import Failed, Pixels, ToEngine, ToFront
 
 MAX_MESSAGE_BYTES = 1 << 30
-_MAX_LINE_BYTES = 64 << 10
 _MESSAGES_PER_TURN = 64
 _EVENTS, _READABLE, _NO_WAIT = zmq.EVENTS, int(zmq.POLLIN), int(zmq.NOBLOCK)
 
@@ -124,11 +123,11 @@ class EngineLink:
 
     def _read_output(self) -> bool:
         try:
-            data = os.read(self.child.output, _MAX_LINE_BYTES)
+            data = os.read(self.child.output, MAX_LINE_BYTES)
         except BlockingIOError:
             return False
         *lines, self._partial_line = (self._partial_line + data).split(b"\n")
-        if not data or len(self._partial_line) > _MAX_LINE_BYTES:
+        if not data or len(self._partial_line) > MAX_LINE_BYTES:
             lines.append(self._partial_line)
             self._partial_line = b""
         for line in lines:

@@ -63,7 +63,7 @@ class Supervisor:
         """Gives every engine the texts for its sanity check. An engine waits until it has them."""
         self._passages = passages
         if self._link is not None:
-            self._link.child.startup.send(passages)
+            self._link.child.send(passages)
 
     async def run(self, model: PinnedModel) -> None:
         """Runs until it gives up, and then raises ConfigError, EngineError or another OSError."""
@@ -124,7 +124,7 @@ class Supervisor:
     @property
     def _phase(self) -> Phase:
         assert self._link is not None
-        return self._link.child.startup.phase
+        return self._link.child.phase
 
     async def _serve_with(self, child: EngineProcess, model: PinnedModel) -> Failed:
         self._started_at, self._ready_at, self._failure = time.monotonic(), None, None
@@ -132,7 +132,7 @@ class Supervisor:
         self._link = link = EngineLink(child, self._launcher.folder_descriptor, receive)
         self._metrics.pid = child.process.pid
         if self._passages is not None:
-            child.startup.send(self._passages)
+            child.send(self._passages)
         try:
             await self._watch(link)
             self._detach()
@@ -164,7 +164,7 @@ class Supervisor:
                 self._progressed = activity != before or is_waiting
                 limit = max(stall_seconds, MIN_START_STALL_SECONDS)
                 # A hung kernel keeps the process busy, so each phase also has a deadline.
-                has_moved_on = link.child.startup.read_phase()
+                has_moved_on = link.child.read_phase()
                 phase_seconds = 0 if has_moved_on else phase_seconds + tick_seconds
                 deadline = max(PHASE_STALLS * stall_seconds, MIN_PHASE_SECONDS)
                 if phase_seconds >= (limit if self._phase.kernel else deadline):

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from appliance.front.api.decoding.redaction import loggable_param
 from appliance.front.call import HttpCall, call_of
-from appliance.front.errors import ApiError, unavailable
+from appliance.front.errors import STARTING, ApiError, unavailable
 from appliance.front.telemetry.metrics import CONTENT_TYPE, Metrics
 from appliance.front.telemetry.request_log import log_request
 from appliance.front.tenancy.executor import FairExecutor
@@ -79,13 +79,10 @@ class App:
 
     async def _no_route(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not self.has_api:
-            raise unavailable("The model is still loading.", "starting")
-        raise ApiError(404, f"There is no such route. {self._advice(scope)}", code="not_found")
-
-    def _advice(self, scope: Scope) -> str:
-        parts = scope["path"].split("/")
-        if "v1" not in parts:
-            return "An OpenAI client's base URL ends in /v1."
-        if parts.count("v1") > 1:
-            return "The path has /v1 twice; this client adds it to the base URL itself."
-        return f"This server has {', '.join(self._paths())}."
+            raise unavailable(*STARTING)
+        advice = {
+            0: "An OpenAI client's base URL ends in /v1.",
+            1: f"This server has {', '.join(self._paths())}.",
+            2: "The path has /v1 twice; this client adds it to the base URL itself.",
+        }[min(scope["path"].split("/").count("v1"), 2)]
+        raise ApiError(404, f"There is no such route. {advice}", code="not_found")

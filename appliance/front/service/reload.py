@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -13,7 +14,6 @@ from msgspec.structs import asdict
 from appliance.config import Config, PolicyConfig
 from appliance.errors import ConfigError
 from appliance.front.http.listener import load_tls
-from appliance.front.service.threads import in_thread
 from appliance.front.tenancy.keys import KeyRing, listed_digests, load_keys
 from appliance.front.tenancy.tenant import TenantDirectory
 
@@ -124,7 +124,8 @@ async def _read(load: Callable[[], T], paths: list[Path]) -> T:
 
     try:
         async with asyncio.timeout(READ_SECONDS):
-            return await in_thread(checked)
+            # It gets its own thread, since a read that hangs would use up a shared one for good.
+            return await asyncio.wrap_future(ThreadPoolExecutor(1).submit(checked))
     except TimeoutError:  # a network file system may have gone away
         names = ", ".join(map(str, paths)) or "the config file"
         raise ConfigError(f"reading {names} took over {READ_SECONDS} seconds") from None

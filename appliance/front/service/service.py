@@ -19,7 +19,7 @@ from starlette.routing import Route
 
 from appliance.config import Config
 from appliance.front.api.store.response_store import ResponseStore
-from appliance.front.errors import ApiError, unavailable
+from appliance.front.errors import DRAINING, STARTING, ApiError, unavailable
 from appliance.front.helpers.pool import Cause, Helpers
 from appliance.front.http.connection import HttpServer
 from appliance.front.http.listener import describe, is_beyond_loopback
@@ -27,15 +27,13 @@ from appliance.front.http.middleware import Middleware
 from appliance.front.ipc.engine_client import EngineClient
 from appliance.front.ipc.launcher import Launcher
 from appliance.front.ipc.supervisor import Supervisor
+from appliance.front.service import systemd
 from appliance.front.service.allocator import trim_when_idle, tune_allocator
 from appliance.front.service.app import App
 from appliance.front.service.reload import Reloader
 from appliance.front.service.reload_request import waiting_commands
-from appliance.front.service.start_checks import raise_file_limit, warn_of_exposure
 from appliance.front.service.store_upkeep import collect_store_metrics, sweep_regularly
-from appliance.front.service.systemd import Notifier
-from appliance.front.service.threads import in_thread
-from appliance.front.telemetry.families import Family, by_label, counter, gauge
+from appliance.front.telemetry.families import Snapshot, by_label, counter, gauge
 from appliance.front.telemetry.metrics import Metrics
 from appliance.front.tenancy.keys import KeyRing
 from appliance.front.tenancy.tenant import TenantDirectory
@@ -47,6 +45,7 @@ from appliance.wire import Passage
 if TYPE_CHECKING:
     from appliance.front.text.model import TextModel
 
+VERSION = version("appliance")
 FLUSH_SECONDS = 2
 SWITCH_SECONDS = 0.001  # the event loop waits this long for the GIL after each system call
 
@@ -72,22 +71,16 @@ class Service:
         self._config = config
         self._keys = keys
         self._url = describe(listener, tls is not None) + config.server.root_path
-        self._notifier = Notifier()
-        self._version = version("appliance")
-        self._metrics = metrics = Metrics(self._version, config.model.names[0])
+        self._metrics = metrics = Metrics(VERSION, config.model.names[0])
         self._engine_client = EngineClient(config, metrics)
         self._supervisor = Supervisor(
             config.engine, launcher, self._engine_client, metrics.engine, self._announce
         )
-        self._app = App(self._version, metrics, self._check_health)
+        self._app = App(VERSION, metrics, self._check_health)
         self._tenants = TenantDirectory(config.policy)
         self._middleware = Middleware(self._app, keys, self._tenants, config, self._app.record)
-        limits, descriptors = raise_file_limit(config.limits)
-        self._http = HttpServer(
-            listener, tls, self._middleware, limits, self._app.record, descriptors
-        )
+        self._http = HttpServer(listener, tls, self._middleware, config.limits, self._app.record)
         self._reloader = Reloader(reread_config, config, keys, self._tenants, self._http)
-        self._is_unencrypted = tls is None and is_beyond_loopback(listener)
         self._resources = contextlib.ExitStack()  # closed once the last request has ended
         self._helpers = Helpers(config.engine.sandbox, images=config.model.images)
         self._helper_failures = Counter(dict.fromkeys(get_args(Cause), 0))
@@ -99,6 +92,14 @@ class Service:
         metrics.tenants.update(key.name for key in keys.keys)
         self._has_served = False
         self._stop_signals: asyncio.Queue[None] = asyncio.Queue()
+        if keys.is_exposed():
+            _log.warning("key_file_exposed", path=str(keys.path), advice="chmod o-r")
+        if tls is None and is_beyond_loopback(listener):
+            advice = (
+                "keys and prompts cross the network unencrypted; set server.tls_cert and "
+                "server.tls_key, unless a proxy ends TLS and the network behind it is trusted"
+            )
+            _log.warning("plain_http_exposed", url=self._url, advice=advice)
 
     async def run(self, pinned: PinnedModel | None, blocked_signals: set[int]) -> None:
         """Returns after a drain. `pinned` is the model, unless it has yet to be downloaded."""
@@ -107,17 +108,16 @@ class Service:
             loop.add_signal_handler(number, self._stop_signals.put_nowait, None)
         loop.add_signal_handler(signal.SIGHUP, self._hangup.set)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked_signals)
-        _log.info("listening", url=self._url, version=self._version, keys=len(self._keys.keys))
-        warn_of_exposure(self._keys, self._url, is_unencrypted=self._is_unencrypted)
+        _log.info("listening", url=self._url, version=VERSION, keys=len(self._keys.keys))
         self._reloader.warn_of_unknown_names()
         reloading = asyncio.create_task(self._reload_when_asked())
-        watchdog = asyncio.create_task(self._notifier.feed_watchdog())
+        watchdog = asyncio.create_task(systemd.feed_watchdog())
         trimming = asyncio.create_task(trim_when_idle(lambda: not self._middleware.open_requests))
         serving = asyncio.create_task(self._serve(pinned))
         draining = asyncio.create_task(self._drain())
         await asyncio.wait([serving, draining], return_when=asyncio.FIRST_COMPLETED)
         self._middleware.draining = True
-        self._engine_client.detach("The server is shutting down.", "draining")
+        self._engine_client.detach(*DRAINING)
         for task in (serving, draining, trimming, reloading):
             task.cancel()
         await self._http.close(FLUSH_SECONDS)
@@ -133,13 +133,13 @@ class Service:
             async with asyncio.TaskGroup() as tasks:
                 opening = tasks.create_task(self._open_store())
                 pinned = await self._obtain_model(pinned)
-                self._notifier.send("STATUS=Loading the model")
+                systemd.notify("STATUS=Loading the model")
                 tasks.create_task(self._supervisor.run(pinned))
-                text, passages = await in_thread(lambda: self._load_text(pinned))
+                text, passages = await asyncio.to_thread(self._load_text, pinned)
                 self._supervisor.check_with(passages)
                 store = await opening
                 tasks.create_task(sweep_regularly(store))
-                self._app.add_api(await in_thread(lambda: self._build_routes(text, store)))
+                self._app.add_api(await asyncio.to_thread(self._build_routes, text, store))
                 # The libraries' objects are never freed, so later collections can skip them.
                 gc.collect()
                 gc.freeze()
@@ -149,7 +149,7 @@ class Service:
 
     async def _open_store(self) -> ResponseStore:
         """Opening checks the whole file, which can take minutes. /health answers meanwhile."""
-        store = await in_thread(lambda: ResponseStore(self._config.responses))
+        store = await asyncio.to_thread(ResponseStore, self._config.responses)
         self._resources.enter_context(store)
         store.share_of = lambda name: self._tenants.policy_of(name).share
         self._metrics.tenants.update(store.held_bytes)
@@ -160,13 +160,13 @@ class Service:
         model = self._config.model
         if pinned is None:
             _log.info("downloading", model=model.source)
-            self._notifier.send(f"STATUS=Downloading {model.source}")
-            pinned = await in_thread(lambda: pin_model(self._config, downloads=True))
+            systemd.notify(f"STATUS=Downloading {model.source}")
+            pinned = await asyncio.to_thread(pin_model, self._config, downloads=True)
             assert pinned is not None
         if model.verify:
-            self._notifier.send("STATUS=Verifying the model's checksums")
+            systemd.notify("STATUS=Verifying the model's checksums")
             counts = (verify(folder, images=model.images) for folder in pinned.folders)
-            files = await in_thread(lambda: sum(counts))
+            files = await asyncio.to_thread(sum, counts)
             _log.info("model_verified", files=files)
         return pinned
 
@@ -195,14 +195,14 @@ class Service:
         """Waits for a signal, then for the open requests. A second signal ends the wait."""
         await self._stop_signals.get()
         self._middleware.draining = True
-        seconds = self._config.server.drain_seconds
-        _log.info("draining", open_requests=self._middleware.open_requests, seconds=seconds)
+        open_requests, seconds = self._middleware.open_requests, self._config.server.drain_seconds
+        _log.info("draining", open_requests=len(open_requests), seconds=seconds)
         extension = round((seconds + 3 * FLUSH_SECONDS + 10) * 1e6)
-        self._notifier.send("STOPPING=1", "STATUS=Draining", f"EXTEND_TIMEOUT_USEC={extension}")
+        systemd.notify("STOPPING=1", "STATUS=Draining", f"EXTEND_TIMEOUT_USEC={extension}")
         deadline = time.monotonic() + seconds
-        while self._middleware.open_requests and self._stop_signals.empty():
+        while open_requests and self._stop_signals.empty():
             if time.monotonic() >= deadline:
-                _log.warning("drain_timed_out", open_requests=self._middleware.open_requests)
+                _log.warning("drain_timed_out", open_requests=len(open_requests))
                 return
             await asyncio.sleep(0.02)
 
@@ -219,10 +219,10 @@ class Service:
 
     def _check_health(self) -> None:
         if self._middleware.draining:
-            raise unavailable("The server is shutting down.", "draining")
+            raise unavailable(*DRAINING)
         self._engine_client.ready()
         if not self._app.has_api:
-            raise unavailable("The model is still loading.", "starting")
+            raise unavailable(*STARTING)
 
     def _is_healthy(self) -> bool:
         try:
@@ -231,7 +231,7 @@ class Service:
             return False
         return True
 
-    def _collect_metrics(self, _tenants: Collection[str]) -> Iterator[Family]:
+    def _collect_metrics(self, _tenants: Collection[str]) -> Iterator[Snapshot]:
         yield gauge("appliance_healthy", "1 while /health is 200.", self._is_healthy())
         yield gauge("appliance_connections", "Open connections.", len(self._http.connections))
         text = "1 if the last reload met a broken file."
@@ -244,10 +244,10 @@ class Service:
         name = self._config.model.names[0]
         if self._is_healthy():
             warning = "; the last reload failed" if self._reload_failed else ""
-            self._notifier.send("READY=1", f"STATUS=Serving {name} at {self._url}{warning}")
+            systemd.notify("READY=1", f"STATUS=Serving {name} at {self._url}{warning}")
             if not self._has_served:
                 _log.info("ready", url=self._url, model=name)
                 self._on_ready(self._url)
             self._has_served = True
         elif self._has_served and not self._middleware.draining:
-            self._notifier.send("STATUS=Restarting the engine")
+            systemd.notify("STATUS=Restarting the engine")

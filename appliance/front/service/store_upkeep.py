@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Collection, Iterator
 
 from appliance.front.api.store.response_store import ResponseStore
-from appliance.front.telemetry.families import Family, counter, gauge
+from appliance.front.telemetry.families import Snapshot, counter, gauge
 
 SWEEP_SECONDS = 10
 
 
-def collect_store_metrics(store: ResponseStore, tenants: Collection[str]) -> Iterator[Family]:
+def collect_store_metrics(store: ResponseStore, tenants: Collection[str]) -> Iterator[Snapshot]:
     text = "The room for stored responses."
     yield gauge("appliance_store_capacity_bytes", text, store.capacity_bytes)
     text = "Reads and writes of the store that failed."

@@ -2,36 +2,27 @@
 
 import asyncio
 import os
+import re
 import socket
 
 import structlog
 
-_log = structlog.get_logger()
 
-
-class Notifier:
-    def __init__(self) -> None:
-        address = os.environ.get("NOTIFY_SOCKET", "")
-        self._address = "\0" + address[1:] if address.startswith("@") else address
-        is_ours = os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
-        microseconds = os.environ.get("WATCHDOG_USEC", "")
-        self._watchdog_seconds = (
-            int(microseconds) / 1e6 if is_ours and microseconds.isdigit() else 0
-        )
-
-    def send(self, *assignments: str) -> None:
-        if not self._address:
-            return
+def notify(*assignments: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
         text = "\n".join(assignment.replace("\n", " ") for assignment in assignments)
         try:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
                 sender.settimeout(1)
-                sender.sendto(text.encode(errors="replace"), self._address)
+                sender.sendto(text.encode(errors="replace"), re.sub("^@", "\0", address))
         except OSError as error:
-            _log.warning("notify_failed", error=str(error))
+            structlog.get_logger().warning("notify_failed", error=str(error))
 
-    async def feed_watchdog(self) -> None:
-        """Shows that the front's event loop is running. The supervisor watches the engine."""
-        while self._address and self._watchdog_seconds:
-            self.send("WATCHDOG=1")
-            await asyncio.sleep(self._watchdog_seconds / 3)
+
+async def feed_watchdog() -> None:
+    """Shows that the front's event loop is running. The supervisor watches the engine."""
+    is_ours = os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
+    microseconds = os.environ.get("WATCHDOG_USEC", "")
+    while is_ours and microseconds.isdigit() and int(microseconds):
+        notify("WATCHDOG=1")
+        await asyncio.sleep(int(microseconds) / 1e6 / 3)

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 from operator import attrgetter
 
 from appliance.front.telemetry.families import (
-    Family,
     Histogram,
+    Snapshot,
     by_label,
     counter,
     gauge,
@@ -68,7 +68,7 @@ class EngineMetrics:
         current: int = attrgetter(field)(self.stats)
         return self._earlier_totals[field] + current
 
-    def collect(self) -> Iterator[Family]:
+    def collect(self) -> Iterator[Snapshot]:
         stats, ready = self.stats, self.ready
         text = "Engines that were started after a failure."
         yield counter("appliance_engine_restarts_total", text, self.restarts)
@@ -96,7 +96,7 @@ class EngineMetrics:
             sizes = by_label("tier", {"device": ready.device_tokens, "host": host_tokens})
             yield gauge("appliance_kv_capacity_tokens", "Tokens that the tier can hold.", sizes)
 
-    def collect_tenants(self, names: Collection[str]) -> Iterator[Family]:
+    def collect_tenants(self, names: Collection[str]) -> Iterator[Snapshot]:
         yield gauge(
             "appliance_key_kv_bytes",
             "The KV cache that the key holds or has cached.",

@@ -22,7 +22,9 @@ Labels = dict[str, str]
 Values = float | Iterable[tuple[Labels, float]]
 
 
-class Family(NamedTuple):
+class Snapshot(NamedTuple):
+    """One metric family, as it was when the scrape began."""
+
     name: str
     help_text: str
     kind: str
@@ -32,7 +34,7 @@ class Family(NamedTuple):
 class Page(Collector):
     """The families of one scrape. It can be rendered once, on any thread."""
 
-    def __init__(self, families: Iterable[Family]) -> None:
+    def __init__(self, families: Iterable[Snapshot]) -> None:
         self._families = list(families)
 
     def collect(self) -> Iterator[Metric]:
@@ -56,12 +58,12 @@ class Histogram:
         self.sum += value * times
 
 
-def gauge(name: str, help_text: str, values: Values) -> Family:
-    return Family(name, help_text, "gauge", _samples(name, values))
+def gauge(name: str, help_text: str, values: Values) -> Snapshot:
+    return Snapshot(name, help_text, "gauge", _samples(name, values))
 
 
-def counter(name: str, help_text: str, values: Values) -> Family:
-    return Family(name.removesuffix("_total"), help_text, "counter", _samples(name, values))
+def counter(name: str, help_text: str, values: Values) -> Snapshot:
+    return Snapshot(name.removesuffix("_total"), help_text, "counter", _samples(name, values))
 
 
 def histogram(
@@ -69,7 +71,7 @@ def histogram(
     help_text: str,
     values: Histogram | Iterable[tuple[Labels, Histogram]],
     highest_bound: float = inf,
-) -> Family:
+) -> Snapshot:
     labelled = [({}, values)] if isinstance(values, Histogram) else values
     copies = [(labels, each.bounds, each.counts.copy(), each.sum) for labels, each in labelled]
 
@@ -82,7 +84,7 @@ def histogram(
             yield Sample(f"{name}_count", labels, sum(counts))
             yield Sample(f"{name}_sum", labels, total)
 
-    return Family(name, help_text, "histogram", samples())
+    return Snapshot(name, help_text, "histogram", samples())
 
 
 def by_label(label: str, values: Mapping[str, float]) -> list[tuple[Labels, float]]:

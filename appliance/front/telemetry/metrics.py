@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 import psutil
 
 from appliance.front.telemetry.engine_metrics import EngineMetrics
-from appliance.front.telemetry.families import Family, Page, by_label, counter, gauge
+from appliance.front.telemetry.families import Page, Snapshot, by_label, counter, gauge
 from appliance.front.telemetry.request_metrics import RequestMetrics
 from appliance.front.telemetry.vllm_metrics import VllmMetrics
 
@@ -24,7 +24,7 @@ class Metrics:
         self.vllm = VllmMetrics(model_name, self.engine)
         self.tenants: set[str] = set()  # these have series, and keep them after a revocation
         # Each collector is given the tenants whose series the scrape may see.
-        self.collectors: list[Callable[[Collection[str]], Iterable[Family]]] = [
+        self.collectors: list[Callable[[Collection[str]], Iterable[Snapshot]]] = [
             self.requests.collect_tenants,
             self.engine.collect_tenants,
         ]
@@ -33,7 +33,7 @@ class Metrics:
         """Takes the totals, and the series of every tenant or of only one."""
         return Page(self._collect(sorted(self.tenants) if only_tenant is None else [only_tenant]))
 
-    def _collect(self, tenants: Collection[str]) -> Iterator[Family]:
+    def _collect(self, tenants: Collection[str]) -> Iterator[Snapshot]:
         if ready := self.engine.ready:
             labels = self._info | {"device": ready.device, "kernels": ready.kernels}
             yield gauge("appliance_info", "What is being served.", [(labels, 1)])
@@ -43,7 +43,7 @@ class Metrics:
         for collector in self.collectors:
             yield from collector(tenants)
 
-    def _collect_processes(self) -> Iterator[Family]:
+    def _collect_processes(self) -> Iterator[Snapshot]:
         memory_bytes, cpu_seconds = {}, {}
         for name, pid in (("front", os.getpid()), ("engine", self.engine.pid)):
             if pid is not None:

@@ -10,7 +10,7 @@ from itertools import product
 
 from appliance.front.call import HttpCall
 from appliance.front.errors import ERROR_CODES, STATUSES
-from appliance.front.telemetry.families import Family, Histogram, by_label, counter, histogram
+from appliance.front.telemetry.families import Histogram, Snapshot, by_label, counter, histogram
 
 _GAP_BOUNDS = (0.002, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _WAIT_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -63,7 +63,7 @@ class RequestMetrics:
             self._total.observe(seconds)
             _add_usage(tenant.counts, call)
 
-    def collect(self) -> Iterator[Family]:
+    def collect(self) -> Iterator[Snapshot]:
         requests = dict(self._requests).items()
         yield counter(
             "appliance_requests_total",
@@ -80,7 +80,7 @@ class RequestMetrics:
         ):
             yield histogram(f"appliance_{name}_seconds", text, observed)
 
-    def collect_tenants(self, names: Collection[str]) -> Iterator[Family]:
+    def collect_tenants(self, names: Collection[str]) -> Iterator[Snapshot]:
         tenants = {name: self._tenants[name] for name in names}
         counts = {name: tenant.counts.copy() for name, tenant in tenants.items()}
         for call in self._generating:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from math import inf
 
 from appliance.front.telemetry.engine_metrics import EngineMetrics
-from appliance.front.telemetry.families import Family, Histogram, counter, gauge, histogram
+from appliance.front.telemetry.families import Histogram, Snapshot, counter, gauge, histogram
 from appliance.spec.kv_cache import BLOCK_TOKENS
 from appliance.wire import Admitted
 
@@ -75,7 +75,7 @@ class VllmMetrics:
         self.counts["external_prefix_cache_queries"] += admitted.prompt_tokens - device_tokens
         self.counts["external_prefix_cache_hits"] += admitted.host_tokens
 
-    def collect(self) -> Iterator[Family]:
+    def collect(self) -> Iterator[Snapshot]:
         labels, stats, ready = self._labels, self._engine.stats, self._engine.ready
         for name, text, value in (
             ("num_requests_running", "Sequences in the batch.", stats.running),

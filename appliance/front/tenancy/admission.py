@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from appliance.config import Config
 from appliance.fair_share import FairLimit
@@ -14,8 +14,7 @@ COSTLY_BODY_BYTES = 16 << 10
 REFUSAL_SECONDS = 10
 
 
-@dataclass(frozen=True, slots=True)
-class _RefusedBody:
+class _RefusedBody(NamedTuple):
     body_bytes: int
     prompts: int
     tokens: int
@@ -31,9 +30,7 @@ class QueueLimits:
         tokens = config.limits.max_waiting_tokens
         self.sequences = FairLimit(sequences, reserve=sequences)
         self.waiting_tokens = FairLimit(tokens, reserve=tokens)
-        self._refused: dict[
-            str, _RefusedBody
-        ] = {}  # each tenant's last large body that was refused
+        self._refused: dict[str, _RefusedBody] = {}  # each tenant's last large one
 
     def check_room(self, tenant: Tenant, body_bytes: int) -> None:
         """Raises a 429 ApiError before a body is tokenized, if it would surely be refused.
@@ -52,8 +49,7 @@ class QueueLimits:
         tokens = sum(len(request.prompt) for request in requests)
         if body_bytes >= COSTLY_BODY_BYTES and self._shortage(tenant, len(requests), tokens):
             expires = time.monotonic() + REFUSAL_SECONDS
-            refused = _RefusedBody(body_bytes, len(requests), tokens, expires)
-            self._refused[tenant.name] = refused
+            self._refused[tenant.name] = _RefusedBody(body_bytes, len(requests), tokens, expires)
         self._check(tenant, sequences, tokens)
         self.sequences.take(tenant.name, sequences, tenant.share)
         self.waiting_tokens.take(tenant.name, tokens, tenant.share)

@@ -49,6 +49,13 @@ class KeyRing:
         ring.keys = parse_keys([f"{name}:{secret}"])
         return ring, secret
 
+    def is_exposed(self) -> bool:
+        """Returns whether anyone can read a secret in the file."""
+        with contextlib.suppress(OSError):
+            if self.path and any(key.is_plain for key in self.keys):
+                return bool(self.path.stat().st_mode & stat.S_IROTH)
+        return False
+
     def keep_only(self, digests: Set[bytes]) -> list[str]:
         """Revokes every other secret, and returns the names that those had."""
         revoked = sorted({key.name for key in self.keys if key.digest not in digests})
@@ -93,29 +100,6 @@ def listed_digests(path: Path) -> set[bytes]:
         with contextlib.suppress(ConfigError):
             digests.add(_parse(entry).digest)
     return digests
-
-
-def add_key(path: Path, name: str) -> str:
-    """Appends the digest of a new secret to the file, and returns the secret."""
-    if not KEY_NAME.fullmatch(name):
-        raise ConfigError(f"{name!r} will not do: {KEY_NAME_RULE}")
-    secret = new_secret()
-    line = f"{name}:sha256:{hashlib.sha256(secret.encode()).hexdigest()}\n".encode()
-    try:
-        path.parent.mkdir(0o755, parents=True, exist_ok=True)
-        # Appending in place keeps an existing file's owner and mode.
-        with open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            read_keys(path)  # a key that joined a broken file would never be loaded
-            file.seek(0)
-            before = file.read()
-            if b"\0" in before or before.endswith(b"\x1a"):
-                raise ConfigError(f"cannot append to the key file {path}; save it as plain UTF-8")
-            file.write(line if before[-1:] in (b"", b"\n") else b"\n" + line)
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError as error:
-        raise ConfigError(f"cannot write the key file {path}: {error.strerror or error}") from None
-    return secret
 
 
 def parse_keys(lines: Iterable[str]) -> tuple[Key, ...]:

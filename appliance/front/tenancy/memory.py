@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from appliance.config import Config
 from appliance.fair_share import FairLimit
@@ -17,58 +18,55 @@ MIN_TOKEN_BYTES_HELD = 1 << 30
 UNCOUNTED_BYTES = 64 << 10  # a smaller reply is not counted, since connections are limited too
 
 
-class MemoryLimits:
+_LOCK = threading.Lock()  # bodies are decoded and histories are read on other threads
+
+
+def memory_limits(config: Config) -> dict[str, FairLimit]:
     """Prompts and output have their own limit, since they do not shrink with `max_body_mib`."""
+    body_bytes = config.max_body_bytes
+    token_bytes = max(MIN_TOKEN_BYTES_HELD, 64 * config.limits.max_waiting_tokens)
+    return {
+        "bodies": FairLimit(BODIES_HELD * body_bytes, BODIES_RESERVED * body_bytes),
+        "tokens": FairLimit(token_bytes, token_bytes // 4),
+    }
 
-    def __init__(self, config: Config) -> None:
-        body_bytes = config.max_body_bytes
-        token_bytes = max(MIN_TOKEN_BYTES_HELD, 64 * config.limits.max_waiting_tokens)
-        self.bodies = FairLimit(BODIES_HELD * body_bytes, BODIES_RESERVED * body_bytes)
-        self.tokens = FairLimit(token_bytes, token_bytes // 4)
-        self.lock = threading.Lock()  # bodies are decoded and histories are read on other threads
 
-
+@dataclass
 class RequestMemory:
     """The memory that one request holds. Any thread may use it. Without limits it counts nothing.
 
     Memory stays counted until a negative size gives it back, or the request ends.
     """
 
-    def __init__(self, counted: tuple[MemoryLimits, Tenant] | None = None) -> None:
-        self._counted = counted
-        self._held_bytes: Counter[FairLimit] = Counter()
+    limits: dict[str, FairLimit] = field(default_factory=dict)
+    tenant: Tenant = field(default_factory=Tenant)
+    _held_bytes: Counter[str] = field(default_factory=Counter)
 
     def hold(self, size_bytes: int) -> None:
         """Counts a body, a history or a reply. Raises a 429 ApiError if the tenant has no room."""
-        if counted := self._counted:
-            self._add(*counted, counted[0].bodies, size_bytes)
+        self._add("bodies", size_bytes)
 
     def hold_tokens(self, size_bytes: int) -> None:
         """Does the same as `hold` for the memory of prompts and output."""
-        if counted := self._counted:
-            self._add(*counted, counted[0].tokens, size_bytes)
+        self._add("tokens", size_bytes)
 
     def release(self) -> None:
-        if counted := self._counted:
-            limits, tenant = counted
-            with limits.lock:
-                self._counted = None
-                for limit, held_bytes in self._held_bytes.items():
-                    limit.release(tenant.name, held_bytes)
+        with _LOCK:
+            for kind, limit in self.limits.items():
+                limit.release(self.tenant.name, self._held_bytes[kind])
+            self.limits = {}  # a thread may still be finishing its work for the request
 
-    def _add(self, limits: MemoryLimits, tenant: Tenant, limit: FairLimit, size_bytes: int) -> None:
-        with limits.lock:
-            if self._counted is None:
-                return  # the request has ended, and a thread is still finishing its work
+    def _add(self, kind: str, size_bytes: int) -> None:
+        name, share = self.tenant.name, self.tenant.share
+        with _LOCK:
+            if (limit := self.limits.get(kind)) is None:
+                return
             # The request is judged as a whole, so one that is alone is admitted at any size.
-            held = self._held_bytes[limit]
-            limit.release(tenant.name, held)
-            is_admitted = size_bytes <= 0 or limit.admits(
-                tenant.name, held + size_bytes, tenant.share
-            )
-            self._held_bytes[limit] = held = held + size_bytes if is_admitted else held
+            limit.release(name, held := self._held_bytes[kind])
+            is_admitted = size_bytes <= 0 or limit.admits(name, held + size_bytes, share)
+            self._held_bytes[kind] = held = held + size_bytes if is_admitted else held
             if held:
-                limit.take(tenant.name, held, tenant.share)
+                limit.take(name, held, share)
         if not is_admitted:
             message = "The server holds too many large requests and replies."
             raise overloaded(message, "too_many_bodies")

@@ -56,7 +56,7 @@ def test_check_plans_and_verifies_the_draft(tmp_path):
     with Server(folder, model=model, engine=DRAFT) as server:
         status, printed = check(server)
         assert status == 0, printed
-        # The model has 7 layers and the draft 1. Each has 2 heads of 64, with 16-bit keys and values.
+        # The model has 7 layers and the draft 1, each with 2 heads of 64 in 16 bits.
         for line in (
             "draft EAGLE-3, 1 layers",
             "draft's weights",

@@ -1,4 +1,4 @@
-"""Tenants take turns at the front's threads. The tests end each piece of work, and move the clock."""
+"""Tenants take turns at the threads. The tests end each piece of work, and move the clock."""
 
 import asyncio
 import threading

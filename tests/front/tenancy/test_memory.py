@@ -6,11 +6,10 @@ import tracemalloc
 
 import pytest
 
-from appliance.config import AuthConfig, Config, ModelConfig
 from appliance.fair_share import FairLimit
 from appliance.front.errors import ApiError
 from appliance.front.http.reply import SLICE_BYTES
-from appliance.front.tenancy.memory import MemoryLimits, RequestMemory
+from appliance.front.tenancy.memory import RequestMemory
 from appliance.front.tenancy.tenant import Tenant
 from tests.front.api.scripted import Api, user
 from tests.front.http.rig import Rig, post, read_reply
@@ -20,13 +19,11 @@ LARGE = 1 << 20
 
 
 def limited(capacity, reserve):
-    limits = MemoryLimits(Config(ModelConfig("none"), AuthConfig("none")))
-    limits.bodies = FairLimit(capacity, reserve)
-    return limits
+    return {"bodies": FairLimit(capacity, reserve)}
 
 
 def opened(limits, name):
-    return RequestMemory((limits, Tenant(name)))
+    return RequestMemory(limits, Tenant(name))
 
 
 def fits(memory, size_bytes):
