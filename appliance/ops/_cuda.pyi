@@ -55,6 +55,8 @@ class Batch:
         token_rows: int,
         positions: int,
         drafted: int,
+        rope_rows: int,
+        visible_ends: int,
     ) -> None: ...
 
 class Cache:
@@ -73,6 +75,17 @@ class Attention:
         least_value_scale: float,
         sinks: int,
     ) -> None: ...
+
+class ChunkTiles:
+    def __init__(
+        self, fewest_tokens: int, rows: int, keys: int, slices: int, resident: int
+    ) -> None: ...
+
+class ChunkPlan:
+    item_count: int
+    items: int
+    partial_outputs: int
+    partial_log_sums: int
 
 class Weights:
     def __init__(
@@ -210,8 +223,11 @@ def attend(
     cache: Cache,
     batch: Batch,
     tokens: int,
-    in_chunks: bool,
+    tiles: ChunkTiles,
 ) -> None: ...
+def plan_chunks(
+    context: Context, layer: Attention, cache: Cache, batch: Batch, tokens: int, tiles: ChunkTiles
+) -> ChunkPlan: ...
 def embed(
     context: Context,
     out: Matrix,
@@ -221,6 +237,7 @@ def embed(
     batch: Batch,
     scale: float,
 ) -> None: ...
+def rescore(context: Context, logits: Matrix, x: Matrix, head: Weights, classes: int) -> None: ...
 def dequantize(context: Context, out: Matrix, weights: Weights, first_output: int) -> None: ...
 def linear(
     context: Context,
@@ -254,7 +271,7 @@ def delta_net(
     batch: Batch,
     scratch: int,
     scratch_bytes: int,
-    in_chunks: bool,
+    chunk_tokens: int,
 ) -> None: ...
 def delta_net_keep(
     context: Context,

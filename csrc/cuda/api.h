@@ -18,9 +18,6 @@
 namespace appliance {
 
 constexpr int kBlockTokens = 16;
-// Where attention or a delta net is told to work `in_chunks`, its kernels for prompts take the
-// sequences that have at least this many tokens in the batch.
-constexpr int kChunkTokens = 16;
 // What the context's workspace and counters must hold at least, for each multiprocessor.
 constexpr size_t kWorkspaceBytesPerMultiprocessor = 512 << 10;
 constexpr int kCountersPerMultiprocessor = 512;
@@ -71,7 +68,9 @@ struct Batch {
   Pointer<const int> lengths;
   Pointer<const int> token_rows;
   Pointer<const int> positions;
-  Pointer<const int> drafted;  // none: no sequence is
+  Pointer<const int> drafted;  // If it is null, no sequence has drafts.
+  Pointer<const int> rope_rows;
+  Pointer<const int> visible_ends;  // If it is null, attention is causal.
 };
 
 struct Cache {
@@ -90,6 +89,23 @@ struct Attention {
   float least_key_scale;
   float least_value_scale;
   Pointer<const float> sinks;
+};
+
+// The tiles of the attention kernel for chunks, csrc/triton/attention.py, on this GPU.
+struct ChunkTiles {
+  int fewest_tokens;  // It takes the sequences with at least so many tokens, or none if this is 0.
+  int rows;
+  int keys;
+  int slices;    // The programs that share a KV head of an item.
+  int resident;  // The programs that fit a multiprocessor at once.
+};
+
+// What that kernel needs for a launch. The addresses lie in the workspace.
+struct ChunkPlan {
+  int item_count;
+  uintptr_t items;
+  uintptr_t partial_outputs;
+  uintptr_t partial_log_sums;
 };
 
 // One matrix, or a stack of them, in a layout of weights.cuh.
@@ -213,13 +229,20 @@ void gather(const Context& context, Matrix keys, Matrix values, Pointer<int> que
             Pointer<int> key_offsets, Attention layer, Cache cache, Batch batch, int first_sequence,
             int first_head, int most_keys);
 
+// attention_plan.cu
+ChunkPlan plan_chunks(const Context& context, Attention layer, Cache cache, Batch batch, int tokens,
+                      ChunkTiles tiles);
+
 // attention.cu
+// The batch's sequences have the first `tokens` tokens. Later ones are left alone, but for padding.
+// If `tiles` takes any sequences, its kernel must have been launched: this merges its splits too.
 void attend(const Context& context, Matrix out, Matrix qkv, Attention layer, Cache cache,
-            Batch batch, int tokens, bool in_chunks);
+            Batch batch, int tokens, ChunkTiles tiles);
 
 // weights.cu
 void embed(const Context& context, Matrix out, Weights table, Type type, Matrix history,
            Batch batch, float scale);
+void rescore(const Context& context, Matrix logits, Matrix x, Weights head, int classes);
 void dequantize(const Context& context, Matrix out, Weights weights, int first_output);
 
 // matmul.cu
@@ -234,9 +257,10 @@ void mix_experts(const Context& context, Matrix out, Matrix x, Matrix scores, Ex
 
 // delta_net.cu
 size_t delta_net_scratch_bytes(DeltaNet layer, int tokens);
+// The chunked kernels take the sequences with at least `chunk_tokens` tokens, or none if that is 0.
 void delta_net(const Context& context, Matrix out, Matrix x, Matrix gates, DeltaNet layer,
                Cache cache, Batch batch, Pointer<char> scratch, size_t scratch_bytes,
-               bool in_chunks);
+               int chunk_tokens);
 void delta_net_keep(const Context& context, Matrix x, Matrix gates, DeltaNet layer, Cache cache,
                     Batch batch, Pointer<const int> kept, Pointer<char> scratch,
                     size_t scratch_bytes);

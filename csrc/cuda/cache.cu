@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kThreads)
     high = normalized(high, norm, high_column, factor);
   }
   if (active && in_rotary && !is_value) {
-    const float* angles = row_of<float>(rotation.table, position);
+    const float* angles = row_of<float>(rotation.table, batch.rope_rows[token]);
     const auto cosines = load<Floats8>(angles + low_column);
     const auto sines = load<Floats8>(angles + high_column);
 #pragma unroll

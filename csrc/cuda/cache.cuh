@@ -39,9 +39,24 @@ DEVICE int first_seen(const Attention& layer, int position) {
   return layer.window > 0 ? max(0, position - layer.window + 1) : 0;
 }
 
-DEVICE bool sees(const Attention& layer, int position, int other) {
-  return static_cast<uint32_t>(position - other) < (layer.window > 0 ? layer.window : 1u << 31);
+// Returns the bytes kFirst and kFirst + 1 of `codes`, which are E4M3, as a pair of float16 values.
+// These are exact, but must still be multiplied by kWidenedFp8Factor.
+#if __CUDA_ARCH__ >= 890
+constexpr float kWidenedFp8Factor = 1;
+
+template <int kFirst>
+DEVICE uint32_t widen_fp8_pair(uint32_t codes) {
+  return unpack_fp8_pair<kFirst == 2>(codes);
 }
+#else
+constexpr float kWidenedFp8Factor = 256;  // This is the difference between the exponents' biases.
+
+// The code's bits move to the low end of the exponent, and the addition carries the sign up.
+template <int kFirst>
+DEVICE uint32_t widen_fp8_pair(uint32_t codes) {
+  return (__byte_perm(codes, 0, 0x4140 + 0x0101 * kFirst) * 128 + 0x40004000) & 0xbf80bf80;
+}
+#endif
 
 inline void require_attention(const Attention& layer, const Cache& cache) {
   const int size = layer.head_size;

@@ -180,13 +180,13 @@ size_t delta_net_scratch_bytes(DeltaNet layer, int tokens) {
 
 void delta_net(const Context& context, Matrix out, Matrix x, Matrix gates, DeltaNet layer,
                Cache cache, Batch batch, Pointer<char> scratch, size_t scratch_bytes,
-               bool in_chunks) {
+               int chunk_tokens) {
   require_vectors(out);
   require(out.width == layer.value_heads * layer.value_size && out.rows == x.rows,
           "delta_net: the result does not fit the layer");
   const Matrix prepared = advance(context, x, gates, layer, cache, batch, nullptr, scratch,
-                                  scratch_bytes, in_chunks ? kChunkTokens - 1 : INT_MAX);
-  if (in_chunks) recur_in_chunks(context, prepared, layer, cache, batch);
+                                  scratch_bytes, chunk_tokens > 0 ? chunk_tokens - 1 : INT_MAX);
+  if (chunk_tokens > 0) recur_in_chunks(context, prepared, layer, cache, batch, chunk_tokens);
   launch("delta_net_finish", delta_net_finish_kernel, context, by_heads(x, layer.value_heads),
          kThreads, 0, out, prepared, x, layer, batch);
 }

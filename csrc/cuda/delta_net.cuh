@@ -54,8 +54,8 @@ inline int prepared_width(const DeltaNet& layer) {
                                 : halves_start(layer);
 }
 
-// delta_net_chunks.cu: the recurrence of the sequences with kChunkTokens or more and no drafts.
+// Runs the recurrence of the sequences that have at least `fewest_tokens` tokens and no drafts.
 void recur_in_chunks(const Context& context, Matrix prepared, DeltaNet layer, Cache cache,
-                     Batch batch);
+                     Batch batch, int fewest_tokens);
 
 }  // namespace appliance

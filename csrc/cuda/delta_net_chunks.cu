@@ -38,12 +38,12 @@ struct Piece {
 };
 
 // Cuts the sequences that are taken in chunks into pieces of `size` tokens, and finds the n-th.
-DEVICE Piece find_piece(int n, int size, const Batch& batch) {
+DEVICE Piece find_piece(int n, int size, const Batch& batch, int fewest_tokens) {
   for (int first = 0; first < batch.sequences; first += kLanes) {
     const int sequence = min(first + lane_index(), batch.sequences);
     const int offset = batch.offsets[sequence];
     const int count = batch.offsets[min(sequence + 1, batch.sequences)] - offset;
-    const bool taken = count >= kChunkTokens && !is_drafted(batch, sequence);
+    const bool taken = count >= fewest_tokens && !is_drafted(batch, sequence);
     const int pieces = taken ? ceil_div(count, size) : 0;
     const int all_pieces = warp_total(pieces);
     if (n < all_pieces) {
@@ -111,9 +111,9 @@ DEVICE void solve(const Matrix& prepared, const DeltaNet& layer, const Piece& ch
 
 // The grid is [chunk][key head].
 __global__ void __launch_bounds__(kThreads)
-    delta_net_solve_kernel(Matrix prepared, DeltaNet layer, Batch batch) {
+    delta_net_solve_kernel(Matrix prepared, DeltaNet layer, Batch batch, int fewest_tokens) {
   wait_for_earlier_kernels();
-  const Piece chunk = find_piece(blockIdx.x, kChunk, batch);
+  const Piece chunk = find_piece(blockIdx.x, kChunk, batch, fewest_tokens);
   if (chunk.sequence < 0) return;
   auto& shared = shared_memory<Overlaps>();
 
@@ -221,9 +221,11 @@ DEVICE void add_mixed(Products<kChunk>& sums, const Products<kChunk>& x, const S
 // The grid is [64 values of all heads][sequence]. A warp keeps 16 values' rows of S.T, and so works
 // on the transposes of all the products above: tokens are their columns.
 __global__ void __launch_bounds__(kThreads, 1)
-    delta_net_walk_kernel(Matrix prepared, DeltaNet layer, Cache cache, Batch batch) {
+    delta_net_walk_kernel(Matrix prepared, DeltaNet layer, Cache cache, Batch batch,
+                          int fewest_tokens) {
   wait_for_earlier_kernels();
-  const auto [sequence, first_token, count] = find_piece(blockIdx.y, prepared.rows, batch);
+  const auto [sequence, first_token, count] =
+      find_piece(blockIdx.y, prepared.rows, batch, fewest_tokens);
   if (sequence < 0) return;
   auto& ring = shared_memory<Stage[kStages]>();
 #pragma unroll 1
@@ -310,16 +312,16 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void recur_in_chunks(const Context& context, Matrix prepared, DeltaNet layer, Cache cache,
-                     Batch batch) {
+                     Batch batch, int fewest_tokens) {
   require(can_take_chunks(layer), "delta_net: chunks need keys of 128, and values in runs of 64");
-  const int sequences = std::min(batch.sequences, prepared.rows / kChunkTokens);
+  const int sequences = std::min(batch.sequences, prepared.rows / fewest_tokens);
   if (sequences == 0) return;
   launch("delta_net_solve", delta_net_solve_kernel, context,
          dim3(prepared.rows / kChunk + sequences, layer.key_heads), kThreads, sizeof(Overlaps),
-         prepared, layer, batch);
+         prepared, layer, batch, fewest_tokens);
   launch("delta_net_walk", delta_net_walk_kernel, context,
          dim3(layer.value_heads * layer.value_size / kChunkedValues, sequences), kThreads,
-         sizeof(Stage[kStages]), prepared, layer, cache, batch);
+         sizeof(Stage[kStages]), prepared, layer, cache, batch, fewest_tokens);
 }
 
 }  // namespace appliance

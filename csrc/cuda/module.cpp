@@ -63,14 +63,23 @@ NB_MODULE(_cuda, m) {
            "stride_bytes"_a);
   nb::class_<Norm>(m, "Norm").def(nb::init<Floats, float>(), "weight"_a, "eps"_a);
   nb::class_<Batch>(m, "Batch")
-      .def(nb::init<int, Ints, Ints, Ints, Ints, Ints, Ints>(), "sequences"_a, "rows"_a,
-           "offsets"_a, "lengths"_a, "token_rows"_a, "positions"_a, "drafted"_a);
+      .def(nb::init<int, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints>(), "sequences"_a, "rows"_a,
+           "offsets"_a, "lengths"_a, "token_rows"_a, "positions"_a, "drafted"_a, "rope_rows"_a,
+           "visible_ends"_a);
   nb::class_<Cache>(m, "Cache")
       .def(nb::init<Bytes, int64_t, Matrix>(), "blocks"_a, "block_stride_bytes"_a, "table"_a);
   nb::class_<Attention>(m, "Attention")
       .def(nb::init<int, int, int, float, int, bool, float, float, Floats>(), "heads"_a,
            "kv_heads"_a, "head_size"_a, "scale"_a, "window"_a, "is_fp8"_a, "least_key_scale"_a,
            "least_value_scale"_a, "sinks"_a);
+  nb::class_<ChunkTiles>(m, "ChunkTiles")
+      .def(nb::init<int, int, int, int, int>(), "fewest_tokens"_a, "rows"_a, "keys"_a, "slices"_a,
+           "resident"_a);
+  nb::class_<ChunkPlan>(m, "ChunkPlan")
+      .def_ro("item_count", &ChunkPlan::item_count)
+      .def_ro("items", &ChunkPlan::items)
+      .def_ro("partial_outputs", &ChunkPlan::partial_outputs)
+      .def_ro("partial_log_sums", &ChunkPlan::partial_log_sums);
   nb::class_<Weights>(m, "Weights")
       .def(nb::init<Format, bool, int, int, int, Pointer<const char>, Pointer<const char>, Floats,
                     Floats>(),
@@ -132,9 +141,12 @@ NB_MODULE(_cuda, m) {
   m.def("gather", gather, "context"_a, "keys"_a, "values"_a, "query_offsets"_a, "key_offsets"_a,
         "layer"_a, "cache"_a, "batch"_a, "first_sequence"_a, "first_head"_a, "most_keys"_a);
   m.def("attend", attend, "context"_a, "out"_a, "qkv"_a, "layer"_a, "cache"_a, "batch"_a,
-        "tokens"_a, "in_chunks"_a);
+        "tokens"_a, "tiles"_a);
+  m.def("plan_chunks", plan_chunks, "context"_a, "layer"_a, "cache"_a, "batch"_a, "tokens"_a,
+        "tiles"_a);
   m.def("embed", embed, "context"_a, "out"_a, "table"_a, "dtype"_a, "history"_a, "batch"_a,
         "scale"_a);
+  m.def("rescore", rescore, "context"_a, "logits"_a, "x"_a, "head"_a, "classes"_a);
   m.def("dequantize", dequantize, "context"_a, "out"_a, "weights"_a, "first_output"_a);
   m.def("linear", linear, "context"_a, "out"_a, "x"_a, "weights"_a, "activation"_a, "product"_a);
   m.def("experts_scratch_bytes", experts_scratch_bytes, "layer"_a, "tokens"_a);
@@ -142,7 +154,7 @@ NB_MODULE(_cuda, m) {
         "batch"_a, "scratch"_a, "scratch_bytes"_a, "product"_a);
   m.def("delta_net_scratch_bytes", delta_net_scratch_bytes, "layer"_a, "tokens"_a);
   m.def("delta_net", delta_net, "context"_a, "out"_a, "x"_a, "gates"_a, "layer"_a, "cache"_a,
-        "batch"_a, "scratch"_a, "scratch_bytes"_a, "in_chunks"_a);
+        "batch"_a, "scratch"_a, "scratch_bytes"_a, "chunk_tokens"_a);
   m.def("delta_net_keep", delta_net_keep, "context"_a, "x"_a, "gates"_a, "layer"_a, "cache"_a,
         "batch"_a, "kept"_a, "scratch"_a, "scratch_bytes"_a);
   m.def("mamba_scratch_bytes", mamba_scratch_bytes, "layer"_a, "tokens"_a);

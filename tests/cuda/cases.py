@@ -24,9 +24,21 @@ from tests.ops.cases import attention as rotated_attention
 
 
 def attention(
-    b, chunks, heads, window=0, padding=0, first_block=0, sharpness=1, fp8=False, sinks=False
+    b,
+    chunks,
+    heads,
+    window=0,
+    padding=0,
+    first_block=0,
+    sharpness=1,
+    fp8=False,
+    sinks=False,
+    values=1,
 ):
-    """`chunks` are (start, count), by row. Blocks before `first_block` stay untouched."""
+    """`chunks` are (start, count), by row. Blocks before `first_block` stay untouched.
+
+    `sharpness` multiplies the scores, and `values` the values.
+    """
     layer = Attention(
         *heads, sharpness * heads[2] ** -0.5, window, fp8_scales=(0, 0) if fp8 else None
     )
@@ -47,12 +59,17 @@ def attention(
     cache, width = LayerCache(pool, b.put(table)), layer.heads * layer.head_size
     qkv_width = width + 2 * layer.kv_heads * layer.head_size
 
+    def projected(batch):
+        qkv = b.input(len(batch.positions), qkv_width)
+        qkv[:, -layer.kv_heads * layer.head_size :].mul_(values)
+        return qkv
+
     past = b.batch([(row, 0, start) for row, start, _ in chunks if start])
-    b.ops.rope_store(b.input(len(past.positions), qkv_width), layer, cache, past)
+    b.ops.rope_store(projected(past), layer, cache, past)
     for row, start, _ in chunks if window else ():
         cache.table[row, : max(0, start - window + 1) // BLOCK_TOKENS].fill_(-(2**30))
     batch = b.batch(chunks, padding)
-    qkv, out = b.input(len(batch.positions), qkv_width), b.output(len(batch.positions), width)
+    qkv, out = projected(batch), b.output(len(batch.positions), width)
     b.ops.rope_store(qkv, layer, cache, batch)
     b.ops.attend(out, qkv, layer, cache, batch)
     return {"attended": out}

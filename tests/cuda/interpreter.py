@@ -9,6 +9,7 @@ wait for the earlier kernels or outside an allocation, or if a hint to the compi
 import contextlib
 import functools
 import random
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -18,10 +19,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
-try:
-    from tests.cuda.ptx_twins import INLINE_PTX
-except ModuleNotFoundError:
-    INLINE_PTX = {}
+from tests.cuda import ptx
 
 NARROW_FLOATS = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn}
 FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
@@ -114,17 +112,15 @@ class Builder(interpreter.InterpreterBuilder):
         return super().create_atomic_rmw(operation, pointers, value, mask, semantics, scope)
 
     def create_inline_asm(self, text, constraints, operands, types, is_pure, pack):
+        dtypes = [each.scalar for each in types]
         if text.startswith("griddepcontrol"):
             self._has_waited |= text.startswith("griddepcontrol.wait")
-            results = np.zeros(1, np.int32)
+            results = [np.zeros(1, np.int32)]
         else:
-            results = INLINE_PTX[text](*(operand.data for operand in operands))
-        results = results if isinstance(results, tuple) else (results,)
-        handles = [
-            TensorHandle(np.ascontiguousarray(result).view(numpy_type(dtype)), dtype)
-            for result, dtype in zip(results, (each.scalar for each in types), strict=True)
-        ]
-        return mock.NonCallableMock(get_result=handles.__getitem__)
+            arrays = [operand.data for operand in operands]
+            results = ptx.evaluate(text, arrays, list(map(numpy_type, dtypes)), pack)
+        handles = list(map(TensorHandle, results, dtypes))
+        return SimpleNamespace(get_result=handles.__getitem__)
 
     def _check_access(self, pointers, mask):
         if not self._has_waited:

@@ -26,7 +26,6 @@ NAMES = (
     "sample-penalties",
     "sample",
     "pipelined-64-int8",
-    "attend_chunks-64",
     "delta_net_walk",
 )
 ORDERS = (0, 1, 2, 3)

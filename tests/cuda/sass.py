@@ -100,6 +100,8 @@ def _hot_loop(body):
     def between(start, end):
         return range(start, end, _INSTRUCTION_BYTES)
 
+    # Slow paths lie after the last exit, and their branches back are not loops.
+    last_exit = max(at for at, opcode, _ in code if opcode == "EXIT")
     rare = set()
     for at, target in branches:
         skipped = between(at + _INSTRUCTION_BYTES, target)
@@ -108,7 +110,7 @@ def _hot_loop(body):
     loops = [
         Counter(opcodes[at] for at in between(start, end + 1) if at not in rare)
         for end, start in branches
-        if start < end
+        if start < end < last_exit
     ]
     return max(loops, key=lambda loop: (_products(loop), -loop.total()), default=Counter())
 
@@ -147,7 +149,7 @@ def main():
         _print_triton_kernels(options.target, *options.triton, *settings)
         return
     for kernel in read_kernels(options.file or built_module(), options.target):
-        if _products(kernel.loop) and "fp16" not in kernel.variant:
+        if _products(kernel.loop):
             print(_describe(kernel))
 
 

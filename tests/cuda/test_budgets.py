@@ -48,18 +48,16 @@ INSTRUCTIONS = {
     },
     "matvec": {("dense",): 12.5, ("int4",): 21, ("int8",): 25, ("fp8",): 29, ("fp4",): 24},
     "multiply": {("fp4", "16"): 19.5, ("fp4", "64"): 6.5},
-    # By the head size, and whether the cache is FP8.
-    "attend": {
-        **{("64", "false"): 19, ("128", "false"): 13, ("256", "false"): 15, ("512", "false"): 16},
-        **{("64", "true"): 32, ("128", "true"): 24, ("256", "true"): 26, ("512", "true"): 27},
-        **{("96", "false"): 15, ("96", "true"): 26},
-    },
-    "attend_chunks": {
-        **{("64", "false"): 5.1, ("128", "false"): 4, ("256", "false"): 4.1, ("512", "false"): 4.7},
-        **{("64", "true"): 7.2, ("128", "true"): 6, ("256", "true"): 6.5, ("512", "true"): 8},
-        **{("96", "false"): 5.3, ("96", "true"): 7.8},
-    },
     "delta_net_walk": {(): 6.5},
+}
+# The same for `attend`, by head size: from a 16-bit cache, and from FP8 at 8.6 and at 9.0, which
+# converts two codes in one instruction.
+ATTEND_INSTRUCTIONS = {
+    64: (7.5, 14.5, 10.2),
+    96: (5.6, 12.4, 7.9),
+    128: (5.3, 11.9, 7.4),
+    256: (6.2, 13.1, 8.4),
+    512: (6.9, 13.8, 9.1),
 }
 # Of one multiprocessor at compute capability 8.6, the smallest that we serve.
 REGISTERS, SHARED_BYTES, RESERVED_SHARED_BYTES = 65_536, 100 << 10, 1 << 10
@@ -89,11 +87,21 @@ def test_hot_loops_keep_to_their_instructions(emulator, target):
     assert over == {}
 
 
+@pytest.mark.parametrize("target", [86, 90])
+def test_decoding_keeps_to_its_instructions_from_either_cache(emulator, target):
+    kernels = [kernel for kernel in compiled(target) if kernel.name == "attend"]
+    assert len(kernels) == 3 * len(ATTEND_INSTRUCTIONS)
+    for kernel in kernels:
+        _, head_size, is_fp8 = kernel.variant
+        plain, *from_fp8 = ATTEND_INSTRUCTIONS[int(head_size)]
+        budget = from_fp8[target == 90] if is_fp8 == "true" else plain
+        assert kernel.instructions_per_product <= budget, kernel.variant
+
+
 def resident_blocks(kernel, threads):
     """Two, so that one computes while the other waits. A deep ring or 16 warps do that alone."""
     has_ring = kernel.name in ("pipelined", "delta_net_walk")
-    wide_heads = kernel.name == "attend_chunks" and kernel.variant[1] in ("256", "512")
-    return 1 if has_ring or wide_heads or (kernel.name == "matvec" and threads > 256) else 2
+    return 1 if has_ring or (kernel.name == "matvec" and threads > 256) else 2
 
 
 def test_no_kernel_spills_and_enough_blocks_fit_a_multiprocessor(emulator, tiny_model):
@@ -103,12 +111,10 @@ def test_no_kernel_spills_and_enough_blocks_fit_a_multiprocessor(emulator, tiny_
         for name, check in all_checks(load_spec(tiny_model)).items():
             if "window" not in name and "int" not in name:
                 compare(device, name, check, torch.bfloat16)
-    assert len(kernels) > 100
+    assert len(kernels) > 50
     for kernel in kernels:
         assert kernel.stack_bytes == 0, kernel
         shapes = sorted(shape[1:] for shape in gpu.launch_shapes if shape[0] == kernel.name)
-        if kernel.name == "attend_chunks":  # its shared memory grows with the head size
-            shapes = [shapes[{"64": 0, "96": 1, "128": 1, "256": 2, "512": 3}[kernel.variant[1]]]]
         assert shapes, kernel
         for threads, shared_bytes in shapes:
             blocks = resident_blocks(kernel, threads)
@@ -128,7 +134,7 @@ class Launcher:
         self.tokens = sum(counts)
         fields = range(len(chunks)), [0, *itertools.accumulate(counts)], list(map(sum, chunks))
         self._fields = [torch.tensor(field, dtype=torch.int32) for field in fields]
-        self.batch = native.Batch(len(chunks), *(t.data_ptr() for t in self._fields), 0, 0, 0)
+        self.batch = native.Batch(len(chunks), *(t.data_ptr() for t in self._fields), *[0] * 5)
         self.cache = native.Cache(ANYWHERE, 1 << 16, self.matrix(1, 1))
 
     def matrix(self, rows, width, dtype="bfloat16"):
@@ -179,24 +185,13 @@ def test_an_8b_models_products_fill_the_card(emulator, multiprocessors, tokens):
 
 
 @pytest.mark.parametrize("multiprocessors", CARDS)
-@pytest.mark.parametrize(
-    ("chunks", "name"),
-    [
-        ([(32_000, 200)], "attend_chunks"),
-        ([(32_000, 16)], "attend_chunks"),
-        ([(1000, 1)] * 63 + [(8000, 449)], "attend_chunks"),
-        ([(0, 4096)], "attend_chunks"),
-        ([(32_000, 1)], "attend"),
-        ([(32_000, 4)], "attend"),
-        ([(1024, 1)] * 64, "attend"),
-    ],
-)
-def test_attention_fills_the_card(emulator, multiprocessors, chunks, name):
+@pytest.mark.parametrize("chunks", [[(32_000, 1)], [(32_000, 4)], [(1024, 1)] * 64])
+def test_decoding_attention_fills_the_card(emulator, multiprocessors, chunks):
     at = Launcher(multiprocessors, chunks)
     layer = at.native.Attention(32, 8, 128, 0.1, 0, False, 0, 0, 0)
-    rows = at.matrix(at.tokens, 4096)
-    at.native.attend(at.context, rows, rows, layer, at.cache, at.batch, at.tokens, True)
-    blocks = at.busy_blocks(name)
+    rows, no_chunks = at.matrix(at.tokens, 4096), at.native.ChunkTiles(*[0] * 5)
+    at.native.attend(at.context, rows, rows, layer, at.cache, at.batch, at.tokens, no_chunks)
+    blocks = at.busy_blocks("attend")
     assert blocks >= 2 * multiprocessors
     assert at.fill(blocks) > 0.75
 
@@ -208,7 +203,7 @@ def test_a_delta_net_has_all_the_blocks_that_a_prompt_allows(emulator, name, blo
     native, taps = at.native, at.matrix(4, 8192, "float32")
     layer = native.DeltaNet(16, 32, 128, 128, taps, 0, 0, native.Norm(0, 0))
     tensors = at.matrix(4096, 4096), at.matrix(4096, 12_288), at.matrix(4096, 64, "float32")
-    native.delta_net(at.context, *tensors, layer, at.cache, at.batch, ANYWHERE, 1 << 30, True)
+    native.delta_net(at.context, *tensors, layer, at.cache, at.batch, ANYWHERE, 1 << 30, 16)
     assert at.busy_blocks(name) == blocks
 
 
@@ -234,7 +229,7 @@ def test_three_drafts_read_a_27b_models_weights_and_states_only_once(emulator):
         layer = native.DeltaNet(16, 48, 128, 128, taps, 0, 0, native.Norm(0, 0))
         out, gates = at.matrix(tokens, 6144), at.matrix(tokens, 96, "float32")
         tensors = out, at.matrix(tokens, 16_384), gates
-        native.delta_net(at.context, *tensors, layer, at.cache, at.batch, ANYWHERE, 1 << 30, False)
+        native.delta_net(at.context, *tensors, layer, at.cache, at.batch, ANYWHERE, 1 << 30, 0)
         by_token = ("delta_net_prepare", "delta_net_finish")  # these touch no state
         return [(n.name, n.blocks) for n in native.take_launches() if n.name not in by_token]
 
@@ -273,8 +268,8 @@ def choose_candidates(choices):
         ("llama", "none", [1], 9, 6),
         ("llama", "int4", [1, 1, 1], 9, 6),
         ("llama", "none", [4, 4], 9, 8),  # drafts
-        ("llama", "none", [1, 70], 11, 8),  # a chunk
-        ("llama", "fp8", [1, 70], 12, 8),
+        ("llama", "none", [1, 70], 12, 8),  # a chunk
+        ("llama", "fp8", [1, 70], 13, 8),
         ("qwen3_moe", "none", [1], 12, 6),
         ("gpt_oss", "none", [1], 12, 6),
     ],

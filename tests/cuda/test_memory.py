@@ -40,6 +40,6 @@ def test_a_gpu_that_shares_the_hosts_memory_is_sized_by_the_free_ram(
     with emulator(is_integrated=True, memory_bytes=64 << 30):
         monkeypatch.setattr("appliance.runner.devices.cuda.free_ram_bytes", lambda: 700 * MIB)
         engine, ready = boot(launch_of(tiny_model, CacheConfig()))
-        capacity = engine._runner.capacity
+        capacity = engine.runner.capacity
     assert 16 * MIB < capacity.device_pages * capacity.layout.page_bytes < 64 * MIB
     assert ready.host_tokens == 0

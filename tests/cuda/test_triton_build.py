@@ -45,10 +45,19 @@ def test_each_kernel_multiplies_with_the_targets_own_instruction(emulator, targe
 
 
 @pytest.mark.parametrize("target", INSTRUCTIONS)
-def test_no_kernel_spills_and_each_fits_the_shared_memory(emulator, target):
+def test_no_kernel_spills(emulator, target):
+    assert [kernel.label for kernel, _, code in compiled(target) if code.stack_bytes] == []
+
+
+@pytest.mark.parametrize("target", INSTRUCTIONS)
+def test_as_many_programs_fit_a_multiprocessor_as_the_tiles_say(emulator, target):
+    """Each block also takes 1 KiB of shared memory for the system."""
     for kernel, cubin, code in compiled(target):
-        assert code.stack_bytes == 0, kernel.label
-        assert cubin.shared_bytes <= SHARED_KIB[target] << 10, kernel.label
+        resident = kernel.constants.get("RESIDENT", 1)
+        assert resident * (cubin.shared_bytes + 1024) <= (SHARED_KIB[target] + 1) << 10, (
+            kernel.label
+        )
+        assert resident * cubin.warps * 32 * code.registers <= 65_536, kernel.label
 
 
 def test_hoppers_products_are_not_serialized(emulator):

@@ -84,8 +84,10 @@ def cache(layer: LayerCache) -> _cuda.Cache:
     return _cuda.Cache(device_address(layer.blocks), layer.blocks.stride(0), matrix(layer.table))
 
 
-def batch(tokens: Batch, sequences: int | None = None) -> _cuda.Batch:
-    """With `sequences`, a batch that ends after so many."""
+def batch(
+    tokens: Batch, sequences: int | None = None, visible_ends: Tensor | None = None
+) -> _cuda.Batch:
+    """With `sequences`, the batch ends after so many. Without `visible_ends`, it is causal."""
     return _cuda.Batch(
         tokens.rows.numel() if sequences is None else sequences,
         address(tokens.rows),
@@ -94,7 +96,16 @@ def batch(tokens: Batch, sequences: int | None = None) -> _cuda.Batch:
         address(tokens.token_rows),
         address(tokens.positions),
         address(tokens.drafted),
+        address(tokens.positions if tokens.rope_rows is None else tokens.rope_rows),
+        address(visible_ends),
     )
+
+
+def longest_chunk(tokens: Batch) -> int:
+    """Returns the most tokens that a sequence has in the batch, or may have in a replay of it."""
+    if tokens.spans:
+        return tokens.spans[-1].count
+    return 1 if tokens.decodes else tokens.positions.shape[0]
 
 
 def draws(drawn: Draws) -> _cuda.Draws:

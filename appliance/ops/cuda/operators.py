@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from appliance.ops import _cuda
-from appliance.ops.choices import AttentionWork, DeltaNetWork, ExpertsWork, KernelChoices
+from appliance.ops.choices import CHUNK_TOKENS, DeltaNetWork, ExpertsWork, KernelChoices
 from appliance.ops.cuda import arguments
 from appliance.ops.cuda.arguments import address, matrix
-from appliance.ops.cuda.flash import FlashAttention
+from appliance.ops.cuda.attention import CudaAttention
 from appliance.ops.cuda.products import OUR_KERNELS, Products
 from appliance.ops.cuda.triton import TritonKernels
 from appliance.ops.cuda.weights import DeviceMatrix, pack_matrix, pack_strips
@@ -60,7 +60,7 @@ class CudaOps:
         self.triton = TritonKernels(self._context, target, dtype)
         self.choices = KernelChoices()
         self._products = Products(self._context, self._workspace, self.choices)
-        self._flash = FlashAttention(self._context, self._workspace)
+        self._attention = CudaAttention(self._context, self._workspace, self.choices, self.triton)
 
     def pack(
         self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False
@@ -150,30 +150,10 @@ class CudaOps:
     def attend(
         self, out: Tensor, qkv: Tensor, layer: Attention, cache: LayerCache, batch: Batch
     ) -> None:
-        sequences, tokens = None, out.shape[0]
-        sizes = layer.heads, layer.kv_heads, layer.head_size
-        work = AttentionWork(*sizes, layer.window, fp8=layer.fp8_scales is not None)
-        longest = _longest_chunk(batch)
-        if not batch.spans:
-            longest = min(longest, self.choices.longest_replayed_chunk)
-        kernel = self.choices.kernel(work, longest)
-        if batch.spans:
-            # Flash attention allocates its output and a float for each head of it.
-            self.borrowed_bytes = max(self.borrowed_bytes, out.nbytes + 4 * tokens * layer.heads)
-            first = self._flash.first_taken(layer, batch.spans)
-            if kernel == "flash" and first < len(batch.spans):
-                self._flash.attend(out, qkv, layer, cache, batch, first)
-                sequences, tokens = first, batch.spans[first].offset
-        _cuda.attend(
-            self._context,
-            matrix(out),
-            matrix(qkv),
-            arguments.attention(layer),
-            arguments.cache(cache),
-            arguments.batch(batch, sequences),
-            tokens,
-            kernel == "chunked_attention",
-        )
+        if batch.spans:  # Flash attention allocates its output, and a float for each head of it.
+            flash_bytes = out.nbytes + 4 * out.shape[0] * layer.heads
+            self.borrowed_bytes = max(self.borrowed_bytes, flash_bytes)
+        self._attention.attend(out, qkv, layer, cache, batch)
 
     def recur(
         self,
@@ -192,8 +172,9 @@ class CudaOps:
             _cuda.mamba(*tensors, arguments.mamba(layer), *states, *room)
             return
         work = DeltaNetWork(layer.key_heads, layer.value_heads, layer.key_size, layer.value_size)
-        in_chunks = self.choices.kernel(work, _longest_chunk(batch)) == "chunked_delta_net"
-        _cuda.delta_net(*tensors, arguments.delta_net(layer), *states, *room, in_chunks)
+        chosen = self.choices.kernel(work, arguments.longest_chunk(batch))
+        chunk_tokens = CHUNK_TOKENS if chosen == "chunked_delta_net" else 0
+        _cuda.delta_net(*tensors, arguments.delta_net(layer), *states, *room, chunk_tokens)
 
     def keep(
         self,
@@ -242,6 +223,9 @@ class CudaOps:
         function = _cuda.Activation[activation]
         _cuda.gate(self._context, matrix(out), matrix(x), matrix(gates), function)
 
+    def rescore(self, logits: Tensor, x: Tensor, head: Linear, classes: int) -> None:
+        _cuda.rescore(self._context, matrix(logits), matrix(x), _own(head).native, classes)
+
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         _cuda.soft_cap(self._context, matrix(logits), cap)
 
@@ -270,13 +254,6 @@ class CudaOps:
     def accept(self, kept: Tensor, draws: Draws, drafts: Tensor) -> None:
         native = arguments.draws(draws)
         _cuda.accept(self._context, address(kept), native, address(drafts), drafts.numel())
-
-
-def _longest_chunk(batch: Batch) -> int:
-    """Under capture, the longest that a replay may have."""
-    if batch.spans:
-        return batch.spans[-1].count
-    return 1 if batch.decodes else batch.positions.shape[0]
 
 
 def _own(weight: Linear) -> DeviceMatrix:

@@ -104,7 +104,10 @@ class CudaDevice:
         torch.cuda.set_stream(self.compute.native)
         gpu = torch.cuda.get_device_properties(index)
         self.properties = replace(
-            CUDA, memory_bytes=gpu.total_memory, shares_host_memory=bool(gpu.is_integrated)
+            CUDA,
+            product_name=gpu.name,
+            memory_bytes=gpu.total_memory,
+            shares_host_memory=bool(gpu.is_integrated),
         )
         self.ops = CudaOps(
             self._device,

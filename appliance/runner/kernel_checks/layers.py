@@ -19,19 +19,22 @@ class AttentionShape(NamedTuple):
     head_size: int
     window: int = 0
     fp8: bool = False
-    sinks: bool = False  # and query scales
+    sinks: bool = False  # With sinks, the layer also has query scales.
+    images: bool = False  # Some tokens have their own rows of RoPE, and attend in both directions.
 
     def __str__(self) -> str:
         extras = ", window" * bool(self.window) + ", fp8" * self.fp8 + ", sinks" * self.sinks
+        extras += ", images" * self.images
         return f"{self.heads} over {self.kv_heads} heads of {self.head_size}{extras}"
 
 
 def filled_cache(given: Inputs, shape: AttentionShape) -> tuple[Attention, LayerCache, int]:
     """A layer, a cache in which two rows have CONTEXT tokens, and the width of its qkv."""
-    query_heads, kv_heads, size, window, fp8, _ = shape
+    query_heads, kv_heads, size, window, fp8, *_ = shape
     angles = given.normal(2 * CONTEXT, size // 4) * 3
     rope = torch.cat([angles.cos(), angles.sin()], 1).to(given.ops.device)
     layer = Attention(*shape[:3], size**-0.5, window, rope, given.norm(size), given.norm(size))
+    layer = replace(layer, bidirectional=shape.images)
     layer = replace(layer, fp8_scales=(0, 0.006) if fp8 else None)  # a floor for half the values
     if shape.sinks:  # mild ones, or a tipped FP8 code would come near the tolerance
         layer = replace(
@@ -52,6 +55,11 @@ def attend(given: Inputs, shape: AttentionShape) -> list[Tensor]:
     results = []
     for chunks in ([(CONTEXT, 1), (20, 3)], [(CONTEXT + 1, 16), (23, 65)]):
         batch, tokens = given.batch(chunks), sum(count for _, count in chunks)
+        if shape.images and tokens > 64:  # The last chunk ends in an image of 40 tokens.
+            ends = [position + 1 for start, n in chunks for position in range(start, start + n)]
+            rows = given.integers(given.below(CONTEXT, tokens))
+            ends = ends[:-40] + ends[-1:] * 40
+            batch = replace(batch, rope_rows=rows, visible_ends=given.integers(ends))
         qkv, out = (
             given.activations(tokens, width),
             given.blank(tokens, layer.heads * layer.head_size),

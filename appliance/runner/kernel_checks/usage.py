@@ -59,7 +59,7 @@ def full_usage(spec: ModelSpec) -> Usage:
         for size in (64, 128, 256, 512)
         for window, fp8 in ((0, False), (WINDOW, False), (0, True))
     )
-    usage.attentions.add(AttentionShape(6, 2, 96))
+    usage.attentions.add(AttentionShape(6, 2, 96, images=True))
     usage.delta_nets.add((128, 128))
     usage.mambas.add((64, 128))
     gelu_forms: tuple[WeightKind, ...] = "16-bit", "int8", "int4", "fp8"
@@ -92,7 +92,10 @@ def _add_model(usage: Usage, spec: ModelSpec, quantization: Quantization) -> Non
                 sizes = body.heads, body.kv_heads, body.head_size
                 sinks = bool(body.sinks or body.query_growth)
                 window = min(body.window, WINDOW)
-                usage.attentions.add(AttentionShape(*sizes, window, body.fp8_cache, sinks))
+                shape = AttentionShape(*sizes, window, body.fp8_cache, sinks)
+                usage.attentions.add(shape)
+                if spec.vision and (spec.vision.rope_axes or body.bidirectional):
+                    usage.attentions.add(shape._replace(images=True))
                 if body.gated:
                     usage.gates.add("sigmoid")
             case DeltaNetSpec():

@@ -240,6 +240,18 @@ DEVICE uint32_t pack_fp8_pair(float first, float second) {
   return __nv_cvt_float2_to_fp8x2(float2{first, second}, __NV_SATFINITE, __NV_E4M3);
 }
 
+#if __CUDA_ARCH__ >= 890
+// Returns the two E4M3 codes in one half of a word as a pair of float16 values.
+template <bool kHighHalf>
+DEVICE uint32_t unpack_fp8_pair(uint32_t codes) {
+  uint16_t low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(codes));
+  uint32_t pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(kHighHalf ? high : low));
+  return pair;
+}
+#endif
+
 // One instruction. A result too small to be a normal float becomes 0.
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
