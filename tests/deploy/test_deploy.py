@@ -103,7 +103,13 @@ def test_every_test_that_the_security_page_cites_exists():
     cited = re.findall(r"`(tests/[\w/]+\.py)(?:::(\w+))?`", page)
     assert len(cited) > 20
     for file, name in cited:
-        assert f"def {name or 'test_'}" in (ROOT / file).read_text(), (file, name)
+        assert (f"def {name}(" if name else "def test_") in (ROOT / file).read_text(), (file, name)
+
+
+def test_what_a_stranger_can_reach_is_as_short_as_the_security_page_says():
+    folders = re.findall(r"\]\((appliance/[\w/]+)\)", (ROOT / "SECURITY.md").read_text())
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    assert 0 < sum(len(path.read_text().splitlines()) for path in files) < 2000
 
 
 def test_the_manifest_agrees_with_its_own_config(tmp_path):
