@@ -1,1 +1,1 @@
-"""One decoder driven by a ModelSpec, and the loading of its weights."""
+"""The decoder and the vision encoder that a ModelSpec describes, and the loader of weights."""

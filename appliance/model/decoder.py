@@ -1,4 +1,4 @@
-"""The forward pass of every family, written once against `Ops`."""
+"""The forward pass of every family's decoder, written once in terms of `Ops`."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -15,7 +15,6 @@ from appliance.model.loader.weights import Weights
 from appliance.model.workspace import Workspace
 from appliance.ops.interface import Batch, LayerCache, Linear, Norm, Ops
 from appliance.spec import ModelSpec
-from appliance.spec.blocks import BlockSpec
 from appliance.spec.model import CachePlace, own_state
 
 
@@ -23,12 +22,12 @@ class _Block(NamedTuple):
     body: Layer
     post_norm: Norm | None
     scale: float
-    next_norm: Norm | None  # of the next block or of the head: it is fused with the addition
+    next_norm: Norm | None  # the next block's or the head's norm, which is fused with the addition
     next_reader: Linear | None
 
 
 class Decoder:
-    """Allocates everything when it is built. `forward` touches tensor data only through `Ops`."""
+    """All buffers are allocated up front, and `forward` uses only `Ops`, so it can be captured."""
 
     def __init__(
         self,
@@ -42,12 +41,12 @@ class Decoder:
         max_drafted_tokens: int = 0,
         taps: Sequence[int] | None = None,
     ) -> None:
-        """`taps` is for a draft head: the blocks whose inputs it reads, or none for the output."""
+        """A draft head reads the inputs of the blocks in `taps`, or the output if that is empty."""
         tokens = max(max_tokens, max_logit_rows)
         mrope_rows = tokens if spec.vision and spec.vision.rope_axes else 0
         workspace = Workspace(weights, ops, tokens, max_context, max_drafted_tokens, mrope_rows)
         self._build(spec, workspace, taps)
-        # The most in a batch with `drafted`, which only recurrent layers have a use for.
+        # Only recurrent layers need `Batch.drafted`, in batches of up to this many tokens.
         self.max_drafted_tokens = max_drafted_tokens if self._recurrent else 0
 
     def _build(
@@ -82,7 +81,7 @@ class Decoder:
                 spec.blocks, bodies, next_norms, next_readers, strict=True
             )
         ]
-        writers = (i for i, block in enumerate(spec.blocks) if _writes_cache(block))
+        writers = (i for i, block in enumerate(spec.blocks) if own_state(block.body))
         self._last_writer = max(writers, default=None)
         self._recurrent = {i: b for i, b in enumerate(bodies) if isinstance(b, RecurrentLayer)}
         self._caches: dict[int, LayerCache] = {}
@@ -101,11 +100,11 @@ class Decoder:
         return self.spec.cache_layout()[1]
 
     def unbind(self) -> None:
-        """Lets go of those tensors, so that their successors need not fit beside them."""
+        """Drops the bound tensors, so that they are freed before new ones are allocated."""
         self._history, self._caches = None, {}
 
     def forward(self, batch: Batch, logits: Tensor) -> None:
-        """Caches the batch, and fills the float32 `logits` for its `logit_tokens`, if any."""
+        """Writes the batch's state to the cache, and the float32 `logits` of its `logit_tokens`."""
         self.run_blocks(batch, for_logits=logits.shape[0] > 0)
         self.run_head(batch, logits)
 
@@ -130,7 +129,7 @@ class Decoder:
         if self._inputs is not None:
             self._inputs(x, forward, self._history)
         normed = None
-        if self._input_norm is not None:  # the residual starts as the normed embedding
+        if self._input_norm is not None:  # the residual starts as the normalized embedding
             ops.add_norm(normed := x, residual, None, self._input_norm)
             ops.clear(residual)
         ops.add_norm(x, residual, normed, self._first_norm, reader=self._first_reader)
@@ -139,7 +138,7 @@ class Decoder:
     def _run_layers(self, forward: ForwardPass, *, for_logits: bool) -> None:
         x, residual = self._x(forward.tokens), forward.residual
         for index, (body, post_norm, scale, next_norm, reader) in enumerate(self._blocks):
-            if index == self._last_writer and not for_logits:  # the rest serves only the logits
+            if index == self._last_writer and not for_logits:  # later blocks cache nothing
                 body(x, forward._replace(caches_only=True), self._caches[index])
                 return
             body(x, forward, self._caches.get(index))
@@ -151,7 +150,7 @@ class Decoder:
         self._tap(len(self._blocks), forward)
 
     def _tap(self, block: int, forward: ForwardPass) -> None:
-        """While the residual is still that block's input."""
+        """Saves the residual for a draft head. It must still be the input of `block`."""
         hidden = self.spec.hidden_size
         for part, tapped in enumerate(self._taps or ()):
             if tapped == block:
@@ -159,7 +158,7 @@ class Decoder:
                 self._ops.add_norm(out, forward.residual, None, None)
 
     def hidden(self, tokens: int) -> Tensor:
-        """What the last pass has left for a draft head."""
+        """Returns the hidden states of the last pass that a draft head reads."""
         return self._tapped(tokens) if self._taps else self._x(tokens)
 
     def keep(self, batch: Batch, kept: Tensor) -> None:
@@ -175,7 +174,3 @@ class Decoder:
         self._head(logits, chosen)
         if self.spec.logit_cap:
             self._ops.soft_cap(logits, self.spec.logit_cap)
-
-
-def _writes_cache(block: BlockSpec) -> bool:
-    return own_state(block.body) is not None

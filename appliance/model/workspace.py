@@ -1,4 +1,4 @@
-"""What the layers of one decoder share: operators, weights, RoPE tables and activation buffers."""
+"""The operators, weights, RoPE tables and activation buffers that a decoder's layers share."""
 
 from collections.abc import Callable
 
@@ -9,10 +9,10 @@ from appliance.model.loader.weights import Weights
 from appliance.ops.interface import Experts, Norm, Ops, Recurrence
 from appliance.spec.blocks import NormSpec, QueryGrowthSpec, RopeSpec
 
-# Gives the `[tokens, width]` view of a buffer for a number of tokens.
+# A buffer is a function that returns its `[tokens, width]` view for a number of tokens.
 Buffer = Callable[[int], Tensor]
 
-_ROPE_CHUNK = 4096  # positions at a time, to keep the temporaries small
+_ROPE_CHUNK = 4096  # this many positions are computed at once, to keep temporaries small
 
 
 class Workspace:
@@ -44,7 +44,7 @@ class Workspace:
         return lambda tokens: self._memory[key].as_strided((tokens, width), (width, 1))
 
     def draft_buffer(self, width: int, dtype: torch.dtype | None = None) -> Buffer:
-        """Memory of the caller's own, for a batch with drafts: it lasts until they are judged."""
+        """Returns a buffer that no other layer shares, so it lasts until drafts are verified."""
         shape, dtype = (self._max_drafted_tokens, width), dtype or self.ops.dtype
         memory = torch.empty(shape, dtype=dtype, device=self.ops.device)
         return lambda tokens: memory.narrow(0, 0, tokens)
@@ -59,7 +59,7 @@ class Workspace:
                 self._memory[name, dtype] = torch.empty(size, dtype=dtype, device=self.ops.device)
 
     def beside(self, weights: Weights) -> "Workspace":
-        """For a draft. Its passes run between this one's, in the same buffers where they fit."""
+        """Returns a draft's workspace, which reuses these buffers wherever they are big enough."""
         other = Workspace(weights, self.ops, self.max_tokens, self.max_context)
         other._memory, other._ropes = dict(self._memory), dict(self._ropes)
         return other

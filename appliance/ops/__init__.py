@@ -1,1 +1,1 @@
-"""One interface of operators with three implementations: reference, cpu and cuda."""
+"""The decoder's operators, with a reference, a CPU and a CUDA implementation."""

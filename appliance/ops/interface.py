@@ -15,7 +15,7 @@ from torch import Tensor
 
 from appliance.ops.sampling import Draws, RowSettings
 
-# Of a gated MLP: `activation(gate) * up`. "clamped_swiglu" is gpt-oss's, and only for experts: with
+# A gated MLP computes `activation(gate) * up`. "clamped_swiglu" is only for gpt-oss's experts. With
 # g = min(gate, 7) it gives `g * sigmoid(1.702 * g) * (clamp(up, -7, 7) + 1)`.
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
 Gate = Literal["silu", "gelu_tanh", "sigmoid", "relu"]
@@ -46,7 +46,7 @@ class Quantized:
     output_scales: Tensor | None = None  # [outputs] float32
 
     def take(self, outputs: Tensor) -> "Quantized":
-        """The matrix of these outputs, on their device."""
+        """Returns the rows with these indices, on the device that the indices are on."""
 
         def rows(x: Tensor) -> Tensor:
             plain = x.view(torch.uint8) if x.itemsize == 1 else x  # float8 cannot be indexed
@@ -105,16 +105,16 @@ class Attention:
 
 @dataclass(frozen=True, slots=True)
 class Experts:
-    """MLPs, of which each token takes the `chosen` that rank highest.
+    """A mixture of MLPs. Each token goes to the `chosen` experts that rank highest.
 
-    They rank by score, or with a `choice_bias` by `sigmoid(score) + choice_bias`. Among equals the
+    Experts rank by score, or with a `choice_bias` by `sigmoid(score) + choice_bias`. In a tie the
     lower expert wins, and NaN ranks lowest. An expert's weight is its share of the softmax over all
     scores, or with a `choice_bias` its `sigmoid(score)`. If `normalize`, that is divided by the sum
     over the chosen, plus 1e-20. Last it is multiplied by its `scales` entry.
     """
 
     gate_up: Linear  # from `pack_stack`: [count, 2 * width, hidden]
-    down: Linear  # the same: [count, hidden, width]
+    down: Linear  # from `pack_stack`: [count, hidden, width]
     count: int  # at most 512
     chosen: int  # at most 32
     # "relu2" has no gate: `gate_up` is [count, width, hidden], and gives `relu(up) ** 2`.
@@ -140,8 +140,8 @@ class DeltaNet:
     key_heads: int
     value_heads: int
     key_size: int  # a multiple of 32, at most 256; all published models have 128
-    value_size: int  # the same
-    taps: Tensor  # [taps, channels] float32, 2 to 4 of them; the last weighs the token itself
+    value_size: int  # has the same limits
+    taps: Tensor  # [2 to 4 taps, channels] float32; the last tap multiplies the current token
     decay: Tensor  # [value_heads] float32, negative
     decay_bias: Tensor  # [value_heads] float32
     norm: Norm  # over each value head
@@ -178,18 +178,18 @@ Recurrence = DeltaNet | Mamba
 
 @dataclass(frozen=True, slots=True)
 class LayerCache:
-    """One layer's share of a pool. Unwritten bytes may hold anything, NaN too."""
+    """One layer's part of the cache. Bytes that were never written may hold anything, even NaN."""
 
-    # [blocks, bytes] uint8, strided between blocks. For attention, a block's `kv_block_bytes`, in
-    # an order that is the implementation's own. For a recurrence, also in its own order, float32
-    # values: every S, and the convolution's last taps - 1 inputs.
+    # [blocks, bytes] uint8, with any stride between blocks. Each implementation has its own layout.
+    # An attention block has `kv_block_bytes`. A recurrent block holds every S and the convolution's
+    # last taps - 1 inputs, in float32.
     blocks: Tensor
     table: Tensor  # [rows, entries]: see `appliance.spec.kv_cache.CacheKind`
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """What the host knows of one sequence in a batch."""
+    """The host's copy of where one sequence is in a batch."""
 
     row: int
     offset: int  # of its first token in the batch
@@ -199,7 +199,7 @@ class Span:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Which tokens one forward pass computes.
+    """The tokens that one forward pass computes.
 
     Padding comes last. A padding sequence has no tokens and length 0; a padding token has row -1
     and position 0, is embedded as zeros, attends to nothing (giving zeros) and writes no cache.
@@ -211,11 +211,11 @@ class Batch:
     token_rows: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     logit_tokens: Tensor  # [logit rows]: the tokens that get logits; 0 for padding
-    # The same facts on the host, by rising count. None under capture, where they would go stale.
+    # The sequences by rising count. This is None under capture, since a replay cannot update it.
     spans: tuple[Span, ...] | None = None
     decodes: bool = False  # no sequence has more than one token, nor will in any replay
-    # [sequences]: 1 for a sequence whose later tokens are drafts. It has at most 16
-    # tokens, none at position 0, and its recurrent state is left as it is until `keep`.
+    # [sequences]: 1 for a sequence whose tokens after the first are drafts. Such a sequence has at
+    # most 16 tokens, none at position 0, and its recurrent state is unchanged until `keep`.
     drafted: Tensor | None = None
     # [tokens]: the row of `Attention.rope` for each token, where that is not its position.
     rope_rows: Tensor | None = None
@@ -235,7 +235,7 @@ class Ops(Protocol):
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of activations: float32 on a CPU, the weights' 16-bit type on CUDA."""
+        """The activations' type: float32 on a CPU, and the weights' 16-bit type on CUDA."""
 
     def pack(
         self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False
@@ -253,13 +253,13 @@ class Ops(Protocol):
         *,
         gated: bool = False,
     ) -> Linear:
-        """As `pack`, for the matrices of `Experts`, which are all of one shape and format.
+        """Packs the matrices of `Experts`, which all have one shape and format, as `pack` does.
 
         The result's `outputs` and `inputs` are those of one matrix.
         """
 
     def scratch_bytes(self, layer: Experts | Recurrence, tokens: int) -> int:
-        """The flat uint8 `scratch`, of any contents, that a layer needs for up to `tokens`."""
+        """Returns the size of the uint8 `scratch` that a layer needs for up to `tokens`."""
 
     def embed(
         self, out: Tensor, table: Linear, history: Tensor, batch: Batch, scale: float
@@ -282,8 +282,8 @@ class Ops(Protocol):
         """`residual = (residual + delta_norm(delta)) * scale; out = norm(residual)`.
 
         `residual` is float32. With no `delta` it stays as it is. A norm that is None is skipped.
-        `out` may be `delta`. A `reader` promises that the next call multiplies `out` by it, and
-        that nothing else reads `out`: the result may then go there by another way.
+        `out` may be `delta`. Passing `reader` promises that the next call multiplies `out` by that
+        matrix and that nothing else reads `out`, so an implementation may fuse the two calls.
         """
 
     def linear(self, out: Tensor, x: Tensor, weight: Linear) -> None:
@@ -309,7 +309,7 @@ class Ops(Protocol):
     def attend(
         self, out: Tensor, qkv: Tensor, layer: Attention, cache: LayerCache, batch: Batch
     ) -> None:
-        """Causal attention of the queries in `qkv` over the cache."""
+        """Computes causal attention of the queries in `qkv` over the cache."""
 
     def recur(
         self,
@@ -338,7 +338,7 @@ class Ops(Protocol):
     ) -> None:
         """After `recur`, advances each drafted sequence over its first `kept[row]` tokens alone.
 
-        That is at least one. Other sequences are left alone, and their `kept` is not read.
+        That count is at least one. Other sequences are left alone, and their `kept` is not read.
         """
 
     def mix_experts(
@@ -358,7 +358,7 @@ class Ops(Protocol):
         """
 
     def gate(self, out: Tensor, x: Tensor, gates: Tensor, activation: Gate) -> None:
-        """`out = x * activation(gates)`. `x` may be float32. Any of the three may be one."""
+        """`out = x * activation(gates)`. `x` may be float32. The three tensors may alias."""
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         """`logits = tanh(logits / cap) * cap`, in float32 and of any width."""
@@ -376,7 +376,7 @@ class Ops(Protocol):
         """`out[i] = x[index[i]]`, for activations."""
 
     def put_rows(self, target: Tensor, index: Tensor, x: Tensor) -> None:
-        """`target[index[i]] = x[i]` where `index[i] >= 0`, for activations. None repeats."""
+        """`target[index[i]] = x[i]` where `index[i] >= 0`, for activations. No index repeats."""
 
     def add_at(self, words: Tensor, table: Tensor, index: Tensor) -> None:
         """`words[i] += table[index[i]]` where `index[i] >= 0`, all flat int32."""
@@ -388,8 +388,8 @@ class Ops(Protocol):
         """Draws a token from each row of the float32 `logits`: see `appliance.ops.sampling`."""
 
     def accept(self, kept: Tensor, draws: Draws, drafts: Tensor) -> None:
-        """After `sample`, sets `kept[row]` for each row that has draws, which lie side by side.
+        """After `sample`, sets `kept[row]` for each row with draws. A row's draws are adjacent.
 
-        It is one more than the count of the row's leading draws whose token is their entry of
+        The value is one plus the count of the row's leading draws whose token is their entry of
         `drafts`. A draw that has no draft, as a row's last always is, has a negative entry.
         """

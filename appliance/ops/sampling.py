@@ -34,7 +34,7 @@ MIX_STEPS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))
 
 
 class Setting(IntEnum):
-    """The 32-bit words of one row's settings. Those up to REPETITION are floats."""
+    """The 32-bit words of one row's settings. The words up to REPETITION are floats."""
 
     TEMPERATURE = 0
     TOP_P = 1
@@ -53,7 +53,7 @@ class Setting(IntEnum):
 
 
 class Result(IntEnum):
-    """The 32-bit words of one draw's result. What a row does not ask for is left as it was."""
+    """The 32-bit words of one draw's result. Words that the row does not ask for stay unchanged."""
 
     TOKEN = 0
     LOGPROB = 1  # a float

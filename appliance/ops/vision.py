@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from appliance.ops.activations import activate
 from appliance.spec.vision.encoder import VisionActivation
 
 # The math backend would hold all scores at once, and cuDNN compiles a kernel for each new shape.
@@ -74,17 +75,6 @@ class VisionOps:
             queries, keys, values = by_head
             attended = functional.scaled_dot_product_attention(queries, keys, values, scale=scale)
         return attended.transpose(1, 2)
-
-
-def activate(x: Tensor, activation: VisionActivation | None) -> Tensor:
-    match activation:
-        case "silu":
-            return functional.silu(x)
-        case "gelu" | "gelu_tanh":
-            return functional.gelu(x, approximate="none" if activation == "gelu" else "tanh")
-        case "quick_gelu":
-            return x * torch.sigmoid(1.702 * x)
-    return x
 
 
 def _attend_in_blocks(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:

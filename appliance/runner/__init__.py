@@ -1,1 +1,1 @@
-"""Runs the scheduler's steps on a device: the batch, graphs, sampling and KV transfers."""
+"""Runs the scheduler's steps on a device: the batch, graphs, images, sampling and transfers."""

@@ -11,7 +11,7 @@ from appliance.ops.sampling import Setting
 from appliance.runner.uploads import Uploader
 from appliance.spec.kv_cache import blocks_for
 
-# The words of `Setting` before the biases. The eight bytes are the key.
+# This packs the words of `Setting` that come before the biases. The eight bytes are the key.
 _SETTINGS = struct.Struct("<6fi8s3i")
 _BIAS = struct.Struct("<if")
 
@@ -25,7 +25,7 @@ class PersistentBatch:
         def zeros(*shape: int) -> torch.Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
 
-        # Left untouched until it is used: on a CPU most of it never takes memory.
+        # The history is not initialized, so on a CPU the unused part of it takes no memory.
         self.history = torch.empty(rows, max_context + 1, dtype=torch.int32, device=device)
         self.tables = zeros(kinds, rows, blocks_for(max_context))
         self.settings = zeros(rows, Setting.WORDS)
@@ -33,15 +33,15 @@ class PersistentBatch:
         self._uploader = uploader
 
     def update(self, step: Step) -> None:
-        for join in step.new_sequences:
-            self._seat(join)
+        for sequence in step.new_sequences:
+            self._add(sequence)
         if step.tables:
             _, rows, entries = self.tables.shape
             index = [(kind * rows + row) * entries + entry for kind, row, entry, _ in step.tables]
             self._uploader.scatter(self.tables.view(-1), index, [edit[3] for edit in step.tables])
 
     def write_drafts(self, step: Step) -> None:
-        """Those that the host has chosen."""
+        """Writes the drafts that the host proposed into their rows' histories."""
         index: list[int] = []
         tokens: list[int] = []
         for row, start in zip(step.rows, step.starts, strict=True):
@@ -51,16 +51,18 @@ class PersistentBatch:
                 tokens += draft
         self._uploader.scatter(self.history.view(-1), index, tokens)
 
-    def _seat(self, join: NewSequence) -> None:
-        self.logprobs[join.row] = join.logprobs
-        self._uploader.send(self.history[join.row, : len(join.tokens)], join.tokens)
-        words = np.frombuffer(_pack_settings(join), np.int32)
-        self._uploader.send(self.settings[join.row, : len(words)], words)
+    def _add(self, sequence: NewSequence) -> None:
+        self.logprobs[sequence.row] = sequence.logprobs
+        self._uploader.send(self.history[sequence.row, : len(sequence.tokens)], sequence.tokens)
+        words = np.frombuffer(_pack_settings(sequence), np.int32)
+        self._uploader.send(self.settings[sequence.row, : len(words)], words)
 
 
-def _pack_settings(join: NewSequence) -> bytes:
-    sampling = join.sampling
-    key = hashlib.blake2b(struct.pack("<qi", sampling.seed, join.choice), digest_size=8).digest()
+def _pack_settings(sequence: NewSequence) -> bytes:
+    sampling = sequence.sampling
+    key = hashlib.blake2b(
+        struct.pack("<qi", sampling.seed, sequence.choice), digest_size=8
+    ).digest()
     head = _SETTINGS.pack(
         sampling.temperature,
         sampling.top_p,
@@ -70,8 +72,8 @@ def _pack_settings(join: NewSequence) -> bytes:
         sampling.repetition_penalty,
         sampling.top_k,
         key,
-        join.prompt_length,
-        -1 if join.logprobs is None else join.logprobs,
+        sequence.prompt_length,
+        -1 if sequence.logprobs is None else sequence.logprobs,
         len(sampling.logit_bias),
     )
     return head + b"".join(_BIAS.pack(*bias) for bias in sampling.logit_bias.items())

@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -16,11 +15,10 @@ from appliance.runner.acceptance import Acceptance, unsettled_rows
 from appliance.runner.devices.interface import Device
 from appliance.runner.image_inputs import ImageInputs
 
-RECORDED_SHAPES = 64  # kept on a device that captures any shape
-MAX_GRAPH_TOKENS = 512  # past this a step is long enough to hide its launches
+RECORDED_SHAPES = 64  # a CPU records each shape when it first occurs, and keeps this many
+MAX_GRAPH_TOKENS = 512  # a larger step runs long enough to hide the cost of its launches
 
-
-# Padding costs little in a small step, which waits for memory.
+# A step is padded to the next size. That costs little, because small steps are memory-bound.
 DECODE_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, MAX_GRAPH_TOKENS, 32))
 MIXED_SIZES = (4, 8, 16, 24, 32, 48, *range(64, MAX_GRAPH_TOKENS, 32))  # with drafts or chunks
 
@@ -39,16 +37,16 @@ class _Pass:
     sequences: int
     tokens: int
     logit_rows: int
-    indices: Tensor  # what it reads its batch from: the fields of `Batch`, one after another
+    indices: Tensor  # holds the batch's tensors one after another, so that one copy fills them
     batch: Batch
     run: Callable[[], None]
-    sequel: Callable[[], None] | None
+    after_sampling: Callable[[], None] | None
 
 
 class GraphRunner:
-    """Captures point into the pools that the decoder is bound to, so bind it first.
+    """Bind the decoder first, because captured graphs point into its cache.
 
-    `follow` is a draft head's work on each batch, once its tokens have been sampled.
+    `follow` runs a draft head on each batch, after that batch's tokens have been sampled.
     """
 
     def __init__(
@@ -70,28 +68,28 @@ class GraphRunner:
         words = 4 * max_rows + 1 + 3 * max_tokens + len(logits)
         self._indices = torch.zeros(words, dtype=torch.int32, device=logits.device)
         self._recorded = lru_cache(RECORDED_SHAPES)(self._record)
-        # By rising size. A decode graph is a whole pass, and a mixed one stops before the head.
+        # Both lists rise in size. Only a decode graph includes the output head.
         self._decode_graphs: list[_Pass] = []
         self._mixed_graphs: list[_Pass] = []
         self._last: _Pass | None = None
 
     def capture_graphs(self, most_mixed_tokens: int, most_rows: int) -> None:
-        """Captures the small steps, on a device that a later capture would stall."""
+        """Captures the small steps now, on a device where a capture would stall serving."""
         if not self._device.properties.captures_at_start:
             return
         for size in reversed(graph_sizes(MIXED_SIZES, most_mixed_tokens)):
             drafted = size <= self._decoder.max_drafted_tokens
             eager = self._prepare(min(size, self._max_rows), size, 0, drafted=drafted)
             eager = replace(eager, run=partial(self._decoder.run_blocks, eager.batch))
-            self._mixed_graphs.insert(0, self._rehearse_and_capture(eager))
+            self._mixed_graphs.insert(0, self._warm_up_and_capture(eager))
         for size in reversed(graph_sizes(DECODE_SIZES, min(most_rows, self._max_rows))):
             eager = self._prepare(size, size, size, decodes=True)
-            self._decode_graphs.insert(0, self._rehearse_and_capture(eager))
+            self._decode_graphs.insert(0, self._warm_up_and_capture(eager))
 
     def forward(self, step: Step) -> None:
         """Leaves the logits that the step asks for in the first rows of `logits`."""
         sequences, tokens, logit_rows = len(step.rows), sum(step.counts), sum(step.logit_rows)
-        order = _order(step)
+        order, choices = _order(step), self._device.choices
         drafted = bool(step.drafts and self._decoder.max_drafted_tokens)
         if step.tile_reads:
             self._run_with_images(step, order, drafted=drafted)
@@ -100,22 +98,24 @@ class GraphRunner:
         elif tokens == sequences and (graph := _smallest_for(tokens, self._decode_graphs)):
             self._run(graph, step, order)
         elif (
-            self._replays(max(step.counts))
+            (choices is None or max(step.counts) <= choices.longest_replayed_chunk)
             and (graph := _smallest_for(tokens, self._mixed_graphs))
             and (graph.batch.drafted is not None or not drafted)
         ):
-            # The head is among the largest matrices, so it gets no padding.
+            # The output head is one of the largest matrices, so it runs eagerly without padding.
             exact = self._prepare(graph.sequences, graph.tokens, logit_rows)
-            self._run(replace(exact, run=graph.run, sequel=graph.sequel), step, order)
+            self._run(
+                replace(exact, run=graph.run, after_sampling=graph.after_sampling), step, order
+            )
             self._decoder.run_head(exact.batch, self._logits[:logit_rows])
         else:
             self._run(self._eager(step, order, drafted=drafted), step, order)
 
     def finish(self) -> None:
-        """Runs what comes after the sampling of the last pass."""
+        """Finishes the last pass, once its tokens have been sampled."""
         assert self._last is not None
-        if self._last.sequel is not None:
-            self._last.sequel()
+        if self._last.after_sampling is not None:
+            self._last.after_sampling()
 
     def _eager(self, step: Step, order: list[int], *, drafted: bool) -> _Pass:
         sizes = len(step.rows), sum(step.counts), sum(step.logit_rows)
@@ -130,10 +130,6 @@ class GraphRunner:
             self._decoder.forward_images(batch, images, self._logits[: eager.logit_rows])
 
         self._run(replace(eager, run=run), step, order)
-
-    def _replays(self, chunk_tokens: int) -> bool:
-        choices = self._device.choices
-        return choices is None or chunk_tokens <= choices.longest_replayed_chunk
 
     def _prepare(
         self,
@@ -154,13 +150,13 @@ class GraphRunner:
         fields = rows, offsets, lengths, token_rows, positions, logit_tokens
         batch = Batch(*fields, spans, decodes, flags if drafted else None)
         # A draft head keeps plain positions throughout, which are consistent in its own cache.
-        sequel = partial(self._sequel, batch) if drafted or self._follow else None
+        after_sampling = partial(self._finish, batch) if drafted or self._follow else None
         if self._mrope:
             batch = replace(batch, rope_rows=rope_rows)
         run = partial(self._decoder.forward, batch, self._logits[:logit_rows])
-        return _Pass(sequences, tokens, logit_rows, indices, batch, run, sequel)
+        return _Pass(sequences, tokens, logit_rows, indices, batch, run, after_sampling)
 
-    def _sequel(self, batch: Batch) -> None:
+    def _finish(self, batch: Batch) -> None:
         if batch.drafted is not None:
             self._decoder.keep(batch, self._acceptance.kept)
         if self._follow is not None:
@@ -171,10 +167,14 @@ class GraphRunner:
 
     def _capture(self, eager: _Pass) -> _Pass:
         capture = self._device.capture
-        return replace(eager, run=capture(eager.run), sequel=eager.sequel and capture(eager.sequel))
+        return replace(
+            eager,
+            run=capture(eager.run),
+            after_sampling=eager.after_sampling and capture(eager.after_sampling),
+        )
 
-    def _rehearse_and_capture(self, eager: _Pass) -> _Pass:
-        """Libraries set themselves up at the first call of a shape, which a capture forbids."""
+    def _warm_up_and_capture(self, eager: _Pass) -> _Pass:
+        """Runs the pass once first, since libraries cannot initialize during a capture."""
         self._run(eager, _NO_STEP, [])
         self.finish()
         return self._capture(eager)
@@ -186,12 +186,10 @@ class GraphRunner:
 
 
 def token_offsets(step: Step) -> list[int]:
-    """By sequence of the step, where its first token is in the batch."""
-    order, offsets = _order(step), [0] * len(step.rows)
-    for i, offset in zip(
-        order, accumulate((step.counts[i] for i in order), initial=0), strict=False
-    ):
-        offsets[i] = offset
+    """Returns the index in the batch of each sequence's first token."""
+    offsets, total = [0] * len(step.rows), 0
+    for i in _order(step):
+        offsets[i], total = total, total + step.counts[i]
     return offsets
 
 
@@ -212,10 +210,12 @@ def _spans(step: Step, order: list[int]) -> tuple[Span, ...]:
     )
 
 
-def _batch_words(step: Step, order: list[int], shape: _Pass, mrope: ImageInputs | None) -> tuple[list[int], list[int]]:
-    """The step's sequences in this order, padded to the shape. Logits keep the step's order.
+def _batch_words(
+    step: Step, order: list[int], shape: _Pass, mrope: ImageInputs | None
+) -> tuple[list[int], list[int]]:
+    """Returns the batch's tensors as words, and the rows that `Acceptance.send` adds to them.
 
-    With them, the rows for `Acceptance.send`: lengths and positions come first.
+    The sequences are in `order` and padded to the shape, but the logits keep the step's order.
     """
     rows, offsets, lengths = [], [0], []
     token_rows: list[int] = []
@@ -251,7 +251,7 @@ def _batch_words(step: Step, order: list[int], shape: _Pass, mrope: ImageInputs 
         words += field + [padding] * (size - len(field))
     if not step.unsettled:
         return words, []
-    owners = rows + [-1] * (shape.sequences - len(rows)) + token_rows
+    adding_rows = rows + [-1] * (shape.sequences - len(rows)) + token_rows
     if mrope:
-        owners += [-1] * (shape.tokens - len(token_rows)) + token_rows
-    return words, unsettled_rows(owners, step.unsettled)
+        adding_rows += [-1] * (shape.tokens - len(token_rows)) + token_rows
+    return words, unsettled_rows(adding_rows, step.unsettled)

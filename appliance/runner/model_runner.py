@@ -1,4 +1,4 @@
-"""Carries out the scheduler's steps on a device. It is the same code on a CPU and on a GPU."""
+"""Carries out the scheduler's steps on a device. The same code runs on a CPU and on a GPU."""
 
 from collections.abc import Collection, Mapping
 
@@ -18,7 +18,7 @@ from appliance.runner.image_inputs import ImageInputs
 from appliance.runner.sampler import Sampler
 from appliance.runner.tile_pool import TilePool
 from appliance.runner.transfers import KVStorage
-from appliance.runner.uploads import PAGE_WORDS, Uploader
+from appliance.runner.uploads import Uploader
 from appliance.runner.verification import Verifier
 
 
@@ -31,7 +31,7 @@ class ModelRunner:
         decoder: Decoder,
         capacity: Capacity,
         draft: DraftDecoder | None = None,
-        upload_page_words: int = PAGE_WORDS,
+        upload_page_words: int | None = None,
         encoder_threads: int = 1,
     ) -> None:
         self.capacity = capacity

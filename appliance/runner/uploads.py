@@ -19,13 +19,13 @@ EDIT_WORDS = 1 << 13
 class Uploader:
     """A page is rewritten only once the copies out of it have run.
 
-    That wait is a no-op unless the steps in flight upload more than the whole ring.
+    The wait for that returns at once unless the steps in flight upload more than the whole ring.
     """
 
-    def __init__(self, device: Device, page_words: int = PAGE_WORDS) -> None:
+    def __init__(self, device: Device, page_words: int | None = None) -> None:
         self._stream, self._ops = device.compute, device.ops
-        if not device.properties.overlaps:  # no copy is ever pending, so a small ring does
-            page_words = min(page_words, EDIT_WORDS)
+        # A device that does not overlap has no pending copies, so a small ring is enough.
+        page_words = page_words or (PAGE_WORDS if device.properties.overlaps else EDIT_WORDS)
         self._page_words = page_words
         self._pinned = device.host_buffer(4 * PAGES * page_words).view(torch.int32)
         self._array = self._pinned.numpy()

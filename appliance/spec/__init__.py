@@ -1,4 +1,4 @@
-"""What a model folder holds, read from its config and its headers. Nothing here imports torch."""
+"""Describes a model folder from its configs and its tensors' headers, without importing torch."""
 
 from appliance.spec.checkpoint import check_checkpoint
 from appliance.spec.families.registry import load_spec

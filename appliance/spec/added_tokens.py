@@ -11,5 +11,5 @@ HTML_TAG = re.compile(
 
 
 def is_marker(content: str, *, special: bool) -> bool:
-    """Whether an added token gives a conversation its structure, and so is never plain text."""
+    """Returns whether an added token structures a conversation, and so is never plain text."""
     return special or bool(BRACKETED.fullmatch(content) and not HTML_TAG.fullmatch(content))

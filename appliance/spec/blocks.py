@@ -22,7 +22,7 @@ class Source(Struct, frozen=True):
 
     module: str
     outputs: int
-    rows: tuple[int, ...] = ()  # which, in what order; empty for all
+    rows: tuple[int, ...] = ()  # the rows to take, in order; if empty, all are taken
 
     @property
     def height(self) -> int:
@@ -30,15 +30,15 @@ class Source(Struct, frozen=True):
 
 
 class MatrixSpec(Struct, frozen=True):
-    """A matrix as the kernels get it: its sources, one below the other."""
+    """A matrix as the kernels get it, which is its sources stacked by rows."""
 
     sources: tuple[Source, ...]
     inputs: int
     bias: bool = False
     gated: bool = False  # its rows are those of a gate, then of an up projection
-    # It decides how far `model.quantization` goes: see `ModelSpec.precision`.
+    # The role limits how far `model.quantization` goes. "scores" always has 16 bits.
     role: Literal["body", "qkv", "vocabulary", "scores"] = "body"
-    borrowed: bool = False  # by a draft from its target, so that it is not loaded again
+    borrowed: bool = False  # a draft uses its target's copy, so the matrix is not loaded again
 
     @property
     def outputs(self) -> int:
@@ -68,12 +68,12 @@ class NormSpec(Struct, frozen=True):
 
 
 class RopeSpec(Struct, frozen=True):
-    frequencies: tuple[float, ...]  # radians a position, for each pair that turns
+    frequencies: tuple[float, ...]  # in radians per position, for each pair that is rotated
     magnitude: float = 1.0
-    # LongRoPE's, which take the others' place where the context is longer than `short_context`.
+    # LongRoPE uses these frequencies instead if the context is longer than `short_context`.
     long_frequencies: tuple[float, ...] = ()
     short_context: int = 0
-    first_position: int = 0  # what position 0 turns as
+    first_position: int = 0  # is added to every position
 
     def frequencies_for(self, context: int) -> tuple[float, ...]:
         is_long = self.long_frequencies and context > self.short_context
@@ -171,7 +171,7 @@ class MlpSpec(Struct, frozen=True):
         return cls(gate_up, down, activation)
 
     def fused(self, module: str, rows: tuple[int, ...] = ()) -> "MlpSpec":
-        """The same, where one module holds both the gate and the up projection."""
+        """Returns this MLP with its gate and its up projection stored in one module."""
         source = Source(module, self.gate_up.outputs, rows)
         return replace(self, gate_up=replace(self.gate_up, sources=(source,)))
 
@@ -212,7 +212,7 @@ class ExpertsSpec(Struct, frozen=True):
 
 
 class ParallelSpec(Struct, frozen=True):
-    """An MLP and experts side by side, each between its own norms."""
+    """An MLP and experts that run in parallel, each with norms of its own before and after."""
 
     mlp: MlpSpec
     experts: ExpertsSpec
@@ -255,7 +255,7 @@ class BlockSpec(Struct, frozen=True):
 
 
 def parts(spec: object) -> Iterator[MatrixSpec | VectorSpec | ExpertsSpec]:
-    """What has to be loaded for a spec or a part of one."""
+    """Yields the matrices, vectors and experts that a spec, or a part of one, has to load."""
     match spec:
         case MatrixSpec(borrowed=False) | VectorSpec():
             yield spec
@@ -285,7 +285,7 @@ def active_weights(spec: object) -> int:
 
 
 def tensors(spec: object) -> Iterator[MatrixSpec | VectorSpec]:
-    """The same, with the matrices of each expert in place of the experts."""
+    """Yields what `parts` does, but with each expert's matrices in place of the experts."""
     for part in parts(spec):
         if isinstance(part, ExpertsSpec):
             for expert in part.experts():

@@ -27,7 +27,7 @@ from appliance.spec.tensor_names import canonical, unstack
 _FLOATS = ("BF16", "F16", "F32")
 _INTS = ("I32",)
 
-# Calibrated scales, which our kernels can work out as they go.
+# A checkpoint may hold these calibrated scales unused, since our kernels compute their own.
 _KV_SCALES = re.compile(r".*[._]((k|v|kv)_scale|[kv]_zero_point)$")
 _ACTIVATION_SCALES = re.compile(
     r".*[._](input_(global_)?scale(_ub)?|input_zero_point|activation_scale|(output|q|prob)_scale)$"
@@ -44,7 +44,7 @@ class Module(NamedTuple):
 
 
 class Checkpoint:
-    """Where each tensor of a spec is. It exists only for a folder that matches the spec."""
+    """Locates each tensor of a spec. Raises ConfigError if the folder does not match the spec."""
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self._folder, self._formats = folder, spec.formats
@@ -67,7 +67,7 @@ class Checkpoint:
                 self.modules(part)
             else:
                 self._check_experts(part)
-        # Some checkpoints store a tied head all the same. The loader sees whether it is a copy.
+        # Some checkpoints store a head although it is tied. The loader compares the two.
         self.spare_head: MatrixSpec | None = None
         if spec.head is None and any(name.startswith("lm_head.") for name in self._tensors):
             self.spare_head = replace(spec.embedding, sources=(Source("lm_head", spec.vocab_size),))
@@ -78,17 +78,16 @@ class Checkpoint:
         return self._take(spec.name, _FLOATS, spec.shape)
 
     def kv_scale(self, layer: AttentionSpec, which: Literal["k", "v"]) -> Stored | None:
-        """Under any of the names that compressed-tensors, ModelOpt and AutoFP8 give it."""
+        """Finds the scale under any name that compressed-tensors, ModelOpt or AutoFP8 gives it."""
         own = f"{which}_scale"
         names = own, f"attn.{own}", f"{which}_proj.{own}", f"{which}_proj.output_scale", "kv_scale"
         return next(filter(None, (self._tensors.get(f"{layer.module}.{n}") for n in names)), None)
 
     def modules(self, matrix: MatrixSpec) -> list[Module]:
-        """One for each source."""
         return [self._module(source, matrix) for source in matrix.sources]
 
     def experts(self, spec: ExpertsSpec) -> list[MlpSpec]:
-        """As this checkpoint has them, with their gates and up projections fused or apart."""
+        """Returns the experts' MLPs, with gate and up fused if this checkpoint stores them so."""
         names = (
             f"{spec.module}.0.gate_up_proj.{p}" for p in ("weight", "weight_packed", "qweight")
         )
@@ -136,7 +135,7 @@ class Checkpoint:
     def _in_any_format(
         self, name: str, outputs: int, inputs: int
     ) -> tuple[Format, dict[str, Stored]]:
-        """Tries the module's own format first. Configs may name modules in ways we cannot match."""
+        """Tries the module's declared format and then the others, since a config may misname it."""
         assert self._formats is not None
         alike = _EXPERT_INDEX.sub("0", name)  # matching thousands of experts would take seconds
         if alike not in self._candidates:
@@ -266,5 +265,5 @@ def check_checkpoint(folder: Path, spec: ModelSpec) -> None:
 
 
 def tensor_names(folder: Path) -> set[str]:
-    """As specs name them."""
+    """Returns the canonical names of the checkpoint's tensors."""
     return {name for stored in read_headers(folder) if (name := canonical(stored.name))}

@@ -22,7 +22,7 @@ class Format(Struct, frozen=True):
     rounds_inputs: bool = False  # the checkpoint declares activations in FP8 or NVFP4 too
 
     def loaded_group(self, inputs: int) -> int:
-        """Where the last group is short, all are cut to a length that divides the inputs."""
+        """If the last group is short, all groups are cut to a length that divides the inputs."""
         return math.gcd(self.group, inputs)
 
     def row_bytes(self, inputs: int, *, on_cpu: bool) -> float:
@@ -40,7 +40,7 @@ NVFP4, MXFP4 = Format("nvfp4", 16), Format("mxfp4", 32)
 class Rule(Struct, frozen=True):
     """Gives a format to the modules that it names, or whose names start with its pattern."""
 
-    format: Format | None  # None: 16 bits
+    format: Format | None  # None stands for 16 bits
     names: frozenset[str] = frozenset()
     pattern: str = NOTHING
 
@@ -48,8 +48,8 @@ class Rule(Struct, frozen=True):
 class Formats(Struct, frozen=True):
     """What a quantized checkpoint declares. The first rule that matches a module decides.
 
-    That is all that a memory plan has to go on. Where there are tensors, they have the last word
-    on which of the declared formats a module is in, or whether it is in any.
+    The memory plan relies on these rules. The loader goes by each module's tensors, which decide
+    which of the declared formats it has, if any.
     """
 
     method: str

@@ -25,5 +25,5 @@ def decode(file: Path, source: bytes | msgspec.Raw, kind: type[T]) -> T:
 
 
 def read_optional(file: Path) -> dict[str, Any]:
-    """The object in a file, or an empty one if there is no such file."""
+    """Returns the JSON object in a file, or an empty one if there is no such file."""
     return decode(file, read_bytes(file), dict[str, Any]) if file.exists() else {}

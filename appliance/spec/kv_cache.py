@@ -1,7 +1,7 @@
 """The kinds of layer state, and how each is cut into the blocks of a paged cache.
 
 A boundary is a count of whole blocks: boundary b lies before position 16b. A sequence's block
-hash i stands for the KV of its block i, and for the recurrent state at boundary i + 1.
+hash i identifies the KV of its block i, and for the recurrent state at boundary i + 1.
 """
 
 from typing import ClassVar
@@ -16,26 +16,26 @@ def blocks_for(tokens: int) -> int:
 
 
 def kv_block_bytes(kv_heads: int, head_size: int, *, fp8: bool) -> int:
-    """Of one layer. In FP8 each key and each value has a float32 scale."""
+    """Returns the size of one layer's block. In FP8 each key and each value has a float32 scale."""
     return 2 * kv_heads * BLOCK_TOKENS * (head_size + 4 if fp8 else 2 * head_size)
 
 
 class CacheKind(Struct, frozen=True):
-    """The layers whose state is kept by one rule. A block is contiguous across all of them."""
+    """A group of layers that keep their state alike. One block holds the state of all of them."""
 
-    state: ClassVar[str]  # its name
-    # Whether a block holds each position apart. If not, no rejected draft can be taken back.
+    state: ClassVar[str]  # the name of the kind
+    # Whether a block stores each position separately. If not, rejected drafts cannot be undone.
     per_token: ClassVar[bool] = True
 
     block_bytes: int
     window: int = 0
 
     def first_needed(self, boundary: int) -> int:
-        """To go on from a boundary takes the blocks from this one up to the boundary."""
+        """Returns the first block that a sequence needs in order to resume at the boundary."""
         raise NotImplementedError
 
     def least_blocks(self, context: int, step_tokens: int = 1) -> int:
-        """What one sequence needs to reach `context` tokens, `step_tokens` at a time."""
+        """Returns the blocks that one sequence needs to reach `context` in steps of that size."""
         raise NotImplementedError
 
 
@@ -52,7 +52,7 @@ class FullAttention(CacheKind, frozen=True):
 
 
 class SlidingWindow(CacheKind, frozen=True):
-    """The same, but the token at position p sees only p - window + 1 to p.
+    """The table is as for full attention, but position p sees only p - window + 1 to p.
 
     Entries wholly before the window of a step's first token are stale, and no kernel reads them.
     """

@@ -2,8 +2,8 @@
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-MASK_LEXER_FUEL = 1_000_000  # five times the default, which lookaheads and sets of strings pass
-MAX_ALTERNATIVES = 8192  # that the parser holds at one place; an optional property takes four
+MASK_LEXER_FUEL = 1_000_000  # lookaheads and sets of strings exceed the default, a fifth of this
+MAX_ALTERNATIVES = 8192  # the parser's limit at one position; an optional property takes four
 
 _LIMITS = LLParserLimits(
     max_items_in_row=MAX_ALTERNATIVES, step_lexer_fuel=MASK_LEXER_FUEL, verbose_errors=False
@@ -11,5 +11,5 @@ _LIMITS = LLParserLimits(
 
 
 def new_matcher(tokenizer: LLTokenizer, source: str) -> LLMatcher:
-    """A grammar that does not compile gives a matcher that is in error."""
+    """If the grammar does not compile, the matcher is returned in its error state."""
     return LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)

@@ -26,7 +26,7 @@ from appliance.spec.kv_cache import CacheKind, FullAttention, Recurrent, Sliding
 from appliance.spec.tensor_names import is_of_encoder
 from appliance.spec.vision.encoder import VisionSpec
 
-# What `appliance.model.loader.quantize` makes.
+# These are the formats that `appliance.model.loader.quantize` produces.
 _AT_LOAD = {
     "int8": Format("int8", 128),
     "int4": Format("int4", 32),
@@ -35,7 +35,7 @@ _AT_LOAD = {
 
 
 class CachePlace(Struct, frozen=True):
-    """Where a block's state lies in each block of a pool."""
+    """The bytes that one residual block's state takes within each cache block."""
 
     kind: int  # an index into `ModelSpec.cache_kinds()`
     offset: int
@@ -49,18 +49,18 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     layers: int
     max_context: int
     dtype: Literal["bfloat16", "float16"] = "bfloat16"
-    fits_float16: bool = True  # whether its activations do
+    fits_float16: bool = True  # whether the activations stay within float16's range
     embedding: MatrixSpec
     embedding_scale: float = 1.0
     input_norm: NormSpec | None = None  # normalizes a token's embedding before the first block
     layer_embedding: LayerEmbeddingSpec | None = None
     blocks: tuple[BlockSpec, ...]
     norm: NormSpec
-    head: MatrixSpec | None  # None: it is the embedding
-    logit_cap: float = 0.0  # 0 is none
-    formats: Formats | None = None  # of a checkpoint that is already quantized
-    mtp_prefix: str = "mtp."  # of the tensors of the checkpoint's own draft head, if it has one
-    # A draft's layers, whose KV lies in this model's blocks. They are numbered after `blocks`.
+    head: MatrixSpec | None  # None if the head is tied to the embedding
+    logit_cap: float = 0.0  # 0 turns the soft cap off
+    formats: Formats | None = None  # is set for a checkpoint that is already quantized
+    mtp_prefix: str = "mtp."  # begins the tensor names of the checkpoint's own draft head
+    # A draft's layers keep their KV in this model's cache blocks. They are numbered after `blocks`.
     draft_attention: tuple[AttentionSpec, ...] = ()
     vision: VisionSpec | None = None  # is set only if `model.images` is on
 
@@ -71,7 +71,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return any(isinstance(body, AttentionSpec) and body.bidirectional for body in bodies)
 
     def accounts_for(self, tensor: str) -> bool:
-        """Whether a tensor of the checkpoint is one that this spec has to have a place for."""
+        """Returns whether this spec must use the tensor, if the checkpoint has it."""
         if is_of_encoder(tensor):
             return self.vision is not None
         return not tensor.startswith(self.mtp_prefix)
@@ -89,7 +89,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return self.cache_layout()[0]
 
     def cache_layout(self) -> tuple[tuple[CacheKind, ...], dict[int, CachePlace]]:
-        """The kinds, those that keep the most tokens first, and the place of each block's state."""
+        """Returns the kinds, with full attention first, and the place of each block's state."""
         members: dict[CacheKind, dict[int, int]] = {}
         bodies = [*(block.body for block in self.blocks), *self.draft_attention]
         for index, body in enumerate(bodies):
@@ -109,7 +109,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return tuple(kinds), places
 
     def precision(self, matrix: MatrixSpec, quantization: Quantization) -> Quantization:
-        """What `model.quantization` does to one matrix."""
+        """Returns the precision that `model.quantization` gives to one matrix."""
         if quantization == "none":
             return "none"
         if self.formats is not None:
@@ -124,10 +124,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return quantization if whole_way else "int8"
 
     def format_of(self, matrix: MatrixSpec, quantization: Quantization = "none") -> Format | None:
-        """What a matrix is kept in, by the config or by `model.quantization`. None is 16 bits.
-
-        Of a matrix whose sources differ, this is the first one's.
-        """
+        """Returns the format that a matrix's first source is served in, or None for 16 bits."""
         precision = self.precision(matrix, quantization)
         if self.formats is None or matrix.role == "scores":
             return _AT_LOAD.get(precision)
@@ -139,12 +136,12 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return [self.format_of(one, quantization) for one in alone]
 
     def rounds_inputs(self, matrix: MatrixSpec, quantization: Quantization) -> bool:
-        """Whether a matrix is one for FP8 arithmetic, on a GPU that has it."""
+        """Returns whether a GPU may round the matrix's inputs to the matrix's own format."""
         form = self.format_of(matrix, quantization)
         return form is not None and form.rounds_inputs
 
     def weight_bytes(self, quantization: Quantization, cpu_dtype: str | None = None) -> int:
-        """What the weights take on a GPU, or on a CPU that serves them as `cpu_dtype`."""
+        """Returns the weights' size on a GPU, or on a CPU that serves them as `cpu_dtype`."""
         on_cpu = cpu_dtype is not None
         dense_bytes = 1.5 if cpu_dtype == "bfloat16" else 2  # see csrc/cpu/bf16.h
 
@@ -153,14 +150,10 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
                 return 4 * math.prod(part.shape)
             if isinstance(part, ExpertsSpec):
                 return part.count * sum(map(size, parts(next(part.experts()))))
-            total = 4.0 * part.outputs * part.bias
-            for source in part.sources:
-                form = self.format_of(replace(part, sources=(source,)), quantization)
-                row = (
-                    form.row_bytes(part.inputs, on_cpu=on_cpu)
-                    if form
-                    else dense_bytes * part.inputs
-                )
+            total, inputs = 4.0 * part.outputs * part.bias, part.inputs
+            formats = self.source_formats(part, quantization)
+            for source, form in zip(part.sources, formats, strict=True):
+                row = form.row_bytes(inputs, on_cpu=on_cpu) if form else dense_bytes * inputs
                 total += source.height * row
             return total
 

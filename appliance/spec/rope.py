@@ -6,7 +6,7 @@ from appliance.spec.blocks import RopeSpec
 from appliance.spec.settings import Settings
 
 _KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
-# Text has the same position on all three axes of mRoPE, which makes it plain RoPE.
+# M-RoPE has the frequencies of plain RoPE. `appliance.spec.vision` reads its sections.
 _OTHER_NAMES = {"mrope": "default", "su": "longrope"}
 
 
@@ -20,7 +20,7 @@ def read_rope(settings: Settings, head_size: int) -> RopeSpec:
     theta = settings.number("rope_theta")
     if theta <= 1:
         settings.refuse("rope_theta", "it must be more than 1")
-    # "proportional" turns the first pairs of a whole head's series; the others fit it to `rotary`.
+    # "proportional" takes the first frequencies of a whole head. The others span only `rotary`.
     span = head_size if kind == "proportional" else rotary
     plain = [theta ** (-2 * pair / span) for pair in range(rotary // 2)]
     if kind == "longrope":
@@ -77,7 +77,7 @@ def _ramp(value: float, zero_at: float, one_at: float) -> float:
 
 
 def _llama3_shares(settings: Settings, frequencies: list[float]) -> list[float]:
-    """How much of the slowdown each pair gets, by its turns in the original context."""
+    """Returns each pair's share of the slowdown, by its rotations in the original context."""
     context = settings.count("original_max_position_embeddings")
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     return [1 - _ramp(context * frequency / math.tau, low, high) for frequency in frequencies]

@@ -66,13 +66,13 @@ def _files(folder: Path) -> tuple[list[Path], dict[str, str]]:
         settings = Settings.read(index)
         places = settings.get("weight_map", dict[str, str])
         names = sorted(set(places.values()))
-        # An index that does not name `single` is left over from the model before it was quantized.
+        # If `single` exists and the index does not name it, the index predates a quantization.
         if single.name in names or not single.exists():
             for name in names:
                 if Path(name).name != name or not name.isprintable():
                     settings.refuse("weight_map", "a shard must be a file in the same folder", name)
             paths = [folder / name for name in names]
-            # Beside `single`, quantizers put a draft head into a file that is often not copied.
+            # Quantizers list a draft head's file beside `single`, and that file is often missing.
             return [path for path in paths if path.exists() or not single.exists()], places
     if single.exists():
         return [single], {}

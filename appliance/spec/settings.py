@@ -23,7 +23,7 @@ class Settings:
 
     path: Path
     values: Mapping[str, Any]
-    prefix: str = ""  # where the object is in the file
+    prefix: str = ""  # the object's path within the file, for error messages
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -62,7 +62,7 @@ class Settings:
         return value
 
     def size(self, key: str) -> int:
-        """A count for which 0, or no value, means that the model lacks the feature."""
+        """Returns a count for which 0, or no value, means that the model lacks the feature."""
         return int(self._convert(key, _Size, 0))
 
     def number(self, key: str, default: float | None = None) -> float:

@@ -9,11 +9,11 @@ from appliance.spec.json_files import read_optional
 
 class Suppressed(NamedTuple):
     always: tuple[int, ...]
-    first: tuple[int, ...]  # as an output's first token, if any more are barred there
+    first: tuple[int, ...]  # barred as an output's first token; empty if `always` is all
 
 
 def read_suppressed(folder: Path, vocab_size: int) -> Suppressed:
-    """As in transformers, an id that the model lacks is passed over."""
+    """As in transformers, an id that the model lacks is skipped."""
     file = folder / "generation_config.json"
     stated = read_optional(file)
 

@@ -42,7 +42,7 @@ _RENAMED = {
 }
 _EXPERT = re.compile(r"(.*\.experts)\.\d+\.(\w+)")
 _STACK = re.compile(r"((?:gate_up|up|down)_proj)(?:[._](\w+))?")
-# What follows the name of a stack, as the tensor of a single module would be called.
+# This maps the suffix of a stack's name to the name of the same tensor in a single module.
 _STACK_PARTS = {
     None: "weight",
     "blocks": "weight_packed",
@@ -53,7 +53,7 @@ _STACK_PARTS = {
 
 
 def canonical(name: str) -> str | None:
-    """A tensor's name in specs. None for one that is never read."""
+    """Returns the name that specs use for a tensor, or None for a tensor that is never read."""
     name = name.removeprefix(next(prefix for prefix in _PREFIXES if name.startswith(prefix)))
     for published, ours in _RENAMED.items():
         name = name.replace(published, ours)
@@ -68,7 +68,7 @@ def is_of_encoder(name: str) -> bool:
 
 
 def spellings(module: str) -> set[str]:
-    """The names that a config may have for a spec's module. An expert goes by its stack's too."""
+    """Returns the names that a config may use for a module, including an expert's stack."""
     names = {module}
     if expert := _EXPERT.fullmatch(module):
         stack, projection = expert.groups()
@@ -83,7 +83,7 @@ def unstack(
 ) -> Iterator[tuple[str, dict[str, Stored]]]:
     """Cuts up the tensors that hold a projection of all `count` experts of a layer.
 
-    Yields the name of each, and its pieces by their names. All are relative to the experts' module.
+    Yields each tensor's name and its pieces by name. Names are relative to the experts' module.
     """
     found = {name: match for name in stacks if (match := _STACK.fullmatch(name))}
     # gpt-oss and Qwen3-VL have `[experts, inputs, outputs]`. One of the two matrices may be square.

@@ -16,7 +16,7 @@ class _AddedToken(msgspec.Struct):
     single_word: bool = False
     lstrip: bool = False
     rstrip: bool = False
-    normalized: bool | None = None  # by default, unless it is special
+    normalized: bool | None = None  # defaults to true for a token that is not special
     special: bool = False
     id: int = 0
 
@@ -25,11 +25,11 @@ class _Settings(msgspec.Struct):
     added_tokens_decoder: dict[int, _AddedToken] | None = None
 
 
-class _Model(msgspec.Struct):
+class _Vocabulary(msgspec.Struct):
     vocab: dict[str, int] | list[tuple[str, float]]  # a Unigram model has pieces and scores
 
 
-class _Tokenizer(msgspec.Struct):
+class _TokenizerFile(msgspec.Struct):
     model: msgspec.Raw
     added_tokens: list[_AddedToken] = []
     pre_tokenizer: dict[str, Any] | None = None
@@ -50,7 +50,7 @@ def read_tokenizer(folder: Path) -> bytes:
     refuse_tekken(folder, [path.name for path in folder.iterdir()])
     file = folder / "tokenizer.json"
     source = read_bytes(file)
-    tokenizer = decode(file, source, _Tokenizer)
+    tokenizer = decode(file, source, _TokenizerFile)
     changes = {
         "added_tokens": _with_listed_tokens(file, tokenizer),
         "pre_tokenizer": repaired_pre_tokenizer(
@@ -63,7 +63,7 @@ def read_tokenizer(folder: Path) -> bytes:
     return msgspec.json.encode(fields | {key: value for key, value in changes.items() if value})
 
 
-def _with_listed_tokens(file: Path, tokenizer: _Tokenizer) -> list[_AddedToken] | None:
+def _with_listed_tokens(file: Path, tokenizer: _TokenizerFile) -> list[_AddedToken] | None:
     """Returns all the added tokens, or None if tokenizer.json has them as they are listed.
 
     A listed token keeps the id that tokenizer.json has for its text, or else takes the next.
@@ -77,7 +77,7 @@ def _with_listed_tokens(file: Path, tokenizer: _Tokenizer) -> list[_AddedToken] 
     if not changed:
         return None
 
-    vocab = decode(file, tokenizer.model, _Model).vocab
+    vocab = decode(file, tokenizer.model, _Vocabulary).vocab
     ids = vocab if isinstance(vocab, dict) else {piece: i for i, (piece, _) in enumerate(vocab)}
     size = max([len(vocab), *(token.id + 1 for token in added.values())])
     ids |= {content: token.id for content, token in added.items()}

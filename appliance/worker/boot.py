@@ -1,4 +1,4 @@
-"""Takes a model folder to an engine whose answers have been checked."""
+"""Starts an engine: opens the device, loads the model, plans the cache and checks the answers."""
 
 import logging
 import time
@@ -40,7 +40,7 @@ from appliance.worker.encoder_check import check_encoder_operators
 from appliance.worker.profiling import measure_capacity, warm_up
 from appliance.worker.sanity import check_answers, generate_once
 
-MAX_MASK_THREADS = 8  # more would only wait for the GIL
+MAX_MASK_THREADS = 8  # further threads would only wait for the GIL
 PROGRESS_SECONDS = 5
 
 Announce = Callable[[Phase], None]
@@ -109,7 +109,9 @@ def boot(
     return new_engine(), ready
 
 
-def _prepare_kernels(device: Device, models: Models, launch: Launch, dtype: torch.dtype, enter: Announce) -> None:
+def _prepare_kernels(
+    device: Device, models: Models, launch: Launch, dtype: torch.dtype, enter: Announce
+) -> None:
     """Checks the kernels that the model will use, and on a GPU chooses among them."""
     if device.choices is not None and launch.safe_mode:
         from appliance.ops import _cuda  # a build for the CPU alone does not have it
@@ -144,10 +146,10 @@ def open_device(engine: EngineConfig, dtype: torch.dtype) -> Device:
 def build_runner(
     device: Device, spec: ModelSpec, weights: Weights, launch: Launch, draft: Draft | None = None
 ) -> ModelRunner:
-    """With a draft, `spec` is the target of their `Models`."""
+    """With a draft, `spec` must be `Models.target`, which has room for the draft's KV."""
     least = least_capacity(spec, launch, device.properties)
     decoder, drafter = build_decoders(spec, weights, draft, device.ops, least)
-    # From here on torch only copies, and its idle threads would spin against ours.
+    # Outside the vision encoder torch now only copies, and its idle threads would slow down ours.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     capacity = measure_capacity(device, decoder, drafter, least, launch)

@@ -7,7 +7,8 @@ answer that every sound model gives.
 import torch
 from torch import Tensor
 
-from appliance.ops.vision import VisionOps, activate
+from appliance.ops.activations import activate
+from appliance.ops.vision import VisionOps
 from appliance.runner.kernel_checks.compare import TOLERANCE, SelftestError, largest_error
 from appliance.spec.vision.encoder import EncoderSpec, VisionActivation
 

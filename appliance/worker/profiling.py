@@ -16,8 +16,8 @@ from appliance.spec.vision.capacity import ImageCapacity
 from appliance.system.resources import MIB, free_ram_bytes
 from appliance.wire import MAX_TOP_LOGPROBS, ImageTile, Launch, Sampling
 
-# For what a warm-up cannot bring out: the allocator's rounding, and library kernels that load at
-# the first use of a shape.
+# The margin covers what a warm-up cannot measure: the allocator's rounding, and library kernels
+# that load at the first use of a shape.
 GPU_MARGIN_BYTES = 384 * MIB
 SMALL_HOST_SHARE = 0.1
 
@@ -27,14 +27,14 @@ log = logging.getLogger(__name__)
 def measure_capacity(
     device: Device, decoder: Decoder, draft: DraftDecoder | None, least: Capacity, launch: Launch
 ) -> Capacity:
-    """`least` with the cache that fits beside it."""
+    """Returns `least` with the largest cache that fits in the remaining memory."""
     ram_bytes, gpu_bytes = free_ram_bytes(), 0
     if device.properties.has_own_memory:
         gpu_bytes = _free_beside(ModelRunner(device, decoder, least, draft), device)
         gpu_bytes -= GPU_MARGIN_BYTES + (least.images.temporary_bytes if least.images else 0)
         for each in filter(None, (decoder, draft)):
             each.unbind()
-        gc.collect()  # the trial runner's buffers and graphs
+        gc.collect()  # frees the trial runner's buffers and graphs
     tiers = divide_memory(
         least, launch.cache, device.properties, ram_bytes=ram_bytes, gpu_bytes=gpu_bytes
     )
@@ -97,7 +97,7 @@ def _run_image_step(runner: ModelRunner, images: ImageCapacity) -> None:
 
 
 def _run_step(runner: ModelRunner, rows: int, count: int, length: int) -> None:
-    """No table has been filled yet, so it computes nonsense in block 0."""
+    """The block tables are still all zero, so the step writes meaningless values to block 0."""
     sampling = Sampling(top_k=2, top_p=0.5, repetition_penalty=2)
     lags = runner.draft_model and runner.draft_model.lags
     _run(
@@ -112,7 +112,7 @@ def _run_step(runner: ModelRunner, rows: int, count: int, length: int) -> None:
                 for row in range(rows)
             ],
             catch_up=[(row, length - count, count) for row in range(rows) if lags],
-        )
+        ),
     )
 
 

@@ -2,7 +2,7 @@
 
 It sends ordinary requests to an engine core that is thrown away afterwards. So it uses the same
 runner, kernels, graphs, tiers and draft as serving does, and leaves nothing in the cache or in the
-statistics. docs/sanity-check.md has the measurements behind its limits.
+statistics. docs/internals/models.md explains its limits.
 """
 
 import itertools
@@ -30,7 +30,7 @@ MAX_COPY_LOSS, SHORT_SENTENCE_TOKENS = 2.0, 12
 CPU_TOLERANCE, GPU_TOLERANCE = 0.1, 1.5
 DECODED_TOKENS = 10  # drafting begins only after a few steps have been timed
 BATCH_SEQUENCES = 4
-SHORT_RUN_TOKENS = 4  # for the batch, and after the host tier
+SHORT_RUN_TOKENS = 4  # the checks of a batch and of the host tier decode this many
 
 _WEIGHT_CAUSES = (
     "the checkpoint may be damaged or misread (check its quantization_config, its tokenizer and "
@@ -128,7 +128,7 @@ def check_answers(
 
 
 def generate_once(engine: EngineCore) -> None:
-    """This is all that is asked of weights that were never trained: a token with a finite score."""
+    """Checks only that a token gets a finite score, which even untrained weights should pass."""
     try:
         _Client(engine, lambda: None).run([Request(0, [0, 1], 2, Sampling(temperature=0))])
     except _CheckError as error:

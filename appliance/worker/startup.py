@@ -13,8 +13,8 @@ _T = TypeVar("_T")
 _RENEWAL_SECONDS = 1  # a phase that is announced again sooner than this is not sent again
 
 
-class StartupSocket:
-    """Standard input is this socket. Each message is a line of JSON."""
+class FrontSocket:
+    """The socket is the engine's standard input. Each message is a line of JSON."""
 
     def __init__(self) -> None:
         self.spawn = _receive(Spawn)
@@ -35,3 +35,6 @@ class StartupSocket:
 
 def _receive(kind: type[_T]) -> _T:
     return msgspec.json.decode(sys.stdin.buffer.readline(), type=kind)
+
+
+StartupSocket = FrontSocket

@@ -1,1 +1,1 @@
-"""The layers that a residual block can hold, each written once against `Ops`."""
+"""The layers that a residual block can hold, each written once in terms of `Ops`."""

@@ -25,18 +25,18 @@ class ImageTokens(NamedTuple):
 
 
 class ForwardPass(NamedTuple):
-    """What one forward pass gives to all of its blocks."""
+    """The inputs that all the blocks of one forward pass share."""
 
     batch: Batch
     tokens: int
     residual: Tensor
-    caches_only: bool = False  # nothing will read the block's result
+    caches_only: bool = False  # the block only has to fill its cache, and may skip its output
     images: ImageTokens | None = None
 
 
 class Layer(Protocol):
     @property
     def reader(self) -> Linear | None:
-        """The matrix that it multiplies `x` by first, if nothing else reads `x`."""
+        """The only matrix that reads `x`, if there is just one. See `Ops.add_norm`."""
 
     def __call__(self, x: Tensor, forward: ForwardPass, cache: LayerCache | None) -> None: ...

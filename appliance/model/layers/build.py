@@ -2,11 +2,10 @@
 
 from appliance.model.layers.attention import AttentionLayer
 from appliance.model.layers.base import Layer
-from appliance.model.layers.delta_net import delta_net_layer
 from appliance.model.layers.experts import ExpertsLayer, LatentExpertsLayer, ParallelLayer
 from appliance.model.layers.layer_input import InputLayer, LayerEmbedding
-from appliance.model.layers.mamba import mamba_layer
 from appliance.model.layers.mlp import MlpLayer
+from appliance.model.layers.recurrent import RecurrentLayer
 from appliance.model.workspace import Workspace
 from appliance.spec import blocks
 
@@ -15,10 +14,8 @@ def build_layer(workspace: Workspace, spec: blocks.Body, inputs: LayerEmbedding 
     match spec:
         case blocks.AttentionSpec():
             return AttentionLayer(workspace, spec)
-        case blocks.DeltaNetSpec():
-            return delta_net_layer(workspace, spec)
-        case blocks.MambaSpec():
-            return mamba_layer(workspace, spec)
+        case blocks.DeltaNetSpec() | blocks.MambaSpec():
+            return RecurrentLayer(workspace, spec)
         case blocks.MlpSpec():
             return MlpLayer(workspace, spec)
         case blocks.ExpertsSpec():

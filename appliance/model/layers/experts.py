@@ -17,7 +17,7 @@ class ExpertsLayer:
     def __init__(self, workspace: Workspace, spec: blocks.ExpertsSpec) -> None:
         self._ops, self._router = workspace.ops, Matmul(workspace, spec.router)
         self._scores = workspace.buffer("scores", spec.router.outputs, torch.float32)
-        shared = None if spec.latent else spec.shared  # else `LatentExpertsLayer` adds it
+        shared = None if spec.latent else spec.shared  # `LatentExpertsLayer` adds its own
         self._shared_mlp = MlpLayer(workspace, shared) if shared else None
         self._shared = workspace.buffer("shared", spec.router.inputs if shared else 0)
         vectors = workspace.weights.vectors
@@ -53,7 +53,7 @@ class ExpertsLayer:
 
 
 class LatentExpertsLayer:
-    """The routed experts work between two projections. The router and the shared one read `x`."""
+    """The routed experts work in a narrower space. The router and the shared expert read `x`."""
 
     reader = None
 
@@ -84,10 +84,8 @@ class ParallelLayer:
 
     def __init__(self, workspace: Workspace, spec: blocks.ParallelSpec) -> None:
         self._ops, norm, hidden = workspace.ops, workspace.weights.norm, spec.router_norm.width
-        self._mlp, self._experts = (
-            MlpLayer(workspace, spec.mlp),
-            ExpertsLayer(workspace, spec.experts),
-        )
+        self._mlp = MlpLayer(workspace, spec.mlp)
+        self._experts = ExpertsLayer(workspace, spec.experts)
         self._router_norm, self._experts_norm = norm(spec.router_norm), norm(spec.experts_norm)
         self._mlp_post_norm = norm(spec.mlp_post_norm)
         self._experts_post_norm = norm(spec.experts_post_norm)

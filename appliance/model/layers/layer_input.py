@@ -13,7 +13,7 @@ from appliance.spec import ModelSpec, blocks
 
 
 class LayerEmbedding:
-    """Makes the two terms of each layer's own input, before the first block."""
+    """Computes the two terms of every layer's input, once before the first block."""
 
     def __init__(self, workspace: Workspace, model: ModelSpec) -> None:
         spec = model.layer_embedding
@@ -44,7 +44,7 @@ class LayerEmbedding:
         self._project(self._projected(forward.tokens), x)
 
     def input_of(self, layer: int, tokens: int) -> Tensor:
-        """Adds the terms up, in place: once for each layer and pass."""
+        """Adds a layer's two terms in place, so call it only once for each layer and pass."""
         columns = slice(layer * self._width, (layer + 1) * self._width)
         total, projected = self._embedded(tokens)[:, columns], self._projected(tokens)[:, columns]
         self._ops.add_norm(projected, total, projected, self._norm, self._norm, math.sqrt(0.5))
@@ -62,10 +62,8 @@ class InputLayer:
         self._inner = workspace.buffer("inner", spec.output.inputs)
 
     def __call__(self, x: Tensor, forward: ForwardPass, cache: LayerCache | None) -> None:
-        inner, own = (
-            self._inner(forward.tokens),
-            self._inputs.input_of(self._spec.index, forward.tokens),
-        )
+        inner = self._inner(forward.tokens)
+        own = self._inputs.input_of(self._spec.index, forward.tokens)
         self._gate(inner, x)
         self._ops.gate(inner, own, inner, self._spec.activation)
         self._output(x, inner)

@@ -8,7 +8,7 @@ from appliance.spec.blocks import Activation, MatrixSpec
 
 
 class Matmul:
-    """One matrix. If its sources differ in format, each piece fills its columns of the result."""
+    """A matrix whose sources differ in format runs in pieces, each with its own output columns."""
 
     def __init__(self, workspace: Workspace, spec: MatrixSpec) -> None:
         self._ops, weights = workspace.ops, workspace.weights
@@ -37,7 +37,7 @@ class Matmul:
             self._ops.gate(out, up, gate, activation)
 
     def _input(self, x: Tensor, order: Tensor | None) -> Tensor:
-        """Some quantized checkpoints have their columns in another order."""
+        """Reorders the input for a matrix that was quantized in activation order (GPTQ's g_idx)."""
         if order is None:
             return x
         ordered = self._ordered(x.shape[0])

@@ -26,7 +26,7 @@ class HostMatrix(NamedTuple):
 
 
 def split_by_format(spec: MatrixSpec, formats: Sequence[Format | None]) -> tuple[MatrixSpec, ...]:
-    """A matrix for each run of sources that are stored alike. Usually that is the whole."""
+    """Returns one matrix for each run of sources with the same format, which is usually one."""
     if spec.role == "scores" or len(set(formats)) == 1:
         return (spec,)
     runs = itertools.groupby(zip(spec.sources, formats, strict=True), key=lambda pair: pair[1])
@@ -37,7 +37,7 @@ def split_by_format(spec: MatrixSpec, formats: Sequence[Format | None]) -> tuple
 
 
 def read_matrix(spec: MatrixSpec, modules: Sequence[Module], dtype: torch.dtype) -> HostMatrix:
-    """`spec` is one that `split_by_format` leaves whole."""
+    """Reads and fuses the modules. `spec` must be a matrix that `split_by_format` returned."""
     pairs = list(zip(spec.sources, modules, strict=True))
     bias = _join([_select(source, _bias(source, module)) for source, module in pairs])
     if not spec.bias and bias.any():
@@ -45,7 +45,7 @@ def read_matrix(spec: MatrixSpec, modules: Sequence[Module], dtype: torch.dtype)
         raise ConfigError(f"{stored.path}: {stored.name} is not zero, but config.json has no bias")
     kept_bias = bias if spec.bias else None
 
-    # The few rows of a scores matrix may be stored in several ways, and are not worth low bits.
+    # A matrix with the role "scores" is always widened to 16 bits, whatever its sources' formats.
     if modules[0].format and spec.role != "scores":
         pieces = [_unpack(source, module, spec.inputs) for source, module in pairs]
         return HostMatrix(_fuse(pieces), kept_bias, _common_order(spec, pieces))

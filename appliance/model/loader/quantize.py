@@ -7,13 +7,13 @@ from torch import Tensor
 
 from appliance.ops.interface import Quantized
 
-INT8_GROUPS = (128, 64, 32)  # the first that divides the inputs
+INT8_GROUPS = (128, 64, 32)  # the first size that divides the inputs is used
 INT4_GROUP = 32
-# What a group's largest weight may be rounded as. Past 8 it is clipped, which leaves finer steps
-# for the other weights.
+# These are the levels that a group's largest weight may be scaled to. Past 8 it is clipped, which
+# leaves finer steps for the other weights.
 INT4_EXTREMES = (7.0, 7.5, 8.0, 8.5, 9.0)
 LARGEST_FP8 = torch.finfo(torch.float8_e4m3fn).max
-SLICE_WEIGHTS = 1 << 18  # worked on at a time: the temporaries stay in the processor's cache
+SLICE_WEIGHTS = 1 << 18  # with this many at a time, the temporaries stay in the CPU's cache
 
 
 def quantize(weight: Tensor, kind: Literal["int8", "int4", "fp8"]) -> Quantized:
@@ -21,7 +21,7 @@ def quantize(weight: Tensor, kind: Literal["int8", "int4", "fp8"]) -> Quantized:
     if kind == "int8":
         group = next(size for size in INT8_GROUPS if inputs % size == 0)
         rounding, dtype = _round_int8, torch.int8
-    elif kind == "fp8":  # one scale an output is what every GPU with FP8 arithmetic takes
+    elif kind == "fp8":  # every GPU with FP8 arithmetic supports one scale for each output
         group, rounding, dtype = inputs, _round_fp8, torch.float8_e4m3fn
     else:
         group, rounding, dtype = INT4_GROUP, _round_int4, torch.uint8
@@ -55,7 +55,7 @@ def _round_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
         levels = (unit * extreme).round_().clamp_(-8, 7)
         overlap = (levels * groups).sum(1)
         scale = overlap * _inverse(levels.square_().sum(1))
-        fits.append((scale, scale * overlap))  # the latter is how much squared error it removes
+        fits.append((scale, scale * overlap))  # the second is the reduction in squared error
     scales, gains = (torch.stack(column, 1) for column in zip(*fits, strict=True))
     best = gains.argmax(1, keepdim=True)
     levels = (unit * torch.tensor(INT4_EXTREMES)[best]).round_().clamp_(-8, 7)

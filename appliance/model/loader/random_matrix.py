@@ -1,4 +1,4 @@
-"""Makes up matrices of any format, for benchmarks."""
+"""Generates random matrices of any format, for benchmarks."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from appliance.spec.formats import Format
 def random_matrix(
     outputs: int, inputs: int, form: Format | None, dtype: torch.dtype, generator: torch.Generator
 ) -> Tensor | Quantized:
-    """Its product with an input of unit variance has about that variance."""
+    """The matrix is scaled so that an input of unit variance gives an output of about the same."""
     noise = torch.randn(outputs, inputs, generator=generator)
     if form is None:
         return noise.mul_(inputs**-0.5).to(dtype)
@@ -21,7 +21,7 @@ def random_matrix(
         codes = (noise * 64).to(torch.float8_e4m3fn)
     elif form.kind == "int8":
         codes = (noise * 32).round().clamp(-127, 127).to(torch.int8)
-    else:  # without int4's lowest code, which would leave the mean below zero
+    else:  # int4's lowest code is left out, because it would make the mean negative
         codes = torch.randint(1, 16, noise.shape, generator=generator, dtype=torch.uint8)
     scales = 1 + torch.rand(outputs, inputs // form.loaded_group(inputs), generator=generator)
     zeros = torch.full(scales.shape, 8, dtype=torch.uint8) if form.zeros else None

@@ -29,14 +29,14 @@ _FLOAT16_MAX = 65_504
 
 
 def read(stored: Stored, dtype: torch.dtype | None = None) -> Tensor:
-    """The tensor in its own type, or in another."""
+    """Returns the tensor in its stored type, or converted to `dtype`."""
     out = torch.empty(stored.shape, dtype=dtype or _DTYPES[stored.dtype])
     read_into(out, stored)
     return out
 
 
 def read_into(out: Tensor, stored: Stored) -> None:
-    """Fills a contiguous tensor. A conversion goes by chunks, and so takes no second copy."""
+    """Fills a contiguous tensor. It converts in chunks, so it needs no second copy in memory."""
     if stored.transposed:
         out.copy_(read(replace(stored, shape=stored.shape[::-1], transposed=False), out.dtype).T)
         return
@@ -63,7 +63,7 @@ def are_equal(one: Stored, other: Stored) -> bool:
 
 
 def _chunks(stored: Stored) -> Iterator[Tensor]:
-    """Consecutive runs of values, all in one buffer."""
+    """Yields the tensor's values in consecutive chunks, which all reuse one buffer."""
     dtype, count = _DTYPES[stored.dtype], math.prod(stored.shape)
     buffer = torch.empty(min(count, _CHUNK_BYTES // dtype.itemsize), dtype=dtype)
     for first in range(0, count, len(buffer)):

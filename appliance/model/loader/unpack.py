@@ -13,16 +13,15 @@ from appliance.ops.interface import Quantized
 from appliance.spec.formats import Format
 from appliance.spec.safetensors import Stored
 
-# Which nibble of an AWQ word holds each of its eight outputs.
+# These nibbles of an AWQ word hold its eight outputs, in order.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
-# The type of a 4-bit float's scales, and the first byte that is NaN or negative in it.
+# Each FP4 format has a type for its scales, and a first byte value that is NaN or negative.
 _FP4_SCALES = {"nvfp4": (torch.float8_e4m3fn, 0x7F), "mxfp4": (torch.float8_e8m0fnu, 0xFF)}
 
 
 class Unpacked(NamedTuple):
     weight: Quantized
-    # Column i of `weight` takes input order[i]. None where that is input i.
-    order: Tensor | None
+    order: Tensor | None  # column i takes input order[i], or input i if this is None
 
 
 def unpack(module: Mapping[str, Stored], form: Format, outputs: int, inputs: int) -> Unpacked:
@@ -43,7 +42,7 @@ def unpack(module: Mapping[str, Stored], form: Format, outputs: int, inputs: int
             codes = _packed_codes(read(module["qweight"]).T, form)
             scales = read(module["scales"], torch.float32).T
             if form.zeros:
-                # The first version takes one off each zero, a word at a time, so a 0 borrows.
+                # GPTQ v1 stores each zero minus one, subtracted from whole words with borrow.
                 ones = 0x1111_1111 if form.packing == "gptq" else 0
                 zeros = _nibbles(read(module["qzeros"]) + ones)[:, :outputs].T
         case "awq":
@@ -103,9 +102,9 @@ def _fp4(module: Mapping[str, Stored], form: Format, outputs: int) -> Quantized:
 
 
 def _nibbles(words: Tensor) -> Tensor:
-    """Rows of integers to rows of uint8, each with four of their bits, from the lowest up."""
+    """Splits rows of integers into rows of 4-bit values in uint8, from the lowest bits up."""
     octets = words.flatten().view(torch.uint8).view(len(words), -1)
-    # Whole pairs at a time, which is several times as fast as interleaving bytes.
+    # Spreading each byte over an int16 is several times as fast as interleaving two tensors.
     pairs = octets.to(torch.int16)
     return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
 

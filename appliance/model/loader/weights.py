@@ -18,6 +18,7 @@ from appliance.model.loader.quantize import quantize
 from appliance.model.loader.random_matrix import random_matrix
 from appliance.model.loader.reader import are_equal, read
 from appliance.model.vision.encoder import VisionEncoder
+from appliance.model.vision.stages import WeightSource
 from appliance.ops.interface import Linear, Norm, Ops, Quantized
 from appliance.ops.vision import VisionOps
 from appliance.spec import ModelSpec
@@ -35,7 +36,7 @@ from appliance.spec.formats import Format
 from appliance.spec.safetensors import Stored
 from appliance.system.resources import release_freed_ram
 
-_RANDOM_ROWS = 512  # a random matrix repeats after this many, which is more than a router has
+_RANDOM_ROWS = 512  # a random matrix repeats its rows after this many, which no router exceeds
 
 PlaceTable = Callable[[Linear], Linear]
 
@@ -52,10 +53,10 @@ class Weights:
     device: torch.device
     matrices: Mapping[MatrixSpec, Projection]
     vectors: Mapping[VectorSpec, Tensor]  # float32
-    stacks: Mapping[ExpertsSpec, tuple[Linear, Linear]]  # gate and up, down
+    stacks: Mapping[ExpertsSpec, tuple[Linear, Linear]]  # the gate and up stack, and the down one
     head: MatrixSpec
     kv_scales: Mapping[AttentionSpec, tuple[float, float]] = field(default_factory=dict)
-    # The parts of each matrix whose sources differ in format. Only they are in `matrices`.
+    # A matrix whose sources differ in format is split into pieces, and `matrices` has the pieces.
     pieces: Mapping[MatrixSpec, tuple[MatrixSpec, ...]] = field(default_factory=dict)
     encoder: VisionEncoder | None = None
 
@@ -66,20 +67,17 @@ class Weights:
         return Norm(((stored + spec.offset) * spec.factor).to(self.device), spec.eps)
 
 
-class _Origin(Protocol):
-    """Where weights come from."""
+class _Origin(WeightSource, Protocol):
+    """Weights come from a checkpoint's files, or from a random generator."""
 
     @property
     def dtype(self) -> torch.dtype: ...
 
-    def formats(self, wanted: MatrixSpec) -> Sequence[Format | None]:
-        """Of each source."""
-
-    def experts(self, wanted: ExpertsSpec) -> Sequence[MlpSpec]: ...
+    def formats(self, wanted: MatrixSpec) -> Sequence[Format | None]: ...
 
     def matrix(self, wanted: MatrixSpec) -> HostMatrix: ...
 
-    def vector(self, wanted: VectorSpec) -> Tensor: ...
+    def experts(self, wanted: ExpertsSpec) -> Sequence[MlpSpec]: ...
 
 
 @dataclass(frozen=True)
@@ -162,19 +160,19 @@ def load_weights(
     }
     files = _Files(checkpoint, spec, dtype, quantization, progress)
     weights = _assemble(spec, _head(spec, checkpoint), ops, files, place_table)
-    release_freed_ram()  # a layer's unpacked experts, which can be gigabytes
+    release_freed_ram()  # unpacking a layer's experts can leave gigabytes free in the heap
     return replace(weights, kv_scales=kv_scales)
 
 
 def random_weights(
     spec: ModelSpec, ops: Ops, dtype: torch.dtype, quantization: Quantization
 ) -> Weights:
-    """Weights of the right shapes and formats, and of a plausible size, for benchmarks."""
+    """Returns random weights with the spec's shapes and formats, for benchmarks."""
     return _assemble(spec, spec.head or spec.embedding, ops, _Random(spec, dtype, quantization))
 
 
 def _kv_scale(stored: Stored | None) -> float:
-    """Of several, one for each head, the smallest: it is only a floor."""
+    """The scale serves as a lower bound, so this returns the smallest if each head has one."""
     if stored is None:
         return 0.0
     scale = float(read(stored, torch.float32).min())
@@ -184,7 +182,7 @@ def _kv_scale(stored: Stored | None) -> float:
 
 
 def _head(spec: ModelSpec, checkpoint: Checkpoint) -> MatrixSpec:
-    """As in transformers, a stored head that is no copy of the embedding wins over a tie."""
+    """As in transformers, a tied model uses a stored head if it differs from the embedding."""
     if checkpoint.spare_head is None:
         return spec.head or spec.embedding
     table, spare = (
@@ -236,7 +234,7 @@ def _assemble(
         for part in wanted
         if isinstance(part, MatrixSpec)
     }
-    # A matrix is in memory twice while it is packed, so the largest go while there is most room.
+    # A matrix is in memory twice while it is packed, so the largest are loaded first.
     by_size = sorted(chain(*pieces.values()), key=lambda part: -part.outputs * part.inputs)
     encoder = None
     if spec.vision is not None:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from appliance.model.loader.matrices import HostMatrix
-from appliance.ops.vision import VisionOps, activate
+from appliance.ops.activations import activate
+from appliance.ops.vision import VisionOps
 from appliance.spec.blocks import MatrixSpec, VectorSpec
 from appliance.spec.vision.encoder import (
     DenseSpec,
@@ -36,7 +36,8 @@ Transform = Callable[[Tensor, Patches], Tensor]
 
 
 class WeightSource(Protocol):
-    def matrix(self, wanted: MatrixSpec) -> HostMatrix: ...
+    def matrix(self, wanted: MatrixSpec) -> tuple[object, Tensor | None, object]:
+        """Returns the weight, the bias, and a column order that no encoder's matrix has."""
 
     def vector(self, wanted: VectorSpec) -> Tensor: ...
 

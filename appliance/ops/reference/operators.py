@@ -1,7 +1,7 @@
-"""Every operator but sampling, written to be read.
+"""The reference implementation of every operator except sampling, written for clarity.
 
-Each computes in float32 and rounds once, when it stores. They read indices back to the host, so
-they run on any device but cannot be captured.
+Each operator computes in float32 and rounds once, when it stores. They read indices back to the
+host, so they run on any device but cannot be captured.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from appliance.ops.activations import activate
 from appliance.ops.interface import (
     Activation,
     Attention,
@@ -34,7 +34,7 @@ _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # the fourth bit is the sign
 
 
 def dequantize(weight: Quantized, rows: slice | Tensor = slice(None)) -> Tensor:
-    """The float32 values of some rows of a low-bit matrix."""
+    """Returns the float32 values of some rows of a low-bit matrix."""
     weight = weight.take(torch.arange(len(weight.codes), device=weight.codes.device)[rows])
     values, scales = weight.codes.float(), weight.scales.float()
     if weight.format in ("nvfp4", "mxfp4"):
@@ -73,7 +73,7 @@ class _Matrix:
         if activation == "clamped_swiglu":
             gate = gate.clamp(max=7)
             return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
-        return _activate(gate, activation) * up
+        return activate(gate, activation) * up
 
 
 @dataclass(frozen=True, slots=True)
@@ -278,7 +278,7 @@ class ReferenceOps:
         out.copy_(total.masked_fill(batch.token_rows.unsqueeze(1) < 0, 0))
 
     def gate(self, out: Tensor, x: Tensor, gates: Tensor, activation: Gate) -> None:
-        out.copy_(x * _activate(gates.float(), activation))
+        out.copy_(x * activate(gates.float(), activation))
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         logits.div_(cap).tanh_().mul_(cap)
@@ -310,7 +310,7 @@ class ReferenceOps:
             kept[row] = 1 + right[draws.rows == row].cumprod(0).sum()
 
     def _kv(self, layer: Attention, cache: LayerCache) -> Tensor:
-        """[blocks, tokens, key or value, kv_heads, the bytes of a head]"""
+        """Views the cache as `[blocks, tokens, key or value, kv_heads, a head's bytes]`."""
         return cache.blocks.view(len(cache.blocks), BLOCK_TOKENS, 2, layer.kv_heads, -1)
 
     def _narrow(self, pairs: Tensor, layer: Attention) -> Tensor:
@@ -329,7 +329,7 @@ class ReferenceOps:
 
 
 def _spans(batch: Batch) -> Iterator[Span]:
-    """The sequences that have tokens, as the tensors have them."""
+    """Reads the sequences from the batch's tensors, and leaves out the padding."""
     offsets, lengths = batch.offsets.tolist(), batch.lengths.tolist()
     for index, row in enumerate(batch.rows.tolist()):
         if count := offsets[index + 1] - offsets[index]:
@@ -344,22 +344,8 @@ def _state(cache: LayerCache, row: int) -> Tensor:
     return cache.blocks[int(cache.table[row, 0])].view(torch.float32)
 
 
-def _activate(x: Tensor, activation: Gate) -> Tensor:
-    match activation:
-        case "silu":
-            return functional.silu(x)
-        case "gelu_tanh":
-            return functional.gelu(x, approximate="tanh")
-        case "sigmoid":
-            return x.sigmoid()
-        case "relu":
-            return x.relu()
-
-
 def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
-    if norm is None:
-        return x
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+    return x if norm is None else recurrences.unit_mean_square(x, norm.eps) * norm.weight
 
 
 def _rotate(heads: Tensor, layer: Attention, positions: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The recurrent layers, a token at a time."""
+"""The reference implementation of the recurrent layers, which goes one token at a time."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from appliance.ops.interface import DeltaNet, Mamba, Recurrence
 
 
 def advance(x: Tensor, gates: Tensor, layer: Recurrence, state: Tensor) -> Tensor:
-    """The outputs for the tokens of one sequence, whose flat `state` is updated."""
+    """Returns the outputs for one sequence's tokens, and updates its flat `state`."""
     if isinstance(layer, Mamba):
         return _mamba(x, gates, layer, state)
     return _delta_rule(x, gates, layer, state)
@@ -33,7 +33,7 @@ def _delta_rule(x: Tensor, gates: Tensor, layer: DeltaNet, state: Tensor) -> Ten
         error = values[t, :, None, :] - keys[t, :, None, :] @ memory
         memory += keys[t, :, :, None] * (rates[t, :, None, None] * error)
         recalled[t] = (queries[t, :, None, :] @ memory).squeeze(1) * layer.key_size**-0.5
-    normed = _unit_mean_square(recalled, layer.norm.eps) * layer.norm.weight
+    normed = unit_mean_square(recalled, layer.norm.eps) * layer.norm.weight
     return normed.flatten(1) * functional.silu(x[:, channels:])
 
 
@@ -54,16 +54,16 @@ def _mamba(x: Tensor, gates: Tensor, layer: Mamba, state: Tensor) -> Tensor:
         memory += (inputs[t] * steps[t, :, None]).unsqueeze(2) * writes[t].unsqueeze(1)
         y[t] += (memory @ reads[t].unsqueeze(2)).squeeze(2)
     gated = (y.flatten(1) * functional.silu(x[:, channels:])).view(count, layer.groups, -1)
-    return _unit_mean_square(gated, layer.norm.eps).flatten(1) * layer.norm.weight
+    return unit_mean_square(gated, layer.norm.eps).flatten(1) * layer.norm.weight
 
 
 def _convolve(x: Tensor, taps: Tensor, state: Tensor) -> Tensor:
-    """`state` starts with the inputs that came before, and is moved on."""
+    """Applies the causal convolution. `state` holds the previous inputs, and is updated."""
     recent = state[: (len(taps) - 1) * x.shape[1]].view(len(taps) - 1, -1)
     inputs = torch.cat([recent, x])
     recent.copy_(inputs[len(x) :])
     return (inputs.unfold(0, len(taps), 1) * taps.T).sum(2)
 
 
-def _unit_mean_square(x: Tensor, eps: float) -> Tensor:
+def unit_mean_square(x: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)

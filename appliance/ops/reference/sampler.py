@@ -1,4 +1,4 @@
-"""The steps of `appliance.ops.sampling`, one draw at a time."""
+"""The reference sampler, which follows the steps in `appliance.ops.sampling` for each draw."""
 
 from typing import TypeVar
 
@@ -29,7 +29,7 @@ def sample(logits: Tensor, history: Tensor, settings: RowSettings, draws: Draws)
 
 
 def _adjust(logits: Tensor, seen: Tensor, words: Tensor, mask: Tensor | None) -> Tensor:
-    """Steps 2 to 4. A barred token scores minus infinity."""
+    """Applies the biases, the penalties and the mask (steps 2 to 4)."""
     floats, scores = words.view(torch.float32), logits.clone()
     biases = slice(Setting.BIASES, Setting.BIASES + 2 * int(words[Setting.BIAS_COUNT]))
     scores[words[biases][0::2]] += floats[biases][1::2]
@@ -50,7 +50,7 @@ def _adjust(logits: Tensor, seen: Tensor, words: Tensor, mask: Tensor | None) ->
 
 
 def _choose(scores: Tensor, words: Tensor, position: int) -> int:
-    """Steps 5 and 6."""
+    """Filters the scores and draws a token (steps 5 and 6)."""
     if not scores.isfinite().any():
         return -1
     floats, highest = words.view(torch.float32), scores.max()
@@ -65,7 +65,7 @@ def _choose(scores: Tensor, words: Tensor, position: int) -> int:
     if top_p < 1:
         falling, order = scores.sort(descending=True)
         mass = z[order].exp()
-        # The first of equal scores has only strictly higher ones before it, and speaks for all.
+        # Equal scores stay together: the first of them has only higher ones before it, and decides.
         within = int((mass.cumsum(0) - mass < top_p * mass.sum()).sum())
         kept &= scores >= falling[max(within, 1) - 1]
 
@@ -83,7 +83,7 @@ def _mix(x: _Words) -> _Words:
 
 
 def _report(result: Tensor, logits: Tensor, token: int, alternatives: int) -> None:
-    """Step 7."""
+    """Writes the token and the logprobs that the row asks for (step 7)."""
     result[Result.TOKEN] = token
     if alternatives < 0:
         return

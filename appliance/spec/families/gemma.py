@@ -37,17 +37,17 @@ def gemma3(config: Settings) -> ModelSpec:
     def blocks(layer: int, kind: str) -> list[BlockSpec]:
         attention = parts.attention(layer, kind, ropes[kind], head_norms=True)
         attention = replace(attention, scale=scale, bidirectional=True)
-        return _sandwich(parts, layer, attention, parts.mlp(layer))
+        return _pre_and_post_norm(parts, layer, attention, parts.mlp(layer))
 
     return _model(parts, [blocks(layer, kind) for layer, kind in enumerate(types)], ropes)
 
 
 def gemma4(config: Settings) -> ModelSpec:
-    """Full layers have larger heads. By size, it adds shared KV, per-layer inputs or experts."""
+    """Full layers have larger heads. Some sizes add shared KV, per-layer inputs or experts."""
     config.require("use_bidirectional_attention", False, "vision")
     parts = _parts(config, norm_offset=0.0)
     types = parts.layer_types((FULL, WINDOW), lambda n: WINDOW if (n + 1) % 6 else FULL)
-    types[-1] = FULL  # as transformers has it, whatever the config says
+    types[-1] = FULL  # transformers forces this, whatever the config says
     by_type = config.section("rope_parameters")
     ropes = {kind: parts.complete_rope(by_type.section(kind), None, partial=True) for kind in types}
     first_borrower = parts.layers - config.size("num_kv_shared_layers")
@@ -64,7 +64,9 @@ def gemma4(config: Settings) -> ModelSpec:
             attention = _borrowing(config, attention, *lenders[kind])
         else:
             lenders[kind] = sum(map(len, layers)), attention
-        blocks = _sandwich(parts, layer, attention, _gemma4_feed_forward(parts, layer, borrows))
+        blocks = _pre_and_post_norm(
+            parts, layer, attention, _gemma4_feed_forward(parts, layer, borrows)
+        )
         if inputs:
             blocks.append(_layer_input(parts, layer, inputs.norm.width))
         blocks[-1] = replace(blocks[-1], scale=VectorSpec(f"layers.{layer}.layer_scalar", (1,)))
@@ -90,7 +92,9 @@ def _model(parts: Parts, layers: list[list[BlockSpec]], ropes: dict[str, Setting
     )
 
 
-def _sandwich(parts: Parts, layer: int, mixer: Body, feed_forward: Body) -> list[BlockSpec]:
+def _pre_and_post_norm(
+    parts: Parts, layer: int, mixer: Body, feed_forward: Body
+) -> list[BlockSpec]:
     def norm(name: str) -> NormSpec:
         return parts.norm(f"layers.{layer}.{name}_layernorm")
 
@@ -122,7 +126,7 @@ def _gemma4_attention(parts: Parts, layer: int, kind: str, rope: Settings) -> At
     bidirectional = kind == WINDOW and config.values.get("use_bidirectional_attention") == "vision"
     attention = replace(plain, scale=1.0, qkv=qkv, v_norm=v_norm, bidirectional=bidirectional)
     if rope_kind(rope) == "proportional":
-        return _turning_pairs_first(attention)
+        return _with_rotary_pairs_first(attention)
     rope.require("partial_rotary_factor", 1)
     return attention
 
@@ -130,7 +134,7 @@ def _gemma4_attention(parts: Parts, layer: int, kind: str, rope: Settings) -> At
 def _borrowing(
     config: Settings, own: AttentionSpec, lender_block: int, lender: AttentionSpec
 ) -> AttentionSpec:
-    """Attention that has only queries, and reads an earlier block's KV."""
+    """Returns attention that has only queries, and reads an earlier block's KV."""
     if (lender.kv_heads, lender.head_size) != (own.kv_heads, own.head_size):
         config.refuse("per_layer_config", "layers that share KV must have equal heads")
     queries = replace(own.qkv, sources=own.qkv.sources[:1])
@@ -186,7 +190,7 @@ def _layer_embedding(parts: Parts) -> LayerEmbeddingSpec | None:
         table=MatrixSpec((Source("embed_tokens_per_layer", rows),), width, role="vocabulary"),
         table_scale=math.sqrt(each),
         projection=MatrixSpec((Source("per_layer_model_projection", width),), parts.hidden),
-        # The projection is to be divided by √hidden, which only the norm's epsilon can tell.
+        # Dividing the projection by √hidden before this norm is the same as scaling its epsilon.
         norm=replace(norm, eps=norm.eps * parts.hidden),
     )
 
@@ -199,10 +203,10 @@ def _layer_input(parts: Parts, layer: int, width: int) -> BlockSpec:
     return BlockSpec(None, body, parts.norm(f"{module}.post_per_layer_input_norm"))
 
 
-def _turning_pairs_first(attention: AttentionSpec) -> AttentionSpec:
+def _with_rotary_pairs_first(attention: AttentionSpec) -> AttentionSpec:
     """Reorders each head of the queries and keys alike, which leaves their products as they are.
 
-    Proportional RoPE turns the start of each half of a head. The kernels turn the start of a head.
+    Proportional RoPE rotates the start of each half of a head, and the kernels the start of a head.
     """
     assert attention.rope is not None
     assert attention.q_norm is not None

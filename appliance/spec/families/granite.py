@@ -1,4 +1,4 @@
-"""Granite 3 and 4: Llama's layers with four multipliers, and by size experts or Mamba-2."""
+"""Granite 3 and 4: Llama's layers with four multipliers, and in some sizes experts or Mamba-2."""
 
 import dataclasses
 from collections.abc import Callable
@@ -52,9 +52,9 @@ def _model(
     rope: Settings | None,
     feed_forward: Callable[[Parts, int], Body],
 ) -> ModelSpec:
-    """Each block's result is to be multiplied before it is added to the residual.
+    """Granite multiplies each block's output before adding it to the residual.
 
-    The residual is divided instead, from the embedding on. Only a norm's epsilon can tell.
+    Dividing the embedding instead gives the same result, once each norm's epsilon is scaled too.
     """
     config = parts.config
     multiplier = config.number("residual_multiplier", 1.0)

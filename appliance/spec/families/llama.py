@@ -19,7 +19,7 @@ def mistral(config: Settings) -> ModelSpec:
 
 
 def ministral3(config: Settings) -> ModelSpec:
-    """Its queries grow with each multiple of the original context."""
+    """Ministral 3 scales its queries up at each multiple of the original context."""
     parts = Parts(config)
     kind, rope = WINDOW if "sliding_window" in config else FULL, parts.rope()
     rate = rope.get("llama_4_scaling_beta", float, 0.0)
@@ -62,7 +62,9 @@ def _layers_with_rope(config: Settings, layers: int) -> list[int]:
     if "no_rope_layers" not in config:
         interval = config.count("no_rope_layer_interval", 4)
         return [(layer + 1) % interval != 0 for layer in range(layers)]
-    uses_rope = config.get("no_rope_layers", list[int])  # despite its name
+    uses_rope = config.get(
+        "no_rope_layers", list[int]
+    )  # despite the name, 1 marks a layer with RoPE
     if len(uses_rope) < layers:
         config.refuse("no_rope_layers", f"it must name {layers} layers")
     return uses_rope

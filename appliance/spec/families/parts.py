@@ -38,16 +38,16 @@ _MAX_CHOSEN = 32
 
 class Family(NamedTuple):
     describe: Callable[[Settings], ModelSpec]
-    # The values that transformers gives to absent keys. Published Gemma 3 configs rely on them.
+    # These are the values that transformers gives to absent keys. Published configs rely on them.
     defaults: Mapping[str, Any]
-    reads: tuple[str, ...] = ()  # the keys that it implements, of those that others refuse
+    reads: tuple[str, ...] = ()  # the family implements these keys, which other families refuse
     has_rope_by_layer_type: bool = False  # `rope_parameters` holds a table for each type of layer
 
 
 class Parts:
-    """`norm_offset` is 1 where a norm's weight is stored less one.
+    """`norm_offset` is added to each norm's stored weight, as Gemma 3 requires.
 
-    `mlp_activation` is for a family whose MLPs do not go by `activation_key`.
+    `mlp_activation` overrides the activation that the config names for the MLPs.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class Parts:
         self._eps_key, self._norm_offset = eps_key, norm_offset
 
     def layer_types(self, allowed: tuple[str, ...], default: Callable[[int], str]) -> list[str]:
-        """As the config lists them, or else by the family's rule for each layer."""
+        """Returns the types that the config lists, or else those of the family's `default`."""
         config = self.config
         types = config.get("layer_types", list[str], []) or [*map(default, range(self.layers))]
         types = [_OLDER_LAYER_TYPES.get(kind, kind) for kind in types]
@@ -81,7 +81,7 @@ class Parts:
         return types
 
     def rope(self, *, partial: bool = False) -> Settings:
-        """One set of RoPE parameters for all layers, in the config's present layout or the old."""
+        """Returns the RoPE parameters of a family that has one set of them for all layers."""
         config = self.config
         key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
         rope = config.section(key)
@@ -90,7 +90,7 @@ class Parts:
         return self.complete_rope(rope, config.number("rope_theta"), partial=partial)
 
     def complete_rope(self, rope: Settings, theta: float | None, *, partial: bool) -> Settings:
-        """Adds the defaults. Unless `partial`, RoPE has to turn the whole of a head."""
+        """Adds the defaults. Unless `partial` is set, RoPE must rotate the whole of a head."""
         context = self.config.count("max_position_embeddings")
         original = self.config.count("original_max_position_embeddings", context)
         rope = rope.over(
@@ -120,7 +120,7 @@ class Parts:
         biases: tuple[bool, bool] | None = None,
         config: Settings | None = None,
     ) -> AttentionSpec:
-        """`biases` are of the projections in and out. `config` is for a layer with its own."""
+        """`biases` says whether qkv and the output have one. `config` replaces the model's."""
         module, config = f"layers.{layer}.{name}", config or self.config
         heads = config.count("num_attention_heads", most=_MAX_HEADS)
         kv_heads = config.count("num_key_value_heads", heads)
@@ -169,7 +169,7 @@ class Parts:
         return ExpertsSpec(module, count, chosen, width, self._mlp_activation, scores)
 
     def sigmoid_experts(self, module: str) -> ExpertsSpec:
-        """With the router of DeepSeek-V3, as long as it is free to choose among all experts."""
+        """Describes experts with DeepSeek-V3's router, which must be free to choose any of them."""
         config = self.config
         if config.count("topk_group", 1) != config.count("n_group", 1):
             config.refuse("n_group", "routing within some groups of experts is not implemented")
@@ -182,7 +182,7 @@ class Parts:
         )
 
     def pre_norm(self, layer: int, mixer: Body, feed_forward: Body) -> list[BlockSpec]:
-        """The usual layer: two residual blocks, each with a norm before its body."""
+        """Returns the usual layer: two residual blocks, each with a norm before its body."""
         return [
             BlockSpec(self.norm(f"layers.{layer}.input_layernorm"), mixer),
             BlockSpec(self.norm(f"layers.{layer}.post_attention_layernorm"), feed_forward),
@@ -195,7 +195,7 @@ class Parts:
         embedding: str = "embed_tokens",
         norm: str = "norm",
     ) -> ModelSpec:
-        """The layers between an embedding and a head. `load_spec` adds what no family decides."""
+        """Puts the layers between an embedding and a head. `load_spec` fills in the rest."""
         vocab_size = self.config.count("vocab_size")
         context = max(
             [self.config.count("max_position_embeddings"), *map(stretched_context, ropes)]
@@ -204,7 +204,7 @@ class Parts:
         def vocabulary(module: str) -> MatrixSpec:
             return MatrixSpec((Source(module, vocab_size),), self.hidden, role="vocabulary")
 
-        def without_idle_window(block: BlockSpec) -> BlockSpec:
+        def without_unused_window(block: BlockSpec) -> BlockSpec:
             if isinstance(block.body, AttentionSpec) and block.body.window >= context:
                 return replace(block, body=replace(block.body, window=0))
             return block
@@ -215,7 +215,7 @@ class Parts:
             layers=self.layers,
             max_context=context,
             embedding=vocabulary(embedding),
-            blocks=tuple(without_idle_window(block) for layer in layers for block in layer),
+            blocks=tuple(without_unused_window(block) for layer in layers for block in layer),
             norm=self.norm(norm),
             head=vocabulary("lm_head"),
         )

@@ -25,7 +25,7 @@ def phi3(config: Settings) -> ModelSpec:
 
 
 def _rope(parts: Parts) -> Settings:
-    """The model's own original context wins over RoPE's, and "yarn" once meant LongRoPE."""
+    """Phi states its original context outside RoPE's table, and once called LongRoPE "yarn"."""
     rope, key = parts.rope(partial=True), "original_max_position_embeddings"
     values = {**rope.values, key: parts.config.count(key, 4096)}
     if values.get("rope_type", values.get("type")) == "yarn":

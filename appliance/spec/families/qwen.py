@@ -1,10 +1,7 @@
-"""Qwen2, Qwen3, Qwen3-Next and Qwen3.5, dense or with experts.
-
-The multimodal RoPE of the VL models and of Qwen3.5 gives text the same position on all three axes,
-which is plain RoPE.
-"""
+"""The decoders of Qwen2, Qwen3, Qwen3-Next and Qwen3.5, dense or with experts."""
 
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -25,38 +22,14 @@ from appliance.spec.settings import Settings
 FeedForward = Callable[[Parts, int], Body]
 
 
-def qwen2(config: Settings) -> ModelSpec:
-    return _attention_only(config, Parts.mlp, biases=(True, False))
-
-
-def qwen3(config: Settings) -> ModelSpec:
-    return _attention_only(config, Parts.mlp, head_norms=True)
-
-
-def qwen3_moe(config: Settings) -> ModelSpec:
-    return _attention_only(config, _experts_or_mlp, head_norms=True, all_may_slide=True)
-
-
 def qwen3_vl_moe(config: Settings) -> ModelSpec:
     config.require("norm_topk_prob", True)
     return _attention_only(config, _experts_or_mlp, head_norms=True)
 
 
-def qwen3_next(config: Settings) -> ModelSpec:
-    return _hybrid(config, _experts_with_a_shared_one, by_key_head=True)
-
-
-def qwen3_5(config: Settings) -> ModelSpec:
-    return _hybrid(config, Parts.mlp)
-
-
-def qwen3_5_moe(config: Settings) -> ModelSpec:
-    return _hybrid(config, _experts_with_a_shared_one)
-
-
 def _attention_only(
     config: Settings,
-    feed_forward: FeedForward,
+    feed_forward: FeedForward = Parts.mlp,
     *,
     all_may_slide: bool = False,
     head_norms: bool = False,
@@ -78,7 +51,7 @@ def _attention_only(
 
 
 def _hybrid(config: Settings, feed_forward: FeedForward, *, by_key_head: bool = False) -> ModelSpec:
-    """Three gated delta nets to each gated attention layer."""
+    """By default, every fourth layer has gated attention, and the others a gated delta net."""
     config.require("attn_output_gate", True)
     config.require("output_gate_type", "silu", "swish")
     config.require("hidden_act", "silu", "swish")
@@ -162,7 +135,7 @@ def _delta_net(parts: Parts, layer: int) -> DeltaNetSpec:
 
 
 def _stored_by_key_head(net: DeltaNetSpec, module: str) -> DeltaNetSpec:
-    """Qwen3-Next has one module for each matrix, with all that belongs to a key head together."""
+    """Qwen3-Next stores each fused matrix with its rows grouped by key head. This ungroups them."""
 
     def gathered(matrix: MatrixSpec, name: str, *heights: int) -> MatrixSpec:
         part_of = [part for part, height in enumerate(heights) for _ in range(height)]
@@ -174,6 +147,13 @@ def _stored_by_key_head(net: DeltaNetSpec, module: str) -> DeltaNetSpec:
     qkvz = gathered(net.qkvz, "in_proj_qkvz", keys, keys, values, values)
     return replace(net, qkvz=qkvz, gates=gathered(net.gates, "in_proj_ba", heads, heads))
 
+
+qwen2 = partial(_attention_only, biases=(True, False))
+qwen3 = partial(_attention_only, head_norms=True)
+qwen3_moe = partial(qwen3, feed_forward=_experts_or_mlp, all_may_slide=True)
+qwen3_5 = partial(_hybrid, feed_forward=Parts.mlp)
+qwen3_5_moe = partial(_hybrid, feed_forward=_experts_with_a_shared_one)
+qwen3_next = partial(qwen3_5_moe, by_key_head=True)
 
 _COMMON = {"max_position_embeddings": 32_768, "rms_norm_eps": 1e-6, "rope_theta": 1e4}
 _QWEN2 = _COMMON | {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}

@@ -16,7 +16,7 @@ from appliance.spec.overrides import Table, merged, read_with_overrides
 from appliance.spec.quantizers.declaration import read_formats
 from appliance.spec.settings import Settings
 
-FAMILIES: dict[str, Family] = {  # by `model_type`, less any "_text"
+FAMILIES: dict[str, Family] = {  # by `model_type`, without any "_text" suffix
     name: family
     for module in (llama, qwen, gemma, gpt_oss, nemotron, granite, glm, phi, muse)
     for name, family in module.FAMILIES.items()
@@ -76,7 +76,7 @@ def _describe(outer: Settings, overrides: Table) -> ModelSpec:
     spec = family.describe(config)
     dtypes = [part.get(key, str, "") for part in (outer, text) for key in ("dtype", "torch_dtype")]
     half = next(filter(None, dtypes), None) == "float16"
-    # transformers saves a tie in Qwen3-VL-MoE's `text_config`, and does not go by it.
+    # transformers saves a tie in Qwen3-VL-MoE's `text_config`, but ignores it when it loads.
     tying = [outer] if name == "qwen3_vl_moe" else [outer, text]
     return replace(
         spec,

@@ -11,7 +11,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from appliance.spec.blocks import MatrixSpec, Source, VectorSpec, parts
+from appliance.spec.blocks import MatrixSpec, Source, VectorSpec, tensors
 from appliance.spec.vision.processors import ImageProcessor
 
 VisionActivation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
@@ -144,8 +144,7 @@ class VisionSpec:
 def count_weights(spec: object) -> int:
     return sum(
         math.prod(part.shape) if isinstance(part, VectorSpec) else part.outputs * part.inputs
-        for part in parts(spec)
-        if isinstance(part, MatrixSpec | VectorSpec)
+        for part in tensors(spec)
     )
 
 
