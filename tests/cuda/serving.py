@@ -27,7 +27,7 @@ def make_runner(
     spec, device = load_spec(folder).with_cache(cache), open_cuda("cuda", dtype)
     if choose:
         choose(device.choices)
-    weights = load_weights(folder, spec, device.ops, dtype, quantization, lambda: None)
+    weights = load_weights(folder, spec, device.ops, dtype, quantization)
     limits = {"max_tokens": STEP_TOKENS, "max_logit_rows": 8, "max_context": CONTEXT}
     decoder = Decoder(spec, weights, device.ops, max_drafted_tokens=8, **limits)
     layout = PageLayout.of(spec.cache_kinds())

@@ -10,7 +10,7 @@ from appliance.runner.devices.discovery import open_cuda
 from appliance.spec import load_spec
 from appliance.wire import Launch, Request, Sampling
 from appliance.worker.boot import build_runner
-from tests.model.loader.test_unpack import PACKED, assert_as_expected
+from tests.model.loader.expected import PACKED, assert_as_expected
 from tests.model.quantized import quantize_checkpoint
 from tests.support.checkpoints import random_tokens, reference_logprobs, save_checkpoint, some_of
 
@@ -30,7 +30,7 @@ def generate(folder, dtype):
         EngineConfig(max_running=1, max_batch_tokens=16),
         CacheConfig(device_mib=4, host_mib=0),
     )
-    weights = load_weights(folder, spec, device.ops, dtype, "none", lambda: None)
+    weights = load_weights(folder, spec, device.ops, dtype, "none")
     runner = build_runner(device, spec, weights, launch)
     engine = EngineCore(runner, compile_grammar=None, speculate=False)
     engine.receive(Request(0, PROMPT, ANSWER, Sampling(seed=1), logprobs=5, score_prompt=True))

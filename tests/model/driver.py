@@ -29,9 +29,7 @@ class Driver:
         if dtype is None:
             on_cpu = self.ops.dtype == torch.float32
             dtype = getattr(torch, self.spec.dtype) if on_cpu else self.ops.dtype
-        self.weights = weights or load_weights(
-            folder, self.spec, self.ops, dtype, quantization, lambda: None
-        )
+        self.weights = weights or load_weights(folder, self.spec, self.ops, dtype, quantization)
         limits = {
             "max_tokens": rows * context,
             "max_logit_rows": rows * context,

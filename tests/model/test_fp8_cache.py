@@ -7,8 +7,7 @@ from appliance.errors import ConfigError
 from appliance.ops.cpu import CpuOps
 from appliance.spec import load_spec
 from tests.model.driver import Driver
-from tests.model.loader.test_weights import edit_tensors
-from tests.support.checkpoints import random_tokens, save_checkpoint
+from tests.support.checkpoints import edit_tensors, random_tokens, save_checkpoint
 
 TOKENS = random_tokens(60)
 ATTENTION = "model.layers.0.self_attn"

@@ -1,9 +1,7 @@
 """Quantized checkpoints give what their own libraries get out of them."""
 
 import itertools
-import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,10 +9,12 @@ import torch
 from appliance.errors import ConfigError
 from appliance.model.loader.weights import random_weights
 from appliance.ops.cpu import CpuOps
+from appliance.spec import load_spec
 from tests.model.driver import Driver
-from tests.model.loader.test_weights import edit_tensors
+from tests.model.loader.expected import PACKED, assert_as_expected
 from tests.model.quantized import EXEMPT, quantize_checkpoint
 from tests.support.checkpoints import (
+    edit_tensors,
     make_model,
     random_tokens,
     reference_logprobs,
@@ -24,7 +24,9 @@ from tests.support.checkpoints import (
 
 pytestmark = pytest.mark.slow
 
-PACKED = Path(__file__).with_name("packed")  # written by make_packed.py and make_exported.py
+# These bound the error in a logprob on the CPU kernels, which round the inputs of every format but
+# FP8 to int8. The largest errors are 0.006 for FP8, 0.056 for FP4 and 0.075 for the integers.
+CPU_TOLERANCES = {"fp8": 0.01, "nvfp4": 0.075, "mxfp4": 0.075, "int8": 0.1, "int4": 0.1}
 
 
 def edited(name, tmp_path, edit):
@@ -33,18 +35,13 @@ def edited(name, tmp_path, edit):
     return folder
 
 
-def assert_as_expected(folder, ops=None, tolerance=6e-3):
-    expected = json.loads((folder / "expected.json").read_text())
-    got = Driver(folder, ops).logprobs(expected["tokens"], cuts=(4, 5))
-    torch.testing.assert_close(got, torch.tensor(expected["logprobs"]), atol=tolerance, rtol=0)
-
-
 @pytest.mark.parametrize("name", sorted(folder.name for folder in PACKED.iterdir()))
 def test_equals_the_library_that_packed_it(name):
-    # Two tools dequantize to bfloat16, and so do we the rows that make Mamba's steps.
-    rounds = name.startswith(("llmcompressor", "autoround")) or "nemotron" in name
+    # llmcompressor dequantizes to bfloat16, and so does our loader for Mamba's step sizes.
+    rounds = name.startswith("llmcompressor") or "nemotron" in name
     assert_as_expected(PACKED / name, tolerance=0.015 if rounds else 6e-3)
-    assert_as_expected(PACKED / name, CpuOps(1), tolerance=0.15)  # it rounds activations to int8
+    kinds = [form.kind for form in load_spec(PACKED / name).formats.declared]
+    assert_as_expected(PACKED / name, CpuOps(1), max(CPU_TOLERANCES[kind] for kind in kinds))
 
 
 @pytest.mark.parametrize("method", ["fp8", "gptq"])

@@ -6,7 +6,6 @@ import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from appliance.errors import ConfigError
 from appliance.model.loader.weights import load_weights
@@ -17,6 +16,7 @@ from appliance.spec.blocks import AttentionSpec
 from tests.model.driver import Driver
 from tests.support.checkpoints import (
     edit_config,
+    edit_tensors,
     make_model,
     random_tokens,
     reference_logprobs,
@@ -35,12 +35,6 @@ class CountingOps(ReferenceOps):
     def pack(self, weight, bias=None, *, gated=False):
         self.packed.append(weight)
         return super().pack(weight, bias, gated=gated)
-
-
-def edit_tensors(folder, edit):
-    tensors = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()}
-    edit(tensors)
-    save_file(tensors, folder / "model.safetensors")
 
 
 def test_shards_and_stored_types_change_no_bit(tmp_path):
@@ -147,7 +141,7 @@ def kib(field):
 
 folder, ops = Path(sys.argv[1]), CpuOps(1)
 spec, before = load_spec(folder), kib("VmRSS")
-weights = load_weights(folder, spec, ops, torch.bfloat16, "none", lambda: None)
+weights = load_weights(folder, spec, ops, torch.bfloat16, "none")
 print((kib("VmHWM") - before) * 1024 / spec.weight_bytes("none", "bfloat16"))
 """
 
