@@ -181,7 +181,10 @@ def save_vision_checkpoint(folder, family="qwen3_5", *, vision=(), **text):
     if own.model_type == "qwen2_vl":
         del text_config["model_type"]
     config = transformers.AutoConfig.for_model(
-        own.model_type, text_config=text_config, vision_config=own.vision | dict(vision), **own.outer
+        own.model_type,
+        text_config=text_config,
+        vision_config=own.vision | dict(vision),
+        **own.outer,
     )
     model = randomize(transformers.AutoModelForImageTextToText.from_config(config))
     with torch.no_grad():
@@ -267,7 +270,9 @@ def reference_inputs(folder, text, images):
     write = getattr(transformers, processing.processor).replace_image_token
     for index in range(len(images)):
         written = write(processor, inputs, index)
-        text = text.replace(PICTURE, processing.in_template.replace(processing.placeholder, written), 1)
+        text = text.replace(
+            PICTURE, processing.in_template.replace(processing.placeholder, written), 1
+        )
     for key in ("rows", "cols", "num_crops", "num_soft_tokens_per_image"):
         inputs.pop(key, None)
     return Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids, inputs
@@ -278,7 +283,13 @@ def reference_image_logprobs(folder, tokens, inputs):
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     ids, model_type = torch.tensor([tokens]), model.config.model_type
     if model_type == "gemma4_unified":
-        inputs = _with_whole_tokens_as_patches(**inputs)
+        # Its `forward` alone would attend both ways in the full layers too. `generate`, like the
+        # other Gemma 4 models, does so only in the window layers, by passing it these masks.
+        shape = torch.empty(1, len(tokens), 1)
+        masks = model.create_masks_for_generate(
+            model.config, shape, None, None, None, mm_token_type_ids=(ids == IMAGE).long()
+        )
+        inputs = _with_whole_tokens_as_patches(**inputs) | {"attention_mask": masks}
     if model_type != "idefics3":
         key = "token_type_ids" if model_type == "gemma3" else "mm_token_type_ids"
         inputs = inputs | {key: (ids == IMAGE).long()}
@@ -290,9 +301,13 @@ def _with_whole_tokens_as_patches(pixel_values, image_position_ids):
     """Does what the unified Gemma 4's own processor, which needs torchvision, adds to Gemma 4's."""
     values = torch.zeros(len(pixel_values), pixel_values.shape[1] // 9, 48 * 48 * 3)
     places = torch.full((*values.shape[:2], 2), -1)
-    for index, (patches, positions) in enumerate(zip(pixel_values, image_position_ids, strict=True)):
+    for index, (patches, positions) in enumerate(
+        zip(pixel_values, image_position_ids, strict=True)
+    ):
         columns, rows = ((positions.amax(0) + 1) // 3).tolist()
         grid = patches[: 9 * rows * columns].view(rows, 3, columns, 3, 16, 16, 3)
         values[index, : rows * columns] = grid.permute(0, 2, 1, 4, 3, 5, 6).flatten(2).flatten(0, 1)
-        places[index, : rows * columns] = torch.cartesian_prod(*map(torch.arange, (rows, columns))).flip(1)
+        places[index, : rows * columns] = torch.cartesian_prod(
+            *map(torch.arange, (rows, columns))
+        ).flip(1)
     return {"pixel_values": values, "image_position_ids": places}

@@ -252,6 +252,7 @@ _GEMMA4 = _GEMMA3 | {
 }
 _GEMMA4_READS = ("final_logit_softcapping", "per_layer_config", "use_bidirectional_attention")
 _UNIFIED = _GEMMA4 | {"sliding_window": 1024, "max_position_embeddings": 262_144}
+_UNIFIED |= {"use_bidirectional_attention": "vision"}
 _family = partial(Family, has_rope_by_layer_type=True)
 FAMILIES = {
     "gemma3": _family(gemma3, _GEMMA3, ("final_logit_softcapping",)),
