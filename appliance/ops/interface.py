@@ -360,6 +360,14 @@ class Ops(Protocol):
     def gate(self, out: Tensor, x: Tensor, gates: Tensor, activation: Gate) -> None:
         """`out = x * activation(gates)`. `x` may be float32. The three tensors may alias."""
 
+    def rescore(self, logits: Tensor, x: Tensor, head: Linear, classes: int) -> None:
+        """Replaces the highest of some approximate logits with those of `x @ head.T`.
+
+        Token t belongs to class `t % classes`, a multiple of 16. In each row the highest logit of
+        each class is replaced, or the first of several equal ones. `head` is a 16-bit or int8
+        matrix with no bias, and has at least `classes` outputs.
+        """
+
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         """`logits = tanh(logits / cap) * cap`, in float32 and of any width."""
 

@@ -180,8 +180,8 @@ def _load(
     place = device.keep_on_host if on_host else None
     weights = load_weights(folder, models.target, device.ops, dtype, quantization, progress, place)
     if models.draft is not None:
-        folder = Path(launch.draft_folder or folder)
-        draft = load_draft(folder, models, device.ops, dtype, quantization, progress)
+        own_folder = Path(launch.draft_folder or folder)
+        draft = load_draft(own_folder, models, device.ops, dtype, quantization, progress, folder)
     seconds = round(time.monotonic() - began, 2)
     sizes = {"weights_mib": (needed + on_host) // MIB, "host_embeddings_mib": on_host // MIB}
     log.info("weights_loaded", extra={**sizes, "seconds": seconds})

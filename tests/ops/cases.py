@@ -370,6 +370,15 @@ def take_columns(b):
     return {"out": out}
 
 
+def rescore(b):
+    rows, width, vocabulary = b.pick(1, 2, 9), b.pick(32, 576, 2080), b.pick(32, 101, 9001)
+    head = b.ops.pack(*b.matrices(1, vocabulary, width, b.pick("half", "int8")))
+    logits = b.output(rows, vocabulary, torch.float32)
+    logits.copy_(b.normal(rows, vocabulary).round())  # so that many are equal
+    b.ops.rescore(logits, b.input(rows, width), head, 32)
+    return {"logits": logits}
+
+
 def spread_columns(b):
     """A draft head's logits, into a larger vocabulary."""
     tokens, width, wider = b.pick(1, 5), b.pick(7, 100), b.pick(101, 272, 5003)
@@ -556,7 +565,7 @@ FAMILY_CASES = {
 DRAFT_CASES = {
     **{
         case.__name__: case
-        for case in (spread_columns, put_rows, add_at, accept, add_norm_into_columns)
+        for case in (rescore, spread_columns, put_rows, add_at, accept, add_norm_into_columns)
     },
     "embed-shifted": partial(embed, form="half", shifted=True),
     "keep-delta_net": partial(keep, make_layer=delta_layer, sizes=(128, 128)),

@@ -280,6 +280,12 @@ class ReferenceOps:
     def gate(self, out: Tensor, x: Tensor, gates: Tensor, activation: Gate) -> None:
         out.copy_(x * activate(gates.float(), activation))
 
+    def rescore(self, logits: Tensor, x: Tensor, head: Linear, classes: int) -> None:
+        assert isinstance(head, _Matrix)
+        for first in range(classes):
+            tokens = logits[:, first::classes].argmax(1) * classes + first
+            logits[torch.arange(len(x)), tokens] = (head.rows(tokens) * x.float()).sum(1)
+
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         logits.div_(cap).tanh_().mul_(cap)
 
