@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from appliance.ops.interface import Gate
-from appliance.spec.vision.encoder import VisionActivation
+from appliance.spec.encoder import VisionActivation
 
 
 def activate(x: Tensor, activation: Gate | VisionActivation | None) -> Tensor:

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from appliance.ops.activations import activate
-from appliance.spec.vision.encoder import VisionActivation
+from appliance.spec.encoder import VisionActivation
 
 # The math backend would hold all scores at once, and cuDNN compiles a kernel for each new shape.
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]

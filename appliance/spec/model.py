@@ -21,10 +21,10 @@ from appliance.spec.blocks import (
     VectorSpec,
     parts,
 )
+from appliance.spec.encoder import VisionSpec
 from appliance.spec.formats import Format, Formats
 from appliance.spec.kv_cache import CacheKind, FullAttention, Recurrent, SlidingWindow
 from appliance.spec.tensor_names import is_of_encoder
-from appliance.spec.vision.encoder import VisionSpec
 
 # These are the formats that `appliance.model.loader.quantize` produces.
 _AT_LOAD = {

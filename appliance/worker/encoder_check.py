@@ -10,7 +10,7 @@ from torch import Tensor
 from appliance.ops.activations import activate
 from appliance.ops.vision import VisionOps
 from appliance.runner.kernel_checks.compare import TOLERANCE, SelftestError, largest_error
-from appliance.spec.vision.encoder import EncoderSpec, VisionActivation
+from appliance.spec.encoder import EncoderSpec, VisionActivation
 
 _ACTIVATIONS: tuple[VisionActivation | None, ...] = None, "silu", "gelu", "gelu_tanh"
 _PATCHES, _OUTPUTS = 200, 136  # neither is a multiple of a kernel's tile

@@ -10,8 +10,8 @@ from torch import Tensor
 from appliance.model.vision.stages import Patches, StageBuilder, Transform, WeightSource
 from appliance.model.vision.tile_plan import Chunk, TilePlan, plan_tile
 from appliance.ops.vision import VisionOps
+from appliance.spec.encoder import EncoderLayerSpec, EncoderSpec, count_weights
 from appliance.spec.vision.capacity import MAX_CHUNK_PATCHES
-from appliance.spec.vision.encoder import EncoderLayerSpec, EncoderSpec, count_weights
 
 # On a CPU, a chunk is the largest of these sizes for which one layer stays below this many
 # multiplications. Such a slice takes about a tenth of a second on two cores.
@@ -184,7 +184,11 @@ class VisionEncoder:
         if layer.spec.windowed:
             queries, keys, values = torch.unflatten(chunk.qkv, 0, (-1, chunk.window)).unbind(2)
         else:
-            queries, keys, values = chunk.qkv[None, :, 0], tile_qkv[None, :, 1], tile_qkv[None, :, 2]
+            queries, keys, values = (
+                chunk.qkv[None, :, 0],
+                tile_qkv[None, :, 1],
+                tile_qkv[None, :, 2],
+            )
         attended = self.ops.attend(queries, keys, values, self.spec.attention_scale)
         residual = chunk.residual
         residual.add_(_finite(layer.output(attended.reshape(len(residual), -1), chunk.patches)))

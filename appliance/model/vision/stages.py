@@ -11,7 +11,7 @@ from torch.nn import functional
 from appliance.ops.activations import activate
 from appliance.ops.vision import VisionOps
 from appliance.spec.blocks import MatrixSpec, VectorSpec
-from appliance.spec.vision.encoder import (
+from appliance.spec.encoder import (
     DenseSpec,
     GatedSpec,
     MergeSpec,

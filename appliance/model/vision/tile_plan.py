@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from appliance.spec.vision.encoder import EncoderSpec
+from appliance.spec.encoder import EncoderSpec
 
 
 class Chunk(NamedTuple):

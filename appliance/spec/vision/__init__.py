@@ -1,1 +1,1 @@
-"""Describes how a model reads images: their sizing, their tokens and the vision encoder."""
+"""Reads each family's vision encoder and image processor from a checkpoint's configs."""

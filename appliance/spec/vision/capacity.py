@@ -3,8 +3,8 @@
 from msgspec import Struct
 
 from appliance.spec.blocks import active_weights
+from appliance.spec.encoder import EncoderSpec, count_weights
 from appliance.spec.model import ModelSpec
-from appliance.spec.vision.encoder import EncoderSpec, count_weights
 
 SPARE_POOL_TOKENS = 4096  # the pool has room for this many beside the largest tile
 MAX_CHUNK_PATCHES = 4096  # no operator of the encoder handles more patches at once

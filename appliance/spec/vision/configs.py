@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from appliance.errors import ConfigError
+from appliance.spec.encoder import VisionActivation, VisionSpec
+from appliance.spec.image_processors import ImageProcessor
 from appliance.spec.model import ModelSpec
 from appliance.spec.settings import Settings
-from appliance.spec.vision.encoder import VisionActivation, VisionSpec
-from appliance.spec.vision.processors import ImageProcessor
 
 BILINEAR, BICUBIC, LANCZOS = 2, 3, 1  # Pillow's numbers for its filters
 MAX_LAYERS = 256

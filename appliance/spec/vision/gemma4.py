@@ -5,9 +5,7 @@ import math
 from msgspec.structs import replace
 
 from appliance.spec.blocks import VectorSpec
-from appliance.spec.model import ModelSpec
-from appliance.spec.vision.configs import BICUBIC, MAX_LAYERS, VisionConfigs, VisionFamily
-from appliance.spec.vision.encoder import (
+from appliance.spec.encoder import (
     AxialRopeSpec,
     DenseSpec,
     EncoderLayerSpec,
@@ -23,7 +21,9 @@ from appliance.spec.vision.encoder import (
     layer_norm,
     rms_norm,
 )
-from appliance.spec.vision.processors import GEMMA4_BUDGETS, Gemma4Processor
+from appliance.spec.image_processors import GEMMA4_BUDGETS, Gemma4Processor
+from appliance.spec.model import ModelSpec
+from appliance.spec.vision.configs import BICUBIC, MAX_LAYERS, VisionConfigs, VisionFamily
 
 _LIMITS = ("input_min", "input_max", "output_min", "output_max")
 _LAYER_NORM_EPS = 1e-5

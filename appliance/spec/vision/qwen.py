@@ -6,9 +6,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from appliance.spec.blocks import AttentionSpec, VectorSpec
-from appliance.spec.model import ModelSpec
-from appliance.spec.vision.configs import BICUBIC, MAX_LAYERS, VisionConfigs, VisionFamily
-from appliance.spec.vision.encoder import (
+from appliance.spec.encoder import (
     AxialRopeSpec,
     EncoderLayerSpec,
     EncoderSpec,
@@ -23,7 +21,9 @@ from appliance.spec.vision.encoder import (
     layer_norm,
     rms_norm,
 )
-from appliance.spec.vision.processors import QwenProcessor
+from appliance.spec.image_processors import QwenProcessor
+from appliance.spec.model import ModelSpec
+from appliance.spec.vision.configs import BICUBIC, MAX_LAYERS, VisionConfigs, VisionFamily
 
 _Sections = tuple[int, int, int]  # the pairs that M-RoPE gives to time, rows and columns
 

@@ -5,11 +5,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from appliance.errors import ConfigError
+from appliance.spec.image_processors import ImageProcessor
 from appliance.spec.model import ModelSpec
 from appliance.spec.settings import Settings
 from appliance.spec.vision import gemma4, qwen, siglip
 from appliance.spec.vision.configs import VisionConfigs, VisionFamily
-from appliance.spec.vision.processors import ImageProcessor
 
 FAMILIES = qwen.FAMILIES | gemma4.FAMILIES | siglip.FAMILIES  # by `model_type`
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")

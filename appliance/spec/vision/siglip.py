@@ -5,9 +5,7 @@ import math
 from msgspec.structs import replace
 
 from appliance.spec.blocks import VectorSpec
-from appliance.spec.model import ModelSpec
-from appliance.spec.vision.configs import BILINEAR, LANCZOS, MAX_LAYERS, VisionConfigs, VisionFamily
-from appliance.spec.vision.encoder import (
+from appliance.spec.encoder import (
     DenseSpec,
     EncoderLayerSpec,
     EncoderSpec,
@@ -20,7 +18,9 @@ from appliance.spec.vision.encoder import (
     layer_norm,
     rms_norm,
 )
-from appliance.spec.vision.processors import Gemma3Processor, Idefics3Processor
+from appliance.spec.image_processors import Gemma3Processor, Idefics3Processor
+from appliance.spec.model import ModelSpec
+from appliance.spec.vision.configs import BILINEAR, LANCZOS, MAX_LAYERS, VisionConfigs, VisionFamily
 
 _MAX_IDEFICS3_EDGE = 4096  # transformers shrinks a larger image once more
 

@@ -12,7 +12,7 @@ from typing import Literal
 from msgspec import Struct
 
 from appliance.spec.blocks import MatrixSpec, Source, VectorSpec, tensors
-from appliance.spec.vision.processors import ImageProcessor
+from appliance.spec.image_processors import ImageProcessor
 
 VisionActivation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 
