@@ -92,8 +92,9 @@ class Builder(interpreter.InterpreterBuilder):
         return rounded(exact, z.dtype.scalar)
 
     def create_dot(self, a, b, sums, input_precision, max_num_imprecise_acc):
-        left, right = (values_of(x).astype(sums.data.dtype) for x in (a, b))
-        return TensorHandle(left @ right + sums.data, sums.dtype.scalar)
+        # numpy's own product would start threads, which cost more than they save on a tile.
+        left, right = (torch.from_numpy(values_of(x).astype(sums.data.dtype)) for x in (a, b))
+        return TensorHandle((left @ right).numpy() + sums.data, sums.dtype.scalar)
 
     def create_masked_load(self, pointers, mask, other, cache_modifier, eviction_policy, volatile):
         self._check_access(pointers, mask)
