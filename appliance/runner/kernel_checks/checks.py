@@ -44,6 +44,8 @@ def checks_for(usage: Usage) -> dict[str, Check]:
         checks[f"mix_experts ({mixture}, {form})"] = check
     for form in sorted(usage.embeddings):
         checks[f"embed ({form})"] = partial(_embed, form=form)
+    for form in sorted(usage.rescored_heads):
+        checks[f"rescore ({form})"] = partial(_rescore, form=form)
     for shape in sorted(usage.attentions):
         checks[f"rope_store and attend ({shape})"] = partial(layers.attend, shape=shape)
     for sizes in sorted(usage.delta_nets):
@@ -133,6 +135,12 @@ def _embed(given: Inputs, form: WeightKind) -> list[Tensor]:
     out = given.blank(7, 64, torch.float32)
     given.ops.embed(out, given.ops.pack(given.matrix(50, 64, form)), history, batch, 2.0)
     return [out]
+
+
+def _rescore(given: Inputs, form: WeightKind) -> list[Tensor]:
+    logits, head = given.floats(2, 100), given.ops.pack(given.matrix(100, 64, form))
+    given.ops.rescore(logits, given.activations(2, 64), head, 32)
+    return [logits]
 
 
 def _sample(given: Inputs, vocabulary: int) -> list[Tensor]:

@@ -37,6 +37,7 @@ class Usage:
     mambas: set[tuple[int, int]] = field(default_factory=set)  # sizes of a head and its state
     gates: set[Gate] = field(default_factory=set)  # those that no matrix product applies itself
     caps_logits: bool = False
+    rescored_heads: set[WeightKind] = field(default_factory=set)
 
 
 def usage_of(models: Models, quantization: Quantization) -> Usage:
@@ -46,6 +47,9 @@ def usage_of(models: Models, quantization: Quantization) -> Usage:
     _add_model(usage, target, quantization)
     if draft is not None:
         _add_model(usage, draft, models.draft_quantization(quantization))
+    if models.coarse_head():
+        usage.matrices.add("int4")
+        usage.rescored_heads.update(("16-bit", "int8"))
     return usage
 
 
@@ -54,6 +58,7 @@ def full_usage(spec: ModelSpec) -> Usage:
     usage = replace(usage_of(Models(spec), "none"), caps_logits=True)
     usage.matrices.update(get_args(WeightKind))
     usage.embeddings.update(("16-bit", "int8"))
+    usage.rescored_heads.update(("16-bit", "int8"))
     usage.attentions.update(
         AttentionShape(6, 2, size, window, fp8, sinks=size == 64)
         for size in (64, 128, 256, 512)
