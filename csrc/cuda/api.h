@@ -1,4 +1,5 @@
-// What Python may call. appliance/ops/interface.py defines the operators that these make up.
+// Declares the functions that Python calls to implement the operators of
+// appliance/ops/interface.py.
 //
 // A launcher enqueues on the context's stream and returns. It never allocates or waits, so it can
 // be captured. It throws std::invalid_argument for a shape that its kernel would get wrong.
@@ -18,7 +19,7 @@
 namespace appliance {
 
 constexpr int kBlockTokens = 16;
-// What the context's workspace and counters must hold at least, for each multiprocessor.
+// The context's workspace and counters must hold at least this much for each multiprocessor.
 constexpr size_t kWorkspaceBytesPerMultiprocessor = 512 << 10;
 constexpr int kCountersPerMultiprocessor = 512;
 
@@ -43,9 +44,9 @@ struct Pointer {
 struct Context {
   uintptr_t stream;
   int multiprocessors;
-  Pointer<char> workspace;  // any contents; free again when an operator ends
+  Pointer<char> workspace;  // Any operator may overwrite it, and none relies on its contents.
   size_t workspace_bytes;
-  Pointer<int> counters;  // zero between launches
+  Pointer<int> counters;  // Each kernel leaves them at zero.
 };
 
 struct Matrix {
@@ -53,7 +54,7 @@ struct Matrix {
   Type type;
   int rows;
   int width;
-  int64_t stride;  // bytes between rows
+  int64_t stride;  // The distance between rows, in bytes.
 };
 
 struct Norm {
@@ -75,7 +76,7 @@ struct Batch {
 
 struct Cache {
   Pointer<char> blocks;
-  int64_t block_stride;  // bytes
+  int64_t block_stride;  // The distance between blocks, in bytes.
   Matrix table;
 };
 
@@ -85,7 +86,7 @@ struct Attention {
   int head_size;
   float scale;
   int window;
-  bool is_fp8;  // its cache
+  bool is_fp8;  // This says whether the layer's cache is FP8.
   float least_key_scale;
   float least_value_scale;
   Pointer<const float> sinks;
@@ -192,7 +193,7 @@ void forbid_dependent_launch();
 // the wait for earlier kernels, and dependent launch must not have been forbidden.
 bool kernels_follow();
 void* driver_function(const char* name);
-uintptr_t pin(Pointer<void> host, size_t size_bytes);  // returns its address for kernels
+uintptr_t pin(Pointer<void> host, size_t size_bytes);  // Returns the address that kernels use.
 void unpin(Pointer<void> host);
 void copy(uintptr_t stream, Pointer<void> target, Pointer<const void> source, size_t size_bytes);
 

@@ -38,8 +38,9 @@ struct Shape {
   static constexpr int kSliceWarps = kHeadSize / kSlice;
   static constexpr int kPageWarps = kWarps / kSliceWarps;
   static constexpr int kKeySteps = kSlice / 32;
-  static constexpr int kValueSteps = ceil_div(kSlice, 64);  // at 96, the last is half empty
-  static constexpr int kOutputVectors = kValueSteps * 4;    // [c][row][half of the 16 dimensions]
+  // At a head size of 96, the last step is half empty.
+  static constexpr int kValueSteps = ceil_div(kSlice, 64);
+  static constexpr int kOutputVectors = kValueSteps * 4;  // [c][row][half of the 16 dimensions]
 
   // The arrays are indexed by lane last, which cannot cause a bank conflict.
   struct Shared {

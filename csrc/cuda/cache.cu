@@ -1,4 +1,5 @@
-// Into the paged cache, with norms and RoPE on the way, and out of it for flash attention.
+// Stores keys and values in the paged cache after their norms and RoPE, and gathers them from it
+// for flash attention.
 #include "cache.cuh"
 #include "fp8.cuh"
 
@@ -8,20 +9,20 @@ namespace {
 constexpr int kThreads = 256;
 
 struct Rotation {
-  Matrix table;  // none: no RoPE
+  Matrix table;  // It is null for a layer without RoPE.
   const float* query_scales;
   Norm q_norm;
   Norm k_norm;
   Norm v_norm;
 };
 
-// A power of two, so at a head size of 96 two of them idle.
+// Returns a power of two, so two lanes are idle at a head size of 96.
 int lanes_of_head(const Attention& layer) {
   return ceil_div(layer.head_size, 64) * 64 / (2 * kVector);
 }
 
-// The grid is [token][part of its heads]. A head takes `lanes` neighbouring lanes, and a
-// lane two vectors: a rotating pair of them, or two from the part that stays.
+// The grid is [token][part of its heads]. A head takes `lanes` neighbouring lanes. Each lane takes
+// two vectors: either a pair that RoPE rotates together, or two from the part that it leaves alone.
 __global__ void __launch_bounds__(kThreads)
     rope_store_kernel(Matrix qkv, Attention layer, Rotation rotation, int all_heads, int lanes,
                       Cache cache, Batch batch) {

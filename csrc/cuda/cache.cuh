@@ -1,5 +1,5 @@
-// Where keys and values lie. A layer's share of a block is [key or value][kv head][token][head
-// size]. In FP8, each head's 16 tokens are followed by their 16 float32 scales.
+// Defines the layout of the KV cache. A layer's share of a block is [key or value][kv head][token]
+// [head size]. In FP8, each head's 16 tokens are followed by their 16 float32 scales.
 #pragma once
 
 #include "vectors.cuh"
@@ -10,7 +10,7 @@ DEVICE char* block_of(const Cache& cache, int row, int entry) {
   return cache.blocks + row_of<int>(cache.table, row)[entry] * cache.block_stride;
 }
 
-// One head's keys or values in one block.
+// A page holds one head's keys or values in one block.
 struct Page {
   char* cells;
   int head_size;
@@ -34,7 +34,7 @@ struct Page {
   }
 };
 
-// The earliest position that the token at `position` attends to.
+// Returns the earliest position that the token at `position` attends to.
 DEVICE int first_seen(const Attention& layer, int position) {
   return layer.window > 0 ? max(0, position - layer.window + 1) : 0;
 }

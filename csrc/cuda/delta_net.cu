@@ -1,5 +1,5 @@
-// The gated delta net in three launches: what each token needs by itself, the recurrence, the norm.
-// delta_net_chunks.cu has another recurrence, for prompts.
+// Runs the gated delta net in three launches: the preparation of each token, the recurrence, and
+// the norm. delta_net_chunks.cu has another recurrence, for prompts.
 #include "delta_net.cuh"
 
 #include <algorithm>
@@ -10,13 +10,13 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kMaxHeadSize = kLanes * kVector;
-constexpr int kHeldRuns = 4;  // of four keys, in a thread of the recurrence
+constexpr int kHeldRuns = 4;  // A thread of the recurrence holds this many runs of four keys.
 
 DEVICE Convolution convolution_of(const DeltaNet& layer) {
   return {layer.taps, nullptr, layer.value_heads * layer.value_size * layer.key_size};
 }
 
-// The lanes that share a value's keys in the recurrence: a power of two.
+// Returns how many lanes share a value's keys in the recurrence, which is a power of two.
 ANYWHERE int team_size(const DeltaNet& layer) {
   int lanes = 1;
   while (lanes * kHeldRuns * 4 < layer.key_size) lanes *= 2;
@@ -53,12 +53,12 @@ __global__ void __launch_bounds__(kThreads)
   if (active) store(target + channel, mixed);
 }
 
-// The values of S do not meet, so a team of lanes keeps one value's keys in registers through all
-// the sequence's tokens.
-DEVICE void recur(const Matrix& prepared, const DeltaNet& layer, const Turn& turn) {
+// Each value's part of the state S is independent of the others, so a team of lanes keeps it in
+// registers through all the sequence's tokens.
+DEVICE void recur(const Matrix& prepared, const DeltaNet& layer, const PendingTokens& pending) {
   const int team = team_size(layer), member = threadIdx.x % team;
   const int value = thread_in_grid() / team, head = value / layer.value_size;
-  if (head >= layer.value_heads) return;  // whole warps
+  if (head >= layer.value_heads) return;  // Only whole warps return here.
   const int query_start = head / (layer.value_heads / layer.key_heads) * layer.key_size;
   const auto each_run = [&](auto visit) {
 #pragma unroll
@@ -93,12 +93,12 @@ DEVICE void recur(const Matrix& prepared, const DeltaNet& layer, const Turn& tur
     return warp_reduce((sums[0] + sums[1]) + (sums[2] + sums[3]), Sum{}, team);
   };
 
-  float* stored = turn.state + value * layer.key_size;
-  if (turn.has_past) {
+  float* stored = pending.state + value * layer.key_size;
+  if (pending.has_past) {
     each_run([&](int run, int key) { memory[run] = load<Floats4>(stored + key); });
   }
-  Inputs next = inputs_of(turn.first_token);
-  for (int token = turn.first_token, end = token + turn.count; token < end; ++token) {
+  Inputs next = inputs_of(pending.first_token);
+  for (int token = pending.first_token, end = token + pending.count; token < end; ++token) {
     const Inputs now = next;
     if (token + 1 < end) next = inputs_of(token + 1);
     const float kept = now.gates[0];
@@ -110,17 +110,17 @@ DEVICE void recur(const Matrix& prepared, const DeltaNet& layer, const Turn& tur
     const float recalled = recall(now.queries);
     if (member == 0) row_of<float>(prepared, token)[key_channels(layer) + value] = recalled;
   }
-  if (turn.lasts) each_run([&](int run, int key) { store(stored + key, memory[run]); });
+  if (pending.is_stored) each_run([&](int run, int key) { store(stored + key, memory[run]); });
 }
 
-// The grid is [values of all heads][sequence, in turns]. Of a sequence with over `most_tokens` and
-// no drafts, this only notes the convolution's inputs.
+// The grid is [values of all heads][sequence], and a block may take several sequences. For a
+// sequence with over `most_tokens` tokens and no drafts, this only stores the convolution's inputs.
 __global__ void __launch_bounds__(kThreads, 3)
     delta_net_recur_kernel(Matrix prepared, Matrix x, DeltaNet layer, Cache cache, Batch batch,
                            const int* kept, int most_tokens) {
   follow_earlier_kernels();
-  each_turn(convolution_of(layer), x, cache, batch, kept, [&](const Turn& turn) {
-    if (turn.count <= most_tokens || !turn.lasts) recur(prepared, layer, turn);
+  each_sequence(convolution_of(layer), x, cache, batch, kept, [&](const PendingTokens& pending) {
+    if (pending.count <= most_tokens || !pending.is_stored) recur(prepared, layer, pending);
   });
 }
 
@@ -148,7 +148,7 @@ dim3 by_heads(const Matrix& x, int heads) {
   return dim3(x.rows, ceil_div(heads, kThreads / kLanes));
 }
 
-// The first two launches. Returns the scratch's rows.
+// Launches the preparation and the recurrence, and returns the scratch as a matrix.
 Matrix advance(const Context& context, Matrix x, Matrix gates, DeltaNet layer, Cache cache,
                Batch batch, const int* kept, Pointer<char> scratch, size_t scratch_bytes,
                int most_tokens) {
@@ -191,7 +191,7 @@ void delta_net(const Context& context, Matrix out, Matrix x, Matrix gates, Delta
          kThreads, 0, out, prepared, x, layer, batch);
 }
 
-// The scratch has served other layers since, so the tokens are prepared again.
+// Other layers have overwritten the scratch, so the tokens are prepared again.
 void delta_net_keep(const Context& context, Matrix x, Matrix gates, DeltaNet layer, Cache cache,
                     Batch batch, Pointer<const int> kept, Pointer<char> scratch,
                     size_t scratch_bytes) {

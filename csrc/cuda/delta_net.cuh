@@ -1,6 +1,6 @@
-// Where a gated delta net keeps its state, and what its kernels pass to each other.
+// Defines the layout of a gated delta net's state, and of what its kernels pass to each other.
 //
-// S lies as [value head][value][key]. The scratch has a float32 row for each token:
+// The state S is [value head][value][key]. The scratch has a float32 row for each token:
 //
 //   every head of q, of k and of v, ready for use | (kept, rate) for each value head
 //
@@ -15,16 +15,16 @@
 namespace appliance {
 
 constexpr int kChunkedKeySize = 128;
-constexpr int kChunkedValues = 64;  // that a block takes
-constexpr int kChunk = 32;          // tokens
+constexpr int kChunkedValues = 64;  // A block of the chunked recurrence takes this many values.
+constexpr int kChunk = 32;          // A chunk has this many tokens.
 
-// How much of this token's error goes into the correction of each token in its chunk, and then how
-// much of its correction goes into each one's output. They are float16.
+// Holds the share of this token's error in the correction of each token of its chunk, and then the
+// share of its correction in each token's output. The shares are float16.
 using Mixing = Words[2 * kChunk / kVector];
 
 struct alignas(16) Decays {
-  float so_far;   // from the chunk's start through this token
-  float to_come;  // from after this token to the chunk's end
+  float so_far;   // The decay from the chunk's start through this token.
+  float to_come;  // The decay from after this token to the chunk's end.
   float whole;
 };
 
@@ -35,7 +35,7 @@ inline bool can_take_chunks(const DeltaNet& layer) {
   return layer.key_size == kChunkedKeySize && layer.value_size % kChunkedValues == 0;
 }
 
-// Where the later parts of a row begin, in floats.
+// These return the offsets of the later parts of a row, in floats.
 ANYWHERE int halves_start(const DeltaNet& layer) {
   return channels(layer) + ceil_div(2 * layer.value_heads, kVector) * kVector;
 }

@@ -23,8 +23,9 @@ constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kLanes;
 constexpr int kKeys = kChunkedKeySize;
 constexpr int kStages = 3;
-// Of the operands, whatever the model's type. Keys and queries are normalized and the rest are of
-// the values' size, so range is no concern, and the norm that follows magnifies rounding errors.
+// The operands are float16 whatever the model's type, because the norm that follows magnifies
+// rounding errors. The range suffices: keys and queries are normalized, and the rest have the
+// values' size.
 constexpr Type kType = Type::kFloat16;
 
 static_assert(kChunk == kLanes && kChunkedValues == 16 * kWarps);
@@ -32,7 +33,7 @@ static_assert(kChunk == kLanes && kChunkedValues == 16 * kWarps);
 using Heads = SharedTile<kChunk, kKeys>;
 
 struct Piece {
-  int sequence;  // -1: the grid is an upper bound, and this block has no work
+  int sequence;  // It is -1 if this block has no work, as the grid is an upper bound.
   int first_token;
   int count;
 };
@@ -58,17 +59,18 @@ DEVICE Piece find_piece(int n, int size, const Batch& batch, int fewest_tokens) 
   return {-1, 0, 0};
 }
 
-// Where a key head's q (0) or k (1) lies among a token's.
+// Returns the first channel of a key head's q (`which` is 0) or k (`which` is 1).
 DEVICE int channel_of(const DeltaNet& layer, int which, int key_head) {
   return (which * layer.key_heads + key_head) * kKeys;
 }
 
 struct Overlaps {
-  Heads heads[2];                          // Q and K
-  float with_keys[2][kChunk][kChunk + 8];  // Q @ K.T and K @ K.T; the padding spreads the banks
+  Heads heads[2];  // Q and K
+  // These are Q @ K.T and K @ K.T, padded against bank conflicts.
+  float with_keys[2][kChunk][kChunk + 8];
 };
 
-// One value head of a chunk, by one warp. Lane j solves for column j of M, from the top down.
+// One warp solves one value head of a chunk. Lane j computes column j of M, from the top down.
 DEVICE void solve(const Matrix& prepared, const DeltaNet& layer, const Piece& chunk, int head,
                   const Overlaps& shared) {
   const int j = lane_index();
@@ -166,11 +168,12 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// All that a block needs of one chunk. Past the sequence's end it is zeros, which change nothing.
+// Holds all that a block needs of one chunk. Tokens past the sequence's end are zeros, which change
+// nothing.
 struct Stage {
   Heads heads[2];                            // Q and K
   SharedTile<kChunk, 2 * kChunk> mixing;     // M.T beside P.T
-  float values[kChunk][kChunkedValues + 4];  // the padding spreads the banks
+  float values[kChunk][kChunkedValues + 4];  // The padding avoids bank conflicts.
   Decays decays[kChunk];
 };
 
@@ -185,7 +188,7 @@ DEVICE void request(Stage& stage, const Matrix& prepared, const DeltaNet& layer,
     const bool real = token < count;
     const float* row = row_of<float>(prepared, real ? first_token + token : 0);
     const auto copy = [&](void* target, int start, int vector) {
-      copy_async_or_clear<16>(target, row + start + vector * 4, real);
+      copy_async_or_clear(target, row + start + vector * 4, real);
     };
 #pragma unroll
     for (int vector = part; vector < part + 16; vector += 8) {
@@ -200,8 +203,7 @@ DEVICE void request(Stage& stage, const Matrix& prepared, const DeltaNet& layer,
   }
   if (const int token = threadIdx.x; token < kChunk) {
     const float* row = row_of<float>(prepared, token < count ? first_token + token : 0);
-    copy_async_or_clear<16>(&stage.decays[token], row + decays_start(layer) + head * 4,
-                            token < count);
+    copy_async_or_clear(&stage.decays[token], row + decays_start(layer) + head * 4, token < count);
   }
   commit_copies();
 }
@@ -233,7 +235,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     request(ring[i], prepared, layer, first_token + i * kChunk, count - i * kChunk);
   }
 
-  const int own_value = warp_index() * 16 + lane_index() / 4;  // and the eighth after it
+  // The lane also holds the eighth value after this one.
+  const int own_value = warp_index() * 16 + lane_index() / 4;
   const int value = blockIdx.x * kChunkedValues + own_value;
   float* stored = memory_of(cache, batch.rows[sequence]) + value * kKeys;
   Products<kKeys> memory;
@@ -254,7 +257,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll 1
   for (int done = 0, slot = 0, spare = kStages - 1; done < count; done += kChunk) {
     wait_for_copies<kStages - 2>();
-    __syncthreads();  // this chunk has arrived for all, and all are done with the last
+    __syncthreads();  // Now this chunk has arrived, and no thread still reads the previous one.
     const int ahead = done + (kStages - 1) * kChunk;
     request(ring[spare], prepared, layer, first_token + ahead, count - ahead);
     const Stage& stage = ring[slot];
@@ -305,7 +308,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       target[0] = outputs.at(0, n), target[8] = outputs.at(1, n);
     }
   }
-  wait_for_copies<0>();  // the zeros past the end must not land in the next block's memory
+  wait_for_copies<0>();  // A pending copy must not land in the next block's shared memory.
   each_pair([](float* cell, float even, float odd) { store(cell, Pack<float, 2>{even, odd}); });
 }
 

@@ -8,12 +8,12 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kNormThreads = 512;
-constexpr int kNormVectors = 4;  // that a thread keeps in registers
+constexpr int kNormVectors = 4;  // A thread keeps this many vectors in registers.
 
 using NormCells = float[kNormThreads / kLanes];
 
-// A block takes a token. Thread i holds vectors i, i + threads, ... of it. If it rounds, the result
-// goes to `rounded` in place of `out`.
+// A block takes a token, and thread i holds its vectors i, i + threads, and so on. With `kRounds`,
+// the result is rounded to FP8 and goes to `rounded` in place of `out`.
 template <bool kRounds>
 __global__ void __launch_bounds__(kNormThreads)
     add_norm_kernel(Matrix out, Matrix residual, Matrix delta, Norm norm, Norm delta_norm,
@@ -26,14 +26,15 @@ __global__ void __launch_bounds__(kNormThreads)
       if (column < out.width) visit(v, column);
     }
   };
-  // The weights that streamed by since the last norm have pushed all this out of the cache.
+  // The matrix products since the last norm have evicted these from L2, so they are prefetched.
   each_vector([&](int, int column) {
     prefetch_to_l2(row_of<float>(residual, token) + column);
     if (norm.weight) prefetch_to_l2(norm.weight + column);
     if (delta_norm.weight) prefetch_to_l2(delta_norm.weight + column);
   });
   wait_for_earlier_kernels();
-  if constexpr (!kRounds) let_next_kernel_start();  // as in fp8.cu
+  // After rounding to FP8, cuBLAS comes next, and it might read the scales too early.
+  if constexpr (!kRounds) let_next_kernel_start();
 
   Floats8 held[kNormVectors];
   const auto normalize_held = [&](const Norm& by) {
@@ -66,7 +67,7 @@ __global__ void __launch_bounds__(kNormThreads)
   }
 }
 
-// In the other kernels a thread takes one run of `run` values of `matrix`, or nothing.
+// In the kernels below, a thread takes at most one run of `run` values of `matrix`.
 struct Place {
   int row;
   int column;
@@ -129,7 +130,7 @@ __global__ void put_rows_kernel(Matrix target, const int* index, Matrix x) {
   store_vector(target, index[row], column, load_vector(x, row, column));
 }
 
-// Values are moved as `Bits`.
+// `Bits` is an integer type as wide as the values that are moved.
 template <class Bits, int kRun>
 __global__ void take_columns_kernel(Matrix out, Matrix x, const int* index) {
   follow_earlier_kernels();

@@ -1,6 +1,6 @@
-// Mamba-2 in three launches: what each token needs by itself, the scan, and the gated norm.
+// Runs Mamba-2 in three launches: the preparation of each token, the scan, and the gated norm.
 //
-// S lies as [head][element of the head][state]. The scratch has a float32 row for each token:
+// The state S is [head][element of the head][state]. The scratch has a float32 row for each token:
 //
 //   every head of x, every group of B and of C, ready for use | a `Step` for each head
 //
@@ -13,13 +13,13 @@ namespace appliance {
 namespace {
 
 constexpr int kThreads = 128;
-// The rows of S do not meet, so a team of lanes keeps four in registers through all the tokens.
+// The rows of S are independent, so a team of lanes keeps four in registers through all the tokens.
 constexpr int kTeam = 16;
 constexpr int kTeams = kThreads / kTeam;
 constexpr int kBlockRows = 4 * kTeams;
-constexpr int kRunStates = 4 * kTeam;  // a member holds four states of each run
-constexpr int kHeadRows = 16;          // so many rows are sure to be of one head
-constexpr int kStageTokens = kTeams;   // a team copies one
+constexpr int kRunStates = 4 * kTeam;  // Each lane of a team holds four states of a run.
+constexpr int kHeadRows = 16;  // An aligned run of this many rows always lies within one head.
+constexpr int kStageTokens = kTeams;  // Each team copies one token of a stage.
 
 struct alignas(16) Step {
   float size;
@@ -41,7 +41,8 @@ DEVICE Convolution convolution_of(const Mamba& layer) {
   return {layer.taps, layer.taps_bias, width_of(layer) * layer.state_size};
 }
 
-// The grid is [token][part of its channels]. A thread takes a vector, and the first ones a head.
+// The grid is [token][part of its channels]. Each thread takes a vector, and the first threads also
+// take a head each.
 __global__ void __launch_bounds__(kThreads)
     mamba_prepare_kernel(Matrix prepared, Matrix x, Matrix gates, Mamba layer, Cache cache,
                          Batch batch) {
@@ -57,7 +58,7 @@ __global__ void __launch_bounds__(kThreads)
   store(row_of<float>(prepared, token) + channel, mixed);
 }
 
-// All that a block needs of one token. Past the layer's own sizes it is zeros.
+// Holds all that a block needs of one token, padded with zeros beyond the layer's own sizes.
 template <int kRuns>
 struct Staged {
   Floats4 writes[kRuns][kTeam];  // B
@@ -84,7 +85,7 @@ DEVICE void request(Staged<kRuns> (&stage)[kStageTokens], const Matrix& prepared
   if (token < end) {
     const float* source = row_of<float>(prepared, token);
     const auto copy = [&](void* target, int start, bool valid) {
-      copy_async_or_clear<16>(target, source + (valid ? start : 0), valid);
+      copy_async_or_clear(target, source + (valid ? start : 0), valid);
     };
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
@@ -104,7 +105,7 @@ DEVICE void request(Staged<kRuns> (&stage)[kStageTokens], const Matrix& prepared
   commit_copies();
 }
 
-// Member m gets the team's total of sums[m % 4], in five shuffles.
+// Lane m of a team gets the team's total of sums[m % 4], in five shuffles.
 DEVICE float team_total(const Floats4& sums) {
   const auto exchange = [](float low, float high, int bit) {
     const bool is_high = threadIdx.x & bit;
@@ -117,7 +118,7 @@ DEVICE float team_total(const Floats4& sums) {
   return total;
 }
 
-// The grid is [group][32 of its rows] by [sequence, in turns].
+// The grid is [group][32 of its rows] by [sequence], and a block may take several sequences.
 template <int kRuns>
 __global__ void __launch_bounds__(kThreads, kRuns == 2 ? 3 : 2)
     mamba_scan_kernel(Matrix prepared, Matrix x, Mamba layer, Cache cache, Batch batch,
@@ -132,25 +133,25 @@ __global__ void __launch_bounds__(kThreads, kRuns == 2 ? 3 : 2)
   const float skip = real && member == 0 ? layer.skip[row / layer.head_size] : 0;
 
   int slot = 0;
-  each_turn(convolution_of(layer), x, cache, batch, kept, [&](const Turn& turn) {
+  each_sequence(convolution_of(layer), x, cache, batch, kept, [&](const PendingTokens& pending) {
     Floats4 memory[4][kRuns] = {};
     const auto each_cell = [&](auto visit) {
 #pragma unroll
       for (int i = 0; i < 4 * kRuns; ++i) {
         const int r = i / kRuns, state = i % kRuns * kRunStates + member * 4;
         if (!real || state >= layer.state_size) continue;
-        visit(memory[r][i % kRuns], turn.state + (row + r) * layer.state_size + state);
+        visit(memory[r][i % kRuns], pending.state + (row + r) * layer.state_size + state);
       }
     };
-    if (turn.has_past) {
+    if (pending.has_past) {
       each_cell([](Floats4& held, const float* cell) { held = load_once<Floats4>(cell); });
     }
-    const int end = turn.first_token + turn.count;
-    request(stages[slot], prepared, layer, rows, turn.first_token, end);
+    const int end = pending.first_token + pending.count;
+    request(stages[slot], prepared, layer, rows, pending.first_token, end);
 #pragma unroll 1
-    for (int first = turn.first_token; first < end; first += kStageTokens, slot ^= 1) {
+    for (int first = pending.first_token; first < end; first += kStageTokens, slot ^= 1) {
       wait_for_copies<0>();
-      __syncthreads();  // this stage has arrived for all, and all are done with the other
+      __syncthreads();  // Now this stage has arrived, and no thread still reads the other.
       request(stages[slot ^ 1], prepared, layer, rows, first + kStageTokens, end);
       const int count = min(kStageTokens, end - first);
 #pragma unroll 2
@@ -176,7 +177,7 @@ __global__ void __launch_bounds__(kThreads, kRuns == 2 ? 3 : 2)
         if (real && member < 4) row_of<float>(prepared, first + i)[row + member] = total;
       }
     }
-    if (turn.lasts) each_cell([](const Floats4& held, float* cell) { store(cell, held); });
+    if (pending.is_stored) each_cell([](const Floats4& held, float* cell) { store(cell, held); });
   });
 }
 
@@ -210,7 +211,7 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
-// The first two launches. Returns the scratch's rows.
+// Launches the preparation and the scan, and returns the scratch as a matrix.
 Matrix advance(const Context& context, Matrix x, Matrix gates, Mamba layer, Cache cache,
                Batch batch, const int* kept, Pointer<char> scratch, size_t scratch_bytes) {
   require(layer.head_size % kHeadRows == 0 && layer.heads % layer.groups == 0 &&

@@ -1,4 +1,4 @@
-// The Python module over api.h.
+// Binds the functions of api.h as the Python module appliance.ops._cuda.
 #include <nanobind/nanobind.h>
 
 #include "api.h"
@@ -23,7 +23,7 @@ struct nb::detail::type_caster<Pointer<T>> {
 void extend_module(nb::module_& module);
 
 NB_MODULE(_cuda, m) {
-  nb::set_leak_warnings(false);  // a process may end with its weights still loaded
+  nb::set_leak_warnings(false);  // A process may end with its weights still loaded.
   using Ints = Pointer<const int>;
   using Floats = Pointer<const float>;
   using Bytes = Pointer<char>;

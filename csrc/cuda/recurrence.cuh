@@ -1,4 +1,5 @@
-// What the recurrent layers share: a causal convolution with a memory, and whose turn it is.
+// Holds what the recurrent layers share: a causal convolution with a state, and the loop over
+// sequences.
 //
 // A sequence's state is every S, and then the convolution's last inputs, oldest first, as
 // [taps - 1][channel]. Both are float32.
@@ -10,7 +11,8 @@
 namespace appliance {
 
 constexpr int kMaxTaps = 4;
-constexpr int kSequencesAtOnce = 32;  // enough to fill a GPU; blocks for padding would cost time
+// This many sequences fill a GPU. More blocks would cost time on padding sequences.
+constexpr int kSequencesAtOnce = 32;
 
 DEVICE float* memory_of(const Cache& cache, int row) {
   return reinterpret_cast<float*>(block_of(cache, row, 0));
@@ -24,10 +26,10 @@ DEVICE float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
 
 struct Convolution {
   Matrix taps;
-  const float* bias;  // may be none
-  int cells;          // of every S, after which its memory lies
+  const float* bias;  // It may be null.
+  int cells;  // The number of floats in every S together. The convolution's inputs follow them.
 
-  // A vector of a token's channels, after SiLU.
+  // Returns a vector of a token's channels, after the convolution and SiLU.
   DEVICE Floats8 at(const Matrix& x, const Cache& cache, const Batch& batch, int token,
                     int channel) const {
     Floats8 mixed = bias ? load<Floats8>(bias + channel) : Floats8{};
@@ -48,7 +50,7 @@ struct Convolution {
     return mixed;
   }
 
-  // Shifts `count` new inputs into the memory. The threads along the grid's x take whole channels.
+  // Shifts `count` new inputs into the state. The threads along the grid's x take whole channels.
   DEVICE void remember(float* state, const Matrix& x, int first_token, int count) const {
     const int held = taps.rows - 1;
     for (int channel = thread_in_grid(); channel < taps.width; channel += gridDim.x * blockDim.x) {
@@ -63,34 +65,35 @@ struct Convolution {
   }
 };
 
-// The tokens over which a sequence's state is advanced.
-struct Turn {
+// Describes the tokens over which a sequence's state is advanced.
+struct PendingTokens {
   float* state;
   int first_token;
   int count;
   bool has_past;
-  bool lasts;  // the new state is stored
+  bool is_stored;  // This says whether the new state is stored.
 };
 
-// Visits the sequences along the grid's y, once their convolution's memory has been moved on. With
-// `kept`, those are the drafted ones alone, each for as many tokens as its row keeps.
+// Visits the sequences along the grid's y, after storing their convolution's new inputs. With
+// `kept`, it visits only the sequences with drafts, each for as many tokens as its row has
+// accepted.
 template <class Visit>
-DEVICE void each_turn(const Convolution& convolution, const Matrix& x, const Cache& cache,
-                      const Batch& batch, const int* kept, Visit visit) {
+DEVICE void each_sequence(const Convolution& convolution, const Matrix& x, const Cache& cache,
+                          const Batch& batch, const int* kept, Visit visit) {
   for (int sequence = blockIdx.y; sequence < batch.sequences; sequence += gridDim.y) {
     const int first_token = batch.offsets[sequence], row = batch.rows[sequence];
     const int count = batch.offsets[sequence + 1] - first_token;
     const bool drafted = is_drafted(batch, sequence);
-    if (count == 0) return;  // padding comes last
+    if (count == 0) return;  // Padding sequences come last.
     if (kept && !drafted) continue;
-    const Turn turn{memory_of(cache, row), first_token, kept ? kept[row] : count,
-                    batch.lengths[sequence] > count, kept || !drafted};
-    if (turn.lasts) convolution.remember(turn.state, x, first_token, turn.count);
-    visit(turn);
+    const PendingTokens pending{memory_of(cache, row), first_token, kept ? kept[row] : count,
+                                batch.lengths[sequence] > count, kept || !drafted};
+    if (pending.is_stored) convolution.remember(pending.state, x, first_token, pending.count);
+    visit(pending);
   }
 }
 
-// The scratch, as a float32 row of `width` for each token.
+// Returns the scratch as a matrix with a float32 row of `width` for each token.
 inline Matrix prepared_rows(const Matrix& x, const Matrix& taps, const Cache& cache,
                             Pointer<char> scratch, size_t scratch_bytes, int width) {
   require_vectors(x, taps);

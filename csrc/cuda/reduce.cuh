@@ -19,7 +19,7 @@ struct Max {
   }
 };
 
-// An integer that sorts as the score does. NaN counts as minus infinity, and -0 as 0.
+// Returns an integer that sorts as the score does. NaN counts as minus infinity, and -0 as 0.
 DEVICE uint32_t key_of(float score) {
   const uint32_t bits = __float_as_uint(score != score ? -INFINITY : score + 0.0f);
   return bits >> 31 ? ~bits : bits | 0x80000000;
@@ -37,14 +37,14 @@ DEVICE uint64_t rank_of(float score, int index) {
 DEVICE float score_of(uint64_t rank) { return score_of_key(rank >> 32); }
 DEVICE int index_of(uint64_t rank) { return ~static_cast<uint32_t>(rank); }
 
-// Over aligned runs of `lanes` lanes, a power of two.
+// Reduces each aligned run of `lanes` lanes, which must be a power of two.
 template <class T, class Combine>
 DEVICE T warp_reduce(T value, Combine combine, int lanes = kLanes) {
   for (int mask = lanes / 2; mask > 0; mask /= 2) value = combine(value, shuffle_xor(value, mask));
   return value;
 }
 
-// The sum over this lane and those before it.
+// Returns the sum over this lane and those before it.
 DEVICE int warp_running_sum(int value) {
 #pragma unroll
   for (int distance = 1; distance < kLanes; distance *= 2) {
@@ -54,7 +54,7 @@ DEVICE int warp_running_sum(int value) {
   return value;
 }
 
-// `cells` is shared memory, one for each warp, and is free again on return.
+// `cells` is shared memory with an element for each warp. It may be reused after the return.
 template <class T, class Combine>
 DEVICE T block_reduce(T value, Combine combine, T* cells) {
   value = warp_reduce(value, combine);

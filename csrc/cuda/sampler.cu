@@ -1,4 +1,4 @@
-// Draws tokens as appliance/ops/sampling.py defines, and by its step numbers. A block takes a draw.
+// Samples tokens by the numbered steps of appliance/ops/sampling.py. A block samples one token.
 #include "selection.cuh"
 
 namespace appliance {
@@ -28,8 +28,8 @@ struct Result {
   float top_logprobs[kMaxTopLogprobs];
 };
 
-// Steps 2 to 4, into `scores`. These first hold each token's uses: twice the count after the
-// prompt, plus one if it is in the prompt.
+// Applies steps 2 to 4, and writes the result to `scores`. Until then, `scores` counts each token's
+// uses: twice its count after the prompt, plus one if it is in the prompt.
 DEVICE void adjust(float* scores, const float* logits, int size, const int* history, int seen,
                    const Settings& settings, const Bias* biases, const uint32_t* mask) {
   int* uses = reinterpret_cast<int*>(scores);
@@ -50,7 +50,7 @@ DEVICE void adjust(float* scores, const float* logits, int size, const int* hist
     if (used > 1) score -= settings.presence + __fmul_rn(used / 2, settings.frequency);
     return !mask || mask[token / 32] >> token % 32 & 1 ? score : -INFINITY;
   };
-  // Biased tokens are worked out while their uses are still there, and put right at the end.
+  // Biased tokens are computed while their counts are still there, and are written at the end.
   const auto each_own_bias = [&](auto visit) {
     for (int i = threadIdx.x, held = 0; held < kMaxBiases / kThreads; i += kThreads, ++held) {
       if (i < settings.bias_count) visit(held, biases[i]);
@@ -90,17 +90,18 @@ DEVICE float gumbel(uint32_t hash) {
   return -logf(-log1pf(-uniform));
 }
 
-// exp(z) in units of 2^-40, which 2^24 tokens cannot overflow. Masses are integers so that the
-// order of a shortlist, which varies from run to run, cannot change their sum.
+// Returns exp(z) in units of 2^-40, whose sum over 2^24 tokens cannot overflow. Masses are integers
+// so that the order of a shortlist, which varies from run to run, cannot change their sum.
 DEVICE uint64_t mass_of(float z) {
   const uint32_t bits = __float_as_uint(expf(z));
   const int halvings = min(127 - static_cast<int>(bits >> 23), 63);
   return uint64_t{(bits & 0x7fffff) | 0x800000} << (40 - 23) >> halvings;
 }
 
-// Steps 5 and 6. The nucleus of top-p is never worked out. The best draw of all is taken, and if
-// the tokens above it hold too much mass, it and all below it are out, and the best of the rest is
-// taken. The first that stays is the best of the nucleus, and most often that is the first of all.
+// Applies steps 5 and 6, with top-p by rejection. It takes the token with the best noisy score. If
+// the likelier tokens hold too much mass, it rejects that token and all less likely ones, and tries
+// again. The first token that passes is the best of the nucleus, and is usually the first one
+// tried.
 DEVICE int choose(Candidates candidates, const Settings& settings, int position) {
   const Candidate own = candidates.own_best();
   const uint64_t best = over_block(rank_of(own.score, own.token), Max{});
@@ -125,8 +126,8 @@ DEVICE int choose(Candidates candidates, const Settings& settings, int position)
                  outer = mix(settings.key_high ^ position);
   const auto hash_of = [&](int token) { return mix(mix(token ^ inner) + outer); };
   const float coldness = 1 / settings.temperature, lowest_z = logf(settings.min_p);
-  // The likeliest token is always kept, so the winner must reach its draw. The noise is below
-  // -log(u), which the hash's leading zeros bound: that spares most tokens the logarithms.
+  // The likeliest token is always kept, so the winner must reach its noisy score. The noise is
+  // below -log(u), which the hash's leading zeros bound. That saves the logarithms for most tokens.
   const float to_beat = gumbel(hash_of(index_of(best)));
   const bool has_top_p = settings.top_p < 1;
   int token = -1;
@@ -150,7 +151,7 @@ DEVICE int choose(Candidates candidates, const Settings& settings, int position)
   }
 }
 
-// Step 7.
+// Applies step 7.
 DEVICE void report(Result& result, Candidates logits, int token, int alternatives) {
   const float own = logits.own_best().score;
   const float highest = over_block(own, Max{});
@@ -168,7 +169,7 @@ DEVICE void report(Result& result, Candidates logits, int token, int alternative
       if (rank < last) next = Max{}(next, rank);
     };
     logits.each(consider);
-    // If the finite logits run out, the first of the impossible tokens follow.
+    // If the finite logits run out, the list goes on with the first tokens of probability 0.
     if (const int other = threadIdx.x; other < min(2 * kMaxTopLogprobs, logits.size)) {
       consider(logits.scores[other], other);
     }
@@ -210,7 +211,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (settings.logprobs >= 0) report(result, untouched, token, settings.logprobs);
 }
 
-// A launch of its own, since a row's other draws read the drafts that this replaces.
+// This needs its own launch, since a row's other draws read the drafts that it overwrites.
 __global__ void append_kernel(Matrix history, Draws draws, int count) {
   follow_earlier_kernels();
   const int draw = thread_in_grid();

@@ -34,13 +34,13 @@ DEVICE float over_block(float value, Combine combine) {
   return block_reduce(value, combine, shared_memory<SelectCells>().floats);
 }
 
-// The tokens that are still in question.
+// Holds the tokens that can still be chosen.
 struct Candidates {
   const float* scores;
   int size;
-  int listed = -1;  // -1: the whole row
+  int listed = -1;  // The length of the shortlist, or -1 if the whole row is in use.
 
-  // Calls `visit(score, token)` for this thread's share, but for NaN and minus infinity.
+  // Calls `visit(score, token)` for this thread's share, skipping NaN and minus infinity.
   template <class Visit>
   DEVICE void each(Visit visit) const {
     if (listed < 0) return each_in_row(visit);
@@ -67,7 +67,7 @@ struct Candidates {
     }
   }
 
-  // The best of this thread's share of the row: minus infinity if it has none.
+  // Returns the best of this thread's share of the row, or minus infinity if it has none.
   DEVICE Candidate own_best() const {
     Candidate best{-INFINITY, 0};
     each_in_row([&](float score, int token) {
@@ -96,15 +96,15 @@ struct Candidates {
   }
 };
 
-// A score that the k highest reach and no lower one does, between `lowest` and `highest`. `each`
-// visits a thread's scores. The search halves the range of their keys, so 32 times at most.
+// Returns a threshold between `lowest` and `highest` that only the k highest scores reach. `each`
+// visits a thread's scores. The search bisects their integer keys, so it takes at most 32 rounds.
 template <class Each>
 DEVICE float find_cutoff(Each each, int k, float lowest, float highest) {
   uint32_t low = key_of(lowest), high = key_of(highest);
   while (low < high) {
     const uint32_t middle = high - (high - low) / 2;
     const float cutoff = score_of_key(middle);
-    float count = 0;  // exact up to 2^24
+    float count = 0;  // A float counts exactly up to 2^24.
     each([&](float score, int) { count += score >= cutoff; });
     count = over_block(count, Sum{});
     if (count == k) return cutoff;
@@ -117,7 +117,7 @@ DEVICE float find_cutoff(Each each, int k, float lowest, float highest) {
   return score_of_key(low);
 }
 
-// A score that the k highest of the row reach, given each thread's best.
+// Returns a score that the k highest of the row all reach, given each thread's best.
 DEVICE float floor_of_top(int k, float own_best, float highest) {
   if (k > kSelectThreads) return -INFINITY;
   return find_cutoff([&](auto visit) { visit(own_best, 0); }, k, -INFINITY, highest);

@@ -9,7 +9,7 @@
 namespace appliance {
 
 constexpr int kLanes = 32;
-constexpr int kVector = 8;  // the 16-bit values in 16 bytes
+constexpr int kVector = 8;  // A vector is 16 bytes of 16-bit values.
 
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
@@ -127,7 +127,7 @@ DEVICE Floats8 normalized(Floats8 values, const Norm& norm, int column, float fa
 // The fast division gives 0 for a huge or infinite divisor, which is the limit that is wanted.
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + expf(-x)); }
 
-// Comparisons, and not fmaxf or fminf, so that NaN stays NaN.
+// This compares, because fmaxf would turn NaN into 0.
 DEVICE float relu(float x) { return x < 0 ? 0 : x; }
 
 // (1 + tanh(y)) / 2 is sigmoid(2y), and the scale is 2 * sqrt(2 / pi).
@@ -139,11 +139,11 @@ DEVICE float activate(Activation activation, float x) {
   return activation == Activation::kSigmoid ? share : x * share;
 }
 
-// An MLP's activation as numbers. Given the enum, the compiler would copy the end of a kernel for
-// each of its values, and take four times as long.
+// Describes an MLP's activation by numbers. Given the enum, the compiler would copy the end of a
+// kernel for each of its values, and take four times as long to compile.
 struct Nonlinearity {
   bool gated;
-  bool squares;  // relu(x)^2
+  bool squares;  // The activation is relu(x)^2.
   float slope = 1, cubic = 0, limit = INFINITY, shift = 0;
 
   explicit Nonlinearity(Activation activation)

@@ -10,7 +10,7 @@ namespace appliance {
 
 void check(cudaError_t status, const char* what) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // or the next launch would report it again
+  cudaGetLastError();  // Otherwise the next launch would report the error again.
   throw std::runtime_error(std::string("CUDA error in ") + what + ": " + cudaGetErrorName(status) +
                            ", " + cudaGetErrorString(status));
 }
@@ -21,7 +21,8 @@ static bool dependent_launch_allowed = true;
 
 void forbid_dependent_launch() { dependent_launch_allowed = false; }
 
-// The GPU's own capability does not tell: it may be running code that was meant for an older one.
+// This asks for the target of the loaded code, because a GPU may run code that was built for an
+// older one.
 bool kernels_follow() {
   static const bool follow = [] {
     cudaFuncAttributes attributes;
@@ -42,8 +43,8 @@ void* driver_function(const char* name) {
 void use_device(int index) { check(cudaSetDevice(index), "cudaSetDevice"); }
 
 uintptr_t pin(Pointer<void> host, size_t size_bytes) {
-  // The driver would fault the pages in itself, but while it holds a lock that launches need. So
-  // this is only a head start, and may fail: Linux has it since 5.14.
+  // The driver would fault the pages in itself, but while it holds a lock that launches need. This
+  // call does that beforehand. It fails on Linux before 5.14, which only costs time.
   constexpr int kPopulateWrite = 23;
   madvise(host, size_bytes, kPopulateWrite);
   check(cudaHostRegister(host, size_bytes, cudaHostRegisterMapped), "cudaHostRegister");

@@ -1,5 +1,5 @@
-// The GPU as the kernels see it: all inline PTX and the launch. The emulator has a twin of this
-// file.
+// Wraps all inline PTX, and the launch, for the kernels. tests/cuda/emulator/simt.h implements the
+// same functions on the CPU.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -36,12 +36,12 @@ DEVICE void follow_earlier_kernels() {
   let_next_kernel_start();
 }
 
-// Only a hint, and so allowed before the wait.
+// A prefetch is only a hint, so it is allowed before the wait for earlier kernels.
 DEVICE void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
 }
 
-// The same for a run of whole, aligned 16 bytes. A GPU that never starts a kernel early skips it.
+// Prefetches an aligned multiple of 16 bytes. It does nothing before compute capability 9.0.
 DEVICE void prefetch_run_to_l2(const void* global, uint32_t size_bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(global)),
@@ -49,7 +49,7 @@ DEVICE void prefetch_run_to_l2(const void* global, uint32_t size_bytes) {
 #endif
 }
 
-// Memory. Every access is as wide as T, and must be aligned to it.
+// These access global memory. Every access is as wide as T, and must be aligned to it.
 
 template <class T>
 DEVICE T load(const void* global) {
@@ -61,7 +61,7 @@ DEVICE void store(void* global, const T& value) {
   *static_cast<T*>(global) = value;
 }
 
-// Sixteen bytes that no one will read again soon, and that should not push others out of L1.
+// Loads 16 bytes that will not be read again soon, without allocating them in L1.
 template <class T>
 DEVICE T load_once(const void* global) {
   static_assert(sizeof(T) == sizeof(uint4));
@@ -74,7 +74,7 @@ DEVICE T load_once(const void* global) {
   return value;
 }
 
-// The same, and they are the first to leave L2 as well.
+// Does the same as `load_once`, and also marks the bytes as the first to evict from L2.
 template <class T>
 DEVICE T load_streamed(const void* global) {
   static_assert(sizeof(T) == sizeof(uint4));
@@ -89,7 +89,7 @@ DEVICE T load_streamed(const void* global) {
   return value;
 }
 
-// Sixteen bytes that another block of this launch wrote: L1 is not coherent, so it is bypassed.
+// Loads 16 bytes that another block of this launch wrote. It bypasses L1, which is not coherent.
 DEVICE float4 load_from_l2(const float4* global) { return __ldcg(global); }
 
 template <class T>
@@ -98,7 +98,7 @@ DEVICE T& shared_memory() {
   return *reinterpret_cast<T*>(bytes);
 }
 
-// Plain accesses, spelled out so that the emulator can count bank conflicts.
+// These are plain accesses, spelled out so that the emulator can count bank conflicts.
 template <class T>
 DEVICE T load_shared(const T& cell) {
   return cell;
@@ -117,22 +117,12 @@ DEVICE void copy_async(void* shared, const void* global) {
                : "memory");
 }
 
-// The same for 16 or 4 bytes, if `valid`. Otherwise nothing is read, and zeros arrive.
-template <int kBytes>
+// Starts a copy of 16 bytes if `valid`. Otherwise nothing is read, and zeros arrive.
 DEVICE void copy_async_or_clear(void* shared, const void* global, bool valid) {
   const auto target = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
-  const auto source = __cvta_generic_to_global(global);
-  const int size = valid ? kBytes : 0;
-  if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-                 "r"(size)
-                 : "memory");
-  } else {
-    static_assert(kBytes == 4);
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source),
-                 "r"(size)
-                 : "memory");
-  }
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target),
+               "l"(__cvta_generic_to_global(global)), "r"(valid ? 16 : 0)
+               : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -142,7 +132,7 @@ DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsInFlight) : "memory");
 }
 
-// Warp collectives. All 32 lanes must take part.
+// These are warp collectives, in which all 32 lanes must take part.
 
 constexpr unsigned kAllLanes = 0xffffffff;
 
@@ -199,7 +189,7 @@ DEVICE void mma(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a
   }
 }
 
-// Pairs of 16-bit floats in a word, the first in its low half.
+// These work on pairs of 16-bit floats in a word, with the first in the low half.
 
 template <Type kType>
 DEVICE uint32_t pack_pair(float first, float second) {
@@ -223,7 +213,7 @@ DEVICE uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
   return pair;
 }
 
-// (value & mask) | bits. Given two constants, the compiler would take two instructions.
+// Returns (value & mask) | bits in one instruction. The compiler would use two for constants.
 DEVICE uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bits) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(value) : "r"(mask), "r"(bits));
   return value;
@@ -235,7 +225,7 @@ DEVICE float half_to_float(uint16_t bits) {
   return value;
 }
 
-// Two E4M3 codes, the first in the low byte: the nearest, and at most 448 in size.
+// Returns the nearest two E4M3 codes, with the first in the low byte. They saturate at 448.
 DEVICE uint32_t pack_fp8_pair(float first, float second) {
   return __nv_cvt_float2_to_fp8x2(float2{first, second}, __NV_SATFINITE, __NV_E4M3);
 }
@@ -252,7 +242,7 @@ DEVICE uint32_t unpack_fp8_pair(uint32_t codes) {
 }
 #endif
 
-// One instruction. A result too small to be a normal float becomes 0.
+// This is one instruction. A result too small to be a normal float becomes 0.
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -265,7 +255,7 @@ template <class... Parameters, class... Arguments>
 void launch(const char* name, void (*kernel)(Parameters...), const Context& context, dim3 grid,
             int threads, size_t shared_bytes, const Arguments&... arguments) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
-  if (shared_bytes > 48 << 10) {  // every target has 99 KB, for a kernel that asks
+  if (shared_bytes > 48 << 10) {  // Every target gives up to 99 KiB to a kernel that asks.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                static_cast<int>(shared_bytes)),
           name);

@@ -1,4 +1,4 @@
-// A stack to run on, and the switch between two of them.
+// Implements fibers: each has its own stack, and one switches to another by hand.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +10,8 @@
 #endif
 
 #ifdef __x86_64__
-// swapcontext makes a system call, and a kernel switches at every warp instruction.
+// swapcontext would be too slow: it makes a system call, and a kernel switches at every warp
+// instruction.
 extern "C" void emulator_switch_stack(void** save, void* restore);
 asm(R"(
   .pushsection .text

@@ -20,8 +20,8 @@ namespace {
 
 constexpr int kLanes = 32;
 constexpr int kMaxThreads = 1024;
-constexpr size_t kMaxSharedBytes = 99 << 10;  // the least that a target has
-constexpr int kPoison = 0xff;                 // NaN in every float type
+constexpr size_t kMaxSharedBytes = 99 << 10;  // This is the least that any target has.
+constexpr int kPoison = 0xff;                 // These bytes are NaN in every float type.
 
 enum class Pause {
   kNone,
@@ -58,7 +58,7 @@ struct Thread {
   float* sums;
   const uint16_t* matrix_row;
   uint32_t* loaded;
-  bool follows;  // the earlier kernels
+  bool follows;  // The thread has waited for the earlier kernels.
   int open_group;
   std::vector<Copy> copies;
   std::vector<Access> accesses;
@@ -98,13 +98,13 @@ std::vector<int> in_some_order(int count) {
   return order;
 }
 
-// Whether the wait at `site` is to be carried out.
+// Returns whether the wait at `site` is to be carried out.
 bool reach_wait(Site site) {
   if (threadIdx.x == 0) controls.waits.insert(site.name());
   return controls.skipped_wait.empty() || controls.skipped_wait != site.name();
 }
 
-// The fragments of mma.m16n8k16, from the PTX ISA.
+// This follows the fragment layout of mma.m16n8k16 in the PTX ISA.
 template <bool kBfloat>
 void multiply(Thread* warp) {
   float a[16][16], b[16][8], c[16][8] = {};
@@ -130,7 +130,7 @@ void multiply(Thread* warp) {
   }
 }
 
-// The fragments of ldmatrix.m8n8.x4, from the PTX ISA.
+// This follows the fragment layout of ldmatrix.m8n8.x4 in the PTX ISA.
 void deal_matrices(Thread* warp, bool transposed) {
   for (int lane = 0; lane < kLanes; ++lane) {
     for (int matrix = 0; matrix < 4; ++matrix) {
@@ -160,7 +160,8 @@ void run_collective(Thread* warp) {
 // whole warp of 4-byte accesses, half a warp of 8, a quarter of 16.
 void find_conflicts(Thread* warp) {
   using Turn = std::tuple<const char*, int, int, int>;  // file, line, n, part of the warp
-  std::map<Turn, std::array<int, 32>> words;            // in each bank, plus one
+  // Each bank's entry is the word that it serves, plus one.
+  std::map<Turn, std::array<int, 32>> words;
   for (int lane = 0; lane < kLanes; ++lane) {
     std::map<std::pair<const char*, int>, int> counts;
     for (const auto& [site, offset, size] : warp[lane].accesses) {
@@ -236,9 +237,9 @@ void run(const Launch& launch) {
   running = &launch;
   gridDim = launch.grid;
   blockDim = dim3(launch.threads);
-  if (launch.threads == 0) return launch.body();  // a copy
+  if (launch.threads == 0) return launch.body();  // A launch without threads is a copy.
   generator.seed(controls.order);
-  // Of the exact size, for the address sanitizer.
+  // It has the exact size, so that the address sanitizer sees any overrun.
   const std::unique_ptr<char[]> memory(new char[launch.shared_bytes]);
   shared = memory.get();
   for (const int block : in_some_order(gridDim.x * gridDim.y * gridDim.z)) {

@@ -1,4 +1,4 @@
-// The twin of csrc/cuda/gpu/runtime.cu, and the emulator's own part of the Python module.
+// Stands in for csrc/cuda/gpu/runtime.cu, and adds the emulator's controls to the Python module.
 #include <cuda.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/set.h>

@@ -1,4 +1,4 @@
-// The twin of csrc/cuda/gpu/simt.h, with which the kernels compile as plain C++ and run on fibers.
+// Implements csrc/cuda/gpu/simt.h on fibers, so that the kernels compile and run as plain C++.
 #pragma once
 
 #include <algorithm>
@@ -93,9 +93,9 @@ inline void copy_async(void* shared, const void* global, CALLER) {
   emulator::copy_async(shared, global, 16);
 }
 
-template <int kBytes>
-void copy_async_or_clear(void* shared, const void* global, bool valid, CALLER) {
-  alignas(16) static const char kZeros[16] = {};
+inline void copy_async_or_clear(void* shared, const void* global, bool valid, CALLER) {
+  constexpr int kBytes = 16;
+  alignas(16) static const char kZeros[kBytes] = {};
   emulator::check_access(global, kBytes);
   emulator::note_shared_access(site, shared, kBytes);
   emulator::copy_async(shared, valid ? global : kZeros, kBytes);
