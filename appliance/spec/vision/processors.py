@@ -1,5 +1,5 @@
 """Forwards to `appliance.spec.image_processors`."""
 
-from appliance.spec.image_processors import ImageLayout, ImageProcessor, Tile
+from appliance.spec.image_processors import ImageLayout, ImageProcessor, Size, Tile
 
-__all__ = ["ImageLayout", "ImageProcessor", "Tile"]
+__all__ = ["ImageLayout", "ImageProcessor", "Size", "Tile"]
