@@ -41,40 +41,47 @@ void convolve_head(const DeltaNet& layer, const RecurrentPass& pass, const Seque
   }
 }
 
-// One token on one tile. With S as it was before, `out = kept * q @ S + (q . k) * change`, so one
-// reading of the tile gives both products. `out` may be null.
-INLINE void advance(float* out, float* tile, const float* query, const float* key,
-                    const float* value, int key_size, Update update) {
+// One token's products with a tile of S as it was before that token. They are all that the token
+// needs of S, since `out = kept * q @ S + (q . k) * change`.
+struct Products {
   Vec by_key[kRuns][kVectors] = {}, by_query[kRuns][kVectors] = {};
-  for (int row = 0; row < key_size; row += kRuns) {
-    UNROLL for (int run = 0; run < kRuns; ++run) {
-      const Vec k = splat(key[row + run]), q = splat(query[row + run]);
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Vec cell = load(tile + (row + run) * kColumns + v * kLanes);
-        by_key[run][v] = fma(k, cell, by_key[run][v]);
-        by_query[run][v] = fma(q, cell, by_query[run][v]);
+
+  INLINE void add(int run, const Vec (&cells)[kVectors], float key, float query) {
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      by_key[run][v] = fma(splat(key), cells[v], by_key[run][v]);
+      by_query[run][v] = fma(splat(query), cells[v], by_query[run][v]);
+    }
+  }
+
+  // Computes the token's change to each column and its output, unless `out` is null.
+  INLINE void finish(Vec (&change)[kVectors], float* out, const float* value, Update update) {
+    const Vec kept = splat(update.kept);
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      UNROLL for (int run = 1; run < kRuns; ++run) {
+        by_key[0][v] += by_key[run][v];
+        by_query[0][v] += by_query[run][v];
       }
+      change[v] = fma(-kept, by_key[0][v], load(value + v * kLanes)) * update.rate;
+      if (out) store(out + v * kLanes, fma(kept, by_query[0][v], change[v] * update.query_dot_key));
     }
   }
-  const Vec kept = splat(update.kept);
-  Vec change[kVectors];
-  UNROLL for (int v = 0; v < kVectors; ++v) {
-    UNROLL for (int run = 1; run < kRuns; ++run) {
-      by_key[0][v] += by_key[run][v];
-      by_query[0][v] += by_query[run][v];
-    }
-    change[v] = fma(-kept, by_key[0][v], load(value + v * kLanes)) * update.rate;
-    if (out) store(out + v * kLanes, fma(kept, by_query[0][v], change[v] * update.query_dot_key));
-  }
-  for (int row = 0; row < key_size; row += kRuns) {
+};
+
+// Returns a token's products with a tile. `update(row, cells)` may first change each row.
+template <class UpdateRow>
+INLINE Products sweep(const float* tile, int key_size, const float* key, const float* query,
+                      UpdateRow update) {
+  Products products;
+  for (int first = 0; first < key_size; first += kRuns) {
     UNROLL for (int run = 0; run < kRuns; ++run) {
-      const Vec k = splat(key[row + run]);
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        float* cell = tile + (row + run) * kColumns + v * kLanes;
-        store(cell, fma(k, change[v], load(cell) * kept));
-      }
+      const int row = first + run;
+      Vec cells[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) cells[v] = load(tile + row * kColumns + v * kLanes);
+      update(row, cells);
+      products.add(run, cells, key[row], query[row]);
     }
   }
+  return products;
 }
 
 void recur_head(const DeltaNet& layer, const RecurrentPass& pass, const Sequence& sequence,
@@ -88,6 +95,8 @@ void recur_head(const DeltaNet& layer, const RecurrentPass& pass, const Sequence
 
   Update* updates = worker.scratch.reserve<Update>(sequence.count);
   for (int token = first; token < end; ++token) {
+    prefetch_ahead(mixed, token, query, key_size);
+    prefetch_ahead(mixed, token, key, key_size);
     const float b = pass.gates[token][head];
     const float a = pass.gates[token][layer.value_heads + head] + layer.decay_bias.data[head];
     updates[token - first] = {kept_share(layer.decay.data[head] * softplus(a)),
@@ -97,14 +106,28 @@ void recur_head(const DeltaNet& layer, const RecurrentPass& pass, const Sequence
   for (int column = 0; column < size; column += kColumns) {
     float* tile =
         sequence.open(head * layer.head_cells() + column * key_size, key_size * kColumns, worker);
+    Products products =
+        sweep(tile, key_size, mixed[first] + key, mixed[first] + query, [](int, auto&) {});
+    // One pass over the tile applies a token and takes the next token's products.
     for (int token = first; token < end; ++token) {
-      const float* row = mixed[token];
-      advance(pass.out ? pass.out[token] + head * size + column : nullptr, tile, row + query,
-              row + key, row + value + column, key_size, updates[token - first]);
+      prefetch_ahead(mixed, token, value + column, kColumns);
+      prefetch_ahead(pass.out, token, head * size + column, kColumns);
+      const float *own = mixed[token], *next = mixed[std::min(token + 1, end - 1)];
+      const Update update = updates[token - first];
+      Vec change[kVectors];
+      float* out = pass.out ? pass.out[token] + head * size + column : nullptr;
+      products.finish(change, out, own + value + column, update);
+      products = sweep(tile, key_size, next + key, next + query, [&](int row, auto& cells) {
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          cells[v] = fma(splat(own[key + row]), change[v], cells[v] * update.kept);
+          store(tile + row * kColumns + v * kLanes, cells[v]);
+        }
+      });
     }
   }
   if (!pass.out) return;
   for (int token = first; token < end; ++token) {
+    prefetch_ahead(pass.x, token, mixed.width + head * size, size);
     float* out = pass.out[token] + head * size;
     const float* z = pass.x[token] + mixed.width + head * size;
     rms_norm(out, out, size, layer.norm);

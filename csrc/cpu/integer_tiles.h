@@ -106,8 +106,7 @@ struct IntegerKernel {
             } else {
               dot = to_float(dots[r][v]);
             }
-            Vec& sum = sums[r * 2 * S + v];
-            sum = fma(dot, scale * x[r].scale, sum);
+            add_scaled(sums[r * 2 * S + v], dot, scale * x[r].scale);
           }
         }
       }
@@ -160,8 +159,8 @@ struct Fp4Kernel {
         UNROLL for (int v = 0; v < 2 * S; ++v) {
           const Vec scale = load_fp4_scales(F, header.at(v, kLanes));
           UNROLL for (int r = 0; r < R; ++r) {
-            Vec& sum = sums[r * 2 * S + v];
-            sum = fma(to_float(widen_int4(dots[r][v])), scale * x[r][group].scale, sum);
+            add_scaled(sums[r * 2 * S + v], to_float(widen_int4(dots[r][v])),
+                       scale * x[r][group].scale);
           }
         }
       }

@@ -10,33 +10,49 @@ namespace cpu {
 namespace {
 
 constexpr int kElements = 16;
+constexpr int kVectors = kElements / kLanes;
+constexpr int kTokensAtOnce = std::max(kAccumulators / 6 / kVectors, 1);
 constexpr int kConvolvedAtOnce = 512;  // channels
 
 struct Step {
   float size, kept;
 };
 
-// One token on one tile. Writes `S @ read` to `out`, unless that is null.
-INLINE void scan(float* out, float* tile, const float* x, const float* write, const float* read,
-                 int state_size, Step step) {
-  constexpr int kWide = kElements / kLanes, kSums = 4;  // interleaved, to have several in flight
-  const Vec kept = splat(step.kept);
-  Vec inputs[kWide], sums[kSums][kWide] = {};
-  UNROLL for (int v = 0; v < kWide; ++v) inputs[v] = load(x + v * kLanes) * step.size;
+// Applies kTokens tokens, from `token` on, to one tile in one pass. Writes each `S @ C` to `out`,
+// unless that is absent. `x`, `b` and `c` are where the tile's inputs, B and C are in `mixed`.
+template <int kTokens>
+INLINE void scan(Rows out, float* tile, Rows mixed, int token, int x, int b, int c, int state_size,
+                 const Step* steps) {
+  constexpr int kSums = 4;  // interleaved, to have several in flight
+  Vec kept[kTokens], inputs[kTokens][kVectors], sums[kTokens][kSums][kVectors] = {};
+  const float* rows[kTokens];
+  UNROLL for (int t = 0; t < kTokens; ++t) {
+    prefetch_ahead(mixed, token + t, x, kElements);
+    prefetch_ahead(out, token + t, x, kElements);
+    rows[t] = mixed[token + t];
+    kept[t] = splat(steps[t].kept);
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      inputs[t][v] = load(rows[t] + x + v * kLanes) * steps[t].size;
+    }
+  }
   for (int first = 0; first < state_size; first += kSums) {
     UNROLL for (int run = 0; run < kSums; ++run) {
-      const Vec b = splat(write[first + run]), c = splat(read[first + run]);
-      UNROLL for (int v = 0; v < kWide; ++v, tile += kLanes) {
-        const Vec cell = fma(inputs[v], b, load(tile) * kept);
+      UNROLL for (int v = 0; v < kVectors; ++v, tile += kLanes) {
+        Vec cell = load(tile);
+        UNROLL for (int t = 0; t < kTokens; ++t) {
+          cell = fma(inputs[t][v], splat(rows[t][b + first + run]), cell * kept[t]);
+          sums[t][run][v] = fma(cell, splat(rows[t][c + first + run]), sums[t][run][v]);
+        }
         store(tile, cell);
-        sums[run][v] = fma(cell, c, sums[run][v]);
       }
     }
   }
   if (!out) return;
-  UNROLL for (int v = 0; v < kWide; ++v) {
-    UNROLL for (int run = 1; run < kSums; ++run) sums[0][v] += sums[run][v];
-    store(out + v * kLanes, sums[0][v]);
+  UNROLL for (int t = 0; t < kTokens; ++t) {
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      UNROLL for (int run = 1; run < kSums; ++run) sums[t][0][v] += sums[t][run][v];
+      store(out[token + t] + x + v * kLanes, sums[t][0][v]);
+    }
   }
 }
 
@@ -55,15 +71,20 @@ void scan_head(const Mamba& layer, const RecurrentPass& pass, const Sequence& se
   }
   for (int at = begin; at < end; at += kElements) {
     float* tile = sequence.open(int64_t{at} * state_size, kElements * state_size, worker);
-    for (int token = sequence.first; token < sequence.end(); ++token) {
-      const float* row = mixed[token];
-      scan(pass.out ? pass.out[token] + at : nullptr, tile, row + at, row + write, row + read,
-           state_size, steps[token - sequence.first]);
+    int done = 0;
+    for (; done + kTokensAtOnce <= sequence.count; done += kTokensAtOnce) {
+      scan<kTokensAtOnce>(pass.out, tile, mixed, sequence.first + done, at, write, read, state_size,
+                          steps + done);
+    }
+    for (; done < sequence.count; ++done) {
+      scan<1>(pass.out, tile, mixed, sequence.first + done, at, write, read, state_size,
+              steps + done);
     }
   }
   if (!pass.out) return;
   const Vec skip = splat(layer.skip.data[head]);
   for (int token = sequence.first; token < sequence.end(); ++token) {
+    prefetch_ahead(pass.x, token, mixed.width + begin, layer.head_size);
     float* out = pass.out[token];
     const float* z = pass.x[token] + mixed.width;
     for (int i = begin; i < end; i += kLanes) {

@@ -11,9 +11,10 @@
 namespace cpu {
 namespace {
 
-// With few rows the matmul waits for memory, and a core reads several streams faster than one.
-constexpr int kMaxStreams = 2;
-constexpr int kPrefetchBytes = 2048;
+// With few rows the matmul waits for memory. Most cores then read two streams faster than one, but
+// AMD's with AVX-512 are fastest on a single stream that is prefetched far ahead.
+constexpr int kMaxStreams = kIsZen4 ? 1 : 2;
+constexpr int kPrefetchBytes = kIsZen4 ? 6144 : 2048;
 constexpr int kBlockBytes = 256 << 10;      // of converted rows: half of a small L2 cache
 constexpr int kMinBlockRows = 48;           // with fewer, reading the weights again would cost more
 constexpr int kTaskBytes = 512 << 10;       // of weights, where memory is the limit

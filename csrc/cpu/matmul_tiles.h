@@ -79,6 +79,13 @@ class Streams {
   const unsigned ahead_step_;
 };
 
+// Adds a group's scaled sum to a total that stays in memory. Without the barrier, the compiler
+// keeps the totals in registers too, and then has too few for the products.
+INLINE void add_scaled(Vec& total, Vec sum, Vec scale) {
+  total = fma(sum, scale, total);
+  asm volatile("" ::: "memory");
+}
+
 constexpr int kHalfVectorBytes = kLanes * sizeof(Half);
 
 // Float32 activations against float16 or float8 weights that are widened in registers.
@@ -173,7 +180,7 @@ struct Bf16Kernel {
   static void multiply(const Tile& tile) {
     constexpr bool kRestores = kRestoring != Restoring::kUseKept;
     constexpr int kStepLines = kBf16StepBytes / kCacheLine;
-    constexpr bool kAcrossPages = kRestoring == Restoring::kUse && kStepLines > 1;
+    constexpr bool kAcrossPages = !kIsZen4 && kRestoring == Restoring::kUse && kStepLines > 1;
     // Strips that share the loads of activations, where there are registers for all their weights.
     constexpr int kTogether = kAccumulators > 12 && 2 * R * S < kAccumulators ? S : 1;
     Streams<S> streams(tile);

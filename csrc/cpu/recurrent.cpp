@@ -3,8 +3,6 @@
 
 #include <algorithm>
 
-#include "vec.h"
-
 namespace cpu {
 
 Sequence sequence_of(const RecurrentPass& pass, int index) {
@@ -39,13 +37,19 @@ void Convolution::apply(const RecurrentPass& pass, const Sequence& sequence, int
     return (token < 0 ? recent[past + token] : pass.x[sequence.first + token]) + begin;
   };
   for (int token = 0; token < sequence.count; ++token) {
-    const float* inputs[kMaxTaps];
-    for (int tap = 0; tap <= past; ++tap) inputs[tap] = input(token - past + tap);
-    float* out = mixed(pass)[sequence.first + token] + begin;
+    prefetch_ahead(pass.x, sequence.first + token, begin, size);
+    prefetch_ahead(mixed(pass), sequence.first + token, begin, size);
+    const float *inputs[kMaxTaps] = {}, *weights[kMaxTaps] = {};
+    for (int tap = 0; tap <= past; ++tap) {
+      inputs[tap] = input(token - past + tap);
+      weights[tap] = taps[tap] + begin;
+    }
+    const float* const biases = bias ? bias.data + begin : nullptr;
+    float* const out = mixed(pass)[sequence.first + token] + begin;
     for (int i = 0; i < size; i += kLanes) {
-      Vec sum = bias ? load(bias.data + begin + i) : Vec{};
-      for (int tap = 0; tap <= past; ++tap) {
-        sum = fma(load(taps[tap] + begin + i), load(inputs[tap] + i), sum);
+      Vec sum = biases ? load(biases + i) : Vec{};
+      UNROLL for (int tap = 0; tap < kMaxTaps; ++tap) {
+        if (tap <= past) sum = fma(load(weights[tap] + i), load(inputs[tap] + i), sum);
       }
       store(out + i, silu(sum));
     }

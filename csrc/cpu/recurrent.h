@@ -9,6 +9,7 @@
 
 #include "pool.h"
 #include "tensors.h"
+#include "vec.h"
 
 namespace cpu {
 
@@ -40,11 +41,13 @@ struct Convolution {
   Rows taps, bias;  // there may be no bias
 
   int channels() const { return taps.width; }
-  int64_t scratch_bytes(int tokens) const { return int64_t{tokens} * channels() * sizeof(float); }
+  // The padding keeps the same channel of different tokens out of the same cache set.
+  int mixed_stride() const { return channels() + kCacheLine / sizeof(float); }
+  int64_t scratch_bytes(int tokens) const { return sizeof(float) * tokens * mixed_stride(); }
 
   // Where `apply` leaves its results.
   Rows mixed(const RecurrentPass& pass) const {
-    return {reinterpret_cast<float*>(pass.scratch.data), pass.x.count, channels(), channels()};
+    return {reinterpret_cast<float*>(pass.scratch.data), pass.x.count, channels(), mixed_stride()};
   }
 
   // With SiLU, on `size` channels from `begin` on. Its state starts at `state_offset`.
@@ -63,6 +66,15 @@ void add_by_sequence(Program& program, const RecurrentPass& pass, int parts, Wor
     const Sequence sequence = sequence_of(pass, pass.batch.sequences - 1 - task / parts);
     if (sequence.count > 0) work(sequence, task % parts, worker);
   });
+}
+
+// A task reads a narrow slice of each token's row. The processor cannot predict accesses that far
+// apart, so the loops over tokens prefetch the slice of a later one.
+INLINE void prefetch_ahead(Rows rows, int token, int begin, int size) {
+  constexpr int kTokensAhead = 4;
+  if (token + kTokensAhead >= rows.count) return;
+  const float* slice = rows[token + kTokensAhead] + begin;
+  for (int i = 0; i < size; i += kCacheLine / sizeof(float)) __builtin_prefetch(slice + i);
 }
 
 inline float softplus(float x) { return std::max(x, 0.0f) + std::log1p(std::exp(-std::abs(x))); }

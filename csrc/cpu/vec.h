@@ -69,6 +69,8 @@ constexpr bool kHasBf16Dot = true;
 #else
 constexpr bool kHasBf16Dot = false;
 #endif
+// Only AMD's processors from Zen 4 on get the build with BF16, so it is tuned for them.
+constexpr bool kIsZen4 = kHasBf16Dot;
 
 INLINE Vec vmax(Vec a, Vec b) { return a > b ? a : b; }  // b if either is NaN
 INLINE Vec vmin(Vec a, Vec b) { return a < b ? a : b; }
