@@ -12,11 +12,12 @@ from appliance.capacity.pools import Capacity
 from appliance.config import Quantization
 from appliance.errors import ConfigError
 from appliance.model.decoder import Decoder
+from appliance.model.drafts.coarse_head import load_coarse_head
 from appliance.model.drafts.decoder import DraftDecoder
 from appliance.model.drafts.head import HeadDecoder
 from appliance.model.loader.reader import read
 from appliance.model.loader.weights import Weights, load_weights
-from appliance.ops.interface import Ops
+from appliance.ops.interface import Linear, Ops
 from appliance.spec import ModelSpec
 from appliance.spec.drafts.head import HeadSpec, target_embedding, target_head
 from appliance.spec.drafts.models import Models, token_offsets
@@ -26,6 +27,7 @@ class Draft(NamedTuple):
     spec: ModelSpec
     weights: Weights
     tokens: Tensor | None = None  # of each logit, for a head that has only the frequent ones
+    coarse_head: Linear | None = None  # see `Models.coarse_head`
 
 
 def load_draft(
@@ -37,10 +39,17 @@ def load_draft(
     progress: Callable[..., None] = lambda *_: None,
     target_folder: Path | None = None,
 ) -> Draft:
+    """Loads the draft in `folder`, which is also the target's unless `target_folder` is given."""
     assert models.draft is not None
     quantization = models.draft_quantization(quantization)
     weights = load_weights(folder, models.draft, ops, dtype, quantization, progress)
-    return Draft(models.draft, weights, _read_tokens(folder, models))
+    coarse_head = None
+    if head := models.coarse_head():
+        stored = (
+            (target_folder or folder, models.target) if head.borrowed else (folder, models.draft)
+        )
+        coarse_head = load_coarse_head(*stored, ops, dtype)
+    return Draft(models.draft, weights, _read_tokens(folder, models), coarse_head)
 
 
 def _read_tokens(folder: Path, models: Models) -> Tensor | None:
@@ -82,6 +91,8 @@ def build_decoders(
         if isinstance(spec, HeadSpec)
         else DraftDecoder(models, workspace)
     )
+    if draft.coarse_head is not None:
+        decoder.use_coarse_head(draft.coarse_head)
     if draft.tokens is not None:
         decoder.map_tokens(draft.tokens, limits.max_drafting_rows)
     elif own.head.outputs != models.target.vocab_size:

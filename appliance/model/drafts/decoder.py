@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from appliance.model.decoder import Decoder
+from appliance.model.drafts.coarse_head import RescoredHead
 from appliance.model.workspace import Workspace
-from appliance.ops.interface import Batch
+from appliance.ops.interface import Batch, Linear
 from appliance.spec.drafts.models import Models
 from appliance.spec.model import CachePlace
 
@@ -23,6 +24,10 @@ class DraftDecoder(Decoder):
         self._build(models.draft, workspace, None, x_name)
         self._columns: Tensor | None = None
         self._own_logits = torch.empty(0)
+
+    def use_coarse_head(self, coarse: Linear) -> None:
+        """Makes the decoder score tokens with this low-bit copy of its output head."""
+        self._head = RescoredHead(self.workspace, coarse)
 
     def map_tokens(self, tokens: Tensor, max_rows: int) -> None:
         """Takes the token of each of its own logits, if they are not simply the target's."""

@@ -40,7 +40,9 @@ def runner_maker(pair, device, dtype, cache="auto"):
     check_checkpoints(*folders, models)
     loading = device.ops, dtype, "none"
     weights = load_weights(pair.folder, models.target, *loading)
-    draft = load_draft(pair.draft_folder or pair.folder, models, *loading)
+    draft = load_draft(
+        pair.draft_folder or pair.folder, models, *loading, target_folder=pair.folder
+    )
 
     def make(*, spare=100, states=8, host=0, rows=4, step_tokens=128, draws=32, **options):
         limits = models.target.vocab_size, CONTEXT, rows, step_tokens, draws, True
@@ -92,3 +94,15 @@ def assert_reference_logits(pair, runner, allowed):
         expected = pair.logits(TOKENS, known)
         assert expected[expected.isfinite()].std() > 0.3
         torch.testing.assert_close(found[:, pair.columns], expected, atol=allowed, rtol=0)
+
+
+def use_coarse_heads(monkeypatch):
+    """Gives the tests' tiny vocabularies an int4 copy of the head, as a real one gets."""
+    monkeypatch.setattr("appliance.spec.drafts.models.MIN_COARSE_OUTPUTS", 32)
+
+
+def assert_rescored(found, exact, allowed):
+    """Checks that each row's highest logit is exact, and that the others are only close."""
+    errors = (found - exact).nan_to_num(0).abs()
+    assert errors.gather(-1, exact.argmax(-1, keepdim=True)).max() < allowed
+    assert 2 * allowed < errors.max() < 1

@@ -14,7 +14,7 @@ from appliance.runner.devices.cpu import CpuDevice
 from appliance.wire import Grammar, Request, Sampling
 from tests.engine.test_exactness import REQUESTS, serve
 from tests.model.drafts.heads import save_mtp, save_smaller
-from tests.model.drafts.rig import KINDS, runner_maker
+from tests.model.drafts.rig import KINDS, runner_maker, use_coarse_heads
 from tests.support.checkpoints import TURN_END, VOCAB_SIZE, random_tokens
 
 pytestmark = pytest.mark.slow
@@ -48,7 +48,9 @@ class Served:
 @pytest.fixture(scope="module", params=PAIRS)
 def served(request, tmp_path_factory):
     cache = request.param.partition("-")[2] or "auto"
-    return Served(PAIRS[request.param](tmp_path_factory.mktemp("pair")), cache)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        use_coarse_heads(monkeypatch)
+        return Served(PAIRS[request.param](tmp_path_factory.mktemp("pair")), cache)
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
