@@ -19,15 +19,15 @@ Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 class Message(Struct, frozen=True, array_like=True, gc=False):
-    """Both ends are always of one release, so fields travel by position."""
+    """Both ends are always of one release, so fields are encoded by position."""
 
 
 class Sampling(Message, frozen=True):
     """How the next token is chosen. `appliance.ops.sampling` has the exact order of steps."""
 
-    seed: Seed = 0  # the front draws one if none is given
+    seed: Seed = 0  # The front draws one if the client gives none.
     temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
-    top_k: Natural = 0  # 0 is off
+    top_k: Natural = 0  # 0 turns it off.
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     presence_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
@@ -39,10 +39,10 @@ class Sampling(Message, frozen=True):
 
 
 class ThoughtBudget(Message, frozen=True):
-    """Bounds the reasoning that an output begins with: at the bound, its closer is forced."""
+    """Bounds the reasoning that an output begins with: at the limit, its closer is forced."""
 
     max_tokens: Natural  # between the opener and the closer
-    opener: tuple[Natural, ...]  # none: the prompt ends inside the reasoning
+    opener: tuple[Natural, ...]  # empty if the prompt ends inside the reasoning
     closer: Annotated[tuple[Natural, ...], Meta(min_length=1)]
 
 
@@ -53,7 +53,7 @@ class Grammar(Message, frozen=True):
     # The tokens that may end the output wherever the grammar is satisfied.
     end_tokens: Annotated[tuple[Natural, ...], Meta(max_length=MAX_STOP_TOKENS)] = ()
     thought: ThoughtBudget | None = None
-    # What its compilation took when a helper tried it.
+    # A helper of the front has compiled it once as a trial, which took this much.
     trial_seconds: Annotated[float, Meta(ge=0, le=60)] = 0
     trial_bytes: Natural = 0
 
@@ -89,17 +89,17 @@ class Request(Message, frozen=True, tag=True):
     choices: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     # Every token that ends a sequence, the model's end tokens included unless they are ignored.
     stop_tokens: Annotated[tuple[Natural, ...], Meta(max_length=MAX_STOP_TOKENS)] = ()
-    min_tokens: Natural = 0  # stop tokens are barred until this many are out
-    logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None  # alternatives a token
-    score_prompt: bool = False  # also give `logprobs` for the prompt
+    min_tokens: Natural = 0  # Stop tokens are masked until the output has this many tokens.
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None  # per token
+    score_prompt: bool = False  # The prompt gets `logprobs` too.
     grammar: Grammar | None = None
-    owner: str = ""  # the key's name: turns are shared between owners, and no cache is
+    owner: str = ""  # the tenant's name; tenants share the engine fairly, and share no cache
     cache_salt: str = ""
-    priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] = 0  # lower runs sooner
+    priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] = 0  # A lower one runs sooner.
     stable_length: Natural | None = None  # the prompt's tokens before the generation prompt
-    share: Annotated[float, Meta(gt=0, le=1e6)] = 1.0  # the owner's weight when owners compete
+    share: Annotated[float, Meta(gt=0, le=1e6)] = 1.0  # the tenant's weight when tenants compete
     shared_length: Natural | None = None  # the prompt's tokens before the first user's text
-    suppressed_first: tuple[Natural, ...] = ()  # barred as the output's first token
+    suppressed_first: tuple[Natural, ...] = ()  # masked for the output's first token
     images: tuple[ImageTile, ...] = ()  # in the prompt's order; a bundle has none
 
 
@@ -135,7 +135,7 @@ def bundle(requests: Sequence[Request]) -> Request | Bundle:
 
 
 class Abort(Message, frozen=True, tag=True):
-    """Ends sequences, with no further output. Unknown and finished ids are no error."""
+    """Ends sequences, with no further output. Unknown and finished ids are ignored."""
 
     sequences: list[SequenceId]
 
@@ -169,7 +169,7 @@ class PromptScores(Message, frozen=True):
     """A collection of scores, each of which is decoded only when it is read.
 
     A prompt's scores may have a million alternatives, and decoding those with their report would
-    hold the front's event loop for seconds.
+    block the front's event loop for seconds.
     """
 
     packed: list[bytes]
@@ -185,13 +185,13 @@ class PromptScores(Message, frozen=True):
         return _SCORES.decode(self.packed[index])
 
     def __iter__(self) -> Iterator[Score]:
-        return (_SCORES.decode(packed) for packed in self.packed)  # lets other threads run between
+        return (_SCORES.decode(packed) for packed in self.packed)  # Other threads run in between.
 
     def __contains__(self, score: object) -> bool:
         return any(score == own for own in self)
 
 
-# "rejected": the request is at fault (its grammar does not compile, say). "error": we are.
+# With "rejected" the request is at fault, as for a bad grammar. With "error" the server is.
 Finish = Literal["stop", "length", "rejected", "error"]
 
 
@@ -200,8 +200,8 @@ class Start(Message, frozen=True):
 
     cached_tokens: int
     queued_seconds: float
-    prompt_scores: PromptScores | None = None  # of every prompt token but the first
-    steps: int = 0  # the engine's, from the request's arrival there to its first token
+    prompt_scores: PromptScores | None = None  # for every prompt token but the first
+    steps: int = 0  # how many steps the engine ran from the request's arrival to its first token
     # From its first admission to its first token. The wait for the host tier is a part of that.
     prefill_seconds: float = 0.0
     load_seconds: float = 0.0  # how long it waited for blocks from the host tier
@@ -215,9 +215,9 @@ class Output(Message, frozen=True):
     """
 
     sequence: SequenceId
-    tokens: list[int] = []  # a stop token is included
-    scores: list[Score] | None = None  # one a token, if asked for
-    start: Start | None = None  # once, with the first tokens or with a finish that has none
+    tokens: list[int] = []  # A stop token is included.
+    scores: list[Score] | None = None  # one for each token, if they were asked for
+    start: Start | None = None  # sent once, with the first tokens or with a finish that has none
     finish: Finish | None = None
     error: str | None = None  # the cause of "rejected" or "error"; may quote the request
 
@@ -225,8 +225,8 @@ class Output(Message, frozen=True):
 class TierStats(Message, frozen=True):
     """One tier of the cache. Totals count from the engine's start."""
 
-    usage_ratio: float = 0.0  # blocks that requests hold, not evictable ones
-    filled_ratio: float = 0.0  # evictable ones too
+    usage_ratio: float = 0.0  # the fraction that running requests hold
+    filled_ratio: float = 0.0  # the fraction that is held or cached
     hit_tokens_total: int = 0
     evictions_total: int = 0
     received_bytes_total: int = 0  # copied in from the other tier
@@ -265,11 +265,11 @@ class StepStats(Message, frozen=True):
 
 
 class Report(Message, frozen=True, tag=True):
-    """One turn of the engine's loop, and its heartbeat."""
+    """What has happened in the engine since the last report. It is also the heartbeat."""
 
     outputs: list[Output]
     stats: Stats
-    progressed: bool = True  # False: there is work, and this turn did none of it
+    progressed: bool = True  # It is False if there is work, and none of it could be done.
     wanted_pixels: list[PixelsWanted] = []
     # These happened since the last report. They include sequences that were aborted afterwards.
     steps: list[StepStats] = []
@@ -288,7 +288,7 @@ class Launch(Message, frozen=True):
     engine: EngineConfig
     cache: CacheConfig
     draft_folder: str | None = None  # the files of `model.draft_source`
-    safe_mode: bool = False  # on a GPU, use no candidate kernel and no dependent launch
+    safe_mode: bool = False  # A GPU then uses no candidate kernel and no dependent launch.
 
 
 class Spawn(Message, frozen=True):
@@ -298,7 +298,7 @@ class Spawn(Message, frozen=True):
     parent_pid: int
     runtime_folder: str
     inbox: str  # the socket in that folder that the engine binds
-    outbox: str  # the one that the front binds
+    outbox: str  # the socket there that the front binds
     secret_files: tuple[str, ...]  # what the sandbox must hide
     intake_descriptor: int | None = None  # an inherited file that says how far the engine has read
 
@@ -312,8 +312,8 @@ class Phase(Message, frozen=True):
 
     name: str  # completes the sentence "The engine failed while ..."
     kernel: CandidateKernel | None = None  # the candidate that is on trial
-    has_safe_mode: bool = False  # the engine runs on a GPU, and is not in safe mode yet
-    checks_answers: bool = False  # this phase is the sanity check
+    has_safe_mode: bool = False  # The engine runs on a GPU, and is not in safe mode yet.
+    checks_answers: bool = False  # This phase is the sanity check.
     progress: float | None = None  # the share of this phase that is done, if that is known
 
 
@@ -332,11 +332,11 @@ class Ready(Message, frozen=True, tag=True):
     max_context: int
     device_tokens: int
     host_tokens: int
-    resumes_anywhere: bool = True  # False: a hit needs a window or a checkpoint at its end
+    resumes_anywhere: bool = True  # It is False if a hit needs a window or a checkpoint at its end.
 
 
 class Failed(Message, frozen=True, tag=True):
-    """The engine's last words."""
+    """Says why the engine is about to exit."""
 
     message: str
     bad_config: bool

@@ -60,8 +60,8 @@ def engine_hits(requests, device_blocks, host_blocks):
     steps = EngineConfig().most_running // SCALE, CUDA.step_tokens // SCALE
     layout, context = PageLayout.of([FullAttention(1)]), device_blocks * BLOCK_TOKENS
     server = IdleServer(Capacity(layout, device_blocks, host_blocks, VOCAB, context, *steps, 8))
-    # At this scale, the tail that each request leaves would take the room of 512 tokens.
-    server.engine._cache._tail_hash = lambda *_: None
+    # At this scale, the partial block that a request leaves would take the room of 512 tokens.
+    server.engine._cache._partial_hash = lambda *_: None
     tokens, hits = {}, 0  # `tokens` has those of each block of the trace
     for request in requests:
         server.runner.now = max(server.runner.now, request.timestamp / 1000)

@@ -48,11 +48,11 @@ class EngineCore:
         capacity, budget = runner.capacity, PrefillBudget(self.device.prefill_costs)
         proposer = _proposer_for(runner, cache, budget) if speculate else None
         self._scheduler = Scheduler(cache, tenants, capacity, budget, proposer, clock)
-        masks = MaskBuilder(capacity.vocab_size, mask_threads)
+        self._mask_builder = masks = MaskBuilder(capacity.vocab_size, mask_threads)
         self._requests = OpenRequests(
             self._scheduler, cache, tenants, capacity, CompileQueue(compile_grammar), masks
         )
-        self._masks = StepMasks(masks, runner, self._scheduler, self._requests)
+        self._masks = StepMasks(masks, runner, self._scheduler.admission, self._requests)
         self._outputs = OutputProcessor(self._requests, cache, masks)
         self._reporter = Reporter(self._requests, self._scheduler, cache, proposer)
         self._in_flight: ScheduledStep | None = None
@@ -105,7 +105,7 @@ class EngineCore:
             scheduler.running.finish_loads()
             progressed = True
         self._requests.take_compiled_grammars()
-        paused = self._masks.paused_sequences()
+        paused = self._mask_builder.begin_step()
         if not scheduler.admit(may_preempt=self._in_flight is None):
             self._commit()
             scheduler.admit(may_preempt=True)

@@ -119,9 +119,8 @@ class OutputProcessor:
         if sequence.has_started:
             return None
         sequence.has_started = True
-        group, admitted = sequence.group, sequence.admitted
+        group, cached, queued = sequence.group, sequence.cached_tokens, sequence.queued_seconds
         scores = PromptScores.of(group.prompt_scores) if group.request.score_prompt else None
         steps = self.committed_steps - group.arrived_step
-        cached, queued_seconds = admitted.cached_tokens, admitted.queued_seconds
-        prefill_seconds = self._now - group.arrived_at - queued_seconds
-        return Start(cached, queued_seconds, scores, steps, prefill_seconds, sequence.load_seconds)
+        prefill_seconds = self._now - group.arrived_at - queued
+        return Start(cached, queued, scores, steps, prefill_seconds, sequence.load_seconds)

@@ -1,5 +1,6 @@
 """Builds the report that the front gets after each step: outputs, events and statistics."""
 
+from dataclasses import dataclass, field
 from math import inf
 
 from appliance.engine.drafting.proposer import Proposer
@@ -12,21 +13,15 @@ from appliance.wire import PixelsWanted, Report, Stats, StepStats
 TENANT_BYTES_SECONDS = 1.0  # between two reports that list each tenant's cache, while there is work
 
 
+@dataclass
 class Reporter:
-    def __init__(
-        self,
-        requests: OpenRequests,
-        scheduler: Scheduler,
-        cache: KVCacheManager,
-        proposer: Proposer | None,
-    ) -> None:
-        self._requests = requests
-        self._scheduler = scheduler
-        self._cache = cache
-        self._proposer = proposer
-        self._steps: list[StepStats] = []
-        self._preemptions = 0
-        self._tenant_bytes_due = -inf
+    _requests: OpenRequests
+    _scheduler: Scheduler
+    _cache: KVCacheManager
+    _proposer: Proposer | None
+    _steps: list[StepStats] = field(default_factory=list)
+    _preemptions: int = 0
+    _tenant_bytes_due: float = -inf
 
     def note_step(self, batch: ScheduledStep, seconds: float) -> None:
         decodes = batch.decodes

@@ -1,9 +1,11 @@
 """Opens a sequence for each choice of a request, and closes it when it ends or is aborted."""
 
+from dataclasses import dataclass, field
+
 from appliance.capacity.pools import Capacity
 from appliance.engine.kv_cache.manager import KVCacheManager
 from appliance.engine.scheduler.scheduler import Scheduler
-from appliance.engine.sequence import Sequence, SequenceGroup, Status
+from appliance.engine.sequence import Sequence, SequenceGroup, Status, least_chunk
 from appliance.engine.step import ConstraintError
 from appliance.engine.structured_output.compile_queue import CompileQueue
 from appliance.engine.structured_output.masks import MaskBuilder
@@ -12,25 +14,17 @@ from appliance.engine.validation import fault_in
 from appliance.wire import Finish, Output, Pixels, Request
 
 
+@dataclass
 class OpenRequests:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        cache: KVCacheManager,
-        tenants: Tenants,
-        capacity: Capacity,
-        grammars: CompileQueue,
-        masks: MaskBuilder,
-    ) -> None:
-        self.sequences: dict[int, Sequence] = {}
-        self.outputs: list[Output] = []  # for the next report
-        self._scheduler = scheduler
-        self._cache = cache
-        self._tenants = tenants
-        self._capacity = capacity
-        self._grammars = grammars
-        self._masks = masks
-        self._arrivals = 0
+    _scheduler: Scheduler
+    _cache: KVCacheManager
+    _tenants: Tenants
+    _capacity: Capacity
+    _grammars: CompileQueue
+    _masks: MaskBuilder
+    _arrivals: int = 0
+    sequences: dict[int, Sequence] = field(default_factory=dict)
+    outputs: list[Output] = field(default_factory=list)  # for the next report
 
     @property
     def awaits_compiler(self) -> bool:
@@ -103,7 +97,8 @@ class OpenRequests:
         fault = fault_in(request, self._capacity)
         images = self._capacity.images
         whole_tiles = request.images if images and images.bidirectional else ()
-        if fault is None and not self._cache.could_hold(limit, whole_tiles):
+        pages = self._capacity.layout.running_pages(limit, least_chunk(whole_tiles))
+        if fault is None and pages > self._capacity.device_pages:
             fault = f"{limit} tokens do not fit in the device's cache"
         if any(id_ in self.sequences for id_ in ids):
             self.abort(list(ids))  # The outputs of the two requests could not be told apart.

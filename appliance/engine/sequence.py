@@ -7,9 +7,9 @@ grammars each keep their own record of a sequence.
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
 
 from appliance.engine.tenants import TenantState
+from appliance.spec.kv_cache import BLOCK_TOKENS
 from appliance.wire import ImageTile, Request, Score
 
 
@@ -54,13 +54,9 @@ class SequenceGroup:
         return tile.start if tile else position
 
 
-class FirstAdmission(NamedTuple):
-    order: int  # among all sequences, counted from 1
-    cached_tokens: int
-    queued_seconds: float
-
-
-NOT_ADMITTED = FirstAdmission(0, 0, 0.0)
+def least_chunk(whole_tiles: tuple[ImageTile, ...]) -> int:
+    """Returns the tokens that a sequence needs blocks for at once. A tile may start mid-block."""
+    return max(tile.tokens for tile in whole_tiles) + BLOCK_TOKENS - 1 if whole_tiles else 1
 
 
 @dataclass(slots=True, eq=False)
@@ -83,7 +79,9 @@ class Sequence:
     row: int = -1  # its slot in the runner's persistent batch, or -1 if it is not running
     scheduled: int = 0  # `computed` plus the positions in flight, with all drafts taken as accepted
     mapped: int = 0  # how many positions the runner's block table covers
-    admitted: FirstAdmission = NOT_ADMITTED
+    admission_order: int = 0  # of its first admission among all sequences, or 0 before that
+    cached_tokens: int = 0  # at its first admission
+    queued_seconds: float = 0.0  # until its first admission
     load_seconds: float = 0.0  # how long it has waited for blocks from the host tier
     encoder_work_left: float = 0.0  # for the tiles that it has yet to prefill
 

@@ -15,11 +15,11 @@ from appliance.wire import ImageTile, Sampling, Score
 Mask = NDArray[np.int32]
 
 COMPILER_THREADS = 4  # how many grammars are compiled at once
-UNDRAWN = -1  # in a draft: a token that the runner's draft model is to choose
+UNDRAWN = -1  # stands in a draft for a token that the runner's draft model is to choose
 
 
 class NewSequence(Struct, frozen=True, gc=False):
-    """A sequence takes a row, when it is admitted or readmitted."""
+    """A sequence takes a row of the persistent batch, at its admission or after a preemption."""
 
     row: int
     tokens: list[int]  # the prompt and the output so far; the runner copies them in `forward`
@@ -50,8 +50,8 @@ class Step(Struct, frozen=True, gc=False):
     only, and may be scheduled before the result of the previous one is known.
 
     The logits of position p give the token at p + 1. If that is a prompt token it is scored, else
-    it is sampled, and replaces any draft there. A sequence keeps its first position, and one more
-    for each leading draft that was sampled again.
+    it is sampled, and replaces any drafted token there. A sequence with a draft keeps its first
+    position, and one more for each leading drafted token that equals the sample.
     """
 
     rows: list[int]
@@ -59,13 +59,15 @@ class Step(Struct, frozen=True, gc=False):
     counts: list[int]  # how many positions, drafts included
     logit_rows: list[int]  # how many of the last of them get logits
     new_sequences: list[NewSequence] = []
-    tables: list[tuple[int, int, int, int]] = []  # (kind, row, entry, block); none repeats an entry
+    # Changes to the block tables, as (kind, row, entry, block). No entry is named twice.
+    tables: list[tuple[int, int, int, int]] = []
     drafts: dict[int, list[int]] = {}  # by row: tokens for the positions after `starts`
-    restores: list[tuple[int, int, int]] = []  # (kind, from block, to block), before the pass
-    snapshots: list[tuple[int, int, int]] = []  # the same, after it
-    # Rows with drafts in the previous step. The runner adds what they kept of it to `starts`.
+    # Copies of recurrent states, as (kind, from block, to block), before the pass and after it.
+    restores: list[tuple[int, int, int]] = []
+    snapshots: list[tuple[int, int, int]] = []
+    # These rows have drafts in the step in flight. The runner adds what they keep to `starts`.
     unsettled: list[int] = []
-    # (row, start, count): positions that a draft model which `lags` computes before it drafts.
+    # (row, start, count): the positions that a separate draft model computes before it drafts.
     catch_up: list[tuple[int, int, int]] = []
     # The runner first frees the released tiles, finished or not, and then runs the encoder. The
     # forward pass may read a tile that was finished just before it. A step may have no sequences.
@@ -76,19 +78,20 @@ class Step(Struct, frozen=True, gc=False):
 
 
 class DraftModel(Struct, frozen=True):
-    """What the scheduler has to know of a runner's draft model or head."""
+    """What the scheduler has to know about a runner's draft model or head."""
 
-    cost: float  # of a pass, as a share of the model's, by the weights that each reads
-    # It computes only what it is asked to. To draft after position p, it needs those before p - 1.
+    cost: float  # the time of a pass as a fraction of the target model's, by the weights read
+    # True for a separate model, which computes only the positions that it is asked to. To draft
+    # after position p, it must have computed those before p - 1.
     lags: bool
 
 
 class StepResult(Struct, frozen=True, gc=False):
     """The token of each logit row, in the order of its sequences and then of their positions."""
 
-    tokens: list[int]  # -1: no token had a finite score
+    tokens: list[int]  # with -1 where no token had a finite score
     scores: dict[int, Score]  # by logit row, for sequences that asked
-    drafts: dict[int, list[int]] = {}  # the step's, with a token for each that was UNDRAWN
+    drafts: dict[int, list[int]] = {}  # the step's drafts, with every UNDRAWN filled in
 
 
 class Transfer(Struct, frozen=True, gc=False):
@@ -106,25 +109,19 @@ class Runner(Protocol):
     come between a step's `sample` and its `collect`, and no earlier.
     """
 
-    @property
-    def capacity(self) -> Capacity: ...
-
-    @property
-    def properties(self) -> DeviceProperties:
-        """Of its device. Unless that overlaps, collect each step at once."""
-
-    @property
-    def draft_model(self) -> DraftModel | None: ...
+    capacity: Capacity
+    properties: DeviceProperties
+    draft_model: DraftModel | None
 
     def forward(self, step: Step) -> None: ...
 
     def drafts(self) -> dict[int, list[int]]:
-        """Those of the last forward pass. It waits for them to be drawn, and not for the pass."""
+        """Returns the last step's drafts. It waits for them to be drawn, but not for the pass."""
 
     def sample(self, masks: Mapping[int, Mask], last_draws: Collection[int] = ()) -> None:
-        """Samples from the last forward pass. Both arguments go by logit row.
+        """Samples from the last forward pass. Both arguments refer to logit rows.
 
-        No draft is accepted at one of `last_draws`.
+        A draft is accepted no further than a row in `last_draws`.
         """
 
     def collect(self) -> StepResult:
@@ -137,12 +134,12 @@ class Runner(Protocol):
         """
 
     def host_pages(self) -> tuple[int, bool]:
-        """How many of the host's first pages transfers may use, and whether more may come."""
+        """Returns how many host pages are pinned and usable, and whether more may follow."""
 
     def transfer(self, transfer: Transfer) -> None: ...
 
     def finished_transfers(self) -> list[int]:
-        """The ids of the transfers that have finished since the last call, in any order."""
+        """Returns the ids of the transfers that have finished since the last call."""
 
 
 class Constraint(Protocol):
@@ -151,12 +148,12 @@ class Constraint(Protocol):
     def fork(self) -> Self: ...
 
     def mask(self) -> Mask:
-        """The tokens that may come next. Once the grammar is complete, only end tokens."""
+        """Returns the tokens that may come next. A complete grammar allows only end tokens."""
 
     def advance(self, token: int) -> None: ...
 
     def is_complete(self) -> bool:
-        """Whether nothing but an end token can follow."""
+        """Says whether nothing but an end token can follow."""
 
 
 class ConstraintError(Exception):

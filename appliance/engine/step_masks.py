@@ -1,26 +1,22 @@
 """Gathers a step's token masks for the sampler, and takes out the sequences that get none."""
 
+from dataclasses import dataclass
 from itertools import accumulate
 
 from appliance.engine.requests import OpenRequests
 from appliance.engine.scheduled_step import ScheduledStep
-from appliance.engine.scheduler.scheduler import Scheduler
-from appliance.engine.sequence import Sequence, Status
+from appliance.engine.scheduler.admission import Admission
+from appliance.engine.sequence import Status
 from appliance.engine.step import ConstraintError, Mask, Runner
 from appliance.engine.structured_output.masks import MaskBuilder
 
 
+@dataclass
 class StepMasks:
-    def __init__(
-        self, builder: MaskBuilder, runner: Runner, scheduler: Scheduler, requests: OpenRequests
-    ) -> None:
-        self._builder = builder
-        self._runner = runner
-        self._scheduler = scheduler
-        self._requests = requests
-
-    def paused_sequences(self) -> set[Sequence]:
-        return self._builder.begin_step()
+    _builder: MaskBuilder
+    _runner: Runner
+    _admission: Admission
+    _requests: OpenRequests
 
     def make(self, batch: ScheduledStep) -> tuple[dict[int, Mask], list[int]]:
         """Returns the arguments of `Runner.sample`. All earlier steps must be committed."""
@@ -41,7 +37,8 @@ class StepMasks:
         for index, found in zip(jobs, self._builder.make(list(jobs.values())), strict=True):
             sequence, draft = jobs[index]
             if found is None:  # Its tenant has run out of time for masks in this step.
-                self._scheduler.withdraw(sequence, batch)
+                self._admission.withdraw(sequence)  # This step's result for it is discarded.
+                batch.withdrawn.append(sequence)
             elif isinstance(found, ConstraintError):
                 self._requests.fail(sequence, "rejected", str(found))
             else:

@@ -12,12 +12,12 @@ from appliance.runner.uploads import Uploader
 class Acceptance:
     def __init__(self, ops: Ops, uploader: Uploader, *, rows: int, most_words: int) -> None:
         self._ops, self._uploader = ops, uploader
-        # By row, the positions that it kept of its last step with drafts.
+        # For each row, how many positions of its last step with drafts were kept.
         self.kept = torch.ones(rows, dtype=torch.int32, device=ops.device)
         self._rows = torch.empty(most_words, dtype=torch.int32, device=ops.device)
 
     def send(self, target: Tensor, words: Sequence[int], rows: Sequence[int]) -> None:
-        """Fills `target` with the words, each plus what its entry of `rows` has kept.
+        """Uploads positions, and adds to each on the device what its entry of `rows` has kept.
 
         A row of -1 adds nothing, and `rows` may end early.
         """
@@ -29,7 +29,7 @@ class Acceptance:
 
 
 def unsettled_rows(rows: Sequence[int], unsettled: Sequence[int]) -> list[int]:
-    """These rows as `Acceptance.send` takes them: -1 for each whose position the host knows."""
+    """Returns `rows` for `Acceptance.send`, with -1 for each whose position the host knows."""
     if not unsettled:
         return []
     waiting = set(unsettled)

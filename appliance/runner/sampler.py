@@ -23,18 +23,18 @@ STEPS_IN_FLIGHT = 2
 
 @dataclass(frozen=True, slots=True)
 class _Draw:
-    """The views for one number of draws, which are worth keeping: a slice takes microseconds."""
+    """Tensor views for one number of logit rows. They are cached, since slicing is slow."""
 
     indices: Tensor
     draws: Draws
     run: Callable[[], None]
-    landings: tuple[Tensor, ...]
+    buffers: tuple[Tensor, ...]  # the pinned host buffers for the results, used in turn
 
 
 @dataclass(frozen=True, slots=True)
 class _Pending:
-    landing: int
-    alternatives: list[int | None]  # by draw, as its row asked at the time
+    buffer: int
+    alternatives: list[int | None]  # by logit row, how many logprobs its request asked for
     arrived: Event
 
 
@@ -52,20 +52,20 @@ class Sampler:
         draws, vocabulary = logits.shape
         empty = partial(torch.empty, dtype=torch.int32, device=logits.device)
         self._indices = empty(3 * draws)
-        self.positions = self._indices[:draws]  # of the draws that it is aimed at
-        self._masks = empty(draws + 1, -(-vocabulary // 32))  # the last is for `suppress`
+        self.positions = self._indices[:draws]  # by logit row, as set by `aim`
+        self._masks = empty(draws + 1, -(-vocabulary // 32))  # The last is for `suppress`.
         self._unsuppressed: Mask | None = None
         self._results = empty(draws, Result.WORDS)
         self._scratch = torch.empty_like(logits)
         pinned = device.host_buffer(4 * STEPS_IN_FLIGHT * draws * Result.WORDS)
-        self._landings = pinned.view(torch.int32).view(STEPS_IN_FLIGHT, draws, Result.WORDS)
-        self._landed = self._landings.numpy()
-        self._next_landing = 0
+        self._buffers = pinned.view(torch.int32).view(STEPS_IN_FLIGHT, draws, Result.WORDS)
+        self._on_host = self._buffers.numpy()
+        self._next_buffer = 0
         self._pending: deque[_Pending] = deque()
         self._prepared = lru_cache(None)(self._prepare)
 
     def suppress(self, tokens: Collection[int]) -> None:
-        """Bars tokens from every later draw. Their mask stays on the device."""
+        """Masks these tokens in all later sampling. Their mask stays on the device."""
         if tokens:
             self._unsuppressed = all_but(tokens, self._logits.shape[1])
             self._uploader.send(self._masks[-1], self._unsuppressed)
@@ -80,25 +80,25 @@ class Sampler:
         ):
             rows += [row] * draws
             positions += range(start + count - draws, start + count)
-        landing, self._next_landing = self._next_landing, (self._next_landing + 1) % STEPS_IN_FLIGHT
+        buffer, self._next_buffer = self._next_buffer, (self._next_buffer + 1) % STEPS_IN_FLIGHT
         if rows:
             self.aim(rows, positions, step.unsettled, masks)
             draw = self._prepared(len(rows))
             draw.run()
-            self._device.compute.copy(draw.landings[landing], draw.draws.results)
+            self._device.compute.copy(draw.buffers[buffer], draw.draws.results)
         alternatives = [self._batch.logprobs[row] for row in rows]
-        self._pending.append(_Pending(landing, alternatives, self._device.compute.record()))
+        self._pending.append(_Pending(buffer, alternatives, self._device.compute.record()))
 
     def aim(
         self, rows: list[int], positions: list[int], unsettled: list[int], masks: Mapping[int, Mask]
     ) -> None:
-        """Says what the first rows of `logits` are for."""
+        """Sets the batch row, the position and the mask for each of the first logit rows."""
         words = positions + rows + self._send_masks(masks, len(rows))
         indices = self._prepared(len(rows)).indices
         self._acceptance.send(indices, words, unsettled_rows(rows, unsettled))
 
     def draw(self, count: int) -> None:
-        """Adds the tokens to their rows, and tells the host nothing."""
+        """Samples a draft model's tokens into their rows, and copies nothing to the host."""
         self._prepared(count).run()
 
     def draws(self, count: int) -> Draws:
@@ -107,7 +107,7 @@ class Sampler:
     def collect(self) -> StepResult:
         pending = self._pending.popleft()
         pending.arrived.wait()
-        words = self._landed[pending.landing, : len(pending.alternatives)]
+        words = self._on_host[pending.buffer, : len(pending.alternatives)]
         scores = {}
         for index, count in enumerate(pending.alternatives):
             if count is not None:
@@ -119,7 +119,7 @@ class Sampler:
         return StepResult(words[:, Result.TOKEN].tolist(), scores)
 
     def _send_masks(self, masks: Mapping[int, Mask], draws: int) -> list[int]:
-        """Returns the row of the device's masks for each draw."""
+        """Uploads the masks, and returns each logit row's index into them, or -1."""
         mask_rows = [-1 if self._unsuppressed is None else len(self._masks) - 1] * draws
         if masks:
             for mask_row, draw in enumerate(masks):
@@ -143,4 +143,4 @@ class Sampler:
         )
         if not self._device.properties.captures_at_start:
             run = self._device.capture(run)
-        return _Draw(indices, draws, run, self._landings[:, :count].unbind())
+        return _Draw(indices, draws, run, self._buffers[:, :count].unbind())

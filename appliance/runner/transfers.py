@@ -17,14 +17,15 @@ BATCH_COPIES = 128
 Copy = tuple[Tensor, Tensor]  # target, source
 
 
-class _Lane:
-    """One direction. It feeds its stream a batch at a time, and the stream ends them in order."""
+class _CopyFeeder:
+    """Feeds the copies of one direction to their stream in batches, which finish in order."""
 
     def __init__(self, stream: Stream) -> None:
         self.finished: list[int] = []
         self._stream = stream
         self._waiting: deque[tuple[int, Event, Iterator[Copy]]] = deque()
-        self._batches: deque[tuple[Event, int, int | None]] = deque()  # size, transfer that it ends
+        # Each has its size, and the id of the transfer that it completes.
+        self._batches: deque[tuple[Event, int, int | None]] = deque()
         self._enqueued = 0
 
     def add(self, transfer_id: int, after: Event, copies: Iterator[Copy]) -> None:
@@ -51,7 +52,7 @@ class _Lane:
         ended = len(batch) < BATCH_COPIES
         if ended:
             self._waiting.popleft()
-        size = len(batch) + 2  # with the wait and the event
+        size = len(batch) + 2  # The wait and the event count too.
         self._batches.append((self._stream.record(), size, transfer_id if ended else None))
         self._enqueued += size
 
@@ -76,7 +77,7 @@ class KVStorage:
             )
             for pages in capacity.layout.block_pages
         ]
-        self._loads, self._stores = _Lane(device.from_host), _Lane(device.to_host)
+        self._loads, self._stores = _CopyFeeder(device.from_host), _CopyFeeder(device.to_host)
 
     def host_pages(self) -> tuple[int, bool]:
         size_bytes, is_growing = self._device.usable_bytes(self._host_pages)
@@ -93,17 +94,17 @@ class KVStorage:
 
     def start(self, transfer: Transfer) -> None:
         # A store must not read a block before its step has written it. A load must not write one
-        # while a step of its last owner, who may have been aborted since, is still to run.
-        lane = self._stores if transfer.to_host else self._loads
-        lane.add(transfer.id, self._device.compute.record(), self._copies(transfer))
+        # while a step that used it for another sequence has yet to run.
+        feeder = self._stores if transfer.to_host else self._loads
+        feeder.add(transfer.id, self._device.compute.record(), self._copies(transfer))
 
     def finished(self) -> list[int]:
-        """Also keeps the streams fed, so it must be called while any transfer is under way."""
+        """It also enqueues further copies, so call it for as long as any transfer is under way."""
         ids = []
-        for lane in (self._loads, self._stores):
-            lane.advance()
-            ids += lane.finished
-            lane.finished.clear()
+        for feeder in (self._loads, self._stores):
+            feeder.advance()
+            ids += feeder.finished
+            feeder.finished.clear()
         return ids
 
     def _copies(self, transfer: Transfer) -> Iterator[Copy]:
@@ -113,7 +114,7 @@ class KVStorage:
 
 
 def _runs(pages: list[tuple[int, int]]) -> Iterator[tuple[slice, slice]]:
-    """Joins pairs of pages that are neighbours on both sides, so that they take one copy."""
+    """Joins pairs of pages that are adjacent on both sides, so that they take one copy."""
     pages = sorted(pages)
     first = 0
     for end, (left, right) in enumerate(pages, 1):

@@ -1,4 +1,4 @@
-"""Holds a step's drafts against the tokens that it samples, on the device."""
+"""Verifies a step's drafts on the device, by comparing them with the sampled tokens."""
 
 from collections import deque
 from collections.abc import Collection
@@ -18,8 +18,8 @@ from appliance.runner.uploads import Uploader
 @dataclass(frozen=True, slots=True)
 class _PendingDrafts:
     step: Step
-    landing: int = 0
-    arrived: Event | None = None  # None: the host has the drafts already
+    buffer: int = 0  # which of the pinned host buffers receives them
+    arrived: Event | None = None  # None if the host has the drafts already
 
 
 class Verifier:
@@ -34,16 +34,16 @@ class Verifier:
     ) -> None:
         self._device, self._uploader, self._history = device, uploader, history
         self._acceptance, self._sampler = acceptance, sampler
-        self._drafts = history.new_empty(most_draws)  # by draw: see `Ops.accept`
+        self._drafts = history.new_empty(most_draws)  # by logit row, as `Ops.accept` takes them
         self._places = history.new_empty(most_draws)
         pinned = device.host_buffer(4 * STEPS_IN_FLIGHT * max(most_draws, 1)).view(torch.int32)
-        self._landings = pinned.view(STEPS_IN_FLIGHT, -1)
-        self._landed = self._landings.numpy()
-        self._next_landing = 0
+        self._buffers = pinned.view(STEPS_IN_FLIGHT, -1)
+        self._on_host = self._buffers.numpy()
+        self._next_buffer = 0
         self._pending: deque[_PendingDrafts] = deque()
 
     def note(self, step: Step, *, drawn: bool) -> None:
-        """Sets the drafts aside, since sampling overwrites them. Drawn ones go to the host too."""
+        """Saves the drafts before sampling overwrites them, and sends a model's to the host."""
         if not step.drafts:
             self._pending.append(_PendingDrafts(step))
             return
@@ -60,12 +60,12 @@ class Verifier:
         if not drawn:
             self._pending.append(_PendingDrafts(step))
             return
-        landing, self._next_landing = self._next_landing, (self._next_landing + 1) % STEPS_IN_FLIGHT
-        self._device.compute.copy(self._landings[landing, : len(rows)], drafts)
-        self._pending.append(_PendingDrafts(step, landing, self._device.compute.record()))
+        buffer, self._next_buffer = self._next_buffer, (self._next_buffer + 1) % STEPS_IN_FLIGHT
+        self._device.compute.copy(self._buffers[buffer, : len(rows)], drafts)
+        self._pending.append(_PendingDrafts(step, buffer, self._device.compute.record()))
 
     def accept(self, step: Step, last_draws: Collection[int]) -> None:
-        """Once the step has been sampled."""
+        """Counts each row's accepted tokens. Call it once the step has been sampled."""
         if step.drafts:
             draws = sum(step.logit_rows)
             self._uploader.scatter(self._drafts, list(last_draws), [-1] * len(last_draws))
@@ -84,7 +84,7 @@ class Verifier:
         if pending.arrived is None:
             return step.drafts
         pending.arrived.wait()
-        tokens = self._landed[pending.landing, : sum(step.counts)].tolist()
+        tokens = self._on_host[pending.buffer, : sum(step.counts)].tolist()
         return {
             row: tokens[end - count : end - 1]
             for row, count, end in zip(step.rows, step.counts, accumulate(step.counts), strict=True)

@@ -1,4 +1,4 @@
-"""The engine process: ties its life to the front's, confines itself, boots, and serves."""
+"""The engine process: it arranges to die with the front, confines itself, boots and serves."""
 
 import atexit
 import contextlib
@@ -24,7 +24,7 @@ _log = logging.getLogger("appliance.worker")
 
 
 class _JsonFormatter(logging.Formatter):
-    """One line a record, with its `extra=` fields. The front logs it on as its own."""
+    """Writes a record and its `extra` fields as one line, which the front copies to its log."""
 
     _STANDARD = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
 
@@ -56,11 +56,11 @@ def main() -> int:
             required = launch.engine.sandbox is True
             confine(models, Path(spawn.runtime_folder), spawn.secret_files, required)
         channel = Channel(spawn)
-        from appliance.worker.boot import boot  # torch may start threads, so not before here
+        from appliance.worker.boot import boot  # Importing torch may start threads.
 
         passages = front.passages if launch.model.sanity_check else None
         engine, ready = boot(launch, front.announce, passages)
-        gc.freeze()  # a full collection would otherwise stall a step on all of torch's objects
+        gc.freeze()  # Otherwise a full collection would stall a step on all of torch's objects.
         channel.send(ready)
         heartbeat_seconds = min(1, launch.engine.stall_seconds / 4)
         channel.serve(engine, heartbeat_seconds, engine.device.report_seconds)
@@ -85,8 +85,8 @@ def _prepare_process() -> None:
         score = Path("/proc/self/oom_score_adj")
         score.write_text(str(min(1000, int(score.read_text()) + 500)))
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a reload is the front's affair
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the front's mask is inherited
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Only the front reloads.
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # The front's signal mask is inherited.
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])

@@ -13,9 +13,9 @@ from appliance.wire import Bundle, Report, Request, Spawn, ToEngine, ToFront
 if TYPE_CHECKING:
     from appliance.engine.core import EngineCore
 
-_LINGER_MILLISECONDS = 5000  # for last words, when the front is slow to bind its socket
-# A request must not wait for steps behind another key's, so a turn takes in all that has come. The
-# front's queue bounds that; this only keeps steps going if messages come as fast as they are read.
+_LINGER_MILLISECONDS = 5000  # lets `Failed` arrive even if the front is slow to bind its socket
+# Each turn of the loop reads all waiting messages, so that no request waits for steps behind other
+# tenants' messages. This limit only keeps steps going if messages come as fast as they are read.
 _MESSAGES_A_TURN = 1 << 16
 # Pixels end the wait as they arrive, but a transfer or a compilation may be under way too.
 _PIXELS_POLL_MILLISECONDS = 5
@@ -23,10 +23,10 @@ _EVENTS, _READABLE = zmq.EVENTS, int(zmq.POLLIN)
 
 
 class Channel:
-    """Starts ZeroMQ's threads, so it must come after the sandbox."""
+    """It starts ZeroMQ's threads, so it must be created after the sandbox is in place."""
 
     def __init__(self, spawn: Spawn) -> None:
-        folder = os.open(spawn.runtime_folder, os.O_PATH)  # open for as long as the addresses count
+        folder = os.open(spawn.runtime_folder, os.O_PATH)  # The addresses need it to stay open.
         self._context = zmq.Context()
         self._requests = self._context.socket(zmq.PULL)
         self._requests.setsockopt(zmq.RCVHWM, 0)
@@ -47,7 +47,7 @@ class Channel:
     def serve(
         self, engine: "EngineCore", heartbeat_seconds: float, gather_seconds: float = 0
     ) -> None:
-        """Never returns. Turns are reported even when idle, so the reports are the heartbeat too.
+        """Runs the engine for ever. It reports even when idle, which is the heartbeat.
 
         Steps shorter than `gather_seconds` share a report, unless a sequence starts or ends.
         """
@@ -59,7 +59,7 @@ class Channel:
             for _ in range(_MESSAGES_A_TURN):
                 if not requests.get(_EVENTS) & _READABLE:  # type: ignore[operator]
                     break
-                if gathered:  # the next step may read a prompt, and be long
+                if gathered:  # The next step may prefill a prompt, and take long.
                     self.send(_merged(gathered))
                     gathered = []
                 message = self._decode(requests.recv())
@@ -80,7 +80,7 @@ class Channel:
                 requests.poll(_PIXELS_POLL_MILLISECONDS)
 
     def _note_intake(self, message: ToEngine) -> None:
-        """The front reads this once the engine is dead, so it cannot be a message."""
+        """Records the last request that was read, in a file that the front reads after a crash."""
         if self._intake is not None and isinstance(message, Request | Bundle):
             first = message.first if isinstance(message, Bundle) else message
             os.pwrite(self._intake, (first.id + 1).to_bytes(8), 0)

@@ -326,7 +326,7 @@ class Rig:
 def check_tier(tier, holds, pins):
     indexed = [block for index in tier.indexes for block in index.values()]
     blocks = {*holds, *pins, *indexed}
-    assert all((b.holds, b.pins) == (holds[b], pins[b]) for b in blocks), "leaked or lost"
+    assert all((b.ref_count, b.pins) == (holds[b], pins[b]) for b in blocks), "leaked or lost"
     assert all(tier.indexes[block.kind][block.hash] is block for block in blocks if block.hash)
 
     def pages(some):
@@ -334,17 +334,17 @@ def check_tier(tier, holds, pins):
 
     idle = blocks - set(holds)
     placed = [block for block in blocks if block.page != UNPLACED]
-    spare = {block for block in idle if not (block.standing or block.pins)}
-    assert spare == set(chain(*tier._spare)), "leaked or lost"
+    spare = {block for block in idle if not (block.priority or block.pins)}
+    assert spare == set(chain(*tier._reclaimable)), "leaked or lost"
     assert (tier.held, tier.unplaced) == (pages(holds), pages(blocks) - pages(placed)), "leaked"
     assert tier.held <= tier.size, "over budget"
-    assert tier.draining == pages(block for block in idle if block.pins and not block.standing)
+    assert tier.draining == pages(block for block in idle if block.pins and not block.priority)
     assert tier.arena.free == tier.size - pages(placed), "leaked or lost"
     assert tier.ready == tier.arena.free + pages(spare)
     for tenant, partition in tier.policy.partitions.items():
-        ranked = {block for block in idle if block.standing and block.tenant is tenant}
-        assert ranked == set(chain(*partition.queues.values())), "leaked or lost"
-        assert partition.ranked == pages(ranked)
+        evictable = {block for block in idle if block.priority and block.tenant is tenant}
+        assert evictable == set(chain(*partition.queues.values())), "leaked or lost"
+        assert partition.evictable == pages(evictable)
         assert partition.held == pages(block for block in holds if block.tenant is tenant)
     pages_of_block = getattr(tier.arena, "pages_of", lambda b: range(b.page, b.page + b.pages))
     used = [page for block in placed for page in pages_of_block(block)]

@@ -17,7 +17,17 @@ def test_only_its_owner_assigns_a_field():
             match node:
                 case ast.Attribute(ast.Name(owner), name, ast.Store()) if owner != "self":
                     writers.get(name, set()).add(file.relative_to(FOLDER).parts[0])
-    by_scheduler = {name: {"scheduler"} for name in ("status", "row", "admitted", "load_seconds")}
+    by_scheduler = {
+        name: {"scheduler"}
+        for name in (
+            "status",
+            "row",
+            "admission_order",
+            "cached_tokens",
+            "queued_seconds",
+            "load_seconds",
+        )
+    }
     for_drafts_too = {name: {"scheduler", "drafting"} for name in ("scheduled", "mapped")}
     by_outputs = {name: {"outputs.py"} for name in ("computed", "has_started", "is_plain")}
     written = {name: owners for name, owners in writers.items() if owners}

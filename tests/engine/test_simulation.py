@@ -87,8 +87,10 @@ def followers_are_never_woken(patch):
 
 
 def hashes_ignore_the_salt(patch):
-    root = BlockHasher.root
-    patch.setattr(BlockHasher, "root", lambda hasher, owner, _: root(hasher, owner, ""))
+    build = BlockHasher.__init__
+    patch.setattr(
+        BlockHasher, "__init__", lambda h, key, r: build(h, key, replace(r, cache_salt=""))
+    )
 
 
 def a_snapshot_outlives_a_rejected_draft(patch):
@@ -141,7 +143,7 @@ def a_hit_skips_prompt_scores(patch):
     patch.setattr(Admission, "_try_to_admit", place_blindly)
 
 
-def a_tail_counts_a_token_that_was_only_sampled(patch):
+def a_partial_block_counts_a_token_that_was_only_sampled(patch):
     release = KVCacheManager.release
 
     def release_late(cache, sequence, **how):
@@ -204,14 +206,14 @@ def transfers_do_not_wait_for_moves(patch):
 
 
 def a_load_moves_blocks_after_the_step_is_complete(patch):
-    send, complete = OffloadManager.send, KVCacheManager.complete
+    send, complete = OffloadManager.send, KVCacheManager.finish_step
 
     def complete_without_loads(cache, sequences, step):
         cache.offload.make_room = lambda *_: None
         complete(cache, sequences, step)
         del cache.offload.make_room
 
-    patch.setattr(KVCacheManager, "complete", complete_without_loads)
+    patch.setattr(KVCacheManager, "finish_step", complete_without_loads)
     patch.setattr(OffloadManager, "send", lambda offload: offload.make_room() or send(offload))
 
 
@@ -263,7 +265,7 @@ def a_block_is_taken_for_clean_without_a_copy(patch):
         (a_state_is_not_restored, "wrong state read"),
         (a_window_is_one_token_short, "wrong KV read"),
         (a_hit_skips_prompt_scores, "wrong answer"),
-        (a_tail_counts_a_token_that_was_only_sampled, "wrong KV read"),
+        (a_partial_block_counts_a_token_that_was_only_sampled, "wrong KV read"),
         (the_host_is_used_before_it_is_pinned, "outside the pinned memory"),
         (steps_wait_for_transfers, "waits for the host"),
         (a_prompt_runs_before_its_blocks_are_placed, "outside the memory plan"),

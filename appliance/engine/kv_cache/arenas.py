@@ -1,36 +1,19 @@
-"""Finds each block its pages: side by side on the device, and anywhere on the host."""
+"""Allocates each block's pages: contiguous on the device, and anywhere on the host."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from itertools import pairwise
-from typing import Protocol
 
 from appliance.engine.kv_cache.block import Block
-
-
-class PageArena(Protocol):
-    size: int  # in pages
-    free: int
-
-    def has_gap(self, pages: int) -> bool:
-        """Whether a block of that size can be allocated without moving another."""
-
-    def allocate(self, block: Block) -> bool:
-        """Sets the block's `page`, given enough `free` ones. Only pins can make it fail."""
-
-    def deallocate(self, block: Block) -> None: ...
-
-    def replace(self, old: Block, new: Block) -> None:
-        """Hands a block's pages to another of the same size."""
 
 
 class DeviceArena:
     """Kernels address a block by its number, so it must start at a multiple of its own size.
 
-    This is a buddy allocator. A gap of one size splits into gaps of the next smaller size, and
-    those merge again once they are all free. If free pages are too scattered for a large block,
-    the emptiest place for it is cleared by moving the small blocks there into other gaps.
-    `move` is told of each block that has moved, and of the page at which it was.
+    This is a buddy allocator. A free extent, or gap, splits into gaps of the next smaller block
+    size, and those merge again once they are all free. If the free pages are too fragmented for a
+    large block, the arena compacts: it moves the small blocks of the emptiest extent into other
+    gaps, and calls `move` with each of them and its former page.
     """
 
     def __init__(
@@ -45,9 +28,9 @@ class DeviceArena:
         self._largest = sizes[-1]
         self._next_size = dict(pairwise(sizes))
         self._blocks: dict[int, Block] = {}  # by first page
-        self._untouched = 0  # no page from here on has been used yet
+        self._untouched = 0  # No page from here on has been used yet.
         self._largest_gaps: list[int] = []
-        # The other gaps by their size, and then by the extent of the next size that they lie in.
+        # The smaller gaps are kept by size, and then by the next larger extent that they lie in.
         self._gaps: dict[int, dict[int, list[int]]] = {pages: {} for pages in self._next_size}
         page = self._end = size - size % self._largest
         for pages in reversed(self._next_size):
@@ -56,11 +39,13 @@ class DeviceArena:
                 page += pages
 
     def has_gap(self, pages: int) -> bool:
+        """Says whether a block of that size can be allocated without compaction."""
         if pages == self._largest:
             return bool(self._largest_gaps) or self._untouched < self._end
         return bool(self._gaps[pages]) or self.has_gap(self._next_size[pages])
 
     def allocate(self, block: Block) -> bool:
+        """Sets the block's `page`, given enough `free` ones. Only pinned blocks can prevent it."""
         page = self._find(block.pages)
         if page is None:
             return False
@@ -75,6 +60,7 @@ class DeviceArena:
         self.free += block.pages
 
     def replace(self, old: Block, new: Block) -> None:
+        """Hands a block's pages to another block of the same size."""
         new.page = old.page
         self._blocks[new.page] = new
 
@@ -151,18 +137,18 @@ class DeviceArena:
 
 
 class HostArena:
-    """Only copies touch the host's blocks, so a block's pages need not be neighbours.
+    """Only copies touch the host's blocks, so a block's pages need not be contiguous.
 
     The pages of a large block stay together for the next block of that size, for as long as no
-    smaller one needs them, because neighbours take fewer copies.
+    smaller one needs them, because contiguous pages take fewer copies.
     """
 
     def __init__(self) -> None:
         self.size = self.free = 0
-        self._untouched = 0  # no page from here on has been used yet
+        self._untouched = 0  # No page from here on has been used yet.
         self._loose: list[int] = []
-        self._bundles: dict[int, list[list[int]]] = defaultdict(list)  # free, by their size
-        self._pages: dict[Block, list[int]] = {}  # of the blocks that have several
+        self._bundles: dict[int, list[list[int]]] = defaultdict(list)  # freed together, by size
+        self._pages: dict[Block, list[int]] = {}  # only for blocks of several pages
 
     def grow_to(self, size: int) -> None:
         self.free += size - self.size

@@ -1,72 +1,59 @@
-"""Block hashes for prefix caching: keyed, over the scope and every token up to a block's end."""
+"""Block hashes for prefix caching. Each covers all the tokens and images up to its block's end."""
 
-import secrets
 from array import array
 from bisect import bisect_left
+from functools import cached_property
 from hashlib import blake2b
 
+from msgspec import msgpack
+
 from appliance.spec.kv_cache import BLOCK_TOKENS
-from appliance.wire import ImageTile
+from appliance.wire import Request
 
 BlockHash = bytes
 HASH_BYTES = 16
 
 
-def is_tail(block_hash: BlockHash) -> bool:
+def is_partial(block_hash: BlockHash) -> bool:
     return len(block_hash) > HASH_BYTES
 
 
 class BlockHasher:
-    """The key lives as long as the cache, so nobody can work out a hash or a collision."""
+    """Hashes the blocks of one request's choices.
 
-    def __init__(self) -> None:
-        self._keyed = blake2b(key=secrets.token_bytes(32), digest_size=HASH_BYTES)
+    The chain begins with the tenant and the cache salt, so no block is shared across either. It is
+    keyed with a secret of this process, so nobody can work out a hash or a collision.
+    """
 
-    def root(self, owner: str, salt: str) -> BlockHash:
-        """The parent of a sequence's first block."""
-        digest = self._keyed.copy()
-        for tag, text in ((b"O", owner), (b"S", salt)):
-            field = text.encode(errors="surrogatepass")
-            digest.update(tag + len(field).to_bytes(8, "little") + field)
-        return digest.digest()
+    def __init__(self, secret: bytes, request: Request) -> None:
+        self._request = request
+        self._keyed = blake2b(key=secret, digest_size=HASH_BYTES)
+        root = self._keyed.copy()
+        root.update(b"R" + msgpack.encode((request.owner, request.cache_salt)))
+        self._root = root.digest()
 
-    def extend(
-        self,
-        hashes: list[BlockHash],
-        root: BlockHash,
-        tokens: list[int],
-        tiles: tuple[ImageTile, ...],
-        blocks: int,
-    ) -> None:
+    @cached_property
+    def prompt_hashes(self) -> list[BlockHash]:
+        hashes: list[BlockHash] = []
+        self.extend(hashes, self._request.prompt, len(self._request.prompt) // BLOCK_TOKENS)
+        return hashes
+
+    def extend(self, hashes: list[BlockHash], tokens: list[int], blocks: int) -> None:
         """Appends to `hashes` until it covers that many blocks of `tokens`."""
-        block_hash = hashes[-1] if hashes else root
+        block_hash = hashes[-1] if hashes else self._root
         for start in range(len(hashes) * BLOCK_TOKENS, blocks * BLOCK_TOKENS, BLOCK_TOKENS):
-            block_hash = self._child(block_hash, tokens, tiles, start, start + BLOCK_TOKENS)
+            block_hash = self._child(block_hash, tokens, start, start + BLOCK_TOKENS)
             hashes.append(block_hash)
 
-    def tail(
-        self, parent: BlockHash, tokens: list[int], tiles: tuple[ImageTile, ...], end: int
-    ) -> BlockHash:
+    def partial(self, parent: BlockHash, tokens: list[int], end: int) -> BlockHash:
         """Returns the hash of the partly filled block that ends before position `end`."""
-        return self._child(parent, tokens, tiles, end - end % BLOCK_TOKENS, end) + b"T"
+        return self._child(parent, tokens, end - end % BLOCK_TOKENS, end) + b"P"
 
-    def _child(
-        self,
-        parent: BlockHash,
-        tokens: list[int],
-        tiles: tuple[ImageTile, ...],
-        start: int,
-        end: int,
-    ) -> BlockHash:
-        """Hashes a block's tokens and the tiles that start in it. Its parent covers earlier ones.
-
-        A parent and a tile each have a fixed length, so no two blocks give the same bytes.
-        """
+    def _child(self, parent: BlockHash, tokens: list[int], start: int, end: int) -> BlockHash:
+        """Hashes a block's tokens and the image tiles that start in it, after its parent."""
         digest = self._keyed.copy()
-        if tiles:
+        if tiles := self._request.images:
             first, last = (bisect_left(tiles, at, key=lambda t: t.start) for at in (start, end))
-            for tile in tiles[first:last]:
-                place = array("I", (tile.start, tile.rows, tile.columns))
-                digest.update(b"I" + place.tobytes() + tile.digest)
+            digest.update(b"I" + msgpack.encode(tiles[first:last]) if first < last else b"")
         digest.update(b"B" + parent + array("I", tokens[start:end]).tobytes())
         return digest.digest()

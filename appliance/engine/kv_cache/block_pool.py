@@ -1,10 +1,10 @@
-"""One tier's blocks of every kind, with reference counts, an index by hash, and one budget."""
+"""One tier's blocks of every kind, with their reference counts and an index by hash."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from appliance.engine.kv_cache.arenas import PageArena
-from appliance.engine.kv_cache.block import UNPLACED, Block, Standing
+from appliance.engine.kv_cache.arenas import DeviceArena, HostArena
+from appliance.engine.kv_cache.block import UNPLACED, Block, EvictionPriority
 from appliance.engine.kv_cache.block_hash import BlockHash
 from appliance.engine.kv_cache.eviction import EvictionPolicy, Victims
 from appliance.engine.tenants import Tenants, TenantState
@@ -13,26 +13,28 @@ from appliance.engine.tenants import Tenants, TenantState
 class BlockPool:
     """All amounts are in pages. A block is in one of four states:
 
-    held      A sequence uses it. It may still be unplaced, until there is memory for it.
-    ranked    Nobody uses it, but it has a hash and can be hit. The policy orders these.
-    spare     The same, but any new block may overwrite it: the other tier has it too, or it has
-              been chosen for eviction, or it is of little use.
-    draining  It will be spare as soon as a transfer has ended.
+    held         A sequence uses it. It may still be unplaced, until there is memory for it.
+    evictable    Nobody holds it, and it stays cached under its hash. `policy` orders these blocks.
+    reclaimable  It can still be hit, but any new block may overwrite it. Either the other tier has
+                 it too, or it has been chosen for eviction, or it is unlikely to be hit.
+    draining     It becomes reclaimable as soon as a transfer that uses it has ended.
 
-    A new block only ever replaces spare ones. It is for the caller to make enough of them spare.
+    A new block only replaces reclaimable ones. `OffloadManager` sees to it that there are enough.
     """
 
-    def __init__(self, arena: PageArena, block_pages: Sequence[int], tenants: Tenants) -> None:
+    def __init__(
+        self, arena: DeviceArena | HostArena, block_pages: Sequence[int], tenants: Tenants
+    ) -> None:
         self.arena = arena
         self.policy = EvictionPolicy(tenants)
         self.indexes: list[dict[BlockHash, Block]] = [{} for _ in block_pages]  # by kind
         self.held = 0
-        self.unplaced = 0  # of those that are held
+        self.unplaced = 0  # the part of `held` that has no memory yet
         self.draining = 0
         self.evictions = 0  # in blocks
         self._block_pages = block_pages
-        self._spare: list[OrderedDict[Block, None]] = [OrderedDict() for _ in block_pages]
-        self._spare_pages = 0
+        self._reclaimable: list[OrderedDict[Block, None]] = [OrderedDict() for _ in block_pages]
+        self._reclaimable_pages = 0
 
     @property
     def size(self) -> int:
@@ -45,23 +47,23 @@ class BlockPool:
 
     @property
     def ready(self) -> int:
-        """The pages on which a block can be placed at once: those that are free or spare."""
-        return self.arena.free + self._spare_pages
+        """The pages on which a block can be placed at once: those that are free or reclaimable."""
+        return self.arena.free + self._reclaimable_pages
 
     def held_by(self, tenant: TenantState) -> int:
         return self.policy.partitions[tenant].held
 
     def reserved_from(self, tenant: TenantState) -> int:
-        """The available pages that a tenant should leave, since they are in others' shares."""
+        """Returns the available pages that hold other tenants' cache, within their shares."""
         return self.policy.reserved_from(tenant)
 
     def can_take(self, tenant: TenantState, pages: int) -> bool:
-        """Whether it would leave what is reserved. That is counted only if the answer is close."""
+        """Says whether a tenant can take these pages and leave what is reserved for the others."""
         policy, left = self.policy, self.arena.size - self.held - pages
         return left >= 0 and (left >= policy.max_reserved or left >= policy.reserved_from(tenant))
 
     def take(self, kind: int, tenant: TenantState) -> Block:
-        """Holds a new, unplaced block. Its pages must be available."""
+        """Returns a new block that is held and unplaced. Its pages must be available."""
         return self.add(Block(kind, self._block_pages[kind], tenant))
 
     def add(self, block: Block) -> Block:
@@ -73,42 +75,38 @@ class BlockPool:
 
     def place(self, block: Block) -> bool:
         """Gives a held block memory, if enough is ready."""
-        if not self._allocate(block):
-            return False
-        self.unplaced -= block.pages
-        return True
+        if is_placed := self._allocate(block):
+            self.unplaced -= block.pages
+        return is_placed
 
-    def receive(self, originals: list[Block], standing: Standing) -> list[Block]:
-        """Makes ranked blocks for copies of the other tier's, as far as memory is ready."""
+    def receive(self, originals: list[Block], priority: EvictionPriority) -> list[Block]:
+        """Makes evictable blocks for copies of the other tier's, as far as memory is ready."""
         copies = []
         for original in originals:
             assert original.hash is not None
-            block = original.twin(holds=0)
+            block = original.twin(ref_count=0)
             if not self._allocate(block):
                 break
-            block.hash, block.standing = original.hash, standing
+            block.hash, block.priority = original.hash, priority
             self.indexes[block.kind][original.hash] = block
             copies.append(block)
         if copies:
-            self.policy.add(copies, standing)
+            self.policy.add(copies, priority)
         return copies
 
     def demote(self, victims: Victims) -> int:
-        """Makes them spare, or draining while they are pinned. Returns their pages."""
-        before = self.policy.ranked
+        """Makes evictable blocks reclaimable, or draining if pinned, and returns their pages."""
+        before = self.policy.evictable
         self.policy.remove(*victims)
         for block in victims.blocks:
-            block.standing = None
+            block.priority = None
             self._begin_idling(block)
-        return before - self.policy.ranked
+        return before - self.policy.evictable
 
     def evict(self, block: Block) -> None:
-        """Frees a spare block."""
-        del self._spare[block.kind][block]
-        self._spare_pages -= block.pages
-        self.unpublish(block)
+        """Frees a reclaimable block."""
+        self._drop(block)
         self.arena.deallocate(block)
-        self.evictions += 1
 
     def publish(self, block: Block, block_hash: BlockHash) -> None:
         """Gives a held block its hash, unless another block has it already."""
@@ -121,17 +119,17 @@ class BlockPool:
             block.hash = None
 
     def hold(self, block: Block) -> None:
-        if not block.holds:
+        if not block.ref_count:
             self._end_idling(block)
             self.held += block.pages
             self.policy.count_held(block.tenant, block.pages)
-        block.holds += 1
+        block.ref_count += 1
 
-    def release(self, block: Block, standing: Standing | None) -> None:
-        """Ends one hold. A block that has contents and a hash stays cached, with this standing."""
-        block.holds -= 1
-        block.standing = standing if block.hash else None
-        if block.holds:
+    def release(self, block: Block, priority: EvictionPriority | None) -> None:
+        """Ends one hold. A block that has a hash stays cached, with this priority."""
+        block.ref_count -= 1
+        block.priority = priority if block.hash else None
+        if block.ref_count:
             return
         self.held -= block.pages
         self.policy.count_held(block.tenant, -block.pages)
@@ -142,54 +140,59 @@ class BlockPool:
             self._begin_idling(block)
 
     def unpin(self, block: Block) -> None:
-        """Ends a transfer's reference, which it took while the block was held or ranked."""
+        """Ends a transfer's pin, which it took while the block was held or evictable."""
         block.pins -= 1
-        if not (block.pins or block.holds or block.standing):
+        if not (block.pins or block.ref_count or block.priority):
             self.draining -= block.pages
             self._begin_idling(block)
 
-    def rank(self, block: Block, standing: Standing | None) -> None:
-        """Puts a block that has a hash after the others of its pace. None makes it spare."""
-        if block.holds:
-            block.standing = standing
-        elif standing or block.standing:
+    def set_priority(self, block: Block, priority: EvictionPriority | None) -> None:
+        """Gives a hashed block a new place in the order of eviction. None makes it reclaimable."""
+        if block.ref_count:
+            block.priority = priority
+        elif priority or block.priority:
             self._end_idling(block)
-            block.standing = standing
+            block.priority = priority
             self._begin_idling(block)
 
     def _allocate(self, block: Block) -> bool:
-        """A spare block of its own kind fits best, and so is the first to give way."""
-        arena, pages, own = self.arena, block.pages, self._spare[block.kind]
+        """Unless there is a gap, it prefers to overwrite a reclaimable block of the same kind."""
+        arena, pages, own = self.arena, block.pages, self._reclaimable[block.kind]
         if own and (arena.free < pages or not arena.has_gap(pages)):
-            replaced = own.popitem(last=False)[0]
-            self._spare_pages -= pages
-            self.evictions += 1
-            self.unpublish(replaced)
+            self._drop(replaced := next(iter(own)))
             arena.replace(replaced, block)
             return True
-        if arena.free + self._spare_pages < pages:
+        if arena.free + self._reclaimable_pages < pages:
             return False
-        for spare in self._spare:
-            while spare and arena.free < pages:
-                self.evict(next(iter(spare)))
+        for reclaimable in self._reclaimable:
+            while reclaimable and arena.free < pages:
+                self.evict(next(iter(reclaimable)))
         return arena.allocate(block)
 
+    def _drop(self, block: Block) -> None:
+        """Takes a reclaimable block out of the cache, and leaves its pages allocated."""
+        assert block.hash is not None
+        del self._reclaimable[block.kind][block], self.indexes[block.kind][block.hash]
+        block.hash = None
+        self._reclaimable_pages -= block.pages
+        self.evictions += 1
+
     def _begin_idling(self, block: Block) -> None:
-        if block.standing:
-            self.policy.add((block,), block.standing)
+        if block.priority:
+            self.policy.add((block,), block.priority)
         elif block.pins:
             self.draining += block.pages
         elif block.hash:
-            self._spare[block.kind][block] = None
-            self._spare_pages += block.pages
+            self._reclaimable[block.kind][block] = None
+            self._reclaimable_pages += block.pages
         else:
             self.arena.deallocate(block)
 
     def _end_idling(self, block: Block) -> None:
-        if block.standing:
-            self.policy.remove((block,), block.standing)
+        if block.priority:
+            self.policy.remove((block,), block.priority)
         elif block.pins:
             self.draining -= block.pages
         else:
-            del self._spare[block.kind][block]
-            self._spare_pages -= block.pages
+            del self._reclaimable[block.kind][block]
+            self._reclaimable_pages -= block.pages

@@ -1,5 +1,6 @@
-"""Gathers copies of blocks between the tiers into transfers."""
+"""Gathers copies of blocks between the tiers into transfers for the runner."""
 
+from itertools import count
 from typing import NamedTuple
 
 from appliance.engine.kv_cache.block import Block
@@ -16,9 +17,9 @@ class Copies(NamedTuple):
 
 class CopyQueue:
     def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        self._last_id = 0
         self.unfinished: dict[int, Copies] = {}
+        self._runner = runner
+        self._ids = count(1)
         self._open: dict[bool, Copies] = {}  # by direction, the transfer that takes further copies
         self._unsent: list[Transfer] = []
 
@@ -27,19 +28,17 @@ class CopyQueue:
     ) -> None:
         copies = self._open.get(to_host)
         if copies is None or len(copies.transfer.pages) >= MAX_TRANSFER_PAGES:
-            self._last_id += 1
-            copies = Copies(Transfer(self._last_id, to_host, []), [])
-            self._open[to_host] = self.unfinished[self._last_id] = copies
+            copies = Copies(Transfer(next(self._ids), to_host, []), [])
+            self._open[to_host] = self.unfinished[copies.transfer.id] = copies
             self._unsent.append(copies.transfer)
         copies.transfer.pages.extend(enumerate(host_pages, on_device.page))
         copies.blocks.append((on_device, on_host))
 
     def send(self) -> None:
-        if self._unsent:
-            for transfer in self._unsent:
-                self._runner.transfer(transfer)
-            self._unsent.clear()
-            self._open.clear()
+        for transfer in self._unsent:
+            self._runner.transfer(transfer)
+        self._unsent.clear()
+        self._open.clear()
 
     def finished(self) -> list[Copies]:
         return [self.unfinished.pop(id_) for id_ in sorted(self._runner.finished_transfers())]

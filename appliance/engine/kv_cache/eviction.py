@@ -1,4 +1,4 @@
-"""Chooses the block to evict: the least recently used, among the keys beyond their share."""
+"""Chooses the blocks to evict: the least recently used, among tenants beyond their share."""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
@@ -7,32 +7,32 @@ from itertools import islice
 from math import ceil
 from typing import NamedTuple
 
-from appliance.engine.kv_cache.block import Block, Standing
+from appliance.engine.kv_cache.block import Block, EvictionPriority
 from appliance.engine.tenants import Tenants, TenantState, share_of
 from appliance.fair_share import heaviest_first
 
-RANKING_PAGES = 32  # how many are evicted before the tenants are ranked again
+RANKING_PAGES = 32  # how many pages are evicted before the tenants are sorted again
 MAX_VICTIMS = 256  # at a time
 
 
 @dataclass(slots=True, eq=False)
 class Partition:
-    """One tenant's pages in one tier. Keys share no block, so each block is in one partition."""
+    """One tenant's pages in one tier. Tenants share no blocks, so each is in one partition."""
 
     tenant: TenantState
-    held: int = 0  # by sequences
-    ranked: int = 0  # cached, and in a queue
-    reserved: int = 0  # the ranked pages within its share, when they were last counted
-    # A queue for each pace of ageing, with the blocks of every kind in the order of their last use.
-    queues: dict[int, OrderedDict[Block, Standing]] = field(
+    held: int = 0  # by its running sequences
+    evictable: int = 0  # in one of the queues
+    reserved: int = 0  # the evictable pages within its share, when they were last counted
+    # There is an LRU queue for each aging rate, and each holds blocks of every kind.
+    queues: dict[int, OrderedDict[Block, EvictionPriority]] = field(
         default_factory=lambda: defaultdict(OrderedDict)
     )
 
     @property
     def pages(self) -> int:
-        return self.held + self.ranked
+        return self.held + self.evictable
 
-    def oldest(self, now: float) -> Standing:
+    def oldest(self, now: float) -> EvictionPriority:
         heads = [next(iter(queue.values())) for queue in self.queues.values()]
         return heads[0] if len(heads) == 1 else max(heads, key=lambda head: head.age(now))
 
@@ -41,7 +41,7 @@ class Victims(NamedTuple):
     """Blocks of one tenant that were last used together, in the order of their eviction."""
 
     blocks: list[Block]
-    standing: Standing
+    priority: EvictionPriority
 
 
 class Partitions(dict[TenantState, Partition]):
@@ -50,18 +50,19 @@ class Partitions(dict[TenantState, Partition]):
 
 
 class EvictionPolicy:
-    """Orders the ranked blocks of a tier. All amounts are in pages.
+    """Orders the evictable blocks of a tier. All amounts are in pages.
 
-    A tenant that leaves free what `reserved_from` says evicts nothing within another's share.
+    The tier is divided by share among the recent tenants. A tenant's evictable blocks within its
+    share are reserved: admission keeps other tenants from taking them, up to `max_reserved` in all.
     """
 
     def __init__(self, tenants: Tenants) -> None:
         self.partitions = Partitions()
         self.size = 0  # the pages that are divided into shares
-        self.max_reserved = 0  # the most that is kept for other tenants' return
-        self.ranked = 0
+        self.max_reserved = 0  # the limit on `reserved_from`
+        self.evictable = 0
         self._tenants = tenants
-        self._losers: list[Partition] = []  # the next to lose a block comes last
+        self._losers: list[Partition] = []  # The next to lose a block is the last.
         self._until_ranking = 0
         self._reserved = 0
         self._uncounted: set[Partition] = set()
@@ -72,47 +73,51 @@ class EvictionPolicy:
         partition.held += change
         self._uncounted.add(partition)
 
-    def add(self, blocks: Sequence[Block], standing: Standing) -> None:
-        """Puts blocks of one tenant after its others of that pace."""
+    def add(self, blocks: Sequence[Block], priority: EvictionPriority) -> None:
+        """Appends blocks of one tenant to its queue for their aging rate."""
         partition, pages = self.partitions[blocks[0].tenant], 0
-        queue = partition.queues[standing.pace]
+        queue = partition.queues[priority.aging_rate]
         for block in blocks:
-            queue[block] = standing
+            queue[block] = priority
             pages += block.pages
-        self._count_ranked(partition, pages)
+        self._count_evictable(partition, pages)
 
-    def remove(self, blocks: Sequence[Block], standing: Standing) -> None:
+    def remove(self, blocks: Sequence[Block], priority: EvictionPriority) -> None:
         partition, pages = self.partitions[blocks[0].tenant], 0
-        queue = partition.queues[standing.pace]
+        queue = partition.queues[priority.aging_rate]
         for block in blocks:
             del queue[block]
             pages += block.pages
         if not queue:
-            del partition.queues[standing.pace]
-        self._count_ranked(partition, -pages)
+            del partition.queues[priority.aging_rate]
+        self._count_evictable(partition, -pages)
 
     def victims(
         self, pages: int, taker: TenantState | None, *, is_needed: bool = True
     ) -> Victims | None:
-        """The next blocks to evict, towards room for so many that `taker` already counts as held.
+        """Returns the next blocks to evict towards room for `pages`, which `taker` holds unplaced.
 
-        If every tenant that has a ranked block is within its share, the taker gives up its own.
-        Unless the room `is_needed`, nobody then gives up any, as far as `max_reserved` allows.
+        They are from a tenant beyond its share, or if there is none, the taker's own. If the room
+        is only wanted ahead of time and not `is_needed`, reserved blocks are not evicted for it.
         """
         if loser := self._next_loser():
             pages = min(pages, ceil(self._excess(loser)))
-        elif self.ranked <= (0 if is_needed else self.max_reserved):
+        elif self.evictable <= (0 if is_needed else self.max_reserved):
             return None
-        elif is_needed and taker and self.partitions[taker].ranked:
+        elif is_needed and taker and self.partitions[taker].evictable:
             loser = self.partitions[taker]
         else:
-            ranked = {tenant: partition.ranked for tenant, partition in self.partitions.items()}
-            loser = self.partitions[heaviest_first(ranked, share_of)[0]]
-            pages = pages if is_needed else min(pages, self.ranked - self.max_reserved)
+            evictable = {
+                tenant: partition.evictable for tenant, partition in self.partitions.items()
+            }
+            loser = self.partitions[heaviest_first(evictable, share_of)[0]]
+            pages = pages if is_needed else min(pages, self.evictable - self.max_reserved)
         victims = Victims([], loser.oldest(self._tenants.now))
         self._until_ranking -= pages
-        for block, standing in islice(loser.queues[victims.standing.pace].items(), MAX_VICTIMS):
-            if pages <= 0 or standing != victims.standing:
+        for block, priority in islice(
+            loser.queues[victims.priority.aging_rate].items(), MAX_VICTIMS
+        ):
+            if pages <= 0 or priority != victims.priority:
                 break
             victims.blocks.append(block)
             pages -= block.pages
@@ -120,7 +125,7 @@ class EvictionPolicy:
         return victims
 
     def reserved_from(self, tenant: TenantState) -> int:
-        """How many ranked pages are kept for the other tenants."""
+        """Returns how many evictable pages are reserved for the other tenants."""
         if self._epoch != self._tenants.epoch:
             self._epoch = self._tenants.epoch
             self._uncounted.update(self.partitions.values())
@@ -128,17 +133,17 @@ class EvictionPolicy:
             partition = self._uncounted.pop()
             unused = int(partition.tenant.cache_fraction * self.size) - partition.held
             self._reserved -= partition.reserved
-            partition.reserved = min(partition.ranked, max(unused, 0))
+            partition.reserved = min(partition.evictable, max(unused, 0))
             self._reserved += partition.reserved
         return min(self._reserved - self.partitions[tenant].reserved, self.max_reserved)
 
-    def _count_ranked(self, partition: Partition, change: int) -> None:
-        partition.ranked += change
-        self.ranked += change
+    def _count_evictable(self, partition: Partition, change: int) -> None:
+        partition.evictable += change
+        self.evictable += change
         self._uncounted.add(partition)
 
     def _next_loser(self) -> Partition | None:
-        """Of the tenants beyond their share, the one whose oldest block was lately the oldest."""
+        """Returns the tenant beyond its share that had the oldest block at the last sorting."""
         losers, now = self._losers, self._tenants.now
         while losers and self._excess(losers[-1]) <= 0:
             losers.pop()
@@ -150,6 +155,6 @@ class EvictionPolicy:
         return losers[-1] if losers else None
 
     def _excess(self, partition: Partition) -> float:
-        """How many of its ranked pages are beyond its share."""
+        """Returns how many of its evictable pages are beyond its share."""
         unused = partition.tenant.cache_fraction * self.size - partition.held
-        return partition.ranked - unused if unused > 0 else partition.ranked
+        return partition.evictable - unused if unused > 0 else partition.evictable

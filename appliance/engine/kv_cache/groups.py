@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
-from appliance.engine.kv_cache.block import UNPLACED, Block, Standing
-from appliance.engine.kv_cache.block_hash import BlockHash
+from appliance.engine.kv_cache.block import UNPLACED, Block, EvictionPriority
+from appliance.engine.kv_cache.block_hash import BlockHash, BlockHasher
 from appliance.engine.kv_cache.offload import OffloadManager
 from appliance.engine.step import Step
 from appliance.engine.tenants import TenantState
@@ -18,7 +19,10 @@ from appliance.spec.kv_cache import (
     blocks_for,
 )
 
-CHECKPOINT_BLOCKS = 4  # between a running sequence's checkpoints; the least that a branch must save
+# A running sequence saves its recurrent state this often. A branch point must save this much too.
+CHECKPOINT_BLOCKS = 4
+
+Held = TypeVar("Held")
 
 
 @dataclass(slots=True, eq=False)
@@ -26,14 +30,15 @@ class SequenceCache:
     """The cache's record of one sequence, from its arrival to its end."""
 
     tenant: TenantState
-    root: BlockHash  # the parent of its first block
-    prompt_hashes: list[BlockHash]  # one list for all choices of the request
+    hasher: BlockHasher
     hashes: list[BlockHash] = field(default_factory=list)
     published: int = 0  # the boundary up to which its blocks can be hit
     resume_points: set[int] = field(default_factory=set)  # boundaries that others may go on from
-    anchor: int = 0  # the first of them from which its own next turn will probably go on
+    primary: int = 0  # the first of them from which its own next turn will probably go on
     seen: int = 0  # the boundary up to which earlier requests had the same tokens
-    loads: list[Block] = field(default_factory=list)  # the blocks that it waits for
+    loads: list[Block] = field(
+        default_factory=list
+    )  # its blocks that are on their way from the host
 
 
 @dataclass(slots=True)
@@ -54,21 +59,22 @@ class StepBlocks:
                 copies.append((source.kind, source.number, target.number))
 
 
-class CacheGroup(ABC):
+class CacheGroup(ABC, Generic[Held]):
     """The layers of one kind, and the blocks of that kind that each sequence holds."""
 
     def __init__(self, number: int, kind: CacheKind, pages: int, offload: OffloadManager) -> None:
         self.number, self.kind, self.pages = number, kind, pages
         self.on_device = offload.device.indexes[number]
         self.on_host = offload.host.indexes[number]
+        self.tables: dict[SequenceCache, Held] = {}  # for the running sequences
         self._offload, self._device = offload, offload.device
 
     def needed(self, hashes: list[BlockHash], boundary: int) -> list[BlockHash]:
-        """The hashes of the blocks that it takes to go on from a boundary."""
+        """Returns the hashes of the blocks that a sequence needs to go on from a boundary."""
         return hashes[self.kind.first_needed(boundary) : boundary]
 
     def first_missing(self, hashes: list[BlockHash], boundary: int) -> int:
-        """The first block needed at a boundary that neither tier has, or else the boundary.
+        """Returns the first entry needed at a boundary that neither tier has, or the boundary.
 
         No boundary between the two can be resumed from, since each needs that block too.
         """
@@ -80,131 +86,137 @@ class CacheGroup(ABC):
 
     @abstractmethod
     def fresh_blocks(self, hit: int, tokens: int, least_chunk: int) -> int:
-        """How many blocks a sequence takes at admission besides its hit."""
+        """Returns how many blocks a sequence takes at admission, besides those of its hit."""
 
     @abstractmethod
     def headroom(self, running: int, step_blocks: int) -> int:
-        """How many pages admission leaves free, for so many running sequences to grow."""
+        """Returns the pages that admission leaves free, for so many sequences to grow."""
 
     @abstractmethod
     def attach(
-        self, owner: SequenceCache, hit: int, cached: list[Block], fresh: list[Block]
+        self, record: SequenceCache, hit: int, cached: list[Block], fresh: list[Block]
     ) -> None:
-        """Gives a sequence these blocks, which are held for it."""
+        """Gives a sequence these blocks, which are already held for it."""
 
     @abstractmethod
-    def held(self, owner: SequenceCache) -> Iterable[Block]: ...
+    def held(self, record: SequenceCache) -> Iterable[Block]: ...
 
     @abstractmethod
-    def map(self, owner: SequenceCache, row: int, entries: range, step: StepBlocks) -> None:
-        """Names the blocks for these entries of a row's block table."""
+    def map(self, record: SequenceCache, row: int, entries: range, step: StepBlocks) -> None:
+        """Has the next step write these entries of a row's block table."""
 
     @abstractmethod
-    def uses(self, owner: SequenceCache, blocks: list[Block]) -> list[Block]:
-        """Those of the blocks that the sequence has at their `entry` of its table."""
+    def uses(self, record: SequenceCache, blocks: list[Block]) -> list[Block]:
+        """Returns those of these blocks that are in the sequence's block table."""
 
     @abstractmethod
-    def publish(self, owner: SequenceCache, start: int) -> None:
-        """Makes what steps have filled since boundary `start` a hit for others."""
+    def publish(self, record: SequenceCache, start: int) -> None:
+        """Enters what committed steps have filled since boundary `start` in the prefix cache."""
 
     @abstractmethod
     def release(
-        self, owner: SequenceCache, tail: BlockHash | None, standings: dict[int, Standing]
+        self,
+        record: SequenceCache,
+        partial: BlockHash | None,
+        priorities: dict[int, EvictionPriority],
     ) -> None:
-        """Takes back its blocks. Those needed at a boundary get that boundary's standing."""
+        """Takes back a sequence's blocks. Those needed at a boundary get its priority."""
 
-    def _awaited(self) -> Standing:
-        """The standing of a block that a running sequence leaves behind."""
-        return Standing(self._offload.tenants.now, is_awaited=True)
+    def _resumable(self) -> EvictionPriority:
+        """Returns the priority for a block that a running sequence leaves behind."""
+        return EvictionPriority(self._offload.tenants.now, may_resume=True)
 
-    def _ranks(self, standings: dict[int, Standing]) -> Iterator[tuple[int, Standing]]:
-        """The entries that the boundaries need, each with the slowest standing of those that do.
+    def _entry_priorities(
+        self, priorities: dict[int, EvictionPriority]
+    ) -> Iterator[tuple[int, EvictionPriority]]:
+        """Returns the entries that the boundaries need, each with the slowest aging among those.
 
-        They come tail first, since a block is of no use without those before it.
+        The last entry comes first and so is evicted first, since it is useless without the others.
         """
-        ranks: dict[int, Standing] = {}
-        for boundary, standing in sorted(standings.items(), key=lambda item: -item[1].pace):
-            ranks.update(dict.fromkeys(range(self.kind.first_needed(boundary), boundary), standing))
-        return iter(sorted(ranks.items(), reverse=True))
+        entries: dict[int, EvictionPriority] = {}
+        for boundary, priority in sorted(priorities.items(), key=lambda item: -item[1].aging_rate):
+            entries.update(
+                dict.fromkeys(range(self.kind.first_needed(boundary), boundary), priority)
+            )
+        return iter(sorted(entries.items(), reverse=True))
 
 
 @dataclass(slots=True)
 class BlockTable:
     blocks: list[Block]  # from entry `first` on
-    first: int  # earlier entries have left the window, and are not held
+    first: int  # Earlier entries have left the sliding window, and are not held.
 
 
-class AttentionGroup(CacheGroup):
-    """A sequence grows by a block for every 16 positions."""
-
-    def __init__(self, number: int, kind: CacheKind, pages: int, offload: OffloadManager) -> None:
-        super().__init__(number, kind, pages, offload)
-        self.tables: dict[SequenceCache, BlockTable] = {}
+class AttentionGroup(CacheGroup[BlockTable]):
+    """A sequence has a block for every 16 positions."""
 
     def fresh_blocks(self, hit: int, tokens: int, least_chunk: int) -> int:
         most = self.kind.first_needed(hit) + self.kind.least_blocks(tokens, least_chunk)
         return min(blocks_for(tokens), most) - hit
 
     def attach(
-        self, owner: SequenceCache, hit: int, cached: list[Block], fresh: list[Block]
+        self, record: SequenceCache, hit: int, cached: list[Block], fresh: list[Block]
     ) -> None:
-        self.tables[owner] = BlockTable(cached + fresh, self.kind.first_needed(hit))
+        self.tables[record] = BlockTable(cached + fresh, self.kind.first_needed(hit))
 
-    def held(self, owner: SequenceCache) -> Iterable[Block]:
-        return self.tables[owner].blocks
+    def held(self, record: SequenceCache) -> Iterable[Block]:
+        return self.tables[record].blocks
 
-    def lacking(self, owner: SequenceCache, entries: int) -> int:
-        """How many more pages it takes for a sequence's table to have that many entries."""
-        table = self.tables[owner]
+    def lacking(self, record: SequenceCache, entries: int) -> int:
+        """Returns how many more pages a sequence needs for its table to have that many entries."""
+        table = self.tables[record]
         return max(entries - table.first - len(table.blocks), 0) * self.pages
 
-    def grow(self, owner: SequenceCache, start: int, stop: int) -> list[Block]:
+    def grow(self, record: SequenceCache, start: int, stop: int) -> list[Block]:
         """Returns the blocks between two entries. Those that are new have yet to be placed."""
-        table = self.tables[owner]
+        table = self.tables[record]
         blocks, first = table.blocks, table.first
         while first + len(blocks) < stop:
-            blocks.append(self._device.take(self.number, owner.tenant))
+            blocks.append(self._device.take(self.number, record.tenant))
         return blocks[start - first : stop - first]
 
-    def map(self, owner: SequenceCache, row: int, entries: range, step: StepBlocks) -> None:
-        table = self.tables[owner]
+    def map(self, record: SequenceCache, row: int, entries: range, step: StepBlocks) -> None:
+        table = self.tables[record]
         for entry in range(max(entries.start, table.first), entries.stop):
             block = table.blocks[entry - table.first]
             block.entry = entry
             step.tables[row, block] = None
 
-    def uses(self, owner: SequenceCache, blocks: list[Block]) -> list[Block]:
-        own, first = self.tables[owner].blocks, self.tables[owner].first
+    def uses(self, record: SequenceCache, blocks: list[Block]) -> list[Block]:
+        own, first = self.tables[record].blocks, self.tables[record].first
         end = first + len(own)
         return [b for b in blocks if first <= b.entry < end and own[b.entry - first] is b]
 
-    def publish(self, owner: SequenceCache, start: int) -> None:
-        table = self.tables[owner]
-        for entry in range(start, owner.published):
-            block_hash = owner.hashes[entry]
+    def publish(self, record: SequenceCache, start: int) -> None:
+        table = self.tables[record]
+        for entry in range(start, record.published):
+            block_hash = record.hashes[entry]
             self._device.publish(table.blocks[entry - table.first], block_hash)
             if block_hash in self.on_host:
                 self._offload.demote_host_copy(self.number, block_hash)
 
     def release(
-        self, owner: SequenceCache, tail: BlockHash | None, standings: dict[int, Standing]
+        self,
+        record: SequenceCache,
+        partial: BlockHash | None,
+        priorities: dict[int, EvictionPriority],
     ) -> None:
-        table, device, boundary = self.tables.pop(owner), self._device, owner.published
+        table, device, boundary = self.tables.pop(record), self._device, record.published
         blocks, first = table.blocks, table.first
-        if tail is not None:
-            device.publish(blocks[boundary - first], tail)
+        if partial is not None:
+            device.publish(blocks[boundary - first], partial)
         while len(blocks) > boundary - first:
-            device.release(blocks.pop(), standings[boundary])
-        for entry, standing in self._ranks(standings):
-            block_hash = owner.hashes[entry]
+            device.release(blocks.pop(), priorities[boundary])
+        for entry, priority in self._entry_priorities(priorities):
+            block_hash = record.hashes[entry]
             if entry >= first:
                 block = blocks[entry - first]
                 if block.hash is None:
-                    device.publish(block, block_hash)  # its twin may have been evicted by now
-                device.release(block, standing)
+                    device.publish(block, block_hash)  # A duplicate had its hash, and may be gone.
+                device.release(block, priority)
                 if block.hash is not None:
                     continue
-            self._offload.rank(self.number, block_hash, standing)
+            self._offload.set_priority(self.number, block_hash, priority)
 
 
 class FullAttentionGroup(AttentionGroup):
@@ -216,15 +228,15 @@ class SlidingWindowGroup(AttentionGroup):
     def headroom(self, running: int, step_blocks: int) -> int:
         return running * self.pages + min(step_blocks * self.pages, self._device.size // 32)
 
-    def publish(self, owner: SequenceCache, start: int) -> None:
-        """Also releases what has left the window. That is spare, except at a resume point."""
-        super().publish(owner, start)
-        table, first_needed = self.tables[owner], self.kind.first_needed
-        count = first_needed(owner.published) - table.first
-        kept = [range(first_needed(at), at) for at in owner.resume_points if at > table.first]
+    def publish(self, record: SequenceCache, start: int) -> None:
+        """Also releases what has left the window, which is reclaimable except at resume points."""
+        super().publish(record, start)
+        table, first_needed = self.tables[record], self.kind.first_needed
+        count = first_needed(record.published) - table.first
+        kept = [range(first_needed(at), at) for at in record.resume_points if at > table.first]
         for entry, block in enumerate(table.blocks[:count], table.first):
             is_kept = kept and any(entry in window for window in kept)
-            self._device.release(block, self._awaited() if is_kept else None)
+            self._device.release(block, self._resumable() if is_kept else None)
         del table.blocks[:count]
         table.first += count
 
@@ -235,15 +247,11 @@ class StateBlocks:
     source: Block | None  # the checkpoint that its first step restores
     latest: int  # the boundary of its newest checkpoint
     upcoming: Block | None = None  # taken for the checkpoint at its next resume point
-    snapshots: list[tuple[int, Block]] = field(default_factory=list)  # in flight, by boundary
+    snapshots: list[tuple[int, Block]] = field(default_factory=list)  # checkpoints in flight
 
 
-class RecurrentGroup(CacheGroup):
-    """A sequence has one live state. Others can go on only from a checkpoint of it."""
-
-    def __init__(self, number: int, kind: CacheKind, pages: int, offload: OffloadManager) -> None:
-        super().__init__(number, kind, pages, offload)
-        self.states: dict[SequenceCache, StateBlocks] = {}
+class RecurrentGroup(CacheGroup[StateBlocks]):
+    """A sequence has one live state. A prefix hits only where a copy, a checkpoint, was saved."""
 
     def fresh_blocks(self, hit: int, tokens: int, least_chunk: int) -> int:
         return 1
@@ -252,90 +260,93 @@ class RecurrentGroup(CacheGroup):
         return (1 + running // 8) * self.pages  # for checkpoints
 
     def attach(
-        self, owner: SequenceCache, hit: int, cached: list[Block], fresh: list[Block]
+        self, record: SequenceCache, hit: int, cached: list[Block], fresh: list[Block]
     ) -> None:
-        self.states[owner] = StateBlocks(fresh[0], cached[0] if hit else None, hit)
+        self.tables[record] = StateBlocks(fresh[0], cached[0] if hit else None, hit)
 
-    def held(self, owner: SequenceCache) -> Iterable[Block]:
-        state = self.states[owner]
+    def held(self, record: SequenceCache) -> Iterable[Block]:
+        state = self.tables[record]
         snapshots = (block for _, block in state.snapshots)
         return [state.live, *filter(None, (state.source, state.upcoming)), *snapshots]
 
-    def unplaced(self, owner: SequenceCache, end: int) -> list[Block]:
-        """The blocks that must get memory before a chunk that ends at that position can run.
+    def unplaced(self, record: SequenceCache, end: int) -> list[Block]:
+        """Returns the blocks that need memory before a chunk that ends at `end` can run.
 
         A prompt waits for the checkpoint at a resume point, since without it no later turn hits.
         """
-        state = self.states[owner]
+        state = self.tables[record]
         needed = [state.live]
-        if not end % BLOCK_TOKENS and end // BLOCK_TOKENS in owner.resume_points:
-            if state.upcoming is None and self._device.can_take(owner.tenant, self.pages):
-                state.upcoming = self._device.take(self.number, owner.tenant)
+        if not end % BLOCK_TOKENS and end // BLOCK_TOKENS in record.resume_points:
+            if state.upcoming is None and self._device.can_take(record.tenant, self.pages):
+                state.upcoming = self._device.take(self.number, record.tenant)
             needed += filter(None, [state.upcoming])
         return [block for block in needed if block.page == UNPLACED]
 
-    def map(self, owner: SequenceCache, row: int, entries: range, step: StepBlocks) -> None:
+    def map(self, record: SequenceCache, row: int, entries: range, step: StepBlocks) -> None:
         if entries.start == 0:
-            state = self.states[owner]
+            state = self.tables[record]
             step.tables[row, state.live] = None
             if state.source is not None:
                 step.restores.append((state.source, state.live))
 
-    def uses(self, owner: SequenceCache, blocks: list[Block]) -> list[Block]:
-        live = self.states[owner].live
+    def uses(self, record: SequenceCache, blocks: list[Block]) -> list[Block]:
+        live = self.tables[record].live
         return [live] if live in blocks else []
 
-    def is_due(self, owner: SequenceCache, boundary: int) -> bool:
-        state = self.states[owner]
+    def is_due(self, record: SequenceCache, boundary: int) -> bool:
+        state = self.tables[record]
         latest = state.snapshots[-1][0] if state.snapshots else state.latest
-        return boundary in owner.resume_points or boundary - latest >= CHECKPOINT_BLOCKS
+        return boundary in record.resume_points or boundary - latest >= CHECKPOINT_BLOCKS
 
-    def drop_snapshots(self, owner: SequenceCache) -> None:
-        """Drops those in flight, which were planned for positions that their steps will miss."""
-        snapshots = self.states[owner].snapshots
+    def drop_snapshots(self, record: SequenceCache) -> None:
+        """Drops the checkpoints in flight, after a rejected draft has shifted their positions."""
+        snapshots = self.tables[record].snapshots
         while snapshots:
             self._device.release(snapshots.pop()[1], None)
 
-    def checkpoint(self, owner: SequenceCache, boundary: int, step: StepBlocks) -> None:
+    def checkpoint(self, record: SequenceCache, boundary: int, step: StepBlocks) -> None:
         """Saves the state after a step that ends on a boundary, if there is room for it at once."""
-        state, device = self.states[owner], self._device
+        state, device = self.tables[record], self._device
         block, state.upcoming = state.upcoming, None
         if block is None:
-            if not device.can_take(owner.tenant, self.pages):
+            if not device.can_take(record.tenant, self.pages):
                 return
-            block = device.take(self.number, owner.tenant)
+            block = device.take(self.number, record.tenant)
         if block.page != UNPLACED or self._offload.place(block, is_short=True):
             state.snapshots.append((boundary, block))
             step.snapshots.append((state.live, block))
         else:
             device.release(block, None)
 
-    def publish(self, owner: SequenceCache, start: int) -> None:
-        """A checkpoint that is not at a resume point gives way to the sequence's next."""
-        state, device = self.states[owner], self._device
+    def publish(self, record: SequenceCache, start: int) -> None:
+        """A new checkpoint makes the previous one reclaimable, unless that is a resume point."""
+        state, device = self.tables[record], self._device
         if state.source is not None:
-            device.release(state.source, self._awaited())
+            device.release(state.source, self._resumable())
             state.source = None
-        while state.snapshots and state.snapshots[0][0] <= owner.published:
+        while state.snapshots and state.snapshots[0][0] <= record.published:
             boundary, block = state.snapshots.pop(0)
-            device.publish(block, owner.hashes[boundary - 1])
-            self._offload.rank(self.number, owner.hashes[boundary - 1], self._awaited())
-            device.release(block, block.standing)
-            if state.latest and state.latest not in owner.resume_points:
-                self._offload.rank(self.number, owner.hashes[state.latest - 1], None)
+            device.publish(block, record.hashes[boundary - 1])
+            self._offload.set_priority(self.number, record.hashes[boundary - 1], self._resumable())
+            device.release(block, block.priority)
+            if state.latest and state.latest not in record.resume_points:
+                self._offload.set_priority(self.number, record.hashes[state.latest - 1], None)
             state.latest = boundary
 
     def release(
-        self, owner: SequenceCache, tail: BlockHash | None, standings: dict[int, Standing]
+        self,
+        record: SequenceCache,
+        partial: BlockHash | None,
+        priorities: dict[int, EvictionPriority],
     ) -> None:
-        for block in self.held(owner):
-            self._device.release(block, block.standing)
-        del self.states[owner]
-        for entry, standing in self._ranks(standings):
-            self._offload.rank(self.number, owner.hashes[entry], standing)
+        for block in self.held(record):
+            self._device.release(block, block.priority)
+        del self.tables[record]
+        for entry, priority in self._entry_priorities(priorities):
+            self._offload.set_priority(self.number, record.hashes[entry], priority)
 
 
-GROUPS: dict[type[CacheKind], type[CacheGroup]] = {
+GROUPS: dict[type[CacheKind], type[CacheGroup[Any]]] = {
     FullAttention: FullAttentionGroup,
     SlidingWindow: SlidingWindowGroup,
     Recurrent: RecurrentGroup,

@@ -1,9 +1,11 @@
 """The KV cache manager: prefix lookups, and each sequence's blocks in every cache group."""
 
+import secrets
 from bisect import bisect_right
 from collections import defaultdict
+from typing import NamedTuple
 
-from appliance.engine.kv_cache.block import UNPLACED, Block, Standing
+from appliance.engine.kv_cache.block import UNPLACED, Block, EvictionPriority
 from appliance.engine.kv_cache.block_hash import BlockHash, BlockHasher
 from appliance.engine.kv_cache.groups import (
     GROUPS,
@@ -15,21 +17,27 @@ from appliance.engine.kv_cache.groups import (
 )
 from appliance.engine.kv_cache.offload import SHORT_BLOCKS, OffloadManager
 from appliance.engine.kv_cache.resume_points import RecentHashes, ResumePoints
-from appliance.engine.sequence import Sequence, Status
+from appliance.engine.sequence import Sequence, Status, least_chunk
 from appliance.engine.step import Runner, Step
 from appliance.engine.tenants import Tenants, TenantState
 from appliance.spec.kv_cache import BLOCK_TOKENS, blocks_for
-from appliance.wire import ImageTile, TierStats
+from appliance.wire import TierStats
+
+
+class PrefixMatch(NamedTuple):
+    hit: int  # the last boundary at which every cache group has what it needs, in either tier
+    seen: int  # the last boundary up to which an earlier request had the same tokens
+    reusable: int  # how many of the sequence's tokens may come from the cache at all
 
 
 class KVCacheManager:
     """A block gets its hash once the step that filled it is committed, and never changes after.
 
-    Steps run in order, and a transfer runs after the steps before it, so a block may be given to
-    somebody else while a step that uses it is still in flight.
+    The exception is the partly filled block that a sequence leaves behind. It stays on the device
+    only, and the first sequence that goes on from all of its tokens takes it over and fills it up.
 
-    The exception is a tail: the partly filled block that a sequence leaves behind. It is on the
-    device only, and the first sequence that goes on from it takes it over and fills it up.
+    Steps run in order, and a transfer runs after the steps before it. So a block may be given to
+    another sequence while a step that uses it is still in flight.
     """
 
     def __init__(self, runner: Runner, tenants: Tenants) -> None:
@@ -42,100 +50,94 @@ class KVCacheManager:
         ]
         self._growing = [group for group in self.groups if isinstance(group, AttentionGroup)]
         self._recurrent = [group for group in self.groups if isinstance(group, RecurrentGroup)]
-        self._complete = [group for group in self.groups if isinstance(group, FullAttentionGroup)]
-        self._partial = [group for group in self.groups if group not in self._complete]
+        self._full = [group for group in self.groups if isinstance(group, FullAttentionGroup)]
+        self._others = [group for group in self.groups if group not in self._full]
         self._step_blocks = blocks_for(runner.capacity.max_step_tokens)
-        self._hasher = BlockHasher()
+        self._secret = secrets.token_bytes(32)
         self._tenants = tenants
         self._resume_points = ResumePoints(self.groups, self.offload)
         self._next_step = StepBlocks()
         self._records: dict[Sequence, SequenceCache] = {}
         self._attached: dict[TenantState, dict[Sequence, None]] = defaultdict(dict)  # ordered sets
-        # Complete groups show where a prompt leaves earlier ones. With none, bare hashes have to.
+        # Full attention's blocks show where a prompt branches off. Without them, these hashes do.
         self._remembered = RecentHashes()
         self._device_hits = 0
         self._host_hits = 0
 
-    def could_hold(self, positions: int, whole_tiles: tuple[ImageTile, ...]) -> bool:
-        return self._layout.running_pages(positions, _least_chunk(whole_tiles)) <= self.device.size
-
     def add(self, choices: list[Sequence]) -> None:
         """Opens a record for each choice of a request."""
         group = choices[0].group
-        root = self._hasher.root(group.request.owner, group.request.cache_salt)
-        prompt_hashes: list[BlockHash] = []
-        for sequence in choices:
-            self._records[sequence] = SequenceCache(group.tenant, root, prompt_hashes)
+        hasher = BlockHasher(self._secret, group.request)
+        self._records.update({each: SequenceCache(group.tenant, hasher) for each in choices})
 
     def forget(self, sequence: Sequence) -> None:
         """Closes the record of a sequence that has ended, and holds nothing."""
         del self._records[sequence]
 
     def hashes(self, sequence: Sequence) -> list[BlockHash]:
-        """The hashes of its whole blocks. A prompt is hashed when it nears the queue's head."""
-        record, request = self._records[sequence], sequence.group.request
+        """Returns the hashes of its whole blocks. A prompt is not hashed until this is called."""
+        record = self._records[sequence]
         if not record.hashes:
-            prompt, tiles = request.prompt, request.images
-            blocks = len(prompt) // BLOCK_TOKENS
-            self._hasher.extend(record.prompt_hashes, record.root, prompt, tiles, blocks)
-            record.hashes = record.prompt_hashes.copy()
+            record.hashes = record.hasher.prompt_hashes.copy()
         return record.hashes
 
     # Before a sequence runs
 
-    def match(self, hashes: list[BlockHash], limit: int) -> tuple[int, int]:
-        """Up to `limit`: the last boundary at which every kind is present, and the last seen."""
-        seen = limit
-        for complete in self._complete:
-            seen = complete.first_missing(hashes, seen)
+    def match(self, sequence: Sequence) -> PrefixMatch:
+        """Finds the longest cached prefix of a sequence."""
+        hashes, shared = self.hashes(sequence), sequence.group
+        # The last token is always computed, for its logits, and so is any that still needs a score.
+        reusable = len(shared.prompt_scores) if shared.needs_scores else len(sequence.tokens) - 1
+        seen = reusable // BLOCK_TOKENS
+        for full in self._full:
+            seen = full.first_missing(hashes, seen)
         hit, before = seen, -1
         while hit != before:
             before = hit
-            for group in self._partial:
+            for group in self._others:
                 hit = group.first_missing(hashes, hit)
-        if not self._complete:
+        if not self._full:
             while seen > hit and hashes[seen - 1] not in self._remembered:
                 seen -= 1
-        return hit, seen
+        return PrefixMatch(hit, seen, reusable)
 
     def demand(self, sequence: Sequence, hit: int) -> int:
-        """How many available pages `attach` would use up."""
+        """Returns how many available pages `attach` would use up."""
         pages, hashes = 0, self._records[sequence].hashes
-        chunk = _least_chunk(sequence.group.whole_tiles)
+        chunk = least_chunk(sequence.group.whole_tiles)
         for group in self.groups:
             found = map(group.on_device.get, group.needed(hashes, hit))
-            reused = sum(block is None or not block.holds for block in found)
+            reused = sum(block is None or not block.ref_count for block in found)
             pages += (reused + group.fresh_blocks(hit, len(sequence.tokens), chunk)) * group.pages
         return pages
 
     def headroom(self, running: int) -> int:
-        """The pages that admission leaves free, for so many running sequences to grow."""
+        """Returns the pages that admission leaves free, for so many sequences to grow."""
         if not running:
             return 0
         return sum(group.headroom(running, self._step_blocks) for group in self.groups)
 
     def freed_without(self, sequence: Sequence, hit: int, staying: list[Sequence]) -> int:
-        """The pages that a sequence would gain if only these others of its tenant went on."""
+        """Returns the pages that it would gain if all its tenant's others but these stopped."""
         record, kept = self._records[sequence], set[Block]()
         for group in self.groups:
             found = map(group.on_device.get, group.needed(record.hashes, hit))
-            kept.update(block for block in found if block and block.holds)
+            kept.update(block for block in found if block and block.ref_count)
             for other in staying:
                 kept.update(group.held(self._records[other]))
         return self.device.held_by(record.tenant) - sum(block.pages for block in kept)
 
-    def attach(self, sequence: Sequence, hit: int, reusable: int) -> tuple[int, int]:
+    def attach(self, sequence: Sequence, match: PrefixMatch) -> tuple[int, int]:
         """Gives a sequence the blocks of its hit, and new blocks for the rest of its tokens.
 
-        A cached partial block may extend the hit, up to position `reusable`. Returns the number of
-        cached tokens, and how many of those come from the host tier.
+        Returns the number of cached tokens, and how many of those come from the host tier.
         """
-        record, offload = self._records[sequence], self.offload
-        end, tails = self._claim_tail(sequence, hit, reusable)
+        record, offload, hit = self._records[sequence], self.offload, match.hit
+        end, partials = self._claim_partial(sequence, hit, match.reusable)
         needed = [group.needed(record.hashes, hit) for group in self.groups]
         absent: list[list[BlockHash]] = [[] for _ in self.groups]
         from_host = 0
-        # Hold all that is here before placing anything, which might evict it.
+        # Hold every block that is on the device before placing any, which might evict them.
         for group, hashes, missing in zip(self.groups, needed, absent, strict=True):
             for block_hash in hashes:
                 if block := group.on_device.get(block_hash):
@@ -148,29 +150,27 @@ class KVCacheManager:
         self._host_hits += from_host * BLOCK_TOKENS
         self._device_hits += end - from_host * BLOCK_TOKENS
 
-        chunk = _least_chunk(sequence.group.whole_tiles)
+        chunk = least_chunk(sequence.group.whole_tiles)
         for group, hashes, missing in zip(self.groups, needed, absent, strict=True):
             offload.load(group.number, missing)
             cached = [group.on_device[block_hash] for block_hash in hashes]
             record.loads += filter(offload.arriving.__contains__, cached)
-            fresh = [tails[group.number]] if tails else []
+            fresh = [partials[group.number]] if partials else []
             count = group.fresh_blocks(hit, len(sequence.tokens), chunk) - len(fresh)
             fresh += (self.device.take(group.number, record.tenant) for _ in range(count))
             group.attach(record, hit, cached, fresh)
         offload.make_room(record.tenant)
         record.published = hit
         self._attached[record.tenant][sequence] = None
+        if not sequence.admission_order:
+            self._resume_points.choose(record, sequence.group.request, hit, match.seen)
         return end, from_host * BLOCK_TOKENS
-
-    def choose_resume_points(self, sequence: Sequence, hit: int, seen: int) -> None:
-        """Call this at its first admission, with what `match` gave."""
-        self._resume_points.choose(self._records[sequence], sequence.group.request, hit, seen)
 
     def add_resume_point(self, sequence: Sequence, boundary: int) -> None:
         self._resume_points.add_branch(self._records[sequence], boundary)
 
     def is_loading(self, sequence: Sequence) -> bool:
-        """Whether it still waits for blocks from the host tier."""
+        """Says whether it still waits for blocks from the host tier."""
         loads = self._records[sequence].loads
         while loads and loads[-1] not in self.offload.arriving:
             loads.pop()
@@ -187,7 +187,7 @@ class KVCacheManager:
         for group in self._growing:
             for entry, block in enumerate(group.grow(record, first, entries), first):
                 if block.page == UNPLACED and not (
-                    offload.place_for_stream(block)
+                    offload.place_for_decode(block)
                     if decodes
                     else offload.place(block, is_short=is_short)
                 ):
@@ -203,12 +203,12 @@ class KVCacheManager:
         return end
 
     def is_exhausted(self, sequence: Sequence) -> bool:
-        """Whether there is no room for its next token, even once all transfers are done."""
+        """Says whether it has no room to go on, and would have none after all transfers either."""
         entries = blocks_for(sequence.least_end)
         return self._reachable(self._records[sequence], entries) < entries
 
     def map(self, sequence: Sequence, end: int) -> int:
-        """Has the next step name the blocks before position `end`. Returns how far they reach."""
+        """Puts the blocks before `end` in the runner's table, and returns how far they reach."""
         record = self._records[sequence]
         entries = range(blocks_for(sequence.mapped), blocks_for(end))
         for group in self.groups:
@@ -224,7 +224,7 @@ class KVCacheManager:
         return min((p for p in inside if sequence.group.last_chunk_end(p) == p), default=end)
 
     def draft_end(self, sequence: Sequence, start: int, end: int) -> int:
-        """For the same reason, drafts end where a checkpoint is due."""
+        """Truncates a draft at the next boundary where a recurrent state is to be saved."""
         boundary, record = blocks_for(start), self._records[sequence]
         is_last = boundary == sequence.limit // BLOCK_TOKENS
         due = any(is_last or group.is_due(record, boundary) for group in self._recurrent)
@@ -237,10 +237,10 @@ class KVCacheManager:
 
     def full_attention_blocks(self, sequence: Sequence) -> list[Block]:
         """Returns a running sequence's blocks in the first group with full attention."""
-        return self._complete[0].tables[self._records[sequence]].blocks
+        return self._full[0].tables[self._records[sequence]].blocks
 
-    def complete(self, sequences: list[Sequence], step: Step) -> None:
-        """Adds the checkpoints that are due to a step, and then tells it where its blocks are.
+    def finish_step(self, sequences: list[Sequence], step: Step) -> None:
+        """Adds the checkpoints that are due to a step, and then the numbers of its blocks.
 
         No block may move between this call and the step's forward pass.
         """
@@ -257,38 +257,38 @@ class KVCacheManager:
         blocks.move_into(step)
 
     def publish(self, sequence: Sequence) -> None:
-        """Hashes what committed steps have filled, and lets go of what no later step reads."""
+        """Hashes the blocks that committed steps have filled, and releases any no longer read."""
         record = self._records[sequence]
         start, record.published = record.published, sequence.computed // BLOCK_TOKENS
-        tiles = sequence.group.request.images
-        self._hasher.extend(record.hashes, record.root, sequence.tokens, tiles, record.published)
+        record.hasher.extend(record.hashes, sequence.tokens, record.published)
         for group in self.groups:
             group.publish(record, start)
-        if not self._complete:
+        if not self._full:
             self._remembered.add(record.hashes[start : record.published])
 
     def release(self, sequence: Sequence, *, has_ended: bool) -> None:
         """Takes back a sequence's blocks. Those that others can resume from stay cached."""
         record = self._records[sequence]
-        end, usual = record.published, Standing(self._tenants.now, is_awaited=not has_ended)
+        end, usual = record.published, EvictionPriority(self._tenants.now, may_resume=not has_ended)
         points = {end, *(point for point in record.resume_points if point < end)}
-        points.update(group.states[record].latest for group in self._recurrent)
-        standings = dict.fromkeys(points, usual)
+        points.update(group.tables[record].latest for group in self._recurrent)
+        priorities = dict.fromkeys(points, usual)
         if has_ended:
-            standings = self._resume_points.standings(record, points, usual)
-        tail = self._tail_hash(sequence, end, sequence.computed)
-        # Windows and checkpoints are evicted first: the blocks that remain still show a branch.
-        for group in self._partial:
-            group.release(record, tail, standings)
+            priorities = self._resume_points.priorities(record, points, usual)
+        partial = self._partial_hash(sequence, sequence.computed)
+        # Windows and checkpoints are released first, and so evicted first. The blocks that remain
+        # then still show where a later prompt branches off.
+        for group in self._others:
+            group.release(record, partial, priorities)
         # A prefix that earlier requests had too may be part of a longer conversation.
-        shared = max(min(record.seen, end), *(p for p in points if standings[p].pace == 1))
-        for group in self._complete:
-            group.release(record, tail, {end: standings[end], shared: usual})
+        shared = max(min(record.seen, end), *(p for p in points if priorities[p].aging_rate == 1))
+        for group in self._full:
+            group.release(record, partial, {end: priorities[end], shared: usual})
         record.loads.clear()
         del self._attached[record.tenant][sequence]
 
     def stats(self) -> tuple[TierStats, TierStats]:
-        """The device's and the host's."""
+        """Returns the device's statistics and the host's."""
         offload, device, host = self.offload, self.device, self.offload.host
         device_size, host_size = device.size, host.size or 1
         return (
@@ -319,7 +319,7 @@ class KVCacheManager:
         }
 
     def _reachable(self, record: SequenceCache, entries: int) -> int:
-        """How many of these entries there is room for. A prefill chunk shrinks to that."""
+        """Returns how many of these entries there is room for. A prefill chunk shrinks to that."""
         device, tenant, pages = self.device, record.tenant, 0
         for group in self._growing:
             pages += group.lacking(record, entries)
@@ -328,7 +328,7 @@ class KVCacheManager:
         # Room for a checkpoint is left, or a sequence that is preempted would lose all its work.
         left = 0
         for states in self._recurrent:
-            left += states.pages if len(states.states) > 1 else 0
+            left += states.pages if len(states.tables) > 1 else 0
         if device.can_take(tenant, pages + left):
             return entries
         # A tenant's only running sequence may evict anything, or a long one might never end.
@@ -352,28 +352,24 @@ class KVCacheManager:
                     if block.entry < blocks_for(sequence.mapped):
                         self._next_step.tables[sequence.row, block] = None
 
-    def _tail_hash(self, sequence: Sequence, boundary: int, end: int) -> BlockHash | None:
-        """The hash of the positions from a boundary to `end`. A recurrent state has no tail."""
-        start = boundary * BLOCK_TOKENS
-        if self._recurrent or not 0 < start < end:
+    def _partial_hash(self, sequence: Sequence, end: int) -> BlockHash | None:
+        """Returns the hash of a partly filled block, if such a block can be cached."""
+        boundary, record = end // BLOCK_TOKENS, self._records[sequence]
+        if self._recurrent or not boundary or not end % BLOCK_TOKENS:
             return None
-        parent = self._records[sequence].hashes[boundary - 1]
-        return self._hasher.tail(parent, sequence.tokens, sequence.group.request.images, end)
+        return record.hasher.partial(record.hashes[boundary - 1], sequence.tokens, end)
 
-    def _claim_tail(self, sequence: Sequence, hit: int, reusable: int) -> tuple[int, list[Block]]:
-        """Takes over the longest tail after a hit. Returns its end, and its block in each group."""
+    def _claim_partial(
+        self, sequence: Sequence, hit: int, reusable: int
+    ) -> tuple[int, list[Block]]:
+        """Takes over the longest partial block after a hit, in each group, and returns its end."""
         start = hit * BLOCK_TOKENS
         for end in range(min(reusable, start + BLOCK_TOKENS - 1), start, -1):
-            tail = self._tail_hash(sequence, hit, end)
-            if tail and all(tail in group.on_device for group in self.groups):
-                blocks = [group.on_device[tail] for group in self.groups]
+            partial = self._partial_hash(sequence, end)
+            if partial and all(partial in group.on_device for group in self.groups):
+                blocks = [group.on_device[partial] for group in self.groups]
                 for block in blocks:
                     self.device.hold(block)
                     self.device.unpublish(block)
                 return end, blocks
         return start, []
-
-
-def _least_chunk(whole_tiles: tuple[ImageTile, ...]) -> int:
-    """Returns the tokens that a sequence needs blocks for at once. A tile may start mid-block."""
-    return max(tile.tokens for tile in whole_tiles) + BLOCK_TOKENS - 1 if whole_tiles else 1

@@ -4,14 +4,13 @@ from collections import Counter
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
 from itertools import count
-from typing import NamedTuple
 
-from appliance.engine.kv_cache.manager import KVCacheManager
+from appliance.engine.kv_cache.manager import KVCacheManager, PrefixMatch
 from appliance.engine.scheduler.preemption import PreemptionPolicy, Resource
 from appliance.engine.scheduler.prefix_waits import PrefixWaits
 from appliance.engine.scheduler.running import RunningSequences
 from appliance.engine.scheduler.waiting import WaitingQueue
-from appliance.engine.sequence import NOT_ADMITTED, FirstAdmission, Sequence, Status
+from appliance.engine.sequence import Sequence, Status
 from appliance.engine.tenants import Tenants, TenantState
 from appliance.spec.kv_cache import BLOCK_TOKENS
 from appliance.wire import Admitted
@@ -24,13 +23,6 @@ RETRY_ROUNDS = 32
 # Lookups delay the running sequences, so a round looks up about this many blocks at most.
 ROUND_BLOCKS = 4096
 LOOKUP_BLOCKS = 32  # The fixed cost of a lookup counts as this many blocks.
-
-
-class _Shortfall(NamedTuple):
-    """The result of the last lookup for a sequence that did not fit."""
-
-    demand: int  # how many pages it needed
-    retry_round: int
 
 
 class _StepInFlightError(Exception):
@@ -62,8 +54,9 @@ class Admission:
         self._pool = cache.device
         self._running = running
         self._clock = clock
-        self._shortfalls: dict[Sequence, _Shortfall] = {}
-        self._admissions = 0
+        # For a sequence that did not fit: the pages that it needed, and when to look it up again.
+        self._shortfalls: dict[Sequence, tuple[int, int]] = {}
+        self._orders = count(1)
         self._round = 0
         self._looked_up: Counter[TenantState] = Counter()  # in blocks, during this round
         self._may_preempt = False
@@ -153,31 +146,27 @@ class Admission:
 
     def _try_to_admit(self, sequence: Sequence) -> bool:
         """Says whether the sequence has left the queue, to run or to wait for a shared prefix."""
-        last = self._shortfalls.get(sequence)
-        is_recent = last and self._running and self._round < last.retry_round
-        demand = last.demand if last and is_recent else 0
-        if demand and not self._fits(sequence, demand) and not self._victim(sequence, demand):
+        demand, retry_round = self._shortfalls.get(sequence, (0, 0))
+        is_recent = demand and self._running and self._round < retry_round
+        if is_recent and not self._fits(sequence, demand) and not self._victim(sequence, demand):
             return False
-        group, hashes = sequence.group, self._cache.hashes(sequence)
         may_follow = sequence is not self.policy.slice_holder
-        # The last token is always computed, for its logits, and so is any that still needs a score.
-        reusable = len(group.prompt_scores) if group.needs_scores else len(sequence.tokens) - 1
-        limit = reusable // BLOCK_TOKENS
+        blocks = len(sequence.tokens) // BLOCK_TOKENS
         while True:
-            self._looked_up[group.tenant] += LOOKUP_BLOCKS + len(hashes)
-            hit, seen = self._cache.match(hashes, limit)
-            if may_follow and self.prefix_waits.follow(sequence, hit, limit):
+            self._looked_up[sequence.group.tenant] += LOOKUP_BLOCKS + blocks
+            match = self._cache.match(sequence)
+            if may_follow and self.prefix_waits.follow(sequence, match):
                 self._dequeue(sequence, served=False)
                 sequence.status = Status.FOLLOWING
                 return True
-            demand = self._cache.demand(sequence, hit)
+            demand = self._cache.demand(sequence, match.hit)
             if self._fits(sequence, demand):
-                self._start(sequence, hit, seen, reusable)
+                self._start(sequence, match)
                 return True
-            by_age = self._only_younger_in_the_way(sequence, hit, demand)
+            by_age = self._only_younger_in_the_way(sequence, match.hit, demand)
             victim = self._victim(sequence, demand, by_age=by_age)
             if victim is None:
-                self._shortfalls[sequence] = _Shortfall(demand, self._round + RETRY_ROUNDS)
+                self._shortfalls[sequence] = demand, self._round + RETRY_ROUNDS
                 return False
             if not self._may_preempt:
                 raise _StepInFlightError
@@ -235,21 +224,16 @@ class Admission:
         reserved = pool.reserved_from(tenant) if staying else 0
         return demand + self._cache.headroom(len(staying)) <= room - reserved
 
-    def _start(self, sequence: Sequence, hit: int, seen: int, reusable: int) -> None:
+    def _start(self, sequence: Sequence, match: PrefixMatch) -> None:
         self._dequeue(sequence, served=True)
-        cached_tokens, host_tokens = self._cache.attach(sequence, hit, reusable)
+        cached_tokens, host_tokens = self._cache.attach(sequence, match)
         self._running.add(sequence, cached_tokens)
-        if sequence.admitted is NOT_ADMITTED:
-            self._admissions += 1
-            queued_seconds = self._clock() - sequence.group.arrived_at
-            sequence.admitted = FirstAdmission(self._admissions, cached_tokens, queued_seconds)
-            self.first_admissions.append(
-                Admitted(
-                    sequence.id, queued_seconds, len(sequence.tokens), cached_tokens, host_tokens
-                )
-            )
-            self._cache.choose_resume_points(sequence, hit, seen)
-        self.prefix_waits.lead(sequence, hit)
+        if not sequence.admission_order:
+            sequence.admission_order, sequence.cached_tokens = next(self._orders), cached_tokens
+            sequence.queued_seconds = seconds = self._clock() - sequence.group.arrived_at
+            event = Admitted(sequence.id, seconds, len(sequence.tokens), cached_tokens, host_tokens)
+            self.first_admissions.append(event)
+        self.prefix_waits.lead(sequence, match.hit)
 
     def _dequeue(self, sequence: Sequence, *, served: bool) -> None:
         self.waiting.remove(sequence, served=served)

@@ -129,5 +129,5 @@ class PreemptionPolicy:
 
     def _victim_rank(self, sequence: Sequence) -> tuple[bool, int, int]:
         if self._preemptions[sequence] >= MAX_PREEMPTIONS:
-            return False, 0, sequence.admitted.order
-        return True, sequence.group.request.priority, sequence.admitted.order
+            return False, 0, sequence.admission_order
+        return True, sequence.group.request.priority, sequence.admission_order

@@ -65,7 +65,7 @@ class PrefillQueue:
 
     def _order_within(self, tenant: TenantState, prompts: list[Sequence]) -> Iterator[Sequence]:
         prompts.sort(key=self._urgency)
-        oldest = min(prompts, key=lambda sequence: sequence.admitted.order)
+        oldest = min(prompts, key=lambda sequence: sequence.admission_order)
         if self._skipped_steps[tenant] >= MAX_SKIPPED_STEPS:
             prompts.remove(oldest)
             prompts.insert(0, oldest)
@@ -81,7 +81,7 @@ class PrefillQueue:
         if goal <= sequence.scheduled:
             goal = len(sequence.tokens)
         work = goal - sequence.scheduled + sequence.encoder_work_left
-        return sequence.group.request.priority, work, sequence.admitted.order
+        return sequence.group.request.priority, work, sequence.admission_order
 
 
 def _by_tenant(sequences: Collection[Sequence]) -> dict[TenantState, list[Sequence]]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from appliance.engine.kv_cache.block_hash import BlockHash
-from appliance.engine.kv_cache.manager import KVCacheManager
+from appliance.engine.kv_cache.manager import KVCacheManager, PrefixMatch
 from appliance.engine.sequence import Sequence, SequenceGroup
 from appliance.spec.kv_cache import BLOCK_TOKENS
 
@@ -27,8 +27,8 @@ class PrefixWaits:
         self._leaders: dict[Sequence, Sequence] = {}
         self._follows: Counter[Sequence] = Counter()
 
-    def follow(self, sequence: Sequence, hit: int, limit: int) -> bool:
-        """Makes it a follower, if a leader will compute more than `hit` of its `limit` blocks."""
+    def follow(self, sequence: Sequence, match: PrefixMatch) -> bool:
+        """Makes it a follower, if a leader will compute blocks that it could reuse."""
         if self._follows[sequence] >= MAX_FOLLOWS:
             return False
         group = sequence.group
@@ -36,7 +36,8 @@ class PrefixWaits:
             leader, position = self._scorers[group], len(group.request.prompt) - 1
         else:
             hashes, promised = self._cache.hashes(sequence), self._promised
-            shared = next((b for b in range(limit, hit, -1) if hashes[b - 1] in promised), 0)
+            boundaries = range(match.reusable // BLOCK_TOKENS, match.hit, -1)
+            shared = next((b for b in boundaries if hashes[b - 1] in promised), 0)
             if not shared:
                 return False
             leader, position = promised[hashes[shared - 1]], shared * BLOCK_TOKENS

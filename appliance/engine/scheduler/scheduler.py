@@ -71,13 +71,8 @@ class Scheduler:
             self._proposer.propose(batch, in_flight, may_draft=not (prompts or self._out_of_blocks))
         if prompts:
             self._prefill(batch, prompts)
-        self._cache.complete(batch.sequences, batch.step)
+        self._cache.finish_step(batch.sequences, batch.step)
         return batch if batch.sequences or batch.step.encodings else None
-
-    def withdraw(self, sequence: Sequence, batch: ScheduledStep) -> None:
-        """Preempts a sequence of a step that has been launched, and discards its part of that."""
-        self.admission.withdraw(sequence)
-        batch.withdrawn.append(sequence)
 
     def end_step(self, batch: ScheduledStep, seconds: float) -> None:
         """Learns from a committed step, and queues the sequences that were waiting for it."""
@@ -189,7 +184,7 @@ class Scheduler:
     def _make_room(self) -> None:
         """Preempts until each sequence that ran out of blocks has room to go on."""
         admission = self.admission
-        for sequence in sorted(self._out_of_blocks, key=lambda sequence: sequence.admitted.order):
+        for sequence in sorted(self._out_of_blocks, key=lambda sequence: sequence.admission_order):
             while sequence.row >= 0 and self._cache.is_exhausted(sequence):
                 admission.preempt(admission.policy.victim(Resource.PAGES) or sequence)
             if sequence.row >= 0:

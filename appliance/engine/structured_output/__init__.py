@@ -1,1 +1,1 @@
-"""Grammars in the engine: their compilation, and a token mask for each step."""
+"""Structured output: compiles grammars, and turns them into a token mask for each step."""

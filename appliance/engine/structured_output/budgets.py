@@ -1,7 +1,7 @@
-"""The processor time and the memory that the masks of a request, and of a key, may take.
+"""The processor time and the memory that the masks of a request, and of a tenant, may take.
 
-A key that has many masks is slowed down: its sequences take turns, so that no step waits long for
-it. Only a request whose own masks are too costly fails.
+A tenant that needs many masks is only slowed down: its sequences take turns, so that no step waits
+long for it. A request fails only if its own masks are too costly.
 """
 
 from dataclasses import dataclass, field
@@ -12,23 +12,23 @@ from appliance.engine.tenants import TenantState
 from appliance.wire import Grammar
 
 MASK_SECONDS = 0.6  # for one sequence's masks in one step
-# A key earns this much at each step, and begins masks for as long as it has any left.
+# A tenant earns this much at each step, and may begin masks for as long as it has any left.
 TENANT_SECONDS_A_STEP = 0.15
 TENANT_SECONDS = 0.3  # the most that it can save up
 
 # A request starts with MASK_SECONDS, and with more for each sequence's first, slower masks.
 SECONDS_A_SEQUENCE = 0.02
-SECONDS_A_TOKEN = 0.005  # it earns this, and as much again for every VOCABULARY_UNIT tokens
+SECONDS_A_TOKEN = 0.005  # earned by each token, and again for each VOCABULARY_UNIT of vocabulary
 VOCABULARY_UNIT = 1 << 16
-DRAFT_RESERVE_SECONDS = 0.4  # with less left, a request goes on without drafts
+DRAFT_RESERVE_SECONDS = 0.4  # With less than this left, a request goes on without drafts.
 
 # llguidance builds its lexer as it goes, and each sequence has a copy of its own.
 REQUEST_BYTES = 384 << 20
 TENANT_BYTES = 1 << 30
-TENANT_COMPILED_BYTES = 512 << 20  # with more than this compiled, a key's next grammar waits
+TENANT_COMPILED_BYTES = 512 << 20  # With more than this compiled, a tenant's next grammar waits.
 
-# A mask cannot be interrupted, so one that passes its budget runs on alone, and is thrown away.
-MAX_OVERRUNS = 2  # requests of one key that may have such masks still running
+# A mask cannot be interrupted, so one that overruns its budget runs on and is then discarded.
+MAX_OVERRUNS = 2  # how many requests of one tenant may have such masks still running
 
 TOO_SLOW = "it takes too long to apply; simplify its patterns, or ask for fewer choices"
 TOO_LARGE = "it takes too much memory to apply; simplify its patterns, or ask for fewer choices"
@@ -37,14 +37,14 @@ TENANT_TOO_LARGE = "this key's grammars together take too much memory; send fewe
 
 
 def compile_seconds(grammar: Grammar) -> float:
-    """The time for a compilation. Unlike its trial, it has a real vocabulary for its first mask."""
+    """Returns a compilation's time limit. Unlike the front's trial, it also makes a first mask."""
     return 1.5 * grammar.trial_seconds + MASK_SECONDS
 
 
 @dataclass(slots=True, eq=False)
 class TenantBudget:
-    seconds: float = 0  # below zero, the key is in debt, and its sequences sit steps out
-    grammars: "dict[RequestGrammar, None]" = field(default_factory=dict)  # of its open requests
+    seconds: float = 0  # Below zero the tenant is in debt, and its sequences skip steps.
+    grammars: "dict[RequestGrammar, None]" = field(default_factory=dict)  # an ordered set
     overruns: "set[RequestGrammar]" = field(default_factory=set)
 
 
@@ -56,18 +56,16 @@ class RequestGrammar:
     tenant: TenantState
     groups: list[SequenceGroup]
     tenant_budget: TenantBudget
-    live_groups: int = field(init=False)
     most_seconds: float = field(init=False)
     seconds: float = field(init=False)
-    advance_seconds: float = 0  # that the engine's own thread has spent on this step's tokens
-    compiled: Constraint | None = None  # it is never advanced: each sequence forks it
+    advance_seconds: float = 0  # spent by the engine's own thread to consume this step's tokens
+    compiled: Constraint | None = None  # It is never advanced, and each sequence forks it.
     grown_bytes: float = 0  # what the forks of its live sequences have added to the process
-    touched_bytes: int = 0  # by the masks of this step, which `grown_bytes` does not hold yet
+    touched_bytes: int = 0  # touched by this step's masks, and not yet in `grown_bytes`
     overrunning_masks: int = 0
     failure: str | None = None
 
     def __post_init__(self) -> None:
-        self.live_groups = len(self.groups)
         sequences = sum(group.live for group in self.groups)
         self.seconds = self.most_seconds = MASK_SECONDS + SECONDS_A_SEQUENCE * sequences
 
@@ -76,7 +74,7 @@ class RequestGrammar:
         self.tenant_budget.seconds -= seconds
 
     def check(self) -> None:
-        """Raises ConstraintError if the request has passed a limit. Its failure is for good."""
+        """Raises ConstraintError if the request has passed a limit. The failure is permanent."""
         if self.failure is None:
             if self.seconds <= 0 or self.advance_seconds > TENANT_SECONDS:
                 self.failure = TOO_SLOW

@@ -1,7 +1,7 @@
 """A fair queue in front of the grammar compiler's threads."""
 
 import threading
-from collections import Counter, OrderedDict, deque
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from functools import partial
@@ -18,19 +18,19 @@ CompileResult = tuple[RequestGrammar, Constraint | BaseException]
 
 
 class CompileQueue:
-    """A compilation cannot be interrupted, so the last free thread is for a tenant that has none.
+    """Each free thread goes to the tenant with the lowest load of threads.
 
-    Each free thread goes to the tenant with the fewest for its share. The thread that ends one
-    compilation starts the next, so that none waits for the end of a step. A tenant whose compiled
-    grammars fill its memory waits until some of its requests have ended.
+    A compilation cannot be interrupted, so the last free thread is only for a tenant that has none.
+    The thread that ends one compilation starts the next, so that none waits for the end of a step.
+    A tenant whose compiled grammars fill its memory waits until some of its requests have ended.
     """
 
     def __init__(self, compile_grammar: Callable[[Grammar], Future[Constraint]]) -> None:
         self._compile_grammar = compile_grammar
         self._lock = threading.RLock()
         # The tenant that has gone unserved for longest comes first.
-        self._queues: dict[TenantState, OrderedDict[RequestGrammar, None]] = {}
-        self._compiling: dict[RequestGrammar, Future[Constraint]] = {}  # and still wanted
+        self._queues: dict[TenantState, dict[RequestGrammar, None]] = {}
+        self._compiling: dict[RequestGrammar, Future[Constraint]] = {}  # only those still wanted
         self._results: deque[CompileResult] = deque()
         self._threads: Counter[TenantState] = Counter()
         self._grammar_bytes: dict[RequestGrammar, int] = {}  # from its compilation to its release
@@ -39,24 +39,20 @@ class CompileQueue:
 
     def add(self, grammar: RequestGrammar) -> None:
         with self._lock:
-            self._queues.setdefault(grammar.tenant, OrderedDict())[grammar] = None
+            self._queues.setdefault(grammar.tenant, {})[grammar] = None
             self._dispatch()
 
     def release(self, grammar: RequestGrammar) -> None:
         """Forgets the grammar of a request that has ended, however far it has come."""
         with self._lock:
-            queue = self._queues.get(grammar.tenant)
-            if queue and grammar in queue:
-                del queue[grammar]
-                if not queue:
-                    del self._queues[grammar.tenant]
+            self._queues.get(grammar.tenant, {}).pop(grammar, None)
             self._tenant_bytes[grammar.tenant] -= self._grammar_bytes.pop(grammar, 0)
             if future := self._compiling.pop(grammar, None):
                 future.cancel()
             self._dispatch()
 
     def take_results(self) -> list[CompileResult]:
-        """The compilations that have ended, and those that have passed their time."""
+        """Returns the compilations that have ended, and fails those that have run out of time."""
         if not (self._compiling or self._results):
             return []
         with self._lock:
@@ -65,23 +61,27 @@ class CompileQueue:
             for grammar, future in list(self._compiling.items()):
                 meter = future.meter if isinstance(future, MeteredFuture) else None
                 if meter and meter.seconds > budgets.compile_seconds(grammar.source):
-                    del self._compiling[grammar]  # its thread stays taken until it ends
+                    del self._compiling[grammar]  # Its thread stays taken until it ends.
                     results.append((grammar, ConstraintError(budgets.TOO_SLOW)))
         return results
 
     def _next(self) -> TenantState | None:
         free = COMPILER_THREADS - self._threads.total()
-        ready = (t for t in self._queues if self._tenant_bytes[t] < budgets.TENANT_COMPILED_BYTES)
+        ready = (
+            t
+            for t, queue in self._queues.items()
+            if queue and self._tenant_bytes[t] < budgets.TENANT_COMPILED_BYTES
+        )
         tenant = lightest({t: self._threads[t] for t in ready}, share_of)
         return tenant if tenant and free > min(self._threads[tenant], 1) else None
 
     def _dispatch(self) -> None:
-        if self._dispatching:  # a future that is done already calls back at once
+        if self._dispatching:  # A future that is already done runs its callback at once.
             return
         self._dispatching = True
         while tenant := self._next():
             queue = self._queues.pop(tenant)
-            grammar, _ = queue.popitem(last=False)
+            del queue[grammar := next(iter(queue))]
             if queue:
                 self._queues[tenant] = queue
             self._threads[tenant] += 1

@@ -1,7 +1,7 @@
 """Compiles grammars with llguidance, off the engine's thread, and gives their token masks."""
 
-import copy
 from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,13 +20,13 @@ from appliance.wire import Grammar
 
 
 class GrammarCompiler:
-    """Nothing is cached but the vocabulary, so no request's timing tells of another's grammar."""
+    """Nothing is cached but the vocabulary, so timing reveals no other request's grammar."""
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
         self._vocab_size = vocab_size
         self._pool = LargeStackPool(COMPILER_THREADS, "grammar")
-        # Begun at once: llguidance holds the GIL while it indexes a vocabulary, which would stall
-        # running requests later. A failure shows only if a grammar is asked for.
+        # This begins at once, because llguidance holds the GIL while it indexes a vocabulary, and
+        # later that would stall running requests. A failure shows when a grammar is asked for.
         self._tokenizer = self._pool.submit(_load_tokenizer, folder, vocab_size)
 
     def compile(self, grammar: Grammar) -> Future[Constraint]:
@@ -56,26 +56,26 @@ class GrammarCompiler:
     def _matcher(self, grammar: Grammar, tokenizer: LLTokenizer) -> Constraint:
         matcher = new_matcher(tokenizer, grammar.source)
         constraint = _Matcher(matcher, tokenizer.eos_token, self._vocab_size, grammar.end_tokens)
-        constraint.mask()  # some faults show only now, and the forks share what it has computed
+        constraint.mask()  # Some faults show only now, and the forks share what this computes.
         return constraint
 
 
 def _load_tokenizer(folder: Path, vocab_size: int) -> LLTokenizer:
-    """The vocabulary, and past its end one more token that llguidance takes for the end token.
+    """Loads the vocabulary, and appends a token that llguidance takes for the end token.
 
-    So each grammar can name end tokens of its own.
+    `_Matcher` translates that token, so each grammar can name end tokens of its own.
     """
     fields = msgspec.json.decode(read_tokenizer(folder), type=dict[str, msgspec.Raw])
     added = msgspec.json.decode(fields.get("added_tokens", b"[]"), type=list[dict[str, Any]])
-    for entry in added:  # a marker is matched by its id alone, never as text
+    for entry in added:  # A marker is matched by its id alone, and never as text.
         entry["special"] = is_marker(entry["content"], special=entry["special"])
     model = msgspec.json.decode(fields["model"], type=dict[str, msgspec.Raw])
     vocab = msgspec.json.decode(model["vocab"])
     size = max([len(vocab), *(entry["id"] + 1 for entry in added)])
     # llguidance takes any added token in angle brackets for a marker, so text moves to the model.
     if isinstance(vocab, dict):
-        vocab |= {entry["content"]: entry["id"] for entry in added}  # the others keep their ids
-    else:  # a Unigram model's pieces and scores
+        vocab |= {entry["content"]: entry["id"] for entry in added}  # All keep their ids.
+    else:  # A Unigram model has a list of pieces and scores.
         beyond = sorted((e["id"], e["content"]) for e in added if e["id"] >= len(vocab))
         vocab += [[content, 0.0] for _, content in beyond]
     added = [
@@ -89,26 +89,18 @@ def _load_tokenizer(folder: Path, vocab_size: int) -> LLTokenizer:
     return LLTokenizer(source, n_vocab=max(size + 1, vocab_size), eos_token=size)
 
 
+@dataclass(slots=True)
 class _Matcher:
-    """The compiled grammar is forked for each sequence, and a sequence's for each draft."""
+    """Implements `Constraint` with llguidance."""
 
-    def __init__(
-        self,
-        matcher: LLMatcher,
-        own_end: int,
-        vocab_size: int,
-        end_tokens: tuple[int, ...],
-    ) -> None:
-        self._matcher = matcher
-        self._own_end = own_end
-        self._vocab_size = vocab_size
-        self._end_tokens = end_tokens
-        self._ended = False
+    _matcher: LLMatcher
+    _own_end: int  # the token that llguidance takes for the end token
+    _vocab_size: int
+    _end_tokens: tuple[int, ...]
+    _ended: bool = False
 
     def fork(self) -> Self:
-        fork = copy.copy(self)
-        fork._matcher = self._matcher.deep_copy()
-        return fork
+        return replace(self, _matcher=self._matcher.deep_copy())
 
     def mask(self) -> Mask:
         bits = bytearray(self._matcher.compute_bitmask())
@@ -121,7 +113,7 @@ class _Matcher:
         if may_end:
             for token in self._end_tokens:
                 bits[token >> 3] |= 1 << (token & 7)
-        if size < 8 * len(bits):  # the tokenizer may know tokens that the model lacks
+        if size < 8 * len(bits):  # The tokenizer may know tokens that the model lacks.
             bits[size >> 3] &= (1 << (size & 7)) - 1
             bits[(size >> 3) + 1 :] = bytes(3)
         return np.frombuffer(bits, np.int32, count=(size + 31) // 32)

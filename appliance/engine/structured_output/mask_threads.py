@@ -12,11 +12,12 @@ from appliance.engine.structured_output import budgets
 from appliance.engine.structured_output.budgets import RequestGrammar
 from appliance.engine.structured_output.threads import LargeStackPool, ThreadMeter
 
-WAKE_SECONDS = 0.0003  # masks that take less are done before one more thread would wake
+WAKE_SECONDS = 0.0003  # Masks that take less than this are done before another thread could wake.
 POLL_SECONDS = 0.02  # how often the running masks' time is compared with their budgets
-_MAX_THREADS = 1024  # only overruns keep more than the configured number busy
+_MAX_THREADS = 1024  # Only overruns keep more than the configured number of threads busy.
 
-Outcome = list[Mask | None] | ConstraintError | None  # None: the key had no time left in this step
+# A job has no outcome if its tenant had no time left in this step.
+Outcome = list[Mask | None] | ConstraintError | None
 
 
 @dataclass(slots=True, eq=False)
@@ -54,7 +55,7 @@ class MaskThreads:
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._pool = LargeStackPool(_MAX_THREADS, "masks")
-        self._lock = threading.Lock()  # of the rounds and the budgets
+        self._lock = threading.Lock()  # It guards the rounds and the budgets.
         self._last_seconds = 0.0
 
     def run(self, jobs: list[MaskJob]) -> None:
@@ -86,13 +87,13 @@ class MaskThreads:
             with self._lock:
                 if job not in current.running:
                     _end_overrun(job.grammar)
-                    return  # another thread has taken this one's place
+                    return  # Another thread has taken this one's place.
                 job.charge()
                 job.outcome = outcome
                 current.running.remove(job)
 
     def _take(self, current: _Round) -> MaskJob | None:
-        """The next job that has budget left. After the last one, the engine's thread is woken."""
+        """Begins the next job that has budget left. After the last, wakes the engine's thread."""
         with self._lock:
             while current.waiting:
                 job = current.waiting.popleft()

@@ -1,4 +1,4 @@
-"""Token masks: what a sequence's grammar allows next, less its stops before `min_tokens`."""
+"""Makes token masks: what a sequence's grammar allows next, less stops before `min_tokens`."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -18,23 +18,23 @@ from appliance.system.allocator import resident_bytes, touched_bytes
 from appliance.system.resources import release_freed_ram
 from appliance.wire import Grammar
 
-# Memory that is freed and used again counts against nobody, so this much is given back at a time.
+# Memory that is freed and used again counts against nobody, so it is returned to the kernel.
 TRIM_BYTES = 256 << 20
 
 
 @dataclass(slots=True, eq=False)
 class _Fork:
-    """One sequence's place in its request's grammar."""
+    """One sequence's own copy of its request's grammar, and what that has cost."""
 
     grammar: RequestGrammar
-    constraint: Constraint | None = None  # the first mask forks it
-    seconds: float = 0  # that its last step took
+    constraint: Constraint | None = None  # forked for its first mask
+    seconds: float = 0  # the processor time of its last step
     touched_bytes: int = 0
     grown_bytes: float = 0
 
 
 class MaskBuilder:
-    """Makes each step's masks, within the budgets of their requests and keys."""
+    """Makes each step's masks, within the budgets of their requests and tenants."""
 
     def __init__(self, vocab_size: int, threads: int) -> None:
         self._vocab_size = vocab_size
@@ -42,10 +42,8 @@ class MaskBuilder:
         self._token_seconds = budgets.SECONDS_A_TOKEN * (1 + vocab_size / budgets.VOCABULARY_UNIT)
         self._budgets: defaultdict[TenantState, TenantBudget] = defaultdict(TenantBudget)
         self._grammars: dict[SequenceGroup, RequestGrammar] = {}
-        self._forks: dict[Sequence, _Fork] = {}  # the one that has waited longest comes first
-        self._open_budgets: dict[
-            TenantState, TenantBudget
-        ] = {}  # those that have a request with a grammar
+        self._forks: dict[Sequence, _Fork] = {}  # The one that has waited longest is first.
+        self._open_budgets: dict[TenantState, TenantBudget] = {}  # with an open grammar
         self._resident_bytes = 0
         self._freed_bytes = 0.0
 
@@ -59,12 +57,10 @@ class MaskBuilder:
         return grammar
 
     def begin_step(self) -> set[Sequence]:
-        """Returns the sequences that sit this step out, since their key has no time for them.
+        """Adds to the tenants' time, and returns the sequences that skip this step for lack of it.
 
-        Each is expected to take as long as it did last time.
+        Each sequence's masks are expected to take as long as they did last time.
         """
-        if not self._open_budgets:
-            return set()
         allowances = {}
         for tenant, budget in self._open_budgets.items():
             earned = min(budget.seconds + budgets.TENANT_SECONDS_A_STEP, budgets.TENANT_SECONDS)
@@ -79,14 +75,14 @@ class MaskBuilder:
         return paused
 
     def advance(self, sequence: Sequence, token: int) -> bool:
-        """Whether the token completes its grammar. Raises ConstraintError."""
+        """Consumes a token, and says whether that completes the grammar. Raises ConstraintError."""
         fork = self._forks.get(sequence)
         if fork is None or fork.constraint is None:
             return False
         grammar = fork.grammar
         grammar.seconds = min(grammar.seconds + self._token_seconds, grammar.most_seconds)
         grammar.check()
-        meter = ThreadMeter()  # one token is little work, but there may be many sequences
+        meter = ThreadMeter()  # One token is little work, but there may be many sequences.
         fork.constraint.advance(token)
         is_complete = fork.constraint.is_complete()
         seconds = meter.seconds
@@ -106,8 +102,7 @@ class MaskBuilder:
                 release_freed_ram()
         if sequence.group.live or (grammar := self._grammars.pop(sequence.group, None)) is None:
             return None
-        grammar.live_groups -= 1
-        if grammar.live_groups:
+        if any(group.live for group in reversed(grammar.groups)):
             return None
         del grammar.tenant_budget.grammars[grammar]
         if not grammar.tenant_budget.grammars:
@@ -115,7 +110,7 @@ class MaskBuilder:
         return grammar
 
     def make(self, drafted: list[tuple[Sequence, list[int]]]) -> list[Outcome]:
-        """For each sequence and its draft, what `_masks_for` returns or raises, if it ran."""
+        """Returns the outcome of `_masks_for` for each sequence and its draft."""
         jobs: dict[Sequence, MaskJob] = {}
         for sequence, draft in drafted:
             if grammar := self._grammars.get(sequence.group):
@@ -157,7 +152,7 @@ class MaskBuilder:
     def _masks_for(
         self, sequence: Sequence, draft: list[int], fork: _Fork | None = None
     ) -> list[Mask | None]:
-        """A mask for the next token, and one for after each token of the draft.
+        """Returns a mask for the next token, and one for after each token of the draft.
 
         The list ends early where the rest of the draft cannot be accepted. Raises ConstraintError.
         """
@@ -178,7 +173,7 @@ class MaskBuilder:
         if not draft or (fork and fork.grammar.seconds < budgets.DRAFT_RESERVE_SECONDS):
             return [mask]
 
-        masks = [None if mask is None else mask.copy()]  # a constraint may reuse its buffer
+        masks = [None if mask is None else mask.copy()]  # A constraint may reuse its buffer.
         try:
             constraint = None if constraint is None else constraint.fork()
             for token in draft:
@@ -191,7 +186,7 @@ class MaskBuilder:
                 mask = self._mask(group, constraint, early > len(masks))
                 masks.append(None if mask is None else mask.copy())
         except ConstraintError:
-            pass  # if the sequence does get that far, its own constraint fails there
+            pass  # If the sequence does get that far, its own constraint fails there.
         return masks
 
     def _mask(
@@ -200,7 +195,7 @@ class MaskBuilder:
         allowed = None if constraint is None else constraint.mask()
         if not early or (allowed is None and not group.stops):
             return allowed
-        grammar = group.request.grammar  # its end tokens end it even where they are no stops
+        grammar = group.request.grammar  # Its end tokens end it even if they are not stops.
         ends = grammar.end_tokens if grammar else ()
         return _narrowed(allowed, _without_stops(group.stops, ends, self._vocab_size))
 
@@ -218,7 +213,7 @@ def all_but(tokens: Iterable[int], vocab_size: int) -> Mask:
 
 
 def _narrowed(allowed: Mask | None, wanted: Mask) -> Mask:
-    """A grammar that leaves no other choice wins: one that has to end, over min_tokens."""
+    """Intersects two masks. If nothing is left the grammar wins, for example over `min_tokens`."""
     if allowed is None:
         return wanted
     both = allowed & wanted

@@ -12,7 +12,7 @@ from appliance.wire import ThoughtBudget
 
 
 class BoundedThought:
-    """Forces the closer at the bound. Otherwise it allows what `grammar` does, or with none, all.
+    """Forces the closing marker once the budget is spent. It wraps the `grammar`, if there is one.
 
     It reads bytes, as the front's parser does, since a model may spell a marker in several ways.
     """
@@ -31,9 +31,9 @@ class BoundedThought:
         self._closer = b"".join(map(token_bytes, budget.closer)).strip()
         self._any_token = all_but((), vocab_size)
         self._phase: Literal["before", "inside", "after"] = "before" if self._opener else "inside"
-        self._recent = b""  # what may be the start of the marker that ends this phase
-        self._tokens = 0  # of the reasoning
-        self._forced = 0  # tokens of the closer
+        self._recent = b""  # the last bytes, which may begin the marker that ends this phase
+        self._tokens = 0  # how many tokens of reasoning there have been
+        self._forced = 0  # how many tokens of the closing marker have been forced
 
     def fork(self) -> Self:
         fork = copy.copy(self)
@@ -47,7 +47,7 @@ class BoundedThought:
         word, bit = divmod(self._budget.closer[self._forced], 32)
         only = np.zeros(len(allowed), np.uint32)
         only[word] = int(allowed[word]) & 1 << bit
-        # A grammar takes no closer in the middle of a character, so that is finished first.
+        # A grammar allows no marker in the middle of a character, so that is finished first.
         return only.view(np.int32) if only[word] else allowed
 
     def advance(self, token: int) -> None:

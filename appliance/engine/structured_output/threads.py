@@ -1,4 +1,4 @@
-"""The threads on which llguidance runs in the engine."""
+"""Threads for llguidance, which have large stacks and whose processor time is metered."""
 
 import threading
 import time
@@ -10,9 +10,9 @@ from appliance.system.allocator import touched_bytes
 
 T = TypeVar("T")
 
-# llguidance recurses along a grammar's rules. A grammar has passed its trial on an eighth of this.
+# llguidance recurses along a grammar's rules. The front has tried each on an eighth of this.
 STACK_BYTES = 256 << 20
-_stack_size_lock = threading.Lock()  # the size for new threads is a setting of the whole process
+_stack_size_lock = threading.Lock()  # The stack size of new threads is a process-wide setting.
 
 
 class ThreadMeter:
@@ -43,7 +43,7 @@ class MeteredFuture(Future[T]):
         self.meter = ThreadMeter()
         try:
             result = work()
-        except BaseException as error:  # a panic in Rust is no Exception
+        except BaseException as error:  # A panic in Rust is not an Exception.
             self.set_exception(error)
         else:
             self.touched_bytes = touched_bytes() - touched_before
@@ -51,14 +51,14 @@ class MeteredFuture(Future[T]):
 
 
 class LargeStackPool:
-    """A thread pool with large stacks, of which little is ever touched."""
+    """Its stacks take address space, but little of them is ever touched."""
 
     def __init__(self, threads: int, name: str) -> None:
         self._pool = ThreadPoolExecutor(threads, name)
 
     def submit(self, work: Callable[..., T], *arguments: object) -> Future[T]:
         with _stack_size_lock:
-            usual = threading.stack_size(STACK_BYTES)  # the pool starts its threads in `submit`
+            usual = threading.stack_size(STACK_BYTES)  # The pool starts its threads in `submit`.
             try:
                 return self._pool.submit(work, *arguments)
             finally:

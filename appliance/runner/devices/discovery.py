@@ -15,7 +15,7 @@ _SYSTEM = Path("/")
 
 
 def cuda_available() -> bool:
-    """Whether the machine shows a GPU. If so, serving on the CPU instead would be a surprise."""
+    """Says whether the machine has a GPU, even one that `open_cuda` will refuse."""
     return _count_gpus() > 0
 
 
@@ -49,7 +49,7 @@ def open_cuda(name: str, dtype: torch.dtype) -> Device:
             f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}: use a GPU with 8.0 or "
             f"more (RTX 30, A100 or newer), {OR_CPU}"
         )
-    from appliance.runner.devices.cuda import CudaDevice  # needs the kernels
+    from appliance.runner.devices.cuda import CudaDevice  # It imports the CUDA kernels.
 
     return CudaDevice(index, dtype)
 
@@ -67,7 +67,7 @@ def _count_gpus() -> int:
         if status == 0:
             return count.value
         problem, is_there = f"the driver fails with CUDA error {status}", has_node
-        # After a boot the first program to use the GPU makes these, which a confined one cannot.
+        # The first program to use the GPU after a boot makes these files, but not in a sandbox.
         if not (has_node and (_SYSTEM / "dev/nvidia-uvm").exists()):
             problem = "/dev lacks its files (`nvidia-smi && nvidia-modprobe -u -c 0` makes them)"
             is_there = any(_SYSTEM.glob("proc/driver/nvidia/gpus/*"))

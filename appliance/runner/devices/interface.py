@@ -1,7 +1,7 @@
 """Streams, events, graphs and memory: all that the runner knows of where it runs.
 
-The runner reaches device memory only through `Ops` and `Stream.copy`, so a double of this interface
-sees, and may delay, everything that it does.
+The runner reaches device memory only through `Ops` and `Stream.copy`, so a test double can
+observe and delay everything that it does.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ class Event(Protocol):
 
 
 class Stream(Protocol):
-    """A queue of work. Two streams run in any order but for the events that they wait on."""
+    """A queue of work. Only events order the work of two streams."""
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         """Enqueues a copy between contiguous tensors of one shape and type.
@@ -39,7 +39,7 @@ class Stream(Protocol):
 class Device(Protocol):
     @property
     def name(self) -> str:
-        """As in the config: "cpu", "cuda:0"."""
+        """Its name as in the config, such as "cpu" or "cuda:0"."""
 
     @property
     def ops(self) -> Ops:
@@ -47,7 +47,7 @@ class Device(Protocol):
 
     @property
     def choices(self) -> KernelChoices | None:
-        """None where each piece of work has one kernel, and so the same bits at every start."""
+        """It is None where each operation has only one kernel, as on the CPU."""
 
     @property
     def compute(self) -> Stream: ...
@@ -62,22 +62,22 @@ class Device(Protocol):
     def properties(self) -> DeviceProperties: ...
 
     def device_buffer(self, size_bytes: int) -> Tensor:
-        """Flat uint8 device memory for a pool, with unspecified contents."""
+        """Allocates flat uint8 device memory, with unspecified contents."""
 
     def host_buffer(self, size_bytes: int) -> Tensor:
-        """Flat uint8 host memory, pinned where that matters, with unspecified contents."""
+        """Allocates flat uint8 host memory, which on a GPU is pinned."""
 
     def host_tier(self, size_bytes: int) -> Tensor:
-        """The same for a pool, of which only the first `usable_bytes` may be copied to."""
+        """Allocates host memory that is pinned in the background. See `usable_bytes`."""
 
     def usable_bytes(self, tier: Tensor) -> tuple[int, bool]:
-        """With whether they may still become more."""
+        """Returns how many of a tier's first bytes are pinned, and whether more may follow."""
 
     def keep_on_host(self, table: Linear) -> Linear:
         """Moves a matrix that only `Ops.embed` will read into host memory."""
 
     def free_bytes(self) -> int:
-        """Device memory that can still be allocated, less what the operators may yet need."""
+        """Returns the memory that can still be allocated, less what the operators may need."""
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Records the operator calls of `work` without running them, and returns their replay."""

@@ -1,8 +1,8 @@
 """Host memory that the GPU can copy to and from while it computes.
 
 torch's pinned allocator rounds sizes up to a power of two, and pinning tens of gigabytes at once
-takes many seconds. So a buffer is mapped at its exact size and pinned piece by piece, the host
-tier's behind the scenes.
+takes many seconds. So a buffer is mapped at its exact size and pinned piece by piece. The host
+tier is pinned on a background thread.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class _Buffer:
     def __init__(self, size_bytes: int, piece_bytes: int) -> None:
         pages = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):  # not every kernel has them
+        with contextlib.suppress(OSError):  # Not every kernel has huge pages.
             pages.madvise(mmap.MADV_HUGEPAGE)
         self.memory = torch.frombuffer(pages, dtype=torch.uint8)
         self.start = self.memory.data_ptr()
@@ -52,7 +52,7 @@ class PinnedMemory:
         self._buffers: list[_Buffer] = []
         self._pinners: list[threading.Thread] = []
         self._closing = threading.Event()
-        # At exit too: Python would end a pinner in the middle of native code, which aborts.
+        # This runs at exit too, since Python would end a thread inside native code, which aborts.
         stop = weakref.finalize(self, _stop, self._pinners, self._closing)
         weakref.finalize(self, _release, self._buffers, stop, torch.cuda.synchronize).atexit = False
 
@@ -62,7 +62,7 @@ class PinnedMemory:
         return self._allocate(size_bytes, PIECE_BYTES).memory
 
     def allocate_mapped(self, size_bytes: int) -> tuple[Tensor, int]:
-        """Memory that a kernel can read as one array, with the address that kernels know it by."""
+        """Returns memory that a kernel can read as one array, and its address for kernels."""
         buffer = self._allocate(size_bytes, piece_bytes=size_bytes)
         return buffer.memory, buffer.pinned[buffer.start]
 
@@ -80,15 +80,15 @@ class PinnedMemory:
         return buffer.memory
 
     def progress(self, memory: Tensor) -> tuple[int, bool]:
-        """How many of its first bytes are pinned, and whether more are to come."""
+        """Returns how many of its first bytes are pinned, and whether more may follow."""
         for buffer in self._buffers:
             if buffer.start == memory.data_ptr():
-                is_pinning = buffer.is_pinning  # first, or the last piece could be missed
+                is_pinning = buffer.is_pinning  # Read this first, or a piece could be missed.
                 return buffer.pinned_bytes, is_pinning
         return 0, False
 
     def runs(self, address: int, size_bytes: int) -> Iterator[tuple[int, int, int]]:
-        """Cuts a range into (offset, size, address for kernels): no copy may span two pieces."""
+        """Yields (offset, size, address for kernels), since no copy may span two pieces."""
         end = address + size_bytes
         for buffer in self._buffers:
             if buffer.start <= address and end <= buffer.start + buffer.pinned_bytes:

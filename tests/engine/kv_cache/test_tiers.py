@@ -51,7 +51,7 @@ def test_so_does_one_whose_conversations_are_larger_than_the_room_that_is_left(r
 
 
 @pytest.mark.parametrize("host", [45, 91])
-def test_a_return_that_finds_the_runway_half_used_pushes_nothing_out(host):
+def test_a_return_that_finds_the_ready_pages_half_used_pushes_nothing_out(host):
     rig, count = Rig(device=91, host=host, step_tokens=1024), (91 + host) // 34
     hits = [rig.serve(words(464, turn % count), 4, temperature=0) for turn in range(3 * count)]
     assert hits[count:] == [448] * 2 * count
@@ -62,7 +62,7 @@ def the_tiers_never_swap(patch):
 
 
 def a_long_prompt_drops_what_it_evicts(patch):
-    patch.setattr(OffloadManager, "place", lambda offload, b, **_: offload.place_for_stream(b))
+    patch.setattr(OffloadManager, "place", lambda offload, b, **_: offload.place_for_decode(b))
     patch.setattr(OffloadManager, "make_room", lambda offload, *_: offload._start_loads())
 
 

@@ -79,13 +79,15 @@ def decodes_may_fill_the_step(patch):
 def one_key_takes_every_compiler_thread(patch):
     def next_tenant(queue):
         free = queue._threads.total() < COMPILER_THREADS
-        return next(iter(queue._queues), None) if free else None
+        return (
+            next((tenant for tenant, own in queue._queues.items() if own), None) if free else None
+        )
 
     patch.setattr(compile_queue.CompileQueue, "_next", next_tenant)
 
 
 def eviction_ignores_shares(patch):
-    patch.setattr(eviction.EvictionPolicy, "_excess", lambda _, partition: partition.ranked)
+    patch.setattr(eviction.EvictionPolicy, "_excess", lambda _, partition: partition.evictable)
 
 
 def a_stalled_prompt_holds_up_the_queue(patch):
