@@ -6,7 +6,7 @@ TRACE is in Mooncake's format, and may be gzipped: a JSON object a line, with `t
 milliseconds, `input_length`, and one of `hash_ids` for each 512 tokens of the prompt.
 
 The engine runs at a smaller scale, at which 512 tokens are one block. Requests are served one at a
-time, by a model with full attention. The two yardsticks get one pool as large as both tiers, and
+time, by a model with full attention. LRU and the optimum get one pool as large as both tiers, and
 need no room for copies.
 """
 
@@ -38,7 +38,7 @@ class TracedRequest(msgspec.Struct):
 
     @property
     def blocks(self):
-        """The whole ones. The id of a partly filled block does not come back in the next turn."""
+        """Only whole blocks count, since a partial one has another id in the next turn."""
         return self.hash_ids[: self.input_length // TRACE_BLOCK_TOKENS]
 
 
@@ -56,7 +56,7 @@ def read_trace(path):
 
 
 def engine_hits(requests, device_blocks, host_blocks):
-    """Of a prompt that is longer than the device, only the part that fits is served."""
+    """If a prompt is longer than the device holds, only the part that fits is served."""
     steps = EngineConfig().most_running // SCALE, CUDA.step_tokens // SCALE
     layout, context = PageLayout.of([FullAttention(1)]), device_blocks * BLOCK_TOKENS
     server = IdleServer(Capacity(layout, device_blocks, host_blocks, VOCAB, context, *steps, 8))
@@ -111,7 +111,7 @@ def _prefix_in(cache, blocks):
 
 
 def hit_rates(requests, tokens, host_share):
-    """The share of all prompt tokens that hit under LRU, in the engine and under the optimum."""
+    """Returns the hit rates of LRU, the engine and the optimum, over all prompt tokens."""
     size = tokens // TRACE_BLOCK_TOKENS
     host = int(size * host_share)
     hits = (

@@ -19,8 +19,10 @@ STEPS = 640
 FULL, WINDOW, STATE = FullAttention(1024), SlidingWindow(10_240, window=256), Recurrent(153_600)
 
 
-def measure(running, waiting=0, blocks=30_000, kinds=(FULL,), speculate=False, churn=False, keys=8):
-    """CPU microseconds for each step, with both tiers full so that every new block evicts one."""
+def measure(
+    running, waiting=0, blocks=30_000, kinds=(FULL,), speculate=False, churn=False, tenants=8
+):
+    """Returns each step's processor time in microseconds. Both tiers are full throughout."""
     layout = PageLayout.of(kinds)
     pages = blocks + 2 * running * (layout.cached_pages(PROMPT_TOKENS) - 31 * kinds.count(FULL))
     runner = IdleRunner(
@@ -31,7 +33,7 @@ def measure(running, waiting=0, blocks=30_000, kinds=(FULL,), speculate=False, c
 
     def ask(number, length, max_tokens):
         prompt = random.choices(range(VOCAB), k=length)
-        engine.receive(Request(number, prompt, max_tokens, owner=f"key{number % keys}"))
+        engine.receive(Request(number, prompt, max_tokens, owner=f"tenant{number % tenants}"))
 
     for number in range(6 * pages // blocks):
         ask(number, blocks * 8, 1)
@@ -62,8 +64,8 @@ def main():
         "256 running, 1,024 waiting": {"running": 256, "waiting": 1024},
         "256 running, 10,240 waiting": {"running": 256, "waiting": 10_240},
         "the same, a new request every step": {"running": 256, "waiting": 10_240, "churn": True},
-        "the same, one key": {"running": 256, "waiting": 10_240, "churn": True, "keys": 1},
-        "the same, 128 keys": {"running": 256, "waiting": 10_240, "churn": True, "keys": 128},
+        "the same, one tenant": {"running": 256, "waiting": 10_240, "churn": True, "tenants": 1},
+        "the same, 128 tenants": {"running": 256, "waiting": 10_240, "churn": True, "tenants": 128},
         "256 running, ten times the pools": {"running": 256, "blocks": 300_000},
         "256 running, all three kinds": {"running": 256, "kinds": (FULL, WINDOW, STATE)},
         "256 running, with a window": {"running": 256, "kinds": (FULL, WINDOW)},

@@ -39,7 +39,7 @@ class EngineCore:
         mask_threads: int = 1,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.runner = self._runner = runner
+        self.runner = runner
         self.device = runner.properties
         self._clock = clock
         self._tenants = tenants = Tenants()

@@ -16,7 +16,7 @@ from appliance.system.process import die_with_parent, forbid_core_dumps, set_tit
 from appliance.system.sandbox import confine
 from appliance.wire import Failed, Spawn
 from appliance.worker.channel import Channel
-from appliance.worker.startup import StartupSocket
+from appliance.worker.startup import FrontSocket
 
 _MAX_MESSAGE_CHARACTERS = 1000
 
@@ -43,7 +43,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 def main() -> int:
-    front = StartupSocket()
+    front = FrontSocket()
     spawn = front.spawn
     die_with_parent(spawn.parent_pid)
     _prepare_process()

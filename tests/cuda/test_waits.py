@@ -4,6 +4,7 @@ import multiprocessing
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -40,7 +41,8 @@ def logprobs(folder):
         Pair(folder, folder), open_cuda("cuda", torch.float16), torch.float16
     )
     room = {"spare": 0, "host": 8, "rows": 3, "step_tokens": 16, "draws": 4}
-    runner = make_runner(**room, upload_page_words=8)  # a ring that wraps within a step
+    with mock.patch("appliance.runner.uploads.PAGE_WORDS", 8):  # The ring wraps within a step.
+        runner = make_runner(**room)
     prompt(runner, row=0, block=1, seed=0)
     finish(runner, Transfer(0, True, [(1, 5)]))
     results = [runner.collect()]
