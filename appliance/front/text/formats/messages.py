@@ -74,10 +74,10 @@ class MessageFormat(ToolFormat):
         raise NotImplementedError
 
     def write(self, calls: Sequence[ToolCall], disguise: Disguise) -> str:
-        raise InputError("the model's chat template does not render tool calls", "messages")
+        raise InputError("the model's chat template does not render tool calls")
 
     def with_tools(self, system: str, tools: Sequence[Tool], disguise: Disguise) -> str:
-        raise InputError("the model's chat template does not render tools", "tools")
+        raise InputError("the model's chat template does not render tools")
 
 
 class Harmony(MessageFormat):

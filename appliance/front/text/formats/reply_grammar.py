@@ -145,7 +145,7 @@ def _naming_tool(tool: Tool) -> Iterator[None]:
     except (SchemaError, RecursionError) as error:
         cause = error if isinstance(error, SchemaError) else "its references nest too deeply"
         message = f"the parameters of {tool.name} cannot be enforced: {cause}"
-        raise InputError(message, "tools") from None
+        raise InputError(message) from None
 
 
 def _call_rule(lark: Lark, tools: ToolFormat, tool: Tool, expected: Expectation) -> str:

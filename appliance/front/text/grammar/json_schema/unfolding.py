@@ -77,7 +77,7 @@ class _Unfolder:
         self._copied += len(to_json(target))
         if self._copied > MAX_COPIED_CHARACTERS:
             message = f"their references unfold to more than {MAX_COPIED_CHARACTERS} characters"
-            raise InputError(f"this model's template cannot show these tools: {message}", "tools")
+            raise InputError(f"this model's template cannot show these tools: {message}")
         if recurs:
             target = {key: target[key] for key in ("type", "description") if key in target}
         return target | {key: value for key, value in schema.items() if key != "$ref"}
