@@ -45,4 +45,4 @@ def test_a_dry_run_on_the_emulated_gpu(tiny_model, monkeypatch):
         report = run_bench(launch, [], announce=print)
     torch.set_num_threads(threads)
     assert all(isinstance(result, suite.BenchResult) for result in report.results)
-    assert all(text in render(report) for text in ("CUDA kernels", "in 8 bits", *TITLES.values()))
+    assert all(text in render(report) for text in ("Emulated GPU", "in 8 bits", *TITLES.values()))

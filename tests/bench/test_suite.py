@@ -10,9 +10,9 @@ from appliance.bench.roofline import Roofline
 from appliance.bench.workloads import StreamTiming, Timing, Workload
 from appliance.config import CacheConfig
 from appliance.spec import load_spec
-from benchmarks.capacity import plan
 from benchmarks.idle_engine import VOCAB, IdleServer
 from tests.spec.published import write_config
+from tests.support.plans import plan
 
 FAST = Limits(3e12, 5e10, 8e14, 8e14)
 

@@ -4,8 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from appliance.config import CacheConfig
-from benchmarks.capacity import held, new_prompt, plan
+from benchmarks.capacity import held, new_prompt
 from benchmarks.idle_engine import IdleServer
+from tests.support.plans import plan
 
 ANSWER_TOKENS = 400
 

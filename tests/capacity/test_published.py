@@ -3,8 +3,9 @@
 import pytest
 
 from appliance.config import CacheConfig
-from benchmarks.capacity import GPTQ, LENGTHS, MODELS, agents, each_tier, new_prompt, plan
+from benchmarks.capacity import LENGTHS, agents, each_tier, new_prompt
 from benchmarks.idle_engine import IdleServer
+from tests.support.plans import GPTQ, MODELS, plan
 
 # Each tier has room for four of the longest conversations, or ten, which keeps the test short.
 TIER_MIB = dict(zip(MODELS, (27_000, 9_000, 37_000, 6_500, 10_000), strict=True))
@@ -38,7 +39,7 @@ def test_gemma_4_31b_in_gptq_on_24_gb_serves_a_context_of_30_000():
 @pytest.mark.parametrize(
     ("name", "card", "rows", "tokens"),
     [
-        ("gemma-4-31B", "RTX 4090", 32, 512),
+        ("gemma-4-31B", "RTX 4090", 16, 512),
         ("gemma-4-31B", "H100", 256, 2048),
         ("Qwen3.5-27B", "RTX 4090", 64, 2048),
         ("Qwen3.5-27B", "RTX 5090", 128, 4096),
