@@ -24,6 +24,9 @@ MAX_IMAGES = 2048
 MAX_IMAGE_SIDE = 65_535
 MAX_IMAGE_PIXELS = 1 << 26
 MAX_JPEG_PIXELS = 1 << 28  # A JPEG above MAX_IMAGE_PIXELS is decoded at half its size or less.
+MAX_REQUEST_PIXELS = (
+    1 << 31
+)  # This limits all of a request's images, and so the time to decode them.
 MAX_REFERENCED_BYTES_WITH_IMAGES = 1 << 27
 
 # The front holds about this much for each of these, and charges it to the tenant's memory.

@@ -18,6 +18,7 @@ WIDE = "\U0001f600"  # With this in it, a Python string takes four bytes for eac
 class Case:
     path: str
     body: dict | None  # None makes the request a GET.
+    decoding_seconds: float = 0  # Its images may add this much processor time to its admission.
 
 
 def near(random, limit):

@@ -23,13 +23,15 @@ import psutil
 from huggingface_hub import hf_hub_download
 
 from tests.fuzz.cases import CONTEXT, KINDS, user
+from tests.fuzz.image_cases import IMAGE_CONTEXT, IMAGE_KINDS
 from tests.support.checkpoints import save_checkpoint
 from tests.support.serving import NAME, OTHER_KEY, SMALL_MODEL, SMALL_REVISION, Server, eventually
+from tests.support.vision import save_vision_checkpoint
 
 ADMISSION_SECONDS = 5  # This limits processor time in the front, helpers and grammar compiler.
 BLOCKING_SECONDS = 1  # This limits one callback of the event loop, and one step of the engine.
 MEMORY_MIB = 3072  # All processes together may grow by this much.
-REFUSALS = {"invalid_schema", "invalid_request", "context_length_exceeded"}
+REFUSALS = {"invalid_schema", "invalid_request", "invalid_image", "context_length_exceeded"}
 TESTS = Path(__file__).parents[1]
 
 
@@ -43,6 +45,15 @@ def fuzzed_server():
             shutil.copy(hf_hub_download(SMALL_MODEL, file, revision=SMALL_REVISION), folder)
         model = {"chat_template": TESTS / "text/templates/qwen_xml.jinja", "sanity_check": False}
         with Server(folder, model=model, cache={"device_mib": 64, "host_mib": 0}) as server:
+            yield server.start(env={"PYTHONPATH": str(TESTS / "fuzz/probes")})
+
+
+@contextlib.contextmanager
+def fuzzed_vision_server():
+    """Serves a tiny model that reads images."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = save_vision_checkpoint(name, "qwen3_vl", max_position_embeddings=IMAGE_CONTEXT)
+        with Server(folder, model={"images": True}, cache={"host_mib": 0}) as server:
             yield server.start(env={"PYTHONPATH": str(TESTS / "fuzz/probes")})
 
 
@@ -61,7 +72,7 @@ class Fuzzer:
         """Runs one round, which its seed and kind determine, and returns a line about it."""
         random = Random(f"{seed} {kind}")
         with self._memory_capped():
-            case = KINDS[kind](random, self._store)
+            case = (KINDS | IMAGE_KINDS)[kind](random, self._store)
             before = self._admission_clock()
             (alone,) = self._send(case, 1, stream=True)
             seconds = self._admission_clock() - before
@@ -75,7 +86,9 @@ class Fuzzer:
         assert self._server.process.poll() is None, "the front has ended"
         assert self._server.engine() == self._engine, "the engine has ended"
         assert not self._server.logged("helpers_restarted"), "the fork server has ended"
-        assert seconds < ADMISSION_SECONDS, f"its admission took {seconds:.1f} seconds"
+        assert seconds < ADMISSION_SECONDS + case.decoding_seconds, (
+            f"its admission took {seconds:.1f} seconds"
+        )
         for cost in self._server.logged("fuzz_cost"):
             self.worst[cost["place"]] = max(self.worst[cost["place"]], cost["seconds"])
             assert cost["seconds"] < BLOCKING_SECONDS, cost
@@ -182,14 +195,19 @@ def main():
     parser.add_argument("--kind", default="", help="only the kinds whose names match this regex")
     parser.add_argument("--crowd-seconds", type=float, default=30, help="of processor time")
     options = parser.parse_args()
-    with fuzzed_server() as server:
-        fuzzer = Fuzzer(server, most_connections=128, crowd_seconds=options.crowd_seconds)
-        for seed in range(options.seed, options.seed + options.seeds):
-            for kind in filter(re.compile(options.kind).search, KINDS):
-                print(f"seed {seed}, {kind}: ", end="", flush=True)
-                print(fuzzer.run(seed, kind), flush=True)
-    print("outcomes:", dict(fuzzer.outcomes))
-    print("worst:", {name: round(value, 2) for name, value in fuzzer.worst.items()})
+    # Bodies with images may be four times as large, so a quarter as many fill the same memory.
+    servers = (fuzzed_server, KINDS, 128), (fuzzed_vision_server, IMAGE_KINDS, 32)
+    for serve, every_kind, most_connections in servers:
+        if not (kinds := list(filter(re.compile(options.kind).search, every_kind))):
+            continue
+        with serve() as server:
+            fuzzer = Fuzzer(server, most_connections, options.crowd_seconds)
+            for seed in range(options.seed, options.seed + options.seeds):
+                for kind in kinds:
+                    print(f"seed {seed}, {kind}: ", end="", flush=True)
+                    print(fuzzer.run(seed, kind), flush=True)
+        print("outcomes:", dict(fuzzer.outcomes))
+        print("worst:", {name: round(value, 2) for name, value in fuzzer.worst.items()})
 
 
 if __name__ == "__main__":

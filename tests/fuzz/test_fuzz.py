@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.fuzz.run import Fuzzer, fuzzed_server
+from tests.fuzz.run import Fuzzer, fuzzed_server, fuzzed_vision_server
 
 ROUNDS = [
     (1, "grammar: rule chain"),
@@ -26,3 +26,11 @@ def fuzzer():
 @pytest.mark.parametrize(("seed", "kind"), ROUNDS)
 def test_a_costly_request_stays_within_its_bounds(fuzzer, seed, kind):
     fuzzer.run(seed, kind)  # This asserts every bound.
+
+
+@pytest.mark.slow
+def test_costly_images_stay_within_their_bounds():
+    with fuzzed_vision_server() as server:
+        fuzzer = Fuzzer(server, most_connections=4, crowd_seconds=0.6)
+        for kind in ("image: too many pixels", "image: thin", "image: damaged"):
+            fuzzer.run(1, kind)

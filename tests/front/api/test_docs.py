@@ -17,7 +17,8 @@ from appliance.front.text.grammar import lark
 from appliance.front.text.grammar.json_schema import schema
 from tests.front.api.scripted import Api, refusal
 
-PAGE = (Path(__file__).resolve().parents[3] / "docs" / "api.md").read_text()
+DOCS = Path(__file__).resolve().parents[3] / "docs"
+PAGE = (DOCS / "api.md").read_text()
 APIS = {
     "chat": (1, ChatBody, chat_params.CompletionCreateParamsStreaming),
     "complete": (2, CompletionBody, completion_create_params.CompletionCreateParamsStreaming),
@@ -67,6 +68,15 @@ def test_fields_do_what_the_table_says(api):
     assert served.request == plain
     for name in documented(api, "refused"):
         assert refusal(send(**{name: "anything"}))["param"] == name
+
+
+def test_the_limits_on_images_are_the_codes():
+    stated = re.findall(r"\| ([\d,]+) \|$", (DOCS / "images.md").read_text(), re.MULTILINE)
+    assert [int(number.replace(",", "")) for number in stated] == [
+        *(limits.MAX_IMAGES, limits.MAX_IMAGE_SIDE, limits.MAX_IMAGE_PIXELS),
+        *(limits.MAX_JPEG_PIXELS, limits.MAX_REQUEST_PIXELS),
+        limits.MAX_REFERENCED_BYTES_WITH_IMAGES,
+    ]
 
 
 def test_the_limits_are_the_codes():

@@ -51,6 +51,7 @@ class RequestImages:
         self.new: list[RequestImage] = []  # These are not known to decode.
         self.tiles: list[tuple[RequestImage, int]] = []  # These match `Request.images`.
         self._images: list[RequestImage] = []
+        self._pixels = 0
         self._known = known
         self._call = call
         self._scope = CacheScope("")
@@ -103,6 +104,10 @@ class RequestImages:
         if isinstance(outcome, str):
             self.reject(image, outcome)
         elif self.processor:
+            self._pixels += outcome[0] * outcome[1]
+            if self._pixels > limits.MAX_REQUEST_PIXELS:
+                problem = f"a request's images may have {limits.MAX_REQUEST_PIXELS:,} pixels in all"
+                raise invalid(image.param, problem)
             image.layout = self.processor.layout(*outcome, low_detail=image.low_detail)
 
     def reject(self, image: RequestImage, problem: str) -> None:

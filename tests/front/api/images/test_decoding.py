@@ -13,7 +13,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 
 from appliance.front import limits
 from tests.front.api.images.families import seeing
-from tests.front.api.images.pictures import data_url, file_of, picture, showing, url_of
+from tests.front.api.images.pictures import data_url, file_of, picture, png_chunk, showing, url_of
 from tests.front.api.scripted import refusal
 from tests.front.text.models import EFFORT
 
@@ -63,15 +63,11 @@ def with_hole(image, hole):
 def sixteen_bit_rgb():
     rows = (np.asarray(PLAIN).astype(np.uint16) * 257).astype(">u2")
     data = zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows), 1)
-    return png_header(*SIZE, depth=16) + chunk(b"IDAT", data) + chunk(b"IEND", b"")
-
-
-def chunk(kind, data):
-    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+    return png_header(*SIZE, depth=16) + png_chunk(b"IDAT", data) + png_chunk(b"IEND", b"")
 
 
 def png_header(width, height, depth=8):
-    return PNG[:8] + chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, 2, 0, 0, 0))
+    return PNG[:8] + png_chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, 2, 0, 0, 0))
 
 
 def long_metadata():
@@ -162,7 +158,7 @@ def test_a_photo_of_200_megapixels_is_read_upright():
 
 def claiming(width, height):
     """Returns a PNG with that size in its header and no pixels."""
-    return data_url(png_header(width, height) + chunk(b"IDAT", b""))
+    return data_url(png_header(width, height) + png_chunk(b"IDAT", b""))
 
 
 JPEG = file_of(PLAIN, "JPEG")

@@ -207,6 +207,17 @@ def test_too_many_images_or_tokens_are_refused_before_any_decoding(tasks):
     assert tasks == ["MeasureImages"] * 2
 
 
+def test_the_pixels_of_all_images_are_limited_whether_they_are_new_or_not(tasks, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_REQUEST_PIXELS", 2 * 256 * 256)
+    api = seeing()
+    assert api.chat(messages=showing(FIRST, SECOND)).status == 200
+    tasks.clear()
+    for last in (THIRD, FIRST):
+        error = refusal(api.chat(messages=showing(FIRST, SECOND, last)))
+        assert error["param"] == "messages[0].content[2].image_url"
+    assert tasks == ["MeasureImages"]
+
+
 def test_decoding_is_charged_to_the_rate_if_the_request_never_reaches_the_engine(monkeypatch):
     monkeypatch.setattr(ratelimit, "monotonic", lambda: 0)
     api = seeing(policy=Policy(tokens_per_minute=1000))
