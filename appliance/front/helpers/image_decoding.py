@@ -16,7 +16,7 @@ from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 
 from appliance.front import limits
 from appliance.front.helpers.image_tasks import DecodeImage, ImageTask, MeasureImages
-from appliance.spec.vision.processors import Size
+from appliance.spec.image_processors import Size
 
 # The file's own signature decides its format, whatever media type the URL states.
 SIGNATURES = {

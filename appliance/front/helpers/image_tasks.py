@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from appliance.front import limits
-from appliance.spec.vision.processors import ImageLayout
+from appliance.spec.image_processors import ImageLayout
 
 _Side = Annotated[int, Meta(ge=1, le=limits.MAX_IMAGE_SIDE)]
 CheckedSize = tuple[_Side, _Side]

@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
-from appliance.spec.vision.processors import ImageLayout
+from appliance.spec.image_processors import ImageLayout
 
 Schema = dict[str, Any]  # This is a JSON schema.
 TemplateValue = str | bool | int | float

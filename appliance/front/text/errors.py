@@ -6,9 +6,6 @@ import threading
 class InputError(Exception):
     """A chat cannot be served. The message is for the client."""
 
-    def __init__(self, message: str, field: str = "") -> None:
-        super().__init__(message)
-
 
 class SchemaError(Exception):
     """No grammar can enforce a JSON schema or a regular expression."""

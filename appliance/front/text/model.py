@@ -20,8 +20,8 @@ from appliance.front.text.prompt.template import Template
 from appliance.front.text.prompt.template_files import find_templates, require_visible_messages
 from appliance.front.text.tokenizer.markers import Aliases
 from appliance.front.text.tokenizer.tokenizer import Tokenizer
+from appliance.spec.image_processors import ImageProcessor
 from appliance.spec.tokenizer_file import named_tokens
-from appliance.spec.vision.processors import ImageProcessor
 from appliance.spec.vision.registry import load_processor
 from appliance.wire import ThoughtBudget
 

@@ -14,7 +14,7 @@ from appliance.front.errors import ApiError
 from appliance.front.helpers.image_tasks import CheckedSize, DecodeImage, MeasureImages
 from appliance.front.helpers.pool import HelperError
 from appliance.front.helpers.queue import HELPERS, HelperQueue
-from appliance.spec.vision.processors import Size
+from appliance.spec.image_processors import Size
 
 # These are processor times. The first is for the headers of all of a request's new images.
 MEASURE_SECONDS = 10

@@ -14,7 +14,7 @@ from appliance.front.call import HttpCall
 from appliance.front.tenant_cache import CacheScope, TenantCache
 from appliance.front.text.chat import IMAGE_MARK, Chat, image_mark
 from appliance.front.text.prompt.images import TilePlace
-from appliance.spec.vision.processors import ImageLayout, ImageProcessor, Size
+from appliance.spec.image_processors import ImageLayout, ImageProcessor, Size
 from appliance.wire import ImageTile
 
 # This maps the digest of a URL to the size of an image that has decoded, or to why it has not.

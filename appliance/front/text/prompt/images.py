@@ -13,7 +13,7 @@ from appliance.front.text.prompt.dialect import CALLING, RESULT, TOOL, USER
 from appliance.front.text.prompt.template import RenderError, Template
 from appliance.front.text.tokenizer.markers import Aliases
 from appliance.front.text.tokenizer.tokenizer import Tokenizer
-from appliance.spec.vision.processors import ImageLayout, ImageProcessor
+from appliance.spec.image_processors import ImageLayout, ImageProcessor
 
 _BEFORE, _AFTER = "Sample caption.", "Sample remark."
 _SAMPLE = _BEFORE + image_mark(0) + _AFTER
