@@ -4,6 +4,7 @@ A model is a list of residual blocks. The checkpoint check, the memory plan and 
 this one description. Names lack the prefix of the text model, such as `model.language_model.`.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Literal
 
@@ -271,6 +272,13 @@ def parts(spec: object) -> Iterator[MatrixSpec | VectorSpec | ExpertsSpec]:
         case (Struct(), *_) | (tuple(), *_):
             for each in spec:
                 yield from parts(each)
+
+
+def count_weights(spec: object) -> int:
+    return sum(
+        math.prod(part.shape) if isinstance(part, VectorSpec) else part.outputs * part.inputs
+        for part in tensors(spec)
+    )
 
 
 def active_weights(spec: object) -> int:

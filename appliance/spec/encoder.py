@@ -5,13 +5,12 @@ that turns each square of `merge` by `merge` patches into one token's embedding.
 is written as a sequence of stages, which apply one after the other.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
 
-from appliance.spec.blocks import MatrixSpec, Source, VectorSpec, tensors
+from appliance.spec.blocks import MatrixSpec, Source, VectorSpec, count_weights
 from appliance.spec.image_processors import ImageProcessor
 
 VisionActivation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
@@ -139,13 +138,6 @@ class VisionSpec:
     def weight_bytes(self, *, on_cpu: bool) -> int:
         """A CPU may need the weights in float32. Quantized weights are widened as they load."""
         return (4 if on_cpu else 2) * count_weights(self.encoder)
-
-
-def count_weights(spec: object) -> int:
-    return sum(
-        math.prod(part.shape) if isinstance(part, VectorSpec) else part.outputs * part.inputs
-        for part in tensors(spec)
-    )
 
 
 def dense(

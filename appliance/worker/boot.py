@@ -31,9 +31,11 @@ from appliance.runner.kernel_checks.compare import check_used_kernels
 from appliance.runner.kernel_checks.usage import usage_of
 from appliance.runner.model_runner import ModelRunner
 from appliance.spec import ModelSpec
+from appliance.spec.blocks import count_weights
 from appliance.spec.drafts.models import Models, check_checkpoints
 from appliance.spec.kv_cache import FullAttention
 from appliance.spec.suppressed_tokens import read_suppressed
+from appliance.system.progress import REPORT_SECONDS
 from appliance.system.resources import MIB, usable_cores
 from appliance.wire import Launch, Passage, Phase, Ready
 from appliance.worker.encoder_check import check_encoder_operators
@@ -41,7 +43,6 @@ from appliance.worker.profiling import measure_capacity, warm_up
 from appliance.worker.sanity import check_answers, generate_once
 
 MAX_MASK_THREADS = 8  # further threads would only wait for the GIL
-PROGRESS_SECONDS = 5
 
 Announce = Callable[[Phase], None]
 
@@ -167,22 +168,30 @@ def _load(
     on_host = host_table_bytes(models.target, launch.model, device.properties)
     check_weights_fit(needed, device.free_bytes(), device.name)
     began = logged = time.monotonic()
+    vision, total_mib = models.target.vision, (needed + on_host) // MIB
+    done, total = 0, count_weights((models.target, models.draft, vision and vision.encoder))
 
-    def progress() -> None:
-        nonlocal logged
+    def report(share: float) -> None:
+        fields = {"share": share, "total_mib": total_mib, "seconds": round(logged - began)}
+        log.info("weights_loading", extra=fields)
+
+    def progress(weights: int) -> None:
+        nonlocal done, logged
+        done += weights
         enter(Phase("loading the weights"))
-        if time.monotonic() - logged > PROGRESS_SECONDS:
+        if time.monotonic() - logged >= REPORT_SECONDS:
             logged = time.monotonic()
-            log.info("weights_loading", extra={"seconds": round(logged - began)})
+            report(min(round(done / total, 3), 0.999))
 
-    progress()
+    progress(0)
     folder, draft = Path(launch.folder), None
     place = device.keep_on_host if on_host else None
     weights = load_weights(folder, models.target, device.ops, dtype, quantization, progress, place)
     if models.draft is not None:
         own_folder = Path(launch.draft_folder or folder)
         draft = load_draft(own_folder, models, device.ops, dtype, quantization, progress, folder)
+    report(1)
     seconds = round(time.monotonic() - began, 2)
-    sizes = {"weights_mib": (needed + on_host) // MIB, "host_embeddings_mib": on_host // MIB}
+    sizes = {"weights_mib": total_mib, "host_embeddings_mib": on_host // MIB}
     log.info("weights_loaded", extra={**sizes, "seconds": seconds})
     return weights, draft

@@ -86,7 +86,7 @@ class _Files:
     spec: ModelSpec
     dtype: torch.dtype
     quantization: Quantization
-    progress: Callable[[], None]
+    progress: Callable[[int], None]
 
     def formats(self, wanted: MatrixSpec) -> Sequence[Format | None]:
         return [module.format for module in self.checkpoint.modules(wanted)]
@@ -100,7 +100,7 @@ class _Files:
         if precision != "none" and isinstance(host.weight, Tensor):
             rounded = replace(quantize(host.weight, precision), rounds_inputs=precision == "fp8")
             host = host._replace(weight=rounded)
-        self.progress()
+        self.progress(wanted.outputs * wanted.inputs)
         return host
 
     def vector(self, wanted: VectorSpec) -> Tensor:
@@ -144,13 +144,13 @@ def load_weights(
     ops: Ops,
     dtype: torch.dtype,
     quantization: Quantization,
-    progress: Callable[[], None] = lambda: None,
+    progress: Callable[[int], None] = lambda _: None,
     place_table: PlaceTable | None = None,
 ) -> Weights:
     """Loads a checkpoint. `dtype` is the 16-bit type of the matrices.
 
-    `progress` is called after each matrix. `place_table` may move a table that is only looked up,
-    such as an embedding that is not also the output head.
+    `progress` is called with each loaded matrix's number of weights. `place_table` may move a table
+    that is only looked up, such as an embedding that is not also the output head.
     """
     checkpoint = Checkpoint(folder, spec)
     kv_scales = {

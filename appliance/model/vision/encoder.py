@@ -10,7 +10,8 @@ from torch import Tensor
 from appliance.model.vision.stages import Patches, StageBuilder, Transform, WeightSource
 from appliance.model.vision.tile_plan import Chunk, TilePlan, plan_tile
 from appliance.ops.vision import VisionOps
-from appliance.spec.encoder import EncoderLayerSpec, EncoderSpec, count_weights
+from appliance.spec.blocks import count_weights
+from appliance.spec.encoder import EncoderLayerSpec, EncoderSpec
 from appliance.spec.vision.capacity import MAX_CHUNK_PATCHES
 
 # On a CPU, a chunk is the largest of these sizes for which one layer stays below this many

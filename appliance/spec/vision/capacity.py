@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from appliance.spec.blocks import active_weights
-from appliance.spec.encoder import EncoderSpec, count_weights
+from appliance.spec.blocks import active_weights, count_weights
+from appliance.spec.encoder import EncoderSpec
 from appliance.spec.model import ModelSpec
 
 SPARE_POOL_TOKENS = 4096  # the pool has room for this many beside the largest tile

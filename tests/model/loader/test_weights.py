@@ -93,7 +93,7 @@ def test_values_beyond_float16_are_refused(tmp_path):
 
 
 def test_a_file_cut_during_the_load_is_an_error(tmp_path):
-    def cut():
+    def cut(_):
         os.truncate(tmp_path / "model.safetensors", 5000)
 
     spec = load_spec(save_checkpoint(tmp_path))
