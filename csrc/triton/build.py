@@ -76,8 +76,8 @@ def launch_problem(kernel: Specialization, compiled: CompiledKernel) -> str | No
 def compile_all(kernels: Sequence[Specialization]) -> list[Cubin]:
     """Compiles the kernels on all processors."""
     triton_key()  # This hashes the compiler itself, and the workers inherit the result.
-    workers, fork = len(os.sched_getaffinity(0)), multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(workers, fork) as pool:
+    workers = max(1, min(len(kernels), len(os.sched_getaffinity(0))))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
         return list(pool.map(_compile_by_label, [(k.target, k.label) for k in kernels]))
 
 
