@@ -69,6 +69,7 @@ class EngineRecord:
 
     prepare_seconds: float | None = None  # from its arrival until it was sent to the engine
     sequences_ahead: int = 0  # the length of the engine's queue at that moment
+    transit_seconds: float | None = None  # the engine reads its socket only between steps
     queue_seconds: float | None = None
     prefill_seconds: float | None = None
     host_tokens: int = 0

@@ -120,8 +120,8 @@ def test_a_replys_id_finds_a_line_that_explains_its_time_in_the_manuals_terms(ti
     (line,) = (line for line in tiny_server.logged("request") if line.get("reply_id") == reply_id)
     assert (line["client_request_id"], line["finish_reason"]) == ("job 7", "length")
     assert (line["steps"], line["batch_sequences"], line["preemptions"]) == (5, 1, 0)
-    parts = [line[f"{part}_seconds"] for part in ("prepare", "queue", "prefill", "decode")]
-    assert 0 < sum(parts) <= line["seconds"] + 0.001
+    parts = [line[f"{part}_seconds"] for part in ("prepare", "transit", "queue", "prefill")]
+    assert sum(parts) == pytest.approx(line["first_token_seconds"], abs=0.001)
     page = (ROOT / "docs/logs.md").read_text()
     assert [field for field in line if f"`{field}`" not in page] == []
 

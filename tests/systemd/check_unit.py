@@ -122,7 +122,14 @@ def test_a_reload_that_fails_says_so_and_still_revokes(machine):
     assert machine.show("StatusText").endswith("the last reload failed")
     journal = machine.run("journalctl --sync; journalctl -u appliance -o cat").stdout
     assert "the reload failed: the key file /etc/appliance/keys, line 2" in journal
+    warnings = machine.run("journalctl -u appliance -p warning -o cat").stdout.splitlines()
+    events = {json.loads(line)["event"] for line in warnings if line[:1] == "{"}
+    assert {"keys_revoked", "reload_failed", "ready"} & events == {"keys_revoked", "reload_failed"}
     machine.run("sed -i /^typo/d /etc/appliance/keys && systemctl reload appliance")
+    keys = "--keys-file /etc/appliance/keys"
+    machine.run(f"appliance keygen other {keys} && appliance keys revoke web {keys}")
+    machine.run("systemctl reload appliance")  # the service's user can still read the file
+    assert call(machine, "/version")[0] == 401
     assert (machine.show("ActiveState"), machine.show("MainPID")) == ("active", front)
 
 

@@ -60,6 +60,8 @@ class Timeline:
             record.first_token_seconds, record.first_token_steps = seconds, start.steps
             record.queue_seconds = start.queued_seconds
             record.prefill_seconds = start.prefill_seconds
+            engine_seconds = start.queued_seconds + start.prefill_seconds
+            record.transit_seconds = max(now - self.submitted_at - engine_seconds, 0)
             record.host_wait_seconds = start.load_seconds
             self._metrics.requests.count_first_token(self._call, seconds, start.queued_seconds)
 

@@ -65,11 +65,11 @@ def front(monkeypatch):
 
 
 def run_a_slow_request(front):
-    """It waits 2 s, loads from the host tier, and is preempted for 5 s after its second token."""
+    """It waits in the queue, loads from the host tier, and is preempted after its second token."""
     front.report(0, stats=Stats(waiting=7), steps=[StepStats(9, 100, 100, 0)])
     call, _ = front.submit(at=1)
-    front.report(3, admitted=[Admitted(0, 2, 40, 32, 24)], steps=[StepStats(2, 3, 500, 2)])
-    start = Start(32, 2, steps=2, prefill_seconds=1, load_seconds=0.5)
+    front.report(3, admitted=[Admitted(0, 1.75, 40, 32, 24)], steps=[StepStats(2, 3, 500, 2)])
+    start = Start(32, 1.75, steps=2, prefill_seconds=1, load_seconds=0.5)
     front.report(4, Output(0, [1], start=start), steps=[StepStats(1, 4, 8, 3)])
     front.report(5, Output(0, [2]), preempted=[0], steps=[StepStats(1, 4, 0, 4)])
     front.report(10, Output(0, [3, 4], finish="length"), steps=[StepStats(5, 1, 42, 0)])
@@ -81,7 +81,8 @@ async def test_the_parts_of_a_slow_requests_time_add_up(front):
     assert run_a_slow_request(front).engine == EngineRecord(
         prepare_seconds=1,
         sequences_ahead=7,
-        queue_seconds=2,
+        transit_seconds=0.25,
+        queue_seconds=1.75,
         prefill_seconds=1,
         host_tokens=24,
         host_wait_seconds=0.5,
@@ -119,7 +120,7 @@ async def test_vllms_series_have_vllms_meanings(front):
         "external_prefix_cache_hits_total": 24,
         "time_to_first_token_seconds_sum": 4,
         "e2e_request_latency_seconds_sum": 10,
-        "request_queue_time_seconds_sum": 2,
+        "request_queue_time_seconds_sum": 1.75,
         "request_prefill_time_seconds_sum": 1,
         "request_decode_time_seconds_sum": 6,
         "request_inference_time_seconds_sum": 7,
