@@ -37,7 +37,7 @@ def build_environment(folder):
     assert f"python3.{sys.version_info.minor}" == PYTHON, f"this test needs a .venv of {PYTHON}"
     packages = folder / "lib" / PYTHON / "site-packages"
     # An editable install keeps the compiled kernels apart from the sources.
-    for source in (Path(appliance.__file__).parent, dependencies() / "appliance"):
+    for source in (dependencies() / "appliance", Path(appliance.__file__).parent):
         if source.exists():
             shutil.copytree(source, packages / "appliance", dirs_exist_ok=True)
     subprocess.run([sys.executable, "-m", "compileall", "-q", packages], check=True)
