@@ -9,6 +9,7 @@ from appliance.system.resources import MIB
 # What CUDA reports as each card's total memory under Linux, in MiB, with ECC as it ships. That is
 # about half a GiB less than nvidia-smi shows, which is in turn less than the nominal size. Drivers
 # differ by up to 200 MiB, and each figure is near the lowest in published torch and llama.cpp logs.
+# The smallest card comes first.
 CARD_MIB = {
     "L4": 22_563,
     "A10G": 22_587,

@@ -13,6 +13,7 @@ from appliance.capacity.devices import CPU, CUDA, DeviceProperties
 from appliance.capacity.estimate import estimate
 from appliance.capacity.memory import host_table_bytes, planned_draft_bytes, planned_weight_bytes
 from appliance.capacity.pools import Capacity
+from appliance.capacity.rules import check_rules
 from appliance.errors import ConfigError
 from appliance.spec import ModelSpec
 from appliance.spec.drafts.models import Models
@@ -22,6 +23,7 @@ from appliance.system.resources import MIB, free_ram_bytes
 from appliance.wire import Launch
 
 ASSUMED_RAM_BYTES = 128 << 30  # of the machine around a GPU that is not here
+COMMON_CARDS = ("RTX 4090", "L40S", "H100", "H200")
 
 Finding = tuple[str, str]  # a subject, and what there is to say about it
 
@@ -31,15 +33,19 @@ def describe_plan(launch: Launch, models: Models, card: Card | None) -> Iterator
     spec, model = models.target, launch.model
     if card is None:
         ram_bytes = free_ram_bytes()
-        device = _find_device(launch.engine.device, ram_bytes)
+        try:
+            device = _find_device(launch.engine.device, ram_bytes)
+        except ConfigError:  # there is no GPU here, so show what the common ones would give
+            yield from _describe_model(launch, models, CUDA)
+            check_rules(spec, launch, CUDA)
+            for name in COMMON_CARDS:
+                context = f"{_context_on(name, launch, models):,} of {spec.max_context:,} tokens"
+                yield "context that fits", f"{context} on one {name}"
+            raise
     else:
-        # The operator who sets cache.host_mib knows that the other machine has room for it.
-        ram_bytes = max(ASSUMED_RAM_BYTES, 2 * (launch.cache.host_mib or 0) * MIB)
+        ram_bytes = _assumed_ram_bytes(launch)
         device = replace(CUDA, memory_bytes=card.memory_bytes)
-    yield "weights", format_size(planned_weight_bytes(spec, model, device))
-    if draft_bytes := planned_draft_bytes(models, model, device):
-        yield "draft's weights", format_size(draft_bytes)
-    yield from _describe_cache(spec)
+    yield from _describe_model(launch, models, device)
     yield "device", _describe_device(device, card, ram_bytes)
     try:
         capacity = estimate(launch, models, device, ram_bytes)
@@ -71,8 +77,11 @@ def describe_plan(launch: Launch, models: Models, card: Card | None) -> Iterator
     yield from _describe_advice(launch, capacity, device, ram_bytes)
 
 
-def _describe_cache(spec: ModelSpec) -> Iterator[Finding]:
-    kinds = spec.cache_kinds()
+def _describe_model(launch: Launch, models: Models, device: DeviceProperties) -> Iterator[Finding]:
+    yield "weights", format_size(planned_weight_bytes(models.target, launch.model, device))
+    if draft_bytes := planned_draft_bytes(models, launch.model, device):
+        yield "draft's weights", format_size(draft_bytes)
+    kinds = models.target.cache_kinds()
     parts = [
         format_size(kind.block_bytes // BLOCK_TOKENS)
         + (f" for the last {kind.window:,} only" if kind.window else "")
@@ -124,15 +133,24 @@ def _describe_advice(
 
 
 def _describe_smallest_card(launch: Launch, models: Models) -> Iterator[Finding]:
-    for name, mib in CARD_MIB.items():
-        try:
-            device = replace(CUDA, memory_bytes=mib * MIB)
-            capacity = estimate(launch, models, device, ASSUMED_RAM_BYTES)
-        except ConfigError:
-            continue
-        context = f"{capacity.max_context:,} tokens"
-        yield "smallest card", f"with these settings it fits one {name}, with {context} of context"
-        return
+    for name in CARD_MIB:
+        if context := _context_on(name, launch, models):
+            yield "smallest card", f"it fits one {name} as it is, with a context of {context:,}"
+            return
+
+
+def _context_on(card_name: str, launch: Launch, models: Models) -> int:
+    """Returns the context that a start would serve on that card, or 0 if it would fail."""
+    device = replace(CUDA, memory_bytes=CARD_MIB[card_name] * MIB)
+    try:
+        return estimate(launch, models, device, _assumed_ram_bytes(launch)).max_context
+    except ConfigError:
+        return 0
+
+
+def _assumed_ram_bytes(launch: Launch) -> int:
+    """An operator who sets cache.host_mib knows that the other machine has room for it."""
+    return max(ASSUMED_RAM_BYTES, 2 * (launch.cache.host_mib or 0) * MIB)
 
 
 def _find_device(name: str, ram_bytes: int) -> DeviceProperties:

@@ -80,6 +80,13 @@ def test_following_its_advice_gives_what_it_promised(check):
         assert f"of {tokens} tokens: {count} run at once" in printed
 
 
+def test_with_no_gpu_it_sizes_the_common_ones_and_then_fails_as_a_start_would(check):
+    status, printed = check("Qwen3-30B-A3B", "--set engine.device=cuda:99")
+    lines = ("0 of 40,960 tokens on one L40S", "40,960 of 40,960 tokens on one H100", "--gpu CARD")
+    assert all(line in printed for line in (*lines, "visible to CUDA")), printed
+    assert status == 78
+
+
 def test_a_model_that_does_not_fit_gets_the_settings_and_the_card_that_do(check):
     status, printed = check("Qwen3.5-27B", "--gpu RTX5090")
     assert status == 78
@@ -104,7 +111,6 @@ def test_it_plans_for_the_gpu_that_the_driver_reports(check, answer, line, tmp_p
 @pytest.mark.parametrize(
     ("name", "changes", "arguments", "cause"),
     [
-        ("Llama-3.1-8B", {}, "--set engine.device=cuda:99", "visible to CUDA"),
         ("Qwen3.5-27B", {"output_gate_type": "sigmoid"}, "--gpu H200", '"sigmoid" is not support'),
         ("Qwen3-30B-A3B", {"head_dim": 160}, "--gpu H200", "heads have size 160"),
         ("gemma-4-31B", {}, "--gpu H200 --set model.dtype=float16", "overflow float16"),
