@@ -126,12 +126,12 @@ build/agents/model/SHA256SUMS: | .venv/built
 	@touch $@ .venv/built-here
 
 # This builds only the kernels that this machine can run. It has a build folder of its own, so that
-# no wheel inherits that choice.
+# no wheel inherits that choice. If the AMX kernels fail their check, a start uses the AVX-512 ones.
 .venv/built-here: .venv/runnable $(NATIVE)
 	@rm -f .venv/built
 	$(call quietly,Compiling the kernels,isa=$$($(BIN)/python -c "from appliance.ops.cpu.native import best_build; print(best_build())") && \
 	nvcc=$$($(BIN)/python csrc/cuda/find_nvcc.py --if-gpu) && CUDACXX=$$nvcc $(INSTALL) \
-	  -C build-dir=build/here -C cmake.define.APPLIANCE_CPU_MODULES=$$isa \
+	  -C build-dir=build/here -C cmake.define.APPLIANCE_CPU_MODULES="$$(echo $$isa | sed 's/avx512_amx/&;avx512/')" \
 	  -C cmake.define.APPLIANCE_CUDA=$$([ -n "$$nvcc" ] && echo ON || echo OFF) \
 	  -C cmake.define.CMAKE_CUDA_ARCHITECTURES=native)
 	@touch $@
