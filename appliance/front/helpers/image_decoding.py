@@ -100,7 +100,9 @@ def _open(url: str) -> ImageFile.ImageFile:
     try:
         image = Image.open(io.BytesIO(file), formats=[kind])
     except Exception:
-        raise _UnreadableError(f"its {kind} header is damaged or cut short") from None
+        problem = f"its {kind} header is damaged or cut short"
+        # WebP's decoder allocates the whole image as it opens the file.
+        raise _UnreadableError(problem + ", or it is too large" * (kind == "WEBP")) from None
     most = limits.MAX_JPEG_PIXELS if kind == "JPEG" else limits.MAX_IMAGE_PIXELS
     if image.width * image.height > most or max(image.size) > limits.MAX_IMAGE_SIDE:
         raise _UnreadableError(
@@ -130,11 +132,16 @@ def _upright_rgb(image: Image.Image, wanted_side: int) -> Image.Image:
     if image.mode == "I;16":
         image = _eight_bits(image)
     if image.has_transparency_data:
-        foreground = image.convert("RGBA")
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), foreground)
+        image = _on_white(image if image.mode == "RGBA" else image.convert("RGBA"))
     if image.mode != "RGB":
         image = image.convert("RGB")
     return image.transpose(UPRIGHT[orientation]) if orientation in UPRIGHT else image
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    background = Image.new("RGB", image.size, "white")
+    background.paste(image, mask=image)
+    return background
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:

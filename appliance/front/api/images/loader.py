@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from msgspec import msgpack
 
 from appliance.fair_share import FairLimit
-from appliance.front.api.decoding.body import invalid
 from appliance.front.api.images.request_images import RequestImage, RequestImages
 from appliance.front.call import HttpCall
 from appliance.front.errors import ApiError
@@ -51,8 +50,7 @@ class ImageLoader:
         try:
             sizes = await self._helpers.run(self._call.tenant, task, _SIZES, MEASURE_SECONDS)
         except HelperError as error:
-            problem = f"the header of this image or of a later one cannot be read: {error}"
-            raise invalid(new[0].param, problem, code="invalid_image") from None
+            raise new[0].error(f"for its header or a later image's, {error}") from None
         self._sizes = dict(zip(urls, sizes, strict=True))
         for image in new:
             self._images.settle(image, self._sizes[image.digest])
@@ -82,9 +80,7 @@ class ImageLoader:
                 return pixels
             tiles = await self._decode(image)
             if isinstance(tiles, str):
-                raise invalid(
-                    image.param, f"the image cannot be read: {tiles}", code="invalid_image"
-                )
+                raise image.error(tiles)
             self._keep(image, tiles, first=number + 1)
             return tiles[number]
 
@@ -116,8 +112,7 @@ class ImageLoader:
             tiles = await self._helpers.run(self._call.tenant, task, _TILES, DECODE_SECONDS)
         except HelperError as error:
             if error.cause == "crash":  # The image may not be the cause, so it is not remembered.
-                problem = f"the image cannot be read: {error}; try again"
-                raise invalid(image.param, problem, code="invalid_image") from None
+                raise image.error(f"{error}; try again") from None
             return "its decoder crashed" if error.cause == "stack" else str(error)
         lengths = [3 * tile.size[0] * tile.size[1] for tile in image.layout.tiles]
         if tiles and list(map(len, tiles)) == lengths:

@@ -11,6 +11,7 @@ from appliance.front import limits
 from appliance.front.api.decoding import leniency
 from appliance.front.api.decoding.body import invalid
 from appliance.front.call import HttpCall
+from appliance.front.errors import ApiError
 from appliance.front.tenant_cache import CacheScope, TenantCache
 from appliance.front.text.chat import IMAGE_MARK, Chat, image_mark
 from appliance.front.text.prompt.images import TilePlace
@@ -34,6 +35,9 @@ class RequestImage:
     digest: bytes = b""
     layout: ImageLayout = _NO_LAYOUT
     problem: str | None = None  # Only a lenient tenant's request goes on with such an image.
+
+    def error(self, problem: str) -> ApiError:
+        return invalid(self.param, f"the image cannot be read: {problem}", code="invalid_image")
 
     def tile_digest(self, number: int) -> bytes:
         """Covers everything that the tile's pixels depend on: the file, and how it is resized."""
@@ -112,7 +116,7 @@ class RequestImages:
 
     def reject(self, image: RequestImage, problem: str) -> None:
         if not self._call.tenant.policy.lenient:
-            raise invalid(image.param, f"the image cannot be read: {problem}", code="invalid_image")
+            raise image.error(problem)
         self._call.planning.ignored.append(image.ignored_name)
         image.problem = problem
 

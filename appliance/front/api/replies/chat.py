@@ -80,9 +80,10 @@ class ChatReply(ChoicesReply):
         for event in events:
             pieces, choice = event.pieces, self._choices[event.choice]
             if self._is_plain and len(pieces) == 1 and not event.first and event.finish is None:
-                (piece,) = pieces
-                if piece.kind in KEYS:
-                    chunks.append(self._template(event.choice, piece.kind).fill(piece.text))
+                kind = pieces[0].kind
+                if kind in KEYS:
+                    template = choice.templates.get(kind) or self._add_template(event.choice, kind)
+                    chunks.append(template.fill(pieces[0].text))
                     continue
             self._streamed_tokens += event.token is not None
             delta = choice.delta(pieces)
@@ -143,11 +144,9 @@ class ChatReply(ChoicesReply):
         more = {"prompt_token_ids": self._prompt} if self._with_ids else {}
         return self._frame_whole("chat.completion", choices, usage, **more, **self._more)
 
-    def _template(self, index: int, kind: str) -> ChunkTemplate:
-        templates = self._choices[index].templates
-        if kind not in templates:
-            templates[kind] = ChunkTemplate(lambda text: self._chunk(index, {KEYS[kind]: text}))
-        return templates[kind]
+    def _add_template(self, index: int, kind: str) -> ChunkTemplate:
+        template = ChunkTemplate(lambda text: self._chunk(index, {KEYS[kind]: text}))
+        return self._choices[index].templates.setdefault(kind, template)
 
     def _chunk(
         self, index: int, delta: object, event: TokenEvent | None = None, finish: str | None = None

@@ -1,6 +1,7 @@
 """A picture is read as people see it, however it was saved, and a bad one is named."""
 
 import base64
+import math
 import random
 import struct
 import textwrap
@@ -154,6 +155,14 @@ def test_a_photo_of_200_megapixels_is_read_upright():
     pixels = seen(url_of(photo, "JPEG", exif=exif(6)))
     assert pixels.shape[0] > pixels.shape[1]
     assert distance(pixels, small.rotate(-90, expand=True).resize(pixels.shape[1::-1])) < 2
+
+
+@pytest.mark.slow
+def test_the_costliest_image_within_the_limits_fits_a_helpers_memory():
+    side = math.isqrt(limits.MAX_IMAGE_PIXELS)
+    clear = Image.new("RGBA", (side, side))
+    url = url_of(clear, "WEBP", exif=exif(6), lossless=True, method=0, quality=0)
+    assert seen(url).min() == 255
 
 
 def claiming(width, height):

@@ -50,6 +50,7 @@ def conversation(parts):
 @pytest.mark.parametrize(("family", "path"), CASES)
 def test_ids_and_pixels_are_those_of_transformers(family, path):
     api, images = serving(family, path), [picture(size, seed) for seed, size in enumerate(SIZES)]
+    images[0].putalpha(picture(SIZES[0], 9).convert("L"))
     messages = conversation([image_part(url_of(image, compress_level=1)) for image in images])
     assert api.chat(messages=messages).status == 200
 
