@@ -9,6 +9,7 @@ wait for the earlier kernels or outside an allocation, or if a hint to the compi
 import contextlib
 import functools
 import random
+import warnings
 from types import SimpleNamespace
 from unittest import mock
 
@@ -166,6 +167,7 @@ def _interpreting(builder):
         mock.patch.object(interpreter, "_get_np_dtype", numpy_type),  # This one is faster.
         mock.patch.object(triton.JITFunction, "__call__", _call_interpreted),
         np.errstate(all="ignore"),
+        warnings.catch_warnings(action="ignore", category=RuntimeWarning),  # A GPU allows NaN.
     ):
         scope = interpreter._patch_lang(_interpreting.__wrapped__)
         try:
