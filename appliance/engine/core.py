@@ -117,9 +117,15 @@ class EngineCore:
             return self._report(progressed)
         if self._in_flight is None:
             self._step_began = self._clock()
+        # Masks are made during the forward pass. Where that blocks, they have to begin before it.
+        masks_first = not (self.device.overlaps or (batch.drafted and self.runner.draft_model))
+        if masks_first:
+            self._masks.start(batch)
         self.runner.forward(batch.step)
         self._commit()
-        self.runner.sample(*self._masks.make(batch))
+        if not masks_first:
+            self._masks.start(batch)
+        self.runner.sample(*self._masks.finish(batch))
         self._in_flight = batch
         if not self.device.overlaps or batch.blocks_next_step:
             self._commit()

@@ -1,9 +1,11 @@
 """The engine as the worker sees it: the order of calls, the reports, and how sequences end."""
 
+from threading import Semaphore
+
 import pytest
 
 from appliance.wire import Grammar, Request
-from tests.engine.model import END, VOCAB
+from tests.engine.model import END, VOCAB, Rule
 from tests.engine.rig import Rig, words
 
 
@@ -153,3 +155,17 @@ def test_a_draw_with_no_finite_score_ends_that_sequence_alone():
     rig.ask([2], 500)
     rig.finish()
     assert [rig.answers[sequence].finish for sequence in range(2)] == ["error", "length"]
+
+
+def test_masks_are_made_during_a_forward_pass_that_blocks(monkeypatch):
+    rig, made = Rig(), Semaphore(0)
+    forward, mask = rig.runner.forward, Rule.mask
+
+    def forward_until_a_mask_is_made(step):
+        assert made.acquire(timeout=30)
+        forward(step)
+
+    rig.runner.forward = forward_until_a_mask_is_made
+    monkeypatch.setattr(Rule, "mask", lambda rule: made.release() or mask(rule))
+    rig.ask([1], 5, grammar=Grammar("30 -1"))
+    rig.finish()

@@ -1,7 +1,6 @@
 """Runs a step's masks on other threads, and stops waiting for any that passes its budget."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -41,6 +40,7 @@ class _Round:
     """The jobs of one step."""
 
     def __init__(self, jobs: list[MaskJob]) -> None:
+        self.jobs = jobs
         self.waiting = deque(jobs)
         self.running: set[MaskJob] = set()
         self.ended: SimpleQueue[BaseException | None] = SimpleQueue()
@@ -56,15 +56,19 @@ class MaskThreads:
         self._threads = threads
         self._pool = LargeStackPool(_MAX_THREADS, "masks")
         self._lock = threading.Lock()  # It guards the rounds and the budgets.
+        self._round = _Round([])
         self._last_seconds = 0.0
 
-    def run(self, jobs: list[MaskJob]) -> None:
-        """Gives every job its outcome. The jobs begin in their order."""
-        began, current = time.perf_counter(), _Round(jobs)
-        threads = min(self._threads, len(jobs), 1 + int(self._last_seconds / WAKE_SECONDS))
-        for _ in range(threads):
-            self._pool.submit(self._work, current)
-        while True:
+    def start(self, jobs: list[MaskJob]) -> None:
+        """Begins the jobs in their order. Call `wait` before anything that they read changes."""
+        self._round = _Round(jobs)
+        for _ in range(min(self._threads, len(jobs), 1 + int(self._last_seconds / WAKE_SECONDS))):
+            self._pool.submit(self._work, self._round)
+
+    def wait(self) -> None:
+        """Returns once every job has its outcome, or has been skipped."""
+        current = self._round
+        while current.jobs:
             try:
                 if error := current.ended.get(timeout=POLL_SECONDS):
                     raise error
@@ -72,7 +76,8 @@ class MaskThreads:
             except Empty:
                 for _ in range(self._abandon_overruns(current)):
                     self._pool.submit(self._work, current)
-        self._last_seconds = (time.perf_counter() - began) * threads
+        self._last_seconds = sum(job.seconds for job in current.jobs)
+        self._round = _Round([])
 
     def _work(self, current: _Round) -> None:
         while job := self._take(current):

@@ -44,6 +44,7 @@ class MaskBuilder:
         self._grammars: dict[SequenceGroup, RequestGrammar] = {}
         self._forks: dict[Sequence, _Fork] = {}  # The one that has waited longest is first.
         self._open_budgets: dict[TenantState, TenantBudget] = {}  # with an open grammar
+        self._jobs: dict[Sequence, MaskJob] = {}  # between `start` and `finish`
         self._resident_bytes = 0
         self._freed_bytes = 0.0
 
@@ -109,16 +110,22 @@ class MaskBuilder:
             del self._open_budgets[grammar.tenant]
         return grammar
 
-    def make(self, drafted: list[tuple[Sequence, list[int]]]) -> list[Outcome]:
-        """Returns the outcome of `_masks_for` for each sequence and its draft."""
-        jobs: dict[Sequence, MaskJob] = {}
-        for sequence, draft in drafted:
+    def start(self, drafts: dict[Sequence, list[int]]) -> None:
+        """Has other threads begin the masks of those of these sequences that have a grammar."""
+        jobs = self._jobs
+        for sequence, draft in drafts.items():
             if grammar := self._grammars.get(sequence.group):
                 fork = self._forks.get(sequence) or self._forks.setdefault(sequence, _Fork(grammar))
                 grammar.advance_seconds = 0
                 jobs[sequence] = MaskJob(grammar, partial(self._masks_for, sequence, draft, fork))
         if jobs:
-            self._threads.run([jobs[sequence] for sequence in self._forks if sequence in jobs])
+            self._threads.start([jobs[sequence] for sequence in self._forks if sequence in jobs])
+
+    def finish(self, drafts: dict[Sequence, list[int]]) -> list[Outcome]:
+        """Returns the outcome of `_masks_for` for each sequence that was given to `start`."""
+        jobs, self._jobs = self._jobs, {}
+        if jobs:
+            self._threads.wait()
             self._count_memory([self._forks[sequence] for sequence in jobs])
             for sequence, job in jobs.items():
                 if job.outcome is not None:
@@ -126,7 +133,7 @@ class MaskBuilder:
                     fork.seconds = job.seconds
         return [
             jobs[sequence].outcome if sequence in jobs else self._masks_for(sequence, draft)
-            for sequence, draft in drafted
+            for sequence, draft in drafts.items()
         ]
 
     def _count_memory(self, forks: list[_Fork]) -> None:
