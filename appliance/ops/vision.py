@@ -24,7 +24,7 @@ _FUSED: dict[VisionActivation | None, tuple[str, str]] = {
     "gelu_tanh": ("gelu", "tanh"),
 }
 _USUAL_ROWS = 1024  # oneDNN chooses a weight's layout for inputs of about this many rows
-_SCORES_PER_THREAD = 1 << 19  # in bfloat16, these stay in a core's L2 cache
+_SCORES_PER_THREAD = 1 << 20  # with fewer, starting the threads of each operator costs too much
 
 
 class DenseWeight(NamedTuple):
