@@ -29,7 +29,7 @@ CONTEXT = 8192
 
 class PacedEngine:
     device = CUDA
-    awaits_compiler = False
+    awaits_compiler = awaits_pixels = False
 
     def __init__(self, step_seconds):
         self._step_seconds = step_seconds
@@ -106,7 +106,8 @@ def measure(server, path, streams, seconds):
             if server.metric("appliance_requests_running") == streams:
                 break
         else:
-            sys.exit(f"the streams did not start:\n{server.log[-2000:]}")
+            failures = [line for line in server.log.splitlines() if "/metrics" not in line][-5:]
+            sys.exit("the streams did not start:\n" + "\n".join(failures))
         before, events, after = counters(), read_for(seconds), counters()
     tokens, cpu_seconds, seconds = (last - first for first, last in zip(before, after, strict=True))
     if events < tokens * 0.8:
