@@ -30,12 +30,12 @@ _FILES_NEEDED = 3  # two sockets, and the file with which Python tests its temp 
 # The engine gets no other variable, so a hub token or a cloud credential cannot reach it.
 _PASSED_NAMES = {"HOME", "LANG", "PATH", "TZ", "GLIBC_TUNABLES", "LD_LIBRARY_PATH", "LD_PRELOAD"}
 _PASSED_PREFIXES = ("CUBLAS", "CUDA_", "LC_", "MALLOC_", "NVIDIA_", "PYTHON", "PYTORCH_", "TORCH_")
-# Our own kernels do the work, so no library may compile code or keep threads spinning beside ours.
+# Our own kernels do the work, so no library may compile code or keep its threads spinning long.
 ENGINE_SETTINGS = {
     "TORCH_DISABLE_NATIVE_JIT": "1",
     "OPENBLAS_NUM_THREADS": "1",  # numpy would start its threads on import
     "OMP_WAIT_POLICY": "PASSIVE",
-    "GOMP_SPINCOUNT": "0",
+    "GOMP_SPINCOUNT": "5000",  # about 0.2 ms, the gap between the vision encoder's operators
     "KMP_BLOCKTIME": "0",
     "TOKENIZERS_PARALLELISM": "false",
 }
