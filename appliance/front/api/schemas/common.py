@@ -31,10 +31,7 @@ Variables = Annotated[
 
 _GUIDED = Refused("use structured_outputs with json, regex, choice or grammar")
 REFUSED_EXTRAS = {
-    "guided_json": _GUIDED,
-    "guided_regex": _GUIDED,
-    "guided_choice": _GUIDED,
-    "guided_grammar": _GUIDED,
+    **{f"guided_{name}": _GUIDED for name in ("json", "regex", "choice", "grammar")},
     "guided_decoding_backend": _GUIDED,
     "guided_whitespace_pattern": _GUIDED,
     "use_beam_search": Refused("there is no beam search; use n", (False,)),

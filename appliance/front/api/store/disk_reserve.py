@@ -1,9 +1,9 @@
 """Disk space that the response store holds back, so that it can delete when the disk is full."""
 
-import contextlib
 import os
 import tempfile
 from pathlib import Path
+from typing import IO
 
 from appliance.front.api.store.database import store_files
 
@@ -23,9 +23,8 @@ class DiskReserve:
         path, self._log, *_ = store_files(store_path)
         self._folder = path.parent
         self._largest_bytes = largest_bytes
-        self._held = contextlib.ExitStack()
         self._held_bytes = 0
-        self._descriptor: int | None = None
+        self._file: IO[bytes] | None = None
 
     def hold(self, conversation_bytes: int = 0) -> None:
         """Grows the reserve for a conversation of this size. Raises OSError if the disk is full."""
@@ -34,20 +33,18 @@ class DiskReserve:
         log_bytes = self._log.stat().st_size if self._log.exists() else 0
         wanted_bytes = COPIES * largest_bytes + log_bytes + SLACK_BYTES
         if wanted_bytes > self._held_bytes:
-            if self._descriptor is None:
-                file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-                self._descriptor = self._held.enter_context(file).fileno()
+            self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            descriptor = self._file.fileno()
             try:
-                os.posix_fallocate(
-                    self._descriptor, self._held_bytes, wanted_bytes - self._held_bytes
-                )
+                os.posix_fallocate(descriptor, self._held_bytes, wanted_bytes - self._held_bytes)
             except OSError:
                 # The call may have allocated a part.
-                os.ftruncate(self._descriptor, self._held_bytes)
+                os.ftruncate(descriptor, self._held_bytes)
                 raise
             self._held_bytes = wanted_bytes
         self._largest_bytes = largest_bytes
 
     def release(self) -> None:
-        self._held.close()
-        self._descriptor, self._held_bytes = None, 0
+        if self._file:
+            self._file.close()
+        self._file, self._held_bytes = None, 0

@@ -1,8 +1,10 @@
 """Renders a chat with the operator's Jinja template, in transformers' sandbox."""
 
 import re
-import threading
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
+from functools import partial
+from itertools import count
 from typing import Any, TypeVar
 
 from jinja2 import Environment, meta, nodes
@@ -25,6 +27,7 @@ SYNONYMS = {"enable_thinking": "thinking", "reasoning_effort": "reasoning_streng
 # Gemma 4's first templates take a property with one of these names for a keyword, and drop it.
 KEYWORD_NAMES = ("description", "type", "properties", "required", "nullable")
 _SAMPLE = ChatMessage("user", "Sample question.")
+_current_check: ContextVar[Check] = ContextVar("check", default=no_check)
 
 
 class RenderError(Exception):
@@ -111,10 +114,9 @@ class Template:
 
     def cuts_aliases(self, chat: Chat) -> bool:
         """Says whether the template cuts a marker, which would leak digits of the secret."""
-        plain = _render(chat, *self._plain, self._inputs(chat))
-        shown = self._aliases.reveal(
-            _render(chat, self._sources, self._variables, self._inputs(chat))
-        )
+        inputs = self._inputs(chat)
+        plain = _render(chat, *self._plain, inputs)
+        shown = self._aliases.reveal(_render(chat, self._sources, self._variables, inputs))
         return sum(map(str.isdigit, shown)) > sum(map(str.isdigit, plain))
 
     def render(self, chat: Chat, check: Check = no_check) -> str:
@@ -171,10 +173,9 @@ def _render(
     inputs: dict[str, Any],
     check: Check = no_check,
 ) -> str:
-    source, monitor = sources[bool(chat.tools)], None
+    source, previous = sources[bool(chat.tools)], _current_check.set(check)
     try:
-        monitor = _RenderMonitor.over(_compile_jinja_template(source).environment)
-        monitor.check = check
+        _instrument(_compile_jinja_template(source).environment)
         texts, _ = render_jinja_template(  # type: ignore[str-unpack]
             chat_template=source,
             add_generation_prompt=chat.add_generation_prompt,
@@ -186,34 +187,21 @@ def _render(
     except Exception as error:  # A template is a program, and may fail in any way.
         raise RenderError(str(error) or type(error).__name__) from None
     finally:
-        if monitor is not None:
-            monitor.check = no_check  # Otherwise the thread would keep its last request in memory.
+        _current_check.reset(previous)  # Otherwise the thread would keep its last request.
     return texts[0]
 
 
-class _RenderMonitor(threading.local):
-    """Wraps the environment's lookups and calls, to run the thread's `check` at intervals."""
+def _instrument(environment: Environment) -> None:
+    """Makes the environment's lookups and calls run the rendering thread's check at intervals."""
+    lookups = count(1)
 
-    check: Check = staticmethod(no_check)
-    _lookups = 0
+    def counted(lookup: Callable[..., object], /, *arguments: object, **keywords: object) -> object:
+        if not next(lookups) % LOOKUPS_PER_CHECK:
+            _current_check.get()()
+        return lookup(*arguments, **keywords)
 
-    @classmethod
-    def over(cls, environment: Environment) -> "_RenderMonitor":
-        new = cls()
-        monitor: _RenderMonitor = vars(environment).setdefault("appliance_monitor", new)
-        if monitor is new:
-            for name in ("getattr", "getitem", "call"):
-                setattr(environment, name, monitor._counting(getattr(environment, name)))
-        return monitor
-
-    def _counting(self, lookup: Callable[..., object]) -> Callable[..., object]:
-        def counted(*arguments: object, **keywords: object) -> object:
-            self._lookups += 1
-            if not self._lookups % LOOKUPS_PER_CHECK:
-                self.check()
-            return lookup(*arguments, **keywords)
-
-        return counted
+    for name in {"getattr", "getitem", "call"} - vars(environment).keys():
+        setattr(environment, name, partial(counted, getattr(environment, name)))
 
 
 def _message(message: ChatMessage, *, as_parts: bool) -> dict[str, Any]:
@@ -229,14 +217,11 @@ def _message(message: ChatMessage, *, as_parts: bool) -> dict[str, Any]:
     optional = {
         "name": message.name,
         "reasoning_content": message.reasoning,
-        "thinking": message.reasoning,  # gpt-oss's template uses this name.
         "tool_calls": calls,
         "tool_call_id": message.call_id,
     }
     present = {key: value for key, value in optional.items() if value}
-    as_parts = as_parts or (
-        not message.content.isascii() and bool(IMAGE_MARK.search(message.content))
-    )
+    as_parts = as_parts or bool(IMAGE_MARK.search(message.content))
     content = _parts(message.content) if as_parts else message.content
     return {"role": message.role, "content": content, **present}
 

@@ -11,6 +11,7 @@ from appliance.front.text.chat import Chat
 from appliance.front.text.prompt.dialect import TOOL, USER
 from appliance.front.text.prompt.template import RenderError, Template
 from appliance.spec.json_files import read_optional
+from appliance.system.textfile import read_text
 
 
 class TemplateFile(Struct, frozen=True):
@@ -49,10 +50,7 @@ def require_visible_messages(template: Template, files: tuple[TemplateFile, Temp
 
 
 def _read(path: Path) -> TemplateFile:
-    try:
-        return TemplateFile(path, path.read_text(encoding="utf-8-sig"))
-    except (OSError, UnicodeDecodeError) as error:
-        raise ConfigError(f"cannot read {path}: {error}") from None
+    return TemplateFile(path, read_text(path, "the chat template"))
 
 
 def _listed(path: Path, stated: object) -> tuple[TemplateFile, TemplateFile]:
