@@ -1,4 +1,4 @@
-"""What low-bit weights and the FP8 cache cost in perplexity, beside llama.cpp's Q8_0 and Q4_0.
+"""Measures what low-bit weights and the FP8 cache cost in perplexity, also beside llama.cpp.
 
 The text is the language reference that comes with Python. As in llama.cpp's own tool, it is cut
 into pieces of 512 tokens, and the second half of each is scored.
@@ -18,7 +18,7 @@ from typing import get_args
 from appliance.config import Quantization
 from benchmarks.contenders import GGUF_TYPES, QUANTIZATIONS
 from benchmarks.folders import model_folder
-from tests.support.serving import NAME, Server
+from benchmarks.server import NAME, Server
 
 PIECE_TOKENS = 512
 TOLERANCE = 0.01
@@ -30,8 +30,8 @@ def perplexity(logprobs):
 
 @contextlib.contextmanager
 def serving(folder, cache="auto", **model):
-    model |= {"max_context": 2 * PIECE_TOKENS, "sanity_check": True}
-    with Server(folder, model=model, engine={"threads": None}, cache={"dtype": cache}) as server:
+    model |= {"max_context": 2 * PIECE_TOKENS}
+    with Server(folder, model=model, cache={"dtype": cache}) as server:
         yield server.start()
 
 
@@ -53,51 +53,19 @@ def ours(folder, text, pieces, **settings):
     return perplexity(served_logprobs(folder, text, pieces, **settings))
 
 
-def with_cuda_kernels(folder, text, pieces, emulated):
-    """In bfloat16, with FP8 weights, and with FP8 arithmetic in every matrix of the layers."""
+def transformers_logprobs(folder, weights, text, pieces):
+    """Scores the text in float32, with the tokenizer in `folder` and the model in `weights`."""
     import torch
     from tokenizers import Tokenizer
-
-    from appliance.runner.devices.discovery import open_cuda
-    from tests.cuda.double import EmulatedGpu
-    from tests.model.driver import Driver
+    from transformers import AutoModelForCausalLM
 
     tokens = Tokenizer.from_file(f"{folder}/tokenizer.json").encode(text).ids
-    half = PIECE_TOKENS // 2
-
-    def score(quantization, kernel):
-        double = EmulatedGpu(("fast",) * 3, seed=0, memory_bytes=16 << 30, workspace_bytes=64 << 20)
-        with double if emulated else contextlib.nullcontext():
-            device, scores = open_cuda("cuda", torch.bfloat16), []
-            if kernel == "fp8_matmul" and not device.choices.has_fp8:
-                raise SystemExit("this GPU has no FP8 arithmetic")
-            with device.choices.forcing(kernel):
-                options = {"quantization": quantization, "rows": 1, "context": PIECE_TOKENS}
-                driver = Driver(Path(folder), device.ops, **options)
-                for first in range(0, pieces * PIECE_TOKENS, PIECE_TOKENS):
-                    piece = tokens[first : first + PIECE_TOKENS]
-                    table = driver.logprobs(piece)[half:-1]
-                    scores += table[range(len(table)), piece[half + 1 :]].tolist()
-        return perplexity(scores)
-
-    return {
-        "none": score("none", "cublas"),
-        "fp8": score("fp8", "widened"),
-        "fp8 arithmetic": score("fp8", "fp8_matmul"),
-    }
-
-
-def transformers_logprobs(folder, weights, text, pieces):
-    """In float32, with the tokenizer in `folder` and the model in `weights`."""
-    from tokenizers import Tokenizer
-
-    from tests.support.checkpoints import load_model, reference_logprobs
-
-    tokens = Tokenizer.from_file(f"{folder}/tokenizer.json").encode(text).ids
-    model, half, scores = load_model(weights), PIECE_TOKENS // 2, []
+    model = AutoModelForCausalLM.from_pretrained(weights, dtype=torch.float32)
+    half, scores = PIECE_TOKENS // 2, []
     for first in range(0, pieces * PIECE_TOKENS, PIECE_TOKENS):
         piece = tokens[first : first + PIECE_TOKENS]
-        table = reference_logprobs(model, piece)[half:-1]
+        with torch.no_grad():
+            table = model(torch.tensor([piece])).logits[0, half:-1].log_softmax(-1)
         scores += table[range(len(table)), piece[half + 1 :]].tolist()
     return scores
 
@@ -152,7 +120,6 @@ def main():
     parser.add_argument("--pieces", type=int, default=16)
     parser.add_argument("--llama-perplexity", help="llama.cpp's program of that name")
     parser.add_argument("--gguf", help="its models; {type} is f16, Q8_0 or Q4_0")
-    parser.add_argument("--cuda", choices=["gpu", "emulator"], help="score FP8 on CUDA instead")
     parser.add_argument("--cache", action="store_true", help="score the FP8 cache instead")
     parser.add_argument(
         "--compressed", type=Path, nargs="+", help="builds that `benchmarks.compress` wrote"
@@ -167,9 +134,7 @@ def main():
     if options.transformers:
         compare_with_transformers(folder, text, options.pieces)
         return
-    if options.cuda:
-        scores = with_cuda_kernels(folder, text, options.pieces, options.cuda == "emulator")
-    elif options.cache:
+    if options.cache:
         caches = {"none": "auto", "fp8 cache": "fp8"}
         scores = {kind: ours(folder, text, options.pieces, cache=caches[kind]) for kind in caches}
     else:

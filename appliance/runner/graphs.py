@@ -71,7 +71,7 @@ class GraphRunner:
         # Both lists rise in size. Only a decode graph includes the output head.
         self._decode_graphs: list[_Pass] = []
         self._mixed_graphs: list[_Pass] = []
-        self._last: _Pass | None = None
+        self._after_sampling: Callable[[], None] | None = None
 
     def capture_graphs(self, most_mixed_tokens: int, most_rows: int) -> None:
         """Captures the small steps now, on a device where a capture would stall serving."""
@@ -89,14 +89,17 @@ class GraphRunner:
     def forward(self, step: Step) -> None:
         """Leaves the logits that the step asks for in the first rows of `logits`."""
         sequences, tokens, logit_rows = len(step.rows), sum(step.counts), sum(step.logit_rows)
-        order, choices = _order(step), self._device.choices
+        choices = self._device.choices
         drafted = bool(step.drafts and self._decoder.max_drafted_tokens)
-        if step.tile_reads:
-            self._run_with_images(step, order, drafted=drafted)
+        shape, logits = (sequences, tokens, logit_rows), self._logits
+        if self._images and step.tile_reads:
+            eager = self._load(self._prepare(*shape, _spans(step), drafted=drafted), step)
+            batch, images = self._images.prepare(step, token_offsets(step), eager.batch)
+            self._decoder.forward_images(batch, images, logits[:logit_rows])
         elif not self._device.properties.captures_at_start:
-            self._run(self._recorded(sequences, tokens, logit_rows, drafted), step, order)
+            self._load(self._recorded(*shape, drafted), step).run()
         elif tokens == sequences and (graph := _smallest_for(tokens, self._decode_graphs)):
-            self._run(graph, step, order)
+            self._load(graph, step).run()
         elif (
             (choices is None or max(step.counts) <= choices.longest_replayed_chunk)
             and (graph := _smallest_for(tokens, self._mixed_graphs))
@@ -104,32 +107,16 @@ class GraphRunner:
         ):
             # The output head is one of the largest matrices, so it runs eagerly without padding.
             exact = self._prepare(graph.sequences, graph.tokens, logit_rows)
-            self._run(
-                replace(exact, run=graph.run, after_sampling=graph.after_sampling), step, order
-            )
-            self._decoder.run_head(exact.batch, self._logits[:logit_rows])
+            self._load(replace(exact, after_sampling=graph.after_sampling), step)
+            graph.run()
+            self._decoder.run_head(exact.batch, logits[:logit_rows])
         else:
-            self._run(self._eager(step, order, drafted=drafted), step, order)
+            self._load(self._prepare(*shape, _spans(step), drafted=drafted), step).run()
 
     def finish(self) -> None:
         """Finishes the last pass, once its tokens have been sampled."""
-        assert self._last is not None
-        if self._last.after_sampling is not None:
-            self._last.after_sampling()
-
-    def _eager(self, step: Step, order: list[int], *, drafted: bool) -> _Pass:
-        sizes = len(step.rows), sum(step.counts), sum(step.logit_rows)
-        return self._prepare(*sizes, _spans(step, order), drafted=drafted)
-
-    def _run_with_images(self, step: Step, order: list[int], *, drafted: bool) -> None:
-        eager = self._eager(step, order, drafted=drafted)
-
-        def run() -> None:
-            assert self._images is not None
-            batch, images = self._images.prepare(step, token_offsets(step), eager.batch)
-            self._decoder.forward_images(batch, images, self._logits[: eager.logit_rows])
-
-        self._run(replace(eager, run=run), step, order)
+        if self._after_sampling is not None:
+            self._after_sampling()
 
     def _prepare(
         self,
@@ -166,23 +153,20 @@ class GraphRunner:
         return self._capture(self._prepare(sequences, tokens, logit_rows, drafted=drafted))
 
     def _capture(self, eager: _Pass) -> _Pass:
-        capture = self._device.capture
-        return replace(
-            eager,
-            run=capture(eager.run),
-            after_sampling=eager.after_sampling and capture(eager.after_sampling),
-        )
+        capture, after = self._device.capture, eager.after_sampling
+        return replace(eager, run=capture(eager.run), after_sampling=after and capture(after))
 
     def _warm_up_and_capture(self, eager: _Pass) -> _Pass:
         """Runs the pass once first, since libraries cannot initialize during a capture."""
-        self._run(eager, _NO_STEP, [])
+        self._load(eager, _NO_STEP).run()
         self.finish()
         return self._capture(eager)
 
-    def _run(self, chosen: _Pass, step: Step, order: list[int]) -> None:
-        self._acceptance.send(chosen.indices, *_batch_words(step, order, chosen, self._mrope))
-        chosen.run()
-        self._last = chosen
+    def _load(self, chosen: _Pass, step: Step) -> _Pass:
+        """Sends the step's batch to the device, so that the pass is ready to run."""
+        self._acceptance.send(chosen.indices, *_batch_words(step, chosen, self._mrope))
+        self._after_sampling = chosen.after_sampling
+        return chosen
 
 
 def token_offsets(step: Step) -> list[int]:
@@ -202,27 +186,27 @@ def _smallest_for(tokens: int, graphs: list[_Pass]) -> _Pass | None:
     return graphs[index] if index < len(graphs) else None
 
 
-def _spans(step: Step, order: list[int]) -> tuple[Span, ...]:
+def _spans(step: Step) -> tuple[Span, ...]:
     offsets = token_offsets(step)
     return tuple(
         Span(step.rows[i], offsets[i], step.counts[i], step.starts[i] + step.counts[i])
-        for i in order
+        for i in _order(step)
     )
 
 
 def _batch_words(
-    step: Step, order: list[int], shape: _Pass, mrope: ImageInputs | None
+    step: Step, shape: _Pass, mrope: ImageInputs | None
 ) -> tuple[list[int], list[int]]:
     """Returns the batch's tensors as words, and the rows that `Acceptance.send` adds to them.
 
-    The sequences are in `order` and padded to the shape, but the logits keep the step's order.
+    The sequences are sorted by count and padded, but the logits keep the step's order.
     """
     rows, offsets, lengths = [], [0], []
     token_rows: list[int] = []
     positions: list[int] = []
     rope_rows: list[int] = []
-    ends = [0] * len(order)
-    for i in order:
+    ends = [0] * len(step.rows)
+    for i in _order(step):
         row, start, count = step.rows[i], step.starts[i], step.counts[i]
         if mrope:
             first = mrope.first_rope_row(row, start, len(positions))

@@ -31,12 +31,11 @@ class ModelRunner:
         decoder: Decoder,
         capacity: Capacity,
         draft: DraftDecoder | None = None,
-        upload_page_words: int | None = None,
         encoder_threads: int = 1,
     ) -> None:
         self.capacity = capacity
         self.properties = device.properties
-        uploader = Uploader(device, upload_page_words)
+        uploader = Uploader(device)
         logits = torch.empty(capacity.max_logit_rows, capacity.vocab_size, device=device.ops.device)
         self._batch = PersistentBatch(
             device.ops.device,

@@ -22,12 +22,11 @@ class Uploader:
     The wait for that returns at once unless the steps in flight upload more than the whole ring.
     """
 
-    def __init__(self, device: Device, page_words: int | None = None) -> None:
+    def __init__(self, device: Device) -> None:
         self._stream, self._ops = device.compute, device.ops
         # A device that does not overlap has no pending copies, so a small ring is enough.
-        page_words = page_words or (PAGE_WORDS if device.properties.overlaps else EDIT_WORDS)
-        self._page_words = page_words
-        self._pinned = device.host_buffer(4 * PAGES * page_words).view(torch.int32)
+        self._page_words = PAGE_WORDS if device.properties.overlaps else EDIT_WORDS
+        self._pinned = device.host_buffer(4 * PAGES * self._page_words).view(torch.int32)
         self._array = self._pinned.numpy()
         self._last_copies: list[Event | None] = [None] * PAGES
         self._page = 0

@@ -35,6 +35,3 @@ class FrontSocket:
 
 def _receive(kind: type[_T]) -> _T:
     return msgspec.json.decode(sys.stdin.buffer.readline(), type=kind)
-
-
-StartupSocket = FrontSocket

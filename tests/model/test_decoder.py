@@ -7,9 +7,9 @@ from tokenizers import Tokenizer
 
 from appliance.config import ModelConfig
 from appliance.hub.source import download
-from appliance.model.loader.weights import random_weights
 from appliance.ops.cpu import CpuOps
 from appliance.spec import load_spec
+from benchmarks.random_weights import random_weights
 from tests.model.driver import Driver
 from tests.support.checkpoints import (
     FAMILIES,

@@ -67,7 +67,7 @@ class Weights:
         return Norm(((stored + spec.offset) * spec.factor).to(self.device), spec.eps)
 
 
-class _Origin(WeightSource, Protocol):
+class Origin(WeightSource, Protocol):
     """Weights come from a checkpoint's files, or from a random generator."""
 
     @property
@@ -159,7 +159,7 @@ def load_weights(
         if isinstance(body, AttentionSpec) and body.fp8_cache
     }
     files = _Files(checkpoint, spec, dtype, quantization, progress)
-    weights = _assemble(spec, _head(spec, checkpoint), ops, files, place_table)
+    weights = assemble_weights(spec, _head(spec, checkpoint), ops, files, place_table)
     release_freed_ram()  # unpacking a layer's experts can leave gigabytes free in the heap
     return replace(weights, kv_scales=kv_scales)
 
@@ -168,7 +168,9 @@ def random_weights(
     spec: ModelSpec, ops: Ops, dtype: torch.dtype, quantization: Quantization
 ) -> Weights:
     """Returns random weights with the spec's shapes and formats, for benchmarks."""
-    return _assemble(spec, spec.head or spec.embedding, ops, _Random(spec, dtype, quantization))
+    return assemble_weights(
+        spec, spec.head or spec.embedding, ops, _Random(spec, dtype, quantization)
+    )
 
 
 def _kv_scale(stored: Stored | None) -> float:
@@ -194,11 +196,11 @@ def _head(spec: ModelSpec, checkpoint: Checkpoint) -> MatrixSpec:
     return spec.embedding if same else checkpoint.spare_head
 
 
-def _assemble(
+def assemble_weights(
     spec: ModelSpec,
     head: MatrixSpec,
     ops: Ops,
-    origin: _Origin,
+    origin: Origin,
     place_table: PlaceTable | None = None,
 ) -> Weights:
     def unordered(wanted: MatrixSpec) -> HostMatrix:

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from appliance.errors import ConfigError
-from appliance.model.loader.weights import random_weights
 from appliance.ops.cpu import CpuOps
 from appliance.spec import load_spec
+from benchmarks.random_weights import random_weights
 from tests.model.driver import Driver
 from tests.model.loader.expected import PACKED, assert_as_expected
 from tests.model.quantized import EXEMPT, quantize_checkpoint
