@@ -40,7 +40,7 @@ from appliance.system.resources import MIB, usable_cores
 from appliance.wire import Launch, Passage, Phase, Ready
 from appliance.worker.encoder_check import check_encoder_operators
 from appliance.worker.profiling import measure_capacity, warm_up
-from appliance.worker.sanity import check_answers, generate_once
+from appliance.worker.sanity import check_answers, check_images, generate_once
 
 MAX_MASK_THREADS = 8  # further threads would only wait for the GIL
 
@@ -107,6 +107,8 @@ def boot(
         generate_once(new_engine())
     else:
         check_answers(new_engine(), ready, passages(), enter_check)
+    if spec.vision is not None:
+        check_images(new_engine(), is_trained=passages is not None)
     return new_engine(), ready
 
 

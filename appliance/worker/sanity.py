@@ -17,7 +17,17 @@ from msgspec.structs import replace
 
 from appliance.engine.core import EngineCore
 from appliance.errors import ConfigError
-from appliance.wire import MAX_TOP_LOGPROBS, Passage, Ready, Request, Sampling, Score, Stats
+from appliance.wire import (
+    MAX_TOP_LOGPROBS,
+    ImageTile,
+    Passage,
+    Pixels,
+    Ready,
+    Request,
+    Sampling,
+    Score,
+    Stats,
+)
 
 REPEATS = 3
 MAX_SENTENCE_TOKENS = 28
@@ -138,6 +148,31 @@ def generate_once(engine: EngineCore) -> None:
         ) from None
 
 
+def check_images(engine: EngineCore, *, is_trained: bool) -> None:
+    """Shows the model a dark tile and a light one, each in a prompt of the same tokens.
+
+    This runs the whole encoder once before any user does. Both prompts must get finite scores, and
+    trained weights must give them different ones. What the model makes of a tile is not judged.
+    """
+    images = engine.runner.capacity.images
+    assert images is not None
+    columns = min(2, images.max_tile_tokens)
+    client, scores = _Client(engine, lambda: None), []
+    try:
+        for shade in (32, 224):
+            tile = ImageTile(1, 1, columns, bytes([shade]) * 32)
+            request = Request(0, [0] * (columns + 2), 1, logprobs=MAX_TOP_LOGPROBS, images=(tile,))
+            (reply,) = client.run([request], bytes([shade]) * (columns * images.token_bytes))
+            scores.append(reply.scores[0].top)
+        if is_trained and scores[0] == scores[1]:
+            raise _CheckError("two different images give the same scores")
+    except _CheckError as error:
+        raise ConfigError(
+            f"the model fails on its first image ({error}): the vision encoder's weights may be "
+            "damaged, or overflow model.dtype; model.images = false serves text alone"
+        ) from None
+
+
 def _copied_text(client: "_Client", passages: Sequence[Passage], context: int) -> _Text:
     """Returns the first passage that the model can copy."""
     failed = []
@@ -224,7 +259,7 @@ class _Client:
         self._ids = itertools.count()
         self.stats = Stats()
 
-    def run(self, requests: Sequence[Request]) -> list[_Reply]:
+    def run(self, requests: Sequence[Request], pixels: bytes = b"") -> list[_Reply]:
         """Gives each request an id of its own, and returns once the engine has nothing to do."""
         replies = {next(self._ids): _Reply([], [], []) for _ in requests}
         for request_id, request in zip(replies, requests, strict=True):
@@ -232,6 +267,8 @@ class _Client:
         while self._engine.busy:
             report = self._engine.step()
             self.stats = report.stats
+            for wanted in report.wanted_pixels:
+                self._engine.receive(Pixels(wanted.request, wanted.tile, pixels))
             for output in report.outputs:
                 if output.error is not None:
                     raise _CheckError(output.error)

@@ -5,15 +5,18 @@ from itertools import count
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
+from appliance.capacity.rules import launched_models
 from appliance.config import CacheConfig, EngineConfig, ModelConfig
 from appliance.engine.core import EngineCore
+from appliance.model.drafts.build import load_draft
 from appliance.model.loader.weights import load_weights
-from appliance.spec import load_spec
-from appliance.spec.vision.registry import load_processor, with_images
+from appliance.spec.vision.registry import load_processor
 from appliance.wire import ImageTile, Launch, Pixels, Request, Sampling
 from appliance.worker.boot import build_runner
+from tests.support.checkpoints import edit_tensors
 from tests.support.vision import PICTURE, reference_image_logprobs, template_text_of
 
 
@@ -62,16 +65,37 @@ def make_engine(runner, *, speculate=False, step_seconds=1e-3):
     return EngineCore(runner, compile_grammar=None, speculate=speculate, clock=ticks.__next__)
 
 
-def start_runner(folder, device, dtype, *, context, step_tokens):
+def start_runner(folder, device, dtype, *, context, step_tokens, speculation="off"):
     """Loads, profiles and warms up as a server's engine does."""
-    spec = with_images(load_spec(folder), folder, None)
     launch = Launch(
         str(folder),
         ModelConfig(str(folder), max_context=context, images=True),
-        EngineConfig(max_running=2, max_batch_tokens=step_tokens),
+        EngineConfig(max_running=2, max_batch_tokens=step_tokens, speculation=speculation),
         CacheConfig(device_mib=16, host_mib=0),
     )
-    return build_runner(device, spec, load_weights(folder, spec, device.ops, dtype, "none"), launch)
+    models, loading = launched_models(launch), (device.ops, dtype, "none")
+    weights = load_weights(folder, models.target, *loading)
+    draft = models.draft and load_draft(folder, models, *loading)
+    runner = build_runner(device, models.target, weights, launch, draft)
+    if draft:
+        runner.draft_model = replace(runner.draft_model, cost=0.01)  # makes drafting worthwhile
+    return runner
+
+
+def add_mtp_head(folder):
+    """Gives a Qwen3.5 checkpoint a draft head, made of copies of its last layer and its norm."""
+
+    def add(tensors):
+        for name, tensor in list(tensors.items()):
+            if "language_model.layers.3." in name:
+                tensors[f"mtp.layers.0.{name.partition('layers.3.')[2]}"] = tensor.clone()
+        norm = tensors["model.language_model.norm.weight"]
+        for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+            tensors[f"mtp.{name}.weight"] = norm.clone()
+        tensors["mtp.fc.weight"] = torch.eye(len(norm)).repeat(1, 2).bfloat16()
+
+    edit_tensors(folder, add)
+    return folder
 
 
 class Answer(NamedTuple):
@@ -110,7 +134,8 @@ def assert_equals_transformers(folder, prompt, answer, inputs, tolerance):
     """`inputs` are those that transformers' own processor made for the prompt's images."""
     tokens = prompt.tokens + answer.tokens
     rows, got, expected = reference_image_logprobs(folder, tokens[:-1], inputs), [], []
-    for row, token, own in zip(rows, tokens[1:], answer.prompt_scores + answer.scores, strict=True):
+    scores = answer.prompt_scores + answer.scores
+    for row, token, own in zip(rows[-len(scores) :], tokens[-len(scores) :], scores, strict=True):
         got += [own.logprob, *(value for _, value in own.top)]
         expected += row[[token, *(other for other, _ in own.top)]].tolist()
     torch.testing.assert_close(torch.tensor(got), torch.tensor(expected), atol=tolerance, rtol=0)

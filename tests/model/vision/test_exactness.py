@@ -14,7 +14,7 @@ from appliance.spec.vision.capacity import image_capacity
 from appliance.spec.vision.registry import with_images
 from appliance.wire import Sampling
 from tests.engine.rig import tight_capacity
-from tests.model.vision.rig import make_engine, make_prompt, serve
+from tests.model.vision.rig import add_mtp_head, make_engine, make_prompt, serve, start_runner
 from tests.support.vision import PICTURE, picture, save_vision_checkpoint, some_vision_families
 
 pytestmark = pytest.mark.slow
@@ -105,6 +105,20 @@ def test_preempted(model):
 def test_speculated(model):
     answers, stats = model.serve(model.engine(speculate=True))
     assert answers == model.cold
+    assert 0 < stats.accepted_tokens_total < stats.drafted_tokens_total
+
+
+def test_speculated_with_a_draft_head(tmp_path):
+    folder = add_mtp_head(save_vision_checkpoint(tmp_path, "qwen3_5"))
+    prompt, results = make_prompt(folder, *PROMPTS[2]), []
+    request = prompt.request(0, ANSWER_TOKENS, Sampling(1, logit_bias=FEW), logprobs=3)
+    for speculation in ("off", "mtp"):
+        limits = {"context": CONTEXT, "step_tokens": 32, "speculation": speculation}
+        runner = start_runner(folder, CpuDevice(CpuOps(1)), torch.bfloat16, **limits)
+        engine = make_engine(runner, speculate=speculation != "off")
+        results.append(serve(engine, [request], prompt.pixels))
+    (plain, _), (speculated, stats) = results
+    assert speculated == plain
     assert 0 < stats.accepted_tokens_total < stats.drafted_tokens_total
 
 
