@@ -147,7 +147,7 @@ def test_many_ordinary_masks_take_turns_and_none_fails(bad_masks, requests, choi
 
 @pytest.mark.slow
 def test_sequences_may_sit_out_or_lose_any_step_of_a_random_schedule(monkeypatch):
-    random, run, skipped = Random(0), MaskThreads.run, []
+    random, run, skipped = Random(0), MaskThreads.start, []
 
     def run_some(threads, jobs):
         chosen = [job for job in jobs if random.random() < 0.8]
@@ -159,7 +159,7 @@ def test_sequences_may_sit_out_or_lose_any_step_of_a_random_schedule(monkeypatch
         original(masks)
         return {sequence for sequence in masks._forks if random.random() < 0.2}
 
-    monkeypatch.setattr(MaskThreads, "run", run_some)
+    monkeypatch.setattr(MaskThreads, "start", run_some)
     monkeypatch.setattr(MaskBuilder, "begin_step", begin_step)
     monkeypatch.setattr(Rig, "_check_that_nothing_can_run", lambda _: None)
     simulate_all(range(100))  # checks every answer, and that no block is lost
