@@ -56,9 +56,12 @@ def _scheme(group: Settings, layout: Settings) -> Format:
         size = read_group(weights) if "group_size" in weights else 0
         return Format("int4", size, zeros=not weights.flag("symmetric", True))
     weights.require("symmetric", True)
+    inputs = group.section("input_activations").values
+    rounds = (inputs.get("type"), inputs.get("num_bits")) == ("float", bits)
     if bits == 4:
         weights.require("group_size", NVFP4.group, MXFP4.group)
-        return NVFP4 if weights.count("group_size") == NVFP4.group else MXFP4
+        is_nvfp4 = weights.count("group_size") == NVFP4.group
+        return Format("nvfp4", NVFP4.group, rounds_inputs=rounds) if is_nvfp4 else MXFP4
     weights.require("strategy", "tensor", "channel", "group", "block")
     strategy = weights.get("strategy", str)
     rows, size = 0 if strategy == "tensor" else 1, 0
@@ -68,6 +71,4 @@ def _scheme(group: Settings, layout: Settings) -> Format:
         size = read_group(weights)
     if number == "int":
         return Format("int8", size, rows)
-    inputs = group.section("input_activations").values
-    rounds = (inputs.get("type"), inputs.get("num_bits")) == ("float", 8)
     return Format("fp8", size, rows, rounds_inputs=rounds)

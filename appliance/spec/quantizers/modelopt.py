@@ -12,7 +12,7 @@ _FORMATS = {
     "FP8_PB_WO": Format("fp8", 128, 128),
     "W8A16_FP8": Format("fp8", group_rows=0),
     "W8A16": Format("int8"),
-    "NVFP4": NVFP4,
+    "NVFP4": Format("nvfp4", NVFP4.group, rounds_inputs=True),
     "W4A16_NVFP4": NVFP4,
     "MXFP4": MXFP4,
     "W4A16_MXFP4": MXFP4,
