@@ -30,7 +30,6 @@ class Activation(enum.Enum):
 class Product(enum.Enum):
     tiled = 0
     streamed = 1
-    pipelined = 2
 
 class Context:
     def __init__(
@@ -116,6 +115,12 @@ class Experts:
         scales: int,
         choice_bias: int,
     ) -> None: ...
+
+class RoutedExperts:
+    inner: int
+    tiles: int
+    order: int
+    tile_count: int
 
 class DeltaNet:
     def __init__(
@@ -259,6 +264,25 @@ def mix_experts(
     scratch: int,
     scratch_bytes: int,
     product: Product,
+) -> None: ...
+def route_experts(
+    context: Context,
+    scores: Matrix,
+    layer: Experts,
+    batch: Batch,
+    scratch: int,
+    scratch_bytes: int,
+    tile_tokens: int,
+) -> RoutedExperts: ...
+def sum_experts(
+    context: Context,
+    out: Matrix,
+    scores: Matrix,
+    layer: Experts,
+    shared: Matrix,
+    batch: Batch,
+    scratch: int,
+    scratch_bytes: int,
 ) -> None: ...
 def delta_net_scratch_bytes(layer: DeltaNet, tokens: int) -> int: ...
 def delta_net(

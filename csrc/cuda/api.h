@@ -27,11 +27,10 @@ enum class Type { kBfloat16, kFloat16, kFloat32, kInt32 };
 enum class Format { kDense, kInt8, kInt4, kFp8, kFp4 };
 enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid, kRelu, kRelu2, kClampedSwiglu };
 
-// The kernels that multiply by a packed matrix. docs/cuda.md says how one is chosen.
+// The kernels that multiply by a packed matrix. docs/internals/cuda.md says how one is chosen.
 enum class Product {
-  kTiled,      // matvec.cu up to eight tokens, and matmul.cu beyond
-  kStreamed,   // matvec.cu, with its loads begun early and kept out of L2
-  kPipelined,  // matmul_pipelined.cu
+  kTiled,     // matvec.cu up to eight tokens, and matmul.cu beyond
+  kStreamed,  // matvec.cu, with its loads begun early and kept out of L2
 };
 
 // An address that Python passes as an integer. Null stands for "none".
@@ -138,6 +137,15 @@ struct Experts {
   bool normalize;
   Pointer<const float> scales;
   Pointer<const float> choice_bias;
+};
+
+// What the products between `route_experts` and `sum_experts` need. The first three are byte
+// offsets into the scratch, whose start is where the products must leave their results.
+struct RoutedExperts {
+  size_t inner;
+  size_t tiles;
+  size_t order;
+  int tile_count;
 };
 
 struct DeltaNet {
@@ -255,6 +263,10 @@ size_t experts_scratch_bytes(Experts layer, int tokens);
 void mix_experts(const Context& context, Matrix out, Matrix x, Matrix scores, Experts layer,
                  Matrix shared, Batch batch, Pointer<char> scratch, size_t scratch_bytes,
                  Product product);
+RoutedExperts route_experts(const Context& context, Matrix scores, Experts layer, Batch batch,
+                            Pointer<char> scratch, size_t scratch_bytes, int tile_tokens);
+void sum_experts(const Context& context, Matrix out, Matrix scores, Experts layer, Matrix shared,
+                 Batch batch, Pointer<char> scratch, size_t scratch_bytes);
 
 // delta_net.cu
 size_t delta_net_scratch_bytes(DeltaNet layer, int tokens);

@@ -52,8 +52,7 @@ NB_MODULE(_cuda, m) {
       .value("clamped_swiglu", Activation::kClampedSwiglu);
   nb::enum_<Product>(m, "Product")
       .value("tiled", Product::kTiled)
-      .value("streamed", Product::kStreamed)
-      .value("pipelined", Product::kPipelined);
+      .value("streamed", Product::kStreamed);
 
   nb::class_<Context>(m, "Context")
       .def(nb::init<uintptr_t, int, Bytes, size_t, Pointer<int>>(), "stream"_a, "multiprocessors"_a,
@@ -91,6 +90,11 @@ NB_MODULE(_cuda, m) {
       .def(nb::init<Weights, Weights, int, int, Activation, bool, Floats, Floats>(), "gate_up"_a,
            "down"_a, "count"_a, "chosen"_a, "activation"_a, "normalize"_a, "scales"_a,
            "choice_bias"_a);
+  nb::class_<RoutedExperts>(m, "RoutedExperts")
+      .def_ro("inner", &RoutedExperts::inner)
+      .def_ro("tiles", &RoutedExperts::tiles)
+      .def_ro("order", &RoutedExperts::order)
+      .def_ro("tile_count", &RoutedExperts::tile_count);
   nb::class_<DeltaNet>(m, "DeltaNet")
       .def(nb::init<int, int, int, int, Matrix, Floats, Floats, Norm>(), "key_heads"_a,
            "value_heads"_a, "key_size"_a, "value_size"_a, "taps"_a, "decay"_a, "decay_bias"_a,
@@ -152,6 +156,10 @@ NB_MODULE(_cuda, m) {
   m.def("experts_scratch_bytes", experts_scratch_bytes, "layer"_a, "tokens"_a);
   m.def("mix_experts", mix_experts, "context"_a, "out"_a, "x"_a, "scores"_a, "layer"_a, "shared"_a,
         "batch"_a, "scratch"_a, "scratch_bytes"_a, "product"_a);
+  m.def("route_experts", route_experts, "context"_a, "scores"_a, "layer"_a, "batch"_a, "scratch"_a,
+        "scratch_bytes"_a, "tile_tokens"_a);
+  m.def("sum_experts", sum_experts, "context"_a, "out"_a, "scores"_a, "layer"_a, "shared"_a,
+        "batch"_a, "scratch"_a, "scratch_bytes"_a);
   m.def("delta_net_scratch_bytes", delta_net_scratch_bytes, "layer"_a, "tokens"_a);
   m.def("delta_net", delta_net, "context"_a, "out"_a, "x"_a, "gates"_a, "layer"_a, "cache"_a,
         "batch"_a, "scratch"_a, "scratch_bytes"_a, "chunk_tokens"_a);

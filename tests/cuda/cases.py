@@ -308,7 +308,6 @@ CUDA_CASES = {
     "sample-level": partial(sample, vocabulary=7001, spread=0, changes=_FILTERS),
     "sample-penalties": partial(sample, vocabulary=3001, spread=3, changes=_PENALTIES),
 }
-_TILES = {"16": 9, "32": 31, "64": 50, "128": 100, "3 of 64": 130, "2 of 128": 200}
 # By the kernel that they are run with, and named after the launch that shows it.
 CANDIDATE_CASES = {
     "streamed_matvec": {
@@ -326,34 +325,6 @@ CANDIDATE_CASES = {
         "matvec-experts-unsorted-clamped": partial(
             wide_experts, form="mxfp4", tokens=1, count=16, chosen=2, activation="clamped_swiglu"
         ),
-    },
-    "pipelined_matmul": {
-        **{
-            f"pipelined-{tile}-{form}": partial(
-                linear, form=form, tokens=tokens, outputs=288, inputs=448, gated=tokens % 2 == 0
-            )
-            for tile, tokens in _TILES.items()
-            for form in ("int8", "int4_zeros", "fp8", FP4_FORMS[tokens % 2])
-        },
-        "add_splits-gated": partial(
-            linear, form="int4", tokens=20, outputs=64, inputs=2560, gated=True
-        ),
-        "add_splits-ragged": partial(
-            linear, form="int8", tokens=11, outputs=37, inputs=1664, dtype=torch.float32
-        ),
-        **{
-            f"pipelined-experts-{tokens}": partial(
-                wide_experts, form=form, tokens=tokens, count=4, chosen=2
-            )
-            for tokens, form in ((7, "half"), (25, "half"), (50, "int4"), (240, "half"))
-        },
-        **{
-            f"pipelined-experts-{activation}": partial(
-                wide_experts, form=form, tokens=50, count=4, chosen=2, activation=activation
-            )
-            for form, activation in (("mxfp4", "clamped_swiglu"), ("nvfp4", "relu2"))
-        },
-        "add_splits-nvfp4": partial(linear, form="nvfp4", tokens=20, outputs=64, inputs=2880),
     },
     "chunked_attention": {
         **{

@@ -31,7 +31,11 @@ QUEUE_LENGTH = 1000
 # The emulated clock counts a millisecond for each kernel, but for these. So the candidates win.
 MILLISECONDS = dict.fromkeys(
     ("mm", "addmm", "multiply", "attend", "_flash_attention_forward", "delta_net_recur"), 10
-) | {"pipelined": 5, "attend_chunks": -5, "delta_net_walk": -5}  # these spare those beside them
+) | {
+    "grouped_matmul": 50,  # It alone loses, as the interpreter would take long over whole models.
+    "attend_chunks": -5,
+    "delta_net_walk": -5,
+}  # these spare those beside them
 # The trials at start, cut down for the emulator.
 SHORT_TRIALS = {
     "contest.TIMINGS": 1,

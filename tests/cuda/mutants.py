@@ -25,7 +25,6 @@ NAMES = (
     "mamba-prompt",
     "sample-penalties",
     "sample",
-    "pipelined-64-int8",
     "delta_net_walk",
 )
 ORDERS = (0, 1, 2, 3)

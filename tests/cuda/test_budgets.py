@@ -24,28 +24,6 @@ pytestmark = pytest.mark.slow
 # Instructions in a hot loop for each HMMA, for compute capability 8.6 and 9.0. A scheduler has time
 # for about 6 on an H100 and 16 on an RTX 3090. The loops of 32 tokens or fewer wait for memory.
 INSTRUCTIONS = {
-    "pipelined": {
-        ("dense", "16"): 10.5,
-        ("dense", "32"): 6,
-        ("dense", "64"): 4,
-        ("dense", "128"): 3,
-        ("int4", "16"): 16,
-        ("int4", "32"): 8.7,
-        ("int4", "64"): 5.2,
-        ("int4", "128"): 3.3,
-        ("int8", "16"): 18,
-        ("int8", "32"): 9.7,
-        ("int8", "64"): 5.6,
-        ("int8", "128"): 4.3,
-        ("fp8", "16"): 20,
-        ("fp8", "32"): 10.7,
-        ("fp8", "64"): 6,
-        ("fp8", "128"): 4.6,
-        ("fp4", "16"): 15,
-        ("fp4", "32"): 8.4,
-        ("fp4", "64"): 4.9,
-        ("fp4", "128"): 3.2,
-    },
     "matvec": {("dense",): 12.5, ("int4",): 21, ("int8",): 25, ("fp8",): 29, ("fp4",): 24},
     "multiply": {("fp4", "16"): 19.5, ("fp4", "64"): 6.5},
     "delta_net_walk": {(): 6.5},
@@ -100,7 +78,7 @@ def test_decoding_keeps_to_its_instructions_from_either_cache(emulator, target):
 
 def resident_blocks(kernel, threads):
     """Two, so that one computes while the other waits. A deep ring or 16 warps do that alone."""
-    has_ring = kernel.name in ("pipelined", "delta_net_walk")
+    has_ring = kernel.name == "delta_net_walk"
     return 1 if has_ring or (kernel.name == "matvec" and threads > 256) else 2
 
 
@@ -173,14 +151,12 @@ class Launcher:
 
 
 @pytest.mark.parametrize("multiprocessors", CARDS)
-@pytest.mark.parametrize("tokens", [1, 16, 32, 64, 128, 192, 256])
-def test_an_8b_models_products_fill_the_card(emulator, multiprocessors, tokens):
+def test_an_8b_models_matvecs_fill_the_card(emulator, multiprocessors):
     at = Launcher(multiprocessors)
     fills = {}
-    product, name = ("streamed", "matvec") if tokens == 1 else ("pipelined", "pipelined")
     for outputs, inputs in LLAMA_8B:
-        at.multiply("int4", outputs, inputs, tokens, product)
-        fills[outputs, inputs] = at.fill(at.launched(name).blocks)
+        at.multiply("int4", outputs, inputs, 1, "streamed")
+        fills[outputs, inputs] = at.fill(at.launched("matvec").blocks)
     assert min(fills.values()) > 0.7, fills
 
 
@@ -256,10 +232,10 @@ def counted_step(gpu, folder, counts, quantization):
 
 def choose_candidates(choices):
     def kernel(work, tokens):
-        return work.kernels(tokens)[-1]
+        return choices.candidate(work, tokens) or work.kernels(tokens)[0]
 
     choices.kernel, choices.longest_replayed_chunk = kernel, 512
-    choices.lies_by_rows = lambda work: True
+    choices.may_round = lambda work: True
 
 
 @pytest.mark.parametrize(

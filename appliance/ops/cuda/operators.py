@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from appliance.ops import _cuda
-from appliance.ops.choices import CHUNK_TOKENS, DeltaNetWork, ExpertsWork, KernelChoices
+from appliance.ops.choices import CHUNK_TOKENS, DeltaNetWork, KernelChoices
 from appliance.ops.cuda import arguments
 from appliance.ops.cuda.arguments import address, matrix
 from appliance.ops.cuda.attention import CudaAttention
-from appliance.ops.cuda.products import OUR_KERNELS, Products
+from appliance.ops.cuda.products import Products, native_experts
 from appliance.ops.cuda.triton import TritonKernels
-from appliance.ops.cuda.weights import DeviceMatrix, pack_matrix, pack_strips
+from appliance.ops.cuda.weights import device_matrix, pack_experts, pack_matrix
 from appliance.ops.interface import (
     Activation,
     Attention,
@@ -59,7 +59,9 @@ class CudaOps:
         )
         self.triton = TritonKernels(self._context, target, dtype)
         self.choices = KernelChoices()
-        self._products = Products(self._context, self._workspace, self.choices)
+        self._products = Products(
+            self._context, self._workspace, self.choices, self.triton, multiprocessors
+        )
         self._attention = CudaAttention(self._context, self._workspace, self.choices, self.triton)
 
     def pack(
@@ -74,11 +76,11 @@ class CudaOps:
         *,
         gated: bool = False,
     ) -> Linear:
-        return pack_strips(weights, biases, gated, self.device, self.dtype)
+        return pack_experts(weights, biases, gated, self.device, self.dtype, self.choices)
 
     def scratch_bytes(self, layer: Experts | Recurrence, tokens: int) -> int:
         if isinstance(layer, Experts):
-            return _cuda.experts_scratch_bytes(_experts(layer), tokens)
+            return _cuda.experts_scratch_bytes(native_experts(layer), tokens)
         if isinstance(layer, Mamba):
             return _cuda.mamba_scratch_bytes(arguments.mamba(layer), tokens)
         return _cuda.delta_net_scratch_bytes(arguments.delta_net(layer), tokens)
@@ -89,7 +91,7 @@ class CudaOps:
         _cuda.embed(
             self._context,
             matrix(out),
-            _own(table).native,
+            device_matrix(table).native,
             arguments.TYPES[self.dtype],
             matrix(history),
             arguments.batch(batch),
@@ -114,11 +116,11 @@ class CudaOps:
             arguments.norm(norm),
             arguments.norm(delta_norm),
             scale,
-            self._products.rounding_for(_own(reader) if reader else None, out.shape[0]),
+            self._products.rounding_for(device_matrix(reader) if reader else None, out.shape[0]),
         )
 
     def linear(self, out: Tensor, x: Tensor, weight: Linear) -> None:
-        self._products.linear(out, x, _own(weight))
+        self._products.linear(out, x, device_matrix(weight))
 
     def gated_linear(
         self,
@@ -129,8 +131,9 @@ class CudaOps:
         scratch: Tensor,
         reader: Linear | None = None,
     ) -> None:
-        function, own_reader = _cuda.Activation[activation], _own(reader) if reader else None
-        self._products.gated_linear(out, x, _own(weight), function, scratch, own_reader)
+        function = _cuda.Activation[activation]
+        own_reader = device_matrix(reader) if reader else None
+        self._products.gated_linear(out, x, device_matrix(weight), function, scratch, own_reader)
 
     def rope_store(self, qkv: Tensor, layer: Attention, cache: LayerCache, batch: Batch) -> None:
         _cuda.rope_store(
@@ -204,27 +207,14 @@ class CudaOps:
         batch: Batch,
         scratch: Tensor,
     ) -> None:
-        down = _own(layer.down)
-        work = ExpertsWork(down.work.form, layer.count, layer.chosen, down.outputs, down.inputs)
-        _cuda.mix_experts(
-            self._context,
-            matrix(out),
-            matrix(x),
-            matrix(scores),
-            _experts(layer),
-            matrix(shared),
-            arguments.batch(batch),
-            address(scratch, torch.uint8),
-            scratch.nbytes,
-            OUR_KERNELS[self.choices.kernel(work, x.shape[0])],
-        )
+        self._products.mix_experts(out, x, scores, layer, shared, batch, scratch)
 
     def gate(self, out: Tensor, x: Tensor, gates: Tensor, activation: Gate) -> None:
         function = _cuda.Activation[activation]
         _cuda.gate(self._context, matrix(out), matrix(x), matrix(gates), function)
 
     def rescore(self, logits: Tensor, x: Tensor, head: Linear, classes: int) -> None:
-        _cuda.rescore(self._context, matrix(logits), matrix(x), _own(head).native, classes)
+        _cuda.rescore(self._context, matrix(logits), matrix(x), device_matrix(head).native, classes)
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         _cuda.soft_cap(self._context, matrix(logits), cap)
@@ -254,21 +244,3 @@ class CudaOps:
     def accept(self, kept: Tensor, draws: Draws, drafts: Tensor) -> None:
         native = arguments.draws(draws)
         _cuda.accept(self._context, address(kept), native, address(drafts), drafts.numel())
-
-
-def _own(weight: Linear) -> DeviceMatrix:
-    assert isinstance(weight, DeviceMatrix)
-    return weight
-
-
-def _experts(layer: Experts) -> _cuda.Experts:
-    return _cuda.Experts(
-        _own(layer.gate_up).native,
-        _own(layer.down).native,
-        layer.count,
-        layer.chosen,
-        _cuda.Activation[layer.activation],
-        layer.normalize,
-        address(layer.scales, torch.float32),
-        address(layer.choice_bias, torch.float32),
-    )

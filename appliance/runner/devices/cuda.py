@@ -25,10 +25,6 @@ HEAD_START_CYCLES = 1_000_000  # about half a millisecond
 log = logging.getLogger(__name__)
 
 
-def _cuda_version() -> tuple[int, ...]:
-    return tuple(map(int, (torch.version.cuda or "0").split(".")))
-
-
 class CudaEvent:
     """Both methods raise once any kernel has failed, which is how a CUDA error ends the engine."""
 
@@ -118,7 +114,6 @@ class CudaDevice:
         )
         self.choices = self.ops.choices
         self.choices.has_fp8 = (gpu.major, gpu.minor) >= (8, 9)
-        self.choices.has_fp8_groups = gpu.major == 9 and _cuda_version() >= (12, 9)  # of cuBLAS
         capability = f"{gpu.major}.{gpu.minor}"
         log.info("cuda_kernels", extra={"gpu": gpu.name, "capability": capability})
 

@@ -24,6 +24,7 @@ _REACHING: dict[CandidateKernel, tuple[str, ...]] = {
     "streamed_matvec": ("linear", "mix_experts"),
     "pipelined_matmul": ("linear (int", "linear (fp8", "linear (nv", "linear (mx", "mix_experts"),
     "fp8_matmul": ("fp8",),
+    "nvfp4_matmul": ("nvfp4",),
     "chunked_attention": ("rope_store",),
     "chunked_delta_net": ("delta_net",),
 }
@@ -74,6 +75,7 @@ def checks_of(kernel: CandidateKernel, usage: Usage) -> dict[str, Check]:
     checks = checks_for(usage)
     checks |= {"fp8 (a scale a row)": partial(products.fp8, groups=1)}
     checks |= {"fp8 (a scale a group)": partial(products.fp8, groups=2)}
+    checks |= {"fp8 (experts)": products.fp8_experts, "nvfp4": products.nvfp4}
     return {
         f"{kernel} in {name}": partial(_forced, kernel=kernel, check=check)
         for name, check in checks.items()
