@@ -15,7 +15,12 @@ Quantization = Literal["none", "int8", "int4", "fp8"]
 CacheType = Literal["auto", "fp8"]
 Speculation = Literal["off", "ngram", "mtp", "draft"]
 CandidateKernel = Literal[
-    "streamed_matvec", "pipelined_matmul", "fp8_matmul", "chunked_attention", "chunked_delta_net"
+    "streamed_matvec",
+    "pipelined_matmul",
+    "fp8_matmul",
+    "nvfp4_matmul",
+    "chunked_attention",
+    "chunked_delta_net",
 ]
 ToolFormat = Literal[
     "auto",

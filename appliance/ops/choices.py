@@ -1,4 +1,10 @@
-"""Which CUDA kernel does a piece of work, by the number of tokens. It needs no GPU to read."""
+"""Records which CUDA kernel does each kind of work at each token count. It needs no GPU to import.
+
+A kind of work lists the kernels that can do it with `kernels(tokens)`: first the default, and then
+at most one candidate, which gets the work only by winning its trial at start. Work that is
+`rounded` has its activations rounded to the weights' format. That changes the answers, so such
+work has only one kernel wherever it rounds, and no timing can decide between two.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -7,21 +13,25 @@ from typing import Literal, NamedTuple
 
 from appliance.config import CandidateKernel
 
-# These have run on a GPU. A candidate replaces one only by winning its trial at start.
-ProvenKernel = Literal["cublas", "tiled", "widened", "paged", "flash", "recurrent"]
-Kernel = ProvenKernel | CandidateKernel
-Form = Literal["dense", "int8", "int4", "fp8", "fp8 by rows", "nvfp4", "mxfp4"]
+DefaultKernel = Literal["cublas", "tiled", "widened", "paged", "flash", "recurrent"]
+Kernel = DefaultKernel | CandidateKernel
+Form = Literal["dense", "int8", "int4", "fp8", "nvfp4", "mxfp4"]
 
 MATVEC_TOKENS = 8
+# Up to this mean number of tokens for an expert, the experts' products are matrix-vector products.
+MATVEC_TOKENS_PER_EXPERT = 4
 # From about here on a product is bound by arithmetic, and widening the weights for cuBLAS pays.
 WIDEN_FROM_TOKENS = 257
-# Flash attention gives a chunk one block a head, so below this our split kernel is ahead.
+# NVFP4 arithmetic copies the weights for each product, and costs accuracy. So only prompts get it.
+NVFP4_FROM_TOKENS = 513
+# Flash attention gives a chunk one block for each head, so below this our split kernel is faster.
 FLASH_FROM_TOKENS = 64
 FLASH_MAX_HEAD_SIZE = 256
-CHUNK_TOKENS = 16  # as in csrc/cuda/api.h
-MAX_FP8_INPUTS = 32_768  # as in csrc/cuda/fp8.cu
+CHUNK_TOKENS = 16  # The kernels for prompts take the sequences that have this many tokens.
+FP8_GROUP_INPUTS = 128
+MAX_FP8_INPUTS = 32_768  # The kernel that rounds to FP8 holds a token's whole row in registers.
 
-# In each kind of work, `kernels` lists those that can do it and may be the fastest, default first.
+ROUNDING_KERNELS: dict[Form, CandidateKernel] = {"fp8": "fp8_matmul", "nvfp4": "nvfp4_matmul"}
 
 
 class MatrixWork(NamedTuple):
@@ -29,45 +39,52 @@ class MatrixWork(NamedTuple):
     outputs: int
     inputs: int
     gated: bool
+    rounded: bool = False
 
     def __str__(self) -> str:
         return f"{self.outputs} x {self.inputs} {self.form}"
 
+    @property
+    def forms(self) -> tuple[Form, ...]:
+        return (self.form,)
+
     def kernels(self, tokens: int) -> list[Kernel]:
-        thin: list[Kernel] = ["streamed_matvec"] if tokens <= MATVEC_TOKENS else []
+        if self.rounded and self.form == "fp8":
+            return ["streamed_matvec" if tokens <= MATVEC_TOKENS else "fp8_matmul"]
+        if self.rounded and tokens >= NVFP4_FROM_TOKENS:
+            return ["nvfp4_matmul"]
+        if tokens <= MATVEC_TOKENS:
+            return ["cublas" if self.form == "dense" else "tiled", "streamed_matvec"]
         if self.form == "dense":
-            return ["cublas", *thin]
-        if self.form == "fp8 by rows":  # never by timing, since only one of them rounds its input
-            return thin or ["fp8_matmul"]
-        kernels: list[Kernel] = ["tiled" if tokens < WIDEN_FROM_TOKENS else "widened", *thin]
-        if 64 < tokens < WIDEN_FROM_TOKENS:
-            kernels.append("widened")
-        if MATVEC_TOKENS < tokens <= 1024 and self.inputs % 64 == 0:
-            kernels.append("pipelined_matmul")
-        return kernels
+            return ["cublas"]
+        default: Kernel = "tiled" if tokens < WIDEN_FROM_TOKENS else "widened"
+        fits = self.outputs % 32 == self.inputs % 64 == 0
+        return [default, "pipelined_matmul"] if fits else [default]
 
 
 class ExpertsWork(NamedTuple):
-    form: Form
+    forms: tuple[Form, Form]  # These are the gate-up matrices' and the down matrices'.
     experts: int
     chosen: int
     hidden: int
     width: int
+    rounded: bool = False
 
     def __str__(self) -> str:
-        return f"{self.chosen} of {self.experts} experts, {self.width} x {self.hidden} {self.form}"
+        forms = " and ".join(dict.fromkeys(self.forms))
+        return f"{self.chosen} of {self.experts} experts, {self.width} x {self.hidden} {forms}"
 
     def kernels(self, tokens: int) -> list[Kernel]:
-        kernels: list[Kernel] = ["tiled"]
-        if tokens * self.chosen <= MATVEC_TOKENS * self.experts:
-            kernels.append("streamed_matvec")
-        if tokens > 1 and self.hidden % 64 == self.width % 64 == 0:
-            kernels.append("pipelined_matmul")
-        return kernels
+        if tokens * self.chosen <= MATVEC_TOKENS_PER_EXPERT * self.experts:
+            return ["streamed_matvec"] if self.rounded else ["tiled", "streamed_matvec"]
+        if self.rounded:
+            return ["fp8_matmul"]
+        fits = self.hidden % 64 == self.width % 64 == 0
+        return ["tiled", "pipelined_matmul"] if fits else ["tiled"]
 
 
 class AttentionWork(NamedTuple):
-    """Its tokens are those of the batch's longest chunk, as are a delta net's."""
+    """Its token count is that of the batch's longest chunk. The same holds for a delta net."""
 
     heads: int
     kv_heads: int
@@ -100,18 +117,23 @@ class DeltaNetWork(NamedTuple):
         return ["recurrent", "chunked_delta_net"] if fits else ["recurrent"]
 
 
-Work = MatrixWork | ExpertsWork | AttentionWork | DeltaNetWork
+ProductWork = MatrixWork | ExpertsWork
+Work = ProductWork | AttentionWork | DeltaNetWork
 
 
 class KernelChoices:
-    """A choice holds for the token counts up to its own, and the highest also beyond."""
+    """A choice holds for the token counts up to its own, and the highest choice also beyond."""
 
     def __init__(self) -> None:
         self._chosen: dict[Work, list[tuple[int, Kernel]]] = {}
-        self._by_rows: set[MatrixWork] = set()
+        self._rounded: set[MatrixWork] = set()
         self._forced: Kernel | None = None
-        # Whether the GPU has FP8 arithmetic: with a scale for each row, and for each 128 inputs.
-        self.has_fp8 = self.has_fp8_groups = False
+        # The device fills these in, from what the GPU has and what the build compiled for it.
+        self.has_triton = False
+        self.pipelined_forms: set[Form] = set()
+        self.has_fp8 = False  # This is cuBLAS's FP8 arithmetic, with one scale for each output.
+        self.has_fp8_groups = False  # This is Triton's, with one for each 128 inputs, and experts.
+        self.has_nvfp4 = False
         # Flash attention needs the host to know the batch, so a graph cannot hold it.
         self.longest_replayed_chunk = FLASH_FROM_TOKENS - 1
 
@@ -119,26 +141,49 @@ class KernelChoices:
         wanted = self._forced
         if wanted is None and (ladder := self._chosen.get(work)):
             wanted = ladder[min(bisect_left(ladder, (tokens,)), len(ladder) - 1)][1]
-        kernels = work.kernels(tokens)
-        return wanted if wanted in kernels else kernels[0]
+        if wanted is not None and wanted == self.candidate(work, tokens):
+            return wanted
+        return work.kernels(tokens)[0]
+
+    def candidate(self, work: Work, tokens: int) -> Kernel | None:
+        """Returns the kernel that may take this work from the default, if this GPU has one."""
+        _, kernel, *_ = *work.kernels(tokens), None
+        if kernel == "pipelined_matmul" and isinstance(work, ProductWork):
+            return kernel if self.pipelined_forms.issuperset(work.forms) else None
+        return None if kernel == "chunked_attention" and not self.has_triton else kernel
 
     def choose(self, work: Work, by_tokens: dict[int, Kernel]) -> None:
         self._chosen[work] = sorted(by_tokens.items())
+        if isinstance(work, MatrixWork):  # NVFP4 keeps these choices for the sizes not rounded.
+            self._chosen[work._replace(rounded=True)] = self._chosen[work]
 
-    def can_multiply_in_fp8(self, outputs: int, inputs: int, groups: int) -> bool:
-        scaled = self.has_fp8 if groups == 1 else self.has_fp8_groups and groups * 128 == inputs
-        return scaled and outputs % 32 == inputs % 64 == 0 and inputs <= MAX_FP8_INPUTS
+    def can_round(self, work: MatrixWork, groups: int, *, in_experts: bool = False) -> bool:
+        """Returns whether this GPU can multiply the matrix by activations in its own format."""
+        outputs, inputs = work.outputs, work.inputs
+        if outputs % 32 or inputs % 64:
+            return False
+        if work.form == "nvfp4":
+            return self.has_nvfp4 and not in_experts
+        if work.form != "fp8" or inputs > MAX_FP8_INPUTS:
+            return False
+        if groups == 1 and not in_experts:
+            return self.has_fp8
+        # The results of an expert's first product are rounded in groups too, for its second.
+        results = outputs // (1 + work.gated) if in_experts else 0
+        is_whole = inputs // groups % FP8_GROUP_INPUTS == results % FP8_GROUP_INPUTS == 0
+        return self.has_fp8_groups and is_whole
 
-    def lies_by_rows(self, work: MatrixWork) -> bool:
-        """Whether a matrix that could be multiplied in FP8 is laid out for it."""
-        return self._forced == "fp8_matmul" or work in self._by_rows
+    def allow_rounding(self, work: MatrixWork) -> None:
+        """This must come before the matrix is packed, since FP8 arithmetic has its own layout."""
+        self._rounded.add(work)
 
-    def lay_by_rows(self, work: MatrixWork) -> None:
-        self._by_rows.add(work)
+    def may_round(self, work: MatrixWork) -> bool:
+        is_forced = self._forced is not None and self._forced == ROUNDING_KERNELS.get(work.form)
+        return is_forced or work in self._rounded
 
     @contextmanager
     def forcing(self, kernel: Kernel) -> Iterator[None]:
-        """Meanwhile it does all the work that it can, and the defaults do the rest."""
+        """Inside this context, the kernel does all the work that it can, and defaults the rest."""
         before, self._forced = self._forced, kernel
         try:
             yield

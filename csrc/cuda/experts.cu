@@ -85,8 +85,27 @@ struct SortCells {
   int tiles[kMaxExperts / kLanes];
 };
 
-// A counting sort in one block, with a thread for each expert. The order within an expert varies
-// from run to run, and no result depends on it.
+// Calls `use(visit, expert)` for this thread's share of the visits that are not padding. A prompt
+// has tens of thousands, so a thread loads several before it waits for the first.
+template <class Use>
+DEVICE void each_visit(const Routing& routing, int visits, Use use) {
+  constexpr int kAtOnce = 8;
+  for (int first = threadIdx.x; first < visits; first += kAtOnce * kMaxExperts) {
+    int experts[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int visit = first + i * kMaxExperts;
+      experts[i] = visit < visits ? routing.experts[visit] : -1;
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (experts[i] >= 0) use(first + i * kMaxExperts, experts[i]);
+    }
+  }
+}
+
+// This is a counting sort in one block, with a thread for each expert. The order within an expert
+// varies from run to run, and no result depends on it.
 __global__ void __launch_bounds__(kMaxExperts)
     sort_experts_kernel(Routing routing, int visits, int tile_tokens, int most_tiles) {
   follow_earlier_kernels();
@@ -94,9 +113,7 @@ __global__ void __launch_bounds__(kMaxExperts)
   const int expert = threadIdx.x;
   store_shared(shared.counts[expert], 0);
   __syncthreads();
-  for (int visit = threadIdx.x; visit < visits; visit += kMaxExperts) {
-    if (const int to = routing.experts[visit]; to >= 0) atomicAdd(&shared.counts[to], 1);
-  }
+  each_visit(routing, visits, [&](int, int to) { atomicAdd(&shared.counts[to], 1); });
   __syncthreads();
 
   const int count = load_shared(shared.counts[expert]), tiles = ceil_div(count, tile_tokens);
@@ -123,10 +140,8 @@ __global__ void __launch_bounds__(kMaxExperts)
   for (int i = all_tiles + threadIdx.x; i < most_tiles; i += kMaxExperts) routing.tiles[i] = {};
   __syncthreads();
 
-  for (int visit = threadIdx.x; visit < visits; visit += kMaxExperts) {
-    const int to = routing.experts[visit];
-    if (to >= 0) routing.order[atomicAdd(&shared.cursors[to], 1)] = visit;
-  }
+  each_visit(routing, visits,
+             [&](int visit, int to) { routing.order[atomicAdd(&shared.cursors[to], 1)] = visit; });
 }
 
 // The grid is [token][part of its width].
@@ -155,72 +170,104 @@ __global__ void mix_experts_kernel(Matrix out, Matrix results, Routing routing, 
   store_vector(out, token, column, total);
 }
 
-// Every tile has a visit, and only an expert's last is not full.
+// Every tile has a visit, and only an expert's last tile is not full.
 int most_tiles(const Experts& layer, int visits, int tile_tokens) {
   return std::min(visits, layer.count + visits / tile_tokens);
 }
 
-// Byte offsets into the scratch.
+// These are byte offsets into the scratch, which begins with the results. The results' area can
+// also hold the inner values, and theirs a copy of x, since Triton's products may need such copies.
 struct Scratch {
-  size_t results, inner, tiles, experts, weights, order, size;
+  size_t inner, tiles, experts, weights, order, size;
 
-  Scratch(const Experts& layer, int tokens) {
-    const size_t visits = size_t{1} * tokens * layer.chosen;
-    results = 0;
-    inner = results + visits * layer.down.outputs * sizeof(uint16_t);
-    tiles = inner + visits * layer.down.inputs * sizeof(uint16_t);
+  Scratch(const Experts& layer, size_t tokens) {
+    const size_t visits = tokens * layer.chosen;
+    const size_t hidden = layer.down.outputs, width = layer.down.inputs;
+    inner = visits * std::max(hidden, width) * sizeof(uint16_t);
+    tiles = inner + std::max(visits * width, tokens * hidden) * sizeof(uint16_t);
     experts = tiles + most_tiles(layer, visits, kThinTile) * sizeof(Tile);
     weights = experts + visits * sizeof(int);
     order = weights + visits * sizeof(float);
     size = order + visits * sizeof(int);
   }
+
+  Routing routing(char* scratch, size_t scratch_bytes) const {
+    require(is_aligned(scratch) && size <= scratch_bytes,
+            "mix_experts: the scratch is too small or not aligned");
+    return {reinterpret_cast<int*>(scratch + experts), reinterpret_cast<float*>(scratch + weights),
+            reinterpret_cast<int*>(scratch + order), reinterpret_cast<Tile*>(scratch + tiles)};
+  }
 };
+
+Matrix per_visit(char* data, Type type, int visits, int width) {
+  return {{data}, type, visits, width, int64_t{width} * 2};
+}
+
+// Returns the number of tiles, of which some may be empty.
+int route(const Context& context, const Routing& routing, Matrix scores, const Experts& layer,
+          Batch batch, int tile_tokens, bool sorted) {
+  require(layer.count <= kMaxExperts && layer.chosen <= std::min(layer.count, kLanes),
+          "mix_experts: over 512 experts, or too many chosen");
+  require(scores.type == Type::kFloat32 && scores.width >= layer.count,
+          "mix_experts: the scores do not fit the layer");
+  const int visits = scores.rows * layer.chosen, tiles = most_tiles(layer, visits, tile_tokens);
+  launch("choose_experts", choose_experts_kernel, context,
+         blocks_for(scores.rows, kThreads / kLanes), kThreads, 0, routing, scores, layer, batch,
+         sorted);
+  if (sorted) {
+    launch("sort_experts", sort_experts_kernel, context, dim3(1), kMaxExperts, sizeof(SortCells),
+           routing, visits, tile_tokens, tiles);
+  }
+  return tiles;
+}
 
 }  // namespace
 
 size_t experts_scratch_bytes(Experts layer, int tokens) { return Scratch(layer, tokens).size; }
 
+RoutedExperts route_experts(const Context& context, Matrix scores, Experts layer, Batch batch,
+                            Pointer<char> scratch, size_t scratch_bytes, int tile_tokens) {
+  require(tile_tokens >= kThinTile, "route_experts: the scratch has no room for such small tiles");
+  const Scratch at(layer, scores.rows);
+  const Routing routing = at.routing(scratch, scratch_bytes);
+  return {at.inner, at.tiles, at.order,
+          route(context, routing, scores, layer, batch, tile_tokens, true)};
+}
+
+void sum_experts(const Context& context, Matrix out, Matrix scores, Experts layer, Matrix shared,
+                 Batch batch, Pointer<char> scratch, size_t scratch_bytes) {
+  require_vectors(out, shared);
+  require(out.rows == scores.rows && out.width == layer.down.outputs &&
+              (!shared.data || same_shape(out, shared)),
+          "mix_experts: the shapes do not fit the layer");
+  const Routing routing = Scratch(layer, out.rows).routing(scratch, scratch_bytes);
+  const Matrix results = per_visit(scratch, out.type, out.rows * layer.chosen, out.width);
+  launch("mix_experts", mix_experts_kernel, context,
+         dim3(out.rows, ceil_div(out.width, kThreads * kVector)), kThreads, 0, out, results,
+         routing, scores, layer, shared, batch);
+}
+
 void mix_experts(const Context& context, Matrix out, Matrix x, Matrix scores, Experts layer,
                  Matrix shared, Batch batch, Pointer<char> scratch, size_t scratch_bytes,
                  Product product) {
-  require_vectors(out, x, shared);
-  require(layer.count <= kMaxExperts && layer.chosen <= std::min(layer.count, kLanes),
-          "mix_experts: over 512 experts, or too many chosen");
-  require(same_shape(out, x) && (!shared.data || same_shape(out, shared)) &&
-              scores.type == Type::kFloat32 && scores.rows == x.rows && scores.width >= layer.count,
+  require(same_shape(out, x) && out.type == x.type && scores.rows == x.rows,
           "mix_experts: the shapes do not fit the layer");
   const Scratch at(layer, x.rows);
-  require(is_aligned(scratch) && at.size <= scratch_bytes,
-          "mix_experts: the scratch is too small or not aligned");
+  const Routing routing = at.routing(scratch, scratch_bytes);
   if (x.rows == 0) return;
 
   const int visits = x.rows * layer.chosen;
-  const auto per_visit = [&](size_t offset, int width) {
-    return Matrix{{scratch + offset}, x.type, visits, width, int64_t{width} * 2};
-  };
-  const Matrix inner = per_visit(at.inner, layer.down.inputs);
-  const Matrix results = per_visit(at.results, layer.down.outputs);
-  const Routing routing{
-      reinterpret_cast<int*>(scratch + at.experts), reinterpret_cast<float*>(scratch + at.weights),
-      reinterpret_cast<int*>(scratch + at.order), reinterpret_cast<Tile*>(scratch + at.tiles)};
+  const Matrix inner = per_visit(scratch + at.inner, x.type, visits, layer.down.inputs);
+  const Matrix results = per_visit(scratch, x.type, visits, layer.down.outputs);
   // Routing is uneven, so an expert's usual share should fill only half of a tile.
   const int tile_tokens = tile_for(ceil_div(2 * visits, layer.count), product);
-  const int tiles = most_tiles(layer, visits, tile_tokens);
   const bool sorted = product != Product::kStreamed || (x.rows > 1 && 4 * visits > layer.count);
-
-  launch("choose_experts", choose_experts_kernel, context, blocks_for(x.rows, kThreads / kLanes),
-         kThreads, 0, routing, scores, layer, batch, sorted);
-  if (sorted) {
-    launch("sort_experts", sort_experts_kernel, context, dim3(1), kMaxExperts, sizeof(SortCells),
-           routing, visits, tile_tokens, tiles);
-  }
+  const int tiles = route(context, routing, scores, layer, batch, tile_tokens, sorted);
   multiply(context, inner, x, layer.gate_up, Nonlinearity(layer.activation),
            Tiling{product, tile_tokens, tiles, routing.tiles, routing.order, layer.chosen});
   multiply(context, results, inner, layer.down, Nonlinearity(Activation::kNone),
            Tiling{product, tile_tokens, tiles, routing.tiles, routing.order, 1});
-  launch("mix_experts", mix_experts_kernel, context,
-         dim3(out.rows, ceil_div(out.width, kThreads * kVector)), kThreads, 0, out, results,
-         routing, scores, layer, shared, batch);
+  sum_experts(context, out, scores, layer, shared, batch, scratch, scratch_bytes);
 }
 
 }  // namespace appliance

@@ -201,9 +201,6 @@ void multiply(const Context& context, Matrix out, Matrix x, Weights weights,
           "linear: only the streamed kernel reads a matrix by rows");
   if (is_16_bit(out)) require_vectors(out);
   if (tiling.count == 0) return;
-  if (tiling.product == Product::kPipelined) {
-    return multiply_pipelined(context, out, x, weights, activation, tiling);
-  }
   if (tiling.tile_tokens == kThinTile) {
     return multiply_thin(context, out, x, weights, activation, tiling);
   }

@@ -8,17 +8,10 @@ namespace appliance {
 constexpr int kThinTile = 8;  // tokens
 constexpr int kNarrowTile = 16;
 constexpr int kWideTile = 64;
-constexpr int kWidestTile = 128;
 
 inline int tile_for(int tokens, Product product) {
-  if (product == Product::kStreamed) return kThinTile;
-  if (product == Product::kTiled) {
-    return tokens <= kThinTile ? kThinTile : tokens <= kNarrowTile ? kNarrowTile : kWideTile;
-  }
-  if (tokens > 2 * kWideTile && tokens <= 3 * kWideTile) return kWideTile;
-  int tile = kNarrowTile;
-  while (tile < tokens && tile < kWidestTile) tile *= 2;
-  return tile;
+  if (product == Product::kStreamed || tokens <= kThinTile) return kThinTile;
+  return tokens <= kNarrowTile ? kNarrowTile : kWideTile;
 }
 
 // Some tokens that go through one matrix of a stack: order[first] to order[first + count - 1].
@@ -77,10 +70,10 @@ struct Finish {
   Floats4 scales = {1, 1, 1, 1};
   Floats4 bias = {};
 
-  DEVICE Finish(const Weights& weights, int64_t strip, bool adds_bias = true) {
+  DEVICE Finish(const Weights& weights, int64_t strip) {
     const int64_t output = strip * kStripOutputs + lane_index() / 4 * 4;
     if constexpr (kFormat == Format::kFp4) scales = load<Floats4>(weights.output_scales + output);
-    if (weights.bias && adds_bias) bias = load<Floats4>(weights.bias + output);
+    if (weights.bias) bias = load<Floats4>(weights.bias + output);
   }
 
   static DEVICE void prefetch(const Weights& weights, int64_t strip) {
@@ -116,10 +109,6 @@ DEVICE void store_outputs(const Matrix& out, int row, int output, Floats4 values
 // matvec.cu: what `multiply` does with thin tiles.
 void multiply_thin(const Context& context, Matrix out, Matrix x, Weights weights,
                    Nonlinearity activation, Tiling tiling);
-
-// matmul_pipelined.cu: what it does for Product::kPipelined.
-void multiply_pipelined(const Context& context, Matrix out, Matrix x, Weights weights,
-                        Nonlinearity activation, Tiling tiling);
 
 // With a gated activation, out is half as wide as the matrix's outputs.
 void multiply(const Context& context, Matrix out, Matrix x, Weights weights,

@@ -31,7 +31,10 @@ DEVICE void add_step(Sums& sums, const Words (&parts)[kChunkWords<kFormat>], con
   }
 }
 
-// A lane's way through a strip. `x` is its token's row.
+// The strips are numbered through a whole stack of matrices.
+DEVICE int64_t strip_of_block(int matrix) { return int64_t{matrix} * gridDim.y + blockIdx.y; }
+
+// A lane's position in a strip. `x` is its token's row.
 template <Type kType, Format kFormat, bool kStreamed>
 struct StripCursor {
   static constexpr int kParts = kChunkWords<kFormat>;
@@ -43,11 +46,11 @@ struct StripCursor {
   uint32_t groups_per_step;
   int step = 0;
 
-  DEVICE StripCursor(const Weights& weights, int64_t strip, const uint16_t* x,
+  DEVICE StripCursor(const Weights& weights, int matrix, const uint16_t* x,
                      uint32_t groups_per_step)
-      : codes(codes_of(weights, strip) + lane_index()),
+      : codes(codes_of(weights, strip_of_block(matrix)) + lane_index()),
         x(x + lane_index() % 4 * kVector),
-        runs(weights, strip),
+        runs(weights, strip_of_block(matrix)),
         groups_per_step(groups_per_step) {
     if constexpr (kFormat != Format::kDense) runs.first += runs.own() * sizeof(Scales<kFormat>);
   }
@@ -109,29 +112,31 @@ struct RowCursor {
   uint32_t groups_per_step;
   int step = 0;
 
-  DEVICE RowCursor(const Weights& weights, int64_t strip, const uint16_t* x,
-                   uint32_t groups_per_step)
+  DEVICE RowCursor(const Weights& weights, int matrix, const uint16_t* x, uint32_t groups_per_step)
       : x(x + lane_index() % 4 * kVector * kFewestSteps),
         outputs(weights.outputs),
         groups_per_step(groups_per_step) {
-    const int output = strip * kStripOutputs + lane_index() / 4 * 4;
-    scales = kFormat == Format::kDense
-                 ? nullptr
-                 : reinterpret_cast<const float*>(weights.scales.raw) + output;
+    const int output = blockIdx.y * kStripOutputs + lane_index() / 4 * 4;
+    const auto* all_scales = reinterpret_cast<const float*>(weights.scales.raw);
+    const int64_t first_scale = int64_t{matrix} * weights.groups * outputs + output;
+    scales = kFormat == Format::kDense ? nullptr : all_scales + first_scale;
 #pragma unroll
-    for (int j = 0; j < 4; ++j)
-      rows[j] = row(weights, output + j) + lane_index() % 4 * sizeof(Words);
+    for (int j = 0; j < 4; ++j) {
+      rows[j] = row(weights, matrix, output + j) + lane_index() % 4 * sizeof(Words);
+    }
   }
 
   // Spare outputs repeat the last.
-  static DEVICE const char* row(const Weights& weights, int output) {
+  static DEVICE const char* row(const Weights& weights, int matrix, int output) {
     const int64_t row_bytes = weights.inputs / kStepInputs * kStepBytes;
-    return weights.codes + min(output, weights.outputs - 1) * row_bytes;
+    const int64_t index = int64_t{matrix} * weights.outputs + min(output, weights.outputs - 1);
+    return weights.codes + index * row_bytes;
   }
 
   static DEVICE void prefetch(const Weights& weights, int steps, uint32_t) {
     if (threadIdx.x >= kStripOutputs) return;
-    prefetch_run_to_l2(row(weights, blockIdx.y * kStripOutputs + threadIdx.x), steps * kStepBytes);
+    const int output = blockIdx.y * kStripOutputs + threadIdx.x;
+    prefetch_run_to_l2(row(weights, 0, output), steps * kStepBytes);
   }
 
   DEVICE void skip(int steps) { step += steps; }
@@ -185,10 +190,9 @@ __global__ void __launch_bounds__(kMaxWarps* kLanes, 1)
   if (tile.count == 0) return;
   const int g = lane_index() / 4, t = lane_index() % 4, warps = blockDim.x / kLanes;
   const int steps = weights.inputs / kStepInputs;
-  const auto strip = [&] { return int64_t{tile.matrix} * gridDim.y + blockIdx.y; };
-  if (threadIdx.x == 0) Finish<kFormat>::prefetch(weights, strip());
+  if (threadIdx.x == 0) Finish<kFormat>::prefetch(weights, strip_of_block(tile.matrix));
   const int row = row_of_token(tiling, tile, min(g, tile.count - 1));  // spare ones repeat the last
-  Cursor cursor(weights, strip(), row_of<uint16_t>(x, row / tiling.fan_out), groups_per_step);
+  Cursor cursor(weights, tile.matrix, row_of<uint16_t>(x, row / tiling.fan_out), groups_per_step);
 
   Sums sums = {};
   constexpr int kTurn = kTurnSteps<kFormat>;
@@ -209,7 +213,7 @@ __global__ void __launch_bounds__(kMaxWarps* kLanes, 1)
   for (int p = 0; p < 2; ++p) store_shared(cells[warp_index()][p][lane_index()], sums[p]);
   __syncthreads();
   if (warp_index() > 0) return;
-  const Finish<kFormat> finish(weights, strip());
+  const Finish<kFormat> finish(weights, strip_of_block(tile.matrix));
   for (int warp = 1; warp < warps; ++warp) {
 #pragma unroll
     for (int p = 0; p < 2; ++p) {

@@ -10,6 +10,8 @@ import torch
 
 aten = torch.ops.aten
 HALVES = (torch.bfloat16, torch.float16)
+E4M3 = torch.float8_e4m3fn
+E2M1 = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
 
 def _is_blas_matrix(matrix):
@@ -42,33 +44,53 @@ def mm_to_float32(memory, x, weight, out_dtype, *, out):
 
 
 def scaled_mm(memory, x, weight, x_scales, scales, bias=None, scale=None, out_dtype=None, *, out):
-    (tokens, inputs), outputs = x.shape, weight.shape[1]
-    assert memory.gpu.capability >= (8, 9)
-    assert x.dtype == weight.dtype == torch.float8_e4m3fn
-    assert (x.stride(), weight.stride()) == ((inputs, 1), (1, inputs)), "rows by columns"
-    assert inputs % 16 == outputs % 16 == 0
-    assert x_scales.dtype == scales.dtype == torch.float32
+    (tokens, row_bytes), outputs = x.shape, weight.shape[1]
+    assert x.dtype == weight.dtype
+    assert (x.stride(), weight.stride()) == ((row_bytes, 1), (1, row_bytes)), "rows by columns"
+    assert row_bytes % 16 == outputs % 16 == 0
     assert scale is None
     assert out.dtype == out_dtype in HALVES
     assert out.shape == (tokens, outputs)
-    assert out.is_contiguous()
     assert bias is None or (bias.dtype, bias.shape) == (out.dtype, (outputs,))
+    assert all(tensor.is_contiguous() for tensor in (x_scales, scales, out))
     assert all(tensor.data_ptr() % 16 == 0 for tensor in (x, weight, x_scales, scales, out))
-    groups = len(scales)
-    assert (x_scales.shape, scales.shape) == ((tokens, groups), (groups, outputs))
-    assert scales.is_contiguous()
-    if groups == 1:
-        assert x_scales.is_contiguous()
+    if x.dtype == torch.float4_e2m1fn_x2:
+        assert memory.gpu.capability >= (10, 0)
+        operands = _nvfp4_rows(x, x_scales), _nvfp4_rows(weight.T, scales)
     else:
-        assert memory.gpu.capability == (9, 0)
-        assert (inputs, x_scales.stride(), tokens % 4, bias) == (128 * groups, (1, tokens), 0, None)
+        assert memory.gpu.capability >= (8, 9)
+        assert (x.dtype, x_scales.dtype, scales.dtype) == (E4M3, torch.float32, torch.float32)
+        assert (x_scales.shape, scales.shape) == ((tokens, 1), (1, outputs))
+        operands = lambda: x.float() * x_scales, lambda: (weight.float() * scales).T
 
     def work():
-        left = x.float() * x_scales.repeat_interleave(inputs // groups, 1)
-        right = weight.float() * scales.repeat_interleave(inputs // groups, 0)
-        out.copy_(left @ right + (0 if bias is None else bias))
+        left, right = (values() for values in operands)
+        out.copy_(left @ right.T + (0 if bias is None else bias))
 
     return out, work
+
+
+def _nvfp4_rows(codes, scales):
+    """Returns a function that decodes rows of FP4 codes, whose scales are in cuBLAS's layout.
+
+    A byte has its first code in the low half. The scales are padded with zeros to blocks of 128
+    rows and 4 groups. The blocks lie row by row, and each is [row % 32][row // 32][group].
+    """
+    rows, groups = len(codes), codes.shape[1] // 8
+    down, across = -(-rows // 128), -(-groups // 4)
+    assert (scales.dtype, scales.numel()) == (E4M3, down * across * 512)
+
+    def decode():
+        blocks = scales.float().view(down, across, 32, 4, 4)
+        plain = blocks.permute(0, 3, 2, 1, 4).reshape(128 * down, 4 * across)
+        assert (plain >= 0).all(), "cuBLAS ignores a scale's sign, and a NaN spoils the result"
+        assert not plain[rows:].any()
+        assert not plain[:, groups:].any()
+        pairs = codes.view(torch.uint8).long()
+        values = E2M1[torch.stack([pairs & 15, pairs >> 4], dim=2)].view(rows, groups, 16)
+        return (values * plain[:rows, :groups, None]).flatten(1)
+
+    return decode
 
 
 def flash_attention(

@@ -10,40 +10,44 @@ from torch.nn import functional
 from appliance.ops import _cuda
 from appliance.ops.choices import Form, KernelChoices, MatrixWork
 from appliance.ops.cuda.arguments import address
-from appliance.ops.interface import Quantized
+from appliance.ops.interface import Linear, Quantized
 
-STRIP = 32  # outputs
-STEP = 32  # inputs
-_PIECE_VALUES = 1 << 24  # packed at a time, which bounds the temporaries
+STRIP = 32  # A strip has this many outputs.
+STEP = 32  # A step has this many inputs.
+_PIECE_VALUES = 1 << 24  # This many are packed at a time, which bounds the temporary tensors.
 _FP4 = ("nvfp4", "mxfp4")
 _BITS = {"dense": 16, "int8": 8, "fp8": 8, "int4": 4, "nvfp4": 4, "mxfp4": 4}
-_FP4_BITS = ((15, 6), (12, 3), (14, 9), (13, 0))  # of each code's sign and size: see `decode_fp4`
-_TOP_EXPONENT = 30  # of the largest scale in an FP4 row, where it stands for 2
+# These are the positions of each FP4 pair's sign and magnitude in both halves of a word.
+_FP4_BITS = ((15, 6), (12, 3), (14, 9), (13, 0))
+_TOP_EXPONENT = 30  # This is the largest exponent in an FP4 scale's byte, and stands for 2.
+_TOP_E4M3_EXPONENT = 127 + 8  # This is the exponent field of 448 in float32.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class DeviceMatrix:
+    """One matrix, or a stack of them. All tensors but 16-bit rows begin with the stack's axis."""
+
     work: MatrixWork
     groups: int
     by_rows: bool
-    codes: Tensor  # [outputs, inputs] for cuBLAS, or bytes in strips
+    codes: Tensor  # These are rows for cuBLAS and for FP8 arithmetic, or else bytes in strips.
     scales: Tensor | None = None
-    output_scales: Tensor | None = None  # float32, padded to whole strips
-    wide_bias: Tensor | None = None  # the same
-    bias: Tensor | None = None  # a lone matrix's, as activations, for cuBLAS
-    mapped_codes: int = 0  # the address by which kernels know `codes`, if those are on the host
+    output_scales: Tensor | None = None  # These are float32, and padded to whole strips.
+    wide_bias: Tensor | None = None  # So is this.
+    bias: Tensor | None = None  # cuBLAS takes a lone matrix's bias in the activations' type.
+    mapped_codes: int = 0  # If `codes` is in host memory, kernels know it by this address.
     native: _cuda.Weights = field(init=False)
 
     def __post_init__(self) -> None:
-        form = self.work.form.removesuffix(" by rows")
+        form = kernel_format(self.work.form)
         native = _cuda.Weights(
-            _cuda.Format["fp4" if form in _FP4 else form],
+            _cuda.Format[form],
             self.by_rows,
             self.outputs,
             self.inputs,
             self.groups,
             self.mapped_codes or address(self.codes, self.codes.dtype),
-            address(self.scales, torch.uint8 if form in _FP4 else torch.float32),
+            address(self.scales, torch.uint8 if form == "fp4" else torch.float32),
             address(self.output_scales, torch.float32),
             address(self.wide_bias, torch.float32),
         )
@@ -58,6 +62,16 @@ class DeviceMatrix:
         return self.work.inputs
 
 
+def device_matrix(weight: Linear) -> DeviceMatrix:
+    assert isinstance(weight, DeviceMatrix)
+    return weight
+
+
+def kernel_format(form: Form) -> str:
+    """Returns the kernels' name for a form. To them, NVFP4 and MXFP4 are one format."""
+    return "fp4" if form in _FP4 else form
+
+
 def pack_matrix(
     weight: Tensor | Quantized,
     bias: Tensor | None,
@@ -66,46 +80,76 @@ def pack_matrix(
     dtype: torch.dtype,
     choices: KernelChoices,
 ) -> DeviceMatrix:
-    packed = _pack_unbiased(weight, gated, device, dtype, choices)
+    if isinstance(weight, Tensor):
+        rows = _interleave(weight.to(device, dtype), gated).contiguous()
+        packed = DeviceMatrix(_work_of(weight, gated), 1, True, rows)
+    else:
+        packed = _pack([weight], gated, device, dtype, choices, in_experts=False)
     if bias is None:
         return packed
     wide_bias = _by_output([bias], gated, device)
     return replace(packed, wide_bias=wide_bias, bias=wide_bias[0, : len(bias)].to(dtype))
 
 
-def _pack_unbiased(
-    weight: Tensor | Quantized,
-    gated: bool,
-    device: torch.device,
-    dtype: torch.dtype,
-    choices: KernelChoices,
-) -> DeviceMatrix:
-    if isinstance(weight, Tensor):
-        rows = _interleave(weight.to(device, dtype), gated).contiguous()
-        return DeviceMatrix(MatrixWork("dense", len(rows), rows.shape[1], gated), 1, True, rows)
-    (outputs, inputs), groups = weight.codes.shape, weight.scales.shape[1]
-    work = MatrixWork("fp8 by rows", outputs, inputs, gated)
-    rounds = weight.format == "fp8" and weight.rounds_inputs
-    fits = rounds and choices.can_multiply_in_fp8(outputs, inputs, groups)
-    if not (fits and choices.lies_by_rows(work)):
-        return pack_strips([weight], None, gated, device, dtype)
-    rows = _interleave(weight.codes.view(torch.uint8).to(device), gated).contiguous()
-    scales = _interleave(weight.scales.to(device, torch.float32), gated).T.flatten()
-    return DeviceMatrix(work, groups, True, rows.view(torch.float8_e4m3fn), scales.view(groups, -1))
-
-
-def pack_strips(
+def pack_experts(
     weights: Sequence[Tensor | Quantized],
     biases: Sequence[Tensor] | None,
     gated: bool,
     device: torch.device,
     dtype: torch.dtype,
+    choices: KernelChoices,
 ) -> DeviceMatrix:
-    """Matrices of one shape and format, one after another."""
-    first = weights[0]
-    form: Form = first.format if isinstance(first, Quantized) else "dense"
-    outputs, inputs = (first.codes if isinstance(first, Quantized) else first).shape
-    groups = first.scales.shape[1] if isinstance(first, Quantized) else 1
+    """Packs matrices of one shape and format, one after another."""
+    packed = _pack(weights, gated, device, dtype, choices, in_experts=True)
+    return replace(packed, wide_bias=_by_output(biases, gated, device)) if biases else packed
+
+
+def _work_of(weight: Tensor | Quantized, gated: bool) -> MatrixWork:
+    if isinstance(weight, Tensor):
+        return MatrixWork("dense", len(weight), weight.shape[1], gated)
+    return MatrixWork(weight.format, len(weight.codes), weight.codes.shape[1], gated)
+
+
+def _pack(
+    weights: Sequence[Tensor | Quantized],
+    gated: bool,
+    device: torch.device,
+    dtype: torch.dtype,
+    choices: KernelChoices,
+    *,
+    in_experts: bool,
+) -> DeviceMatrix:
+    first, groups = weights[0], 1
+    work = _work_of(first, gated)
+    if isinstance(first, Quantized):
+        groups = first.scales.shape[1]
+        fits = first.rounds_inputs and choices.can_round(work, groups, in_experts=in_experts)
+        work = work._replace(rounded=fits and choices.may_round(work))
+    if work.rounded and work.form == "fp8":
+        return _pack_fp8_rows(weights, work, groups, device)
+    return _pack_strips(weights, work, groups, device, dtype)
+
+
+def _pack_fp8_rows(
+    weights: Sequence[Tensor | Quantized], work: MatrixWork, groups: int, device: torch.device
+) -> DeviceMatrix:
+    codes = torch.empty(len(weights), work.outputs, work.inputs, dtype=torch.uint8, device=device)
+    scales = torch.empty(len(weights), groups, work.outputs, dtype=torch.float32, device=device)
+    for index, weight in enumerate(weights):
+        assert isinstance(weight, Quantized)
+        codes[index] = _interleave(weight.codes.view(torch.uint8).to(device), work.gated)
+        scales[index] = _interleave(weight.scales.to(device, torch.float32), work.gated).T
+    return DeviceMatrix(work, groups, True, codes.view(torch.float8_e4m3fn), scales)
+
+
+def _pack_strips(
+    weights: Sequence[Tensor | Quantized],
+    work: MatrixWork,
+    groups: int,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> DeviceMatrix:
+    form, outputs, inputs, gated, _ = work
     if inputs % STEP or inputs % (groups * (16 if form == "nvfp4" else STEP)):
         raise ValueError(f"{inputs} inputs in {groups} groups do not fit {form}")
     strips = -(-outputs // STRIP)
@@ -135,19 +179,12 @@ def pack_strips(
             part = _whole_strips(rows[strip * STRIP : (strip + piece) * STRIP])
             codes[index, strip : strip + piece] = _in_lane_order(part, form)
 
-    return DeviceMatrix(
-        MatrixWork(form, outputs, inputs, gated),
-        groups,
-        False,
-        codes,
-        scales,
-        _by_output(output_scales, gated, device) if output_scales else None,
-        _by_output(biases, gated, device) if biases else None,
-    )
+    row_scales = _by_output(output_scales, gated, device) if output_scales else None
+    return DeviceMatrix(work, groups, False, codes, scales, row_scales)
 
 
 def _by_output(vectors: Sequence[Tensor], gated: bool, device: torch.device) -> Tensor:
-    """[matrices, outputs in whole strips] float32"""
+    """Returns float32 values of the shape [matrices, outputs], padded to whole strips."""
     columns = torch.stack(list(vectors), dim=1).to(device, torch.float32)
     return _whole_strips(_interleave(columns, gated)).T.contiguous()
 
@@ -170,12 +207,16 @@ def _scales_with_zeros(weight: Quantized, device: torch.device) -> Tensor:
 
 
 def _with_byte_scales(codes: Tensor, weight: Quantized) -> tuple[Tensor, Tensor, Tensor]:
-    """FP4's codes, scales and output scales, with each row's scales counted from its largest.
+    """Returns FP4's codes, a byte for each group's scale, and the outputs' float32 scales.
 
-    A byte cannot say 0, nor less than 2^-29 of the largest. Such a group gets codes of 0.
+    The bytes of MXFP4 count from the row's largest scale. Those of NVFP4 count from 448, so that
+    NVFP4 arithmetic can get the checkpoint's own scales back. A byte cannot hold 0, nor less than
+    2^-29 of the top, so such a group gets codes of 0.
     """
     bits = weight.scales.to(codes.device, torch.float32).view(torch.int32) >> 20
     top = bits.amax(1, keepdim=True) >> 3
+    if weight.format == "nvfp4":
+        top.fill_(_TOP_E4M3_EXPONENT)
     scales = bits - 8 * (top - _TOP_EXPONENT)
     counts = torch.minimum(bits, scales) >= 8
     rest = (top << 23).view(torch.float32).flatten() / 2
@@ -186,10 +227,10 @@ def _with_byte_scales(codes: Tensor, weight: Quantized) -> tuple[Tensor, Tensor,
 
 
 def _in_lane_order(rows: Tensor, form: Form) -> Tensor:
-    """From whole strips of bytes, with a code to a byte at 4 bits, to [strips, bytes]."""
+    """Turns rows of bytes, in which a 4-bit code has a whole byte, into [strips, bytes]."""
     bits = _BITS[form]
     if form == "int4":
-        eights = rows.view(len(rows), -1, 2, 2, 2).permute(0, 1, 4, 2, 3)  # evens, then odds
+        eights = rows.view(len(rows), -1, 2, 2, 2).permute(0, 1, 4, 2, 3)  # Even inputs come first.
         rows = (eights[..., 0] | eights[..., 1] << 4).reshape(len(rows), -1)
     elif form in _FP4:
         pairs = rows.view(len(rows), -1, 4, 2).short().unbind(2)

@@ -1,4 +1,4 @@
-"""The checks of matrix products, alone and in a mixture of experts."""
+"""Checks matrix products at small sizes, alone and in a mixture of experts."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from appliance.ops.interface import Experts, Linear
+from appliance.ops.choices import NVFP4_FROM_TOKENS
+from appliance.ops.interface import Experts, Linear, Quantized
 from appliance.runner.kernel_checks.inputs import Inputs, WeightKind
 from appliance.spec.blocks import MlpActivation
 
@@ -25,7 +26,7 @@ class Mixture(NamedTuple):
 
 
 def linear(given: Inputs, form: WeightKind) -> list[Tensor]:
-    """At sizes that take a GPU down each of its paths: thin, narrow, wide, and widened."""
+    """The token counts reach the matvec, both tiles of the matmul, and widening for cuBLAS."""
     ops, results = given.ops, []
     plain = ops.pack(given.matrix(64, 512, form), given.normal(64))
     gated = ops.pack(given.matrix(64, 512, form), gated=True)
@@ -42,11 +43,11 @@ def linear(given: Inputs, form: WeightKind) -> list[Tensor]:
 
 
 def fp8(given: Inputs, groups: int) -> list[Tensor]:
-    """Each way in which an input is rounded: by itself, by the norm, and by the gate before it."""
+    """Rounds the input in each of three places: the product, the norm and the gate before it."""
     ops, results, width = given.ops, [], 256
     rounding = replace(given.quantized(64, width, "fp8", groups), rounds_inputs=True)
     weight = ops.pack(rounding, given.normal(64))
-    # This one passes its input on. Its gates are all 64, where SiLU is the identity.
+    # This matrix passes its input on. Its gates are all 64, where SiLU is the identity.
     ups = torch.cat([torch.zeros(width, width), torch.eye(width) / 64]).to(ops.dtype)
     passing = ops.pack(ups, torch.tensor([64.0, 0]).repeat_interleave(width), gated=True)
     for tokens in (3, 12, 14):
@@ -61,6 +62,50 @@ def fp8(given: Inputs, groups: int) -> list[Tensor]:
     return results
 
 
+def fp8_experts(given: Inputs) -> list[Tensor]:
+    """Each expert's first product only shifts its input, so neither rounding loses anything."""
+    ops, count, width, results = given.ops, 3, 128, []
+
+    def shifting(by: int) -> Quantized:  # Its gates are all 64, where SiLU is the identity.
+        codes = torch.cat([torch.zeros(width, width), torch.eye(width).roll(by, 0)])
+        scales = torch.full((2 * width, 1), 1 / 64)
+        return Quantized("fp8", codes.to(torch.float8_e4m3fn), scales, rounds_inputs=True)
+
+    biases = [torch.tensor([64.0, 0]).repeat_interleave(width)] * count
+    gate_up = ops.pack_stack([shifting(by) for by in range(count)], biases, gated=True)
+    downs = [given.quantized(width, width, "fp8", 1) for _ in range(count)]
+    down = ops.pack_stack([replace(each, rounds_inputs=True) for each in downs])
+    layer = Experts(gate_up, down, count, 2, "silu")
+    for tokens in (3, 12):
+        x = given.fp8_activations(tokens, width).to(ops.device, ops.dtype)
+        out, batch = given.blank(tokens, width), given.batch([(0, tokens - 1)], padding=1)
+        scratch = given.garbage(ops.scratch_bytes(layer, tokens))
+        ops.mix_experts(out, x, given.floats(tokens, count), layer, None, batch, scratch)
+        results.append(out)
+    return results
+
+
+def nvfp4(given: Inputs) -> list[Tensor]:
+    """Multiplies the fewest tokens that get NVFP4 arithmetic, with a bias and a gate."""
+    ops, tokens, width = given.ops, NVFP4_FROM_TOKENS, 128
+    weight = replace(given.quantized(64, width, "nvfp4", width // 16), rounds_inputs=True)
+    x, out = (
+        fp4_activations(given, tokens, width).to(ops.device, ops.dtype),
+        given.blank(tokens, 32),
+    )
+    packed = ops.pack(weight, given.normal(64), gated=True)
+    ops.gated_linear(out, x, packed, "silu", given.blank(tokens, 64))
+    return [out]
+
+
+def fp4_activations(given: Inputs, tokens: int, width: int) -> Tensor:
+    """Returns host values that rounding to NVFP4 keeps, since each 16 of them include a 6."""
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[given.below(8, tokens, width // 16, 16)]
+    sizes[:, :, 0] = 6
+    scales = 2.0 ** -(1 + given.below(3, tokens, width // 16, 1))
+    return (sizes * scales).flatten(1) * given.normal(tokens, width).sign()
+
+
 def experts(given: Inputs, mixture: Mixture, form: WeightKind) -> list[Tensor]:
     ops, count, results = given.ops, mixture.experts, []
 
@@ -71,14 +116,14 @@ def experts(given: Inputs, mixture: Mixture, form: WeightKind) -> list[Tensor]:
 
     gated = mixture.activation != "relu2"
     layer = Experts(
-        stack(128 if gated else 64, 5, gated=gated),  # some biases pass the clamps
+        stack(128 if gated else 64, 5, gated=gated),  # Some biases exceed the clamps.
         stack(64, 10),
         count,
         chosen=min(count, 8),
         activation=mixture.activation,
         choice_bias=given.floats(count) if mixture.choice_bias else None,
     )
-    for share in (2, 6, 10):  # tokens for each expert, which make thin, narrow and wide tiles
+    for share in (2, 6, 10):  # These tokens for each expert make thin, narrow and wide tiles.
         tokens = share * count // layer.chosen
         out, batch = given.blank(tokens, 64), given.batch([(0, tokens - 1)], padding=1)
         x, shared = given.activations(tokens, 64), given.activations(tokens, 64)

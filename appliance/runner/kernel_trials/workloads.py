@@ -1,16 +1,19 @@
-"""Each kind of work that a model has, on made-up values of its real shapes."""
+"""Builds each kind of work that a model has, at its real shapes and with made-up values."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from appliance.capacity.pools import Capacity
-from appliance.config import Quantization
+from appliance.config import CandidateKernel, Quantization
 from appliance.model.loader.matrices import split_by_format
 from appliance.ops.choices import (
+    MATVEC_TOKENS_PER_EXPERT,
+    ROUNDING_KERNELS,
     AttentionWork,
     DeltaNetWork,
     ExpertsWork,
@@ -21,45 +24,51 @@ from appliance.ops.choices import (
 )
 from appliance.ops.interface import Attention, DeltaNet, Experts, Linear, Quantized
 from appliance.runner.kernel_checks.inputs import Inputs
+from appliance.runner.kernel_checks.products import fp4_activations
 from appliance.spec import ModelSpec
 from appliance.spec.blocks import (
     AttentionSpec,
     DeltaNetSpec,
     ExpertsSpec,
     MatrixSpec,
-    MlpSpec,
+    MlpActivation,
     parts,
 )
 from appliance.spec.kv_cache import blocks_for, kv_block_bytes
 
 PRODUCT_TOKENS = (1, 8, 16, 32, 64, 128, 192, 256, 512, 1024, 4096)
 CHUNK_TOKENS = (32, 128, 512, 4096)
-CACHED_TOKENS = 8192  # before a chunk of up to 512; a longer one begins its prompt
-MOST_HEAD_OUTPUTS = 32_768  # an output head is cut to this, as its time only grows with the rest
+CACHED_TOKENS = 8192  # These precede a chunk of up to 512 tokens. A longer one begins its prompt.
+MOST_HEAD_OUTPUTS = 32_768  # An output head is cut to this, as its time only grows with the rest.
 # A run goes through copies of a matrix, so that it finds none of them in the GPU's cache.
 COLD_BYTES = 160 << 20
 MOST_COPIES = 64
 # Values repeat after so many rows. These are primes, so no tile's size hides a wrong index.
-_WEIGHT_ROWS, _TOKEN_ROWS = 251, 61
+_WEIGHT_ROWS, _TOKEN_ROWS, _DISTINCT_EXPERTS = 251, 61, 3
 
 
 @dataclass(frozen=True, slots=True)
 class Run:
     enqueue: Callable[[], None]
     result: Tensor
-    repeats: int = 1  # of the work, in one `enqueue`
+    repeats: int = 1  # One `enqueue` does the work this many times.
     capturable: bool = True
 
 
-Runs = Callable[[int], Run]  # by the number of tokens
+Runs = Callable[[int], Run]  # This makes the run for a number of tokens.
 
 
 @dataclass(frozen=True, slots=True)
-class Workload:
+class TrialWorkload:
     work: Work
-    ladder: tuple[int, ...]  # the numbers of tokens to time
+    ladder: tuple[int, ...]  # These are the numbers of tokens to time.
     allocate: Callable[[Inputs], Runs]
-    in_fp8: MatrixWork | None = None  # the same work, if it may use FP8 arithmetic
+    # These are its matrices, if the checkpoint and the GPU allow their inputs to be rounded.
+    roundable: tuple[MatrixWork, ...] = ()
+
+    @property
+    def rounding_kernel(self) -> CandidateKernel | None:
+        return ROUNDING_KERNELS[self.roundable[0].form] if self.roundable else None
 
     def runs(self, given: Inputs) -> Runs:
         """Allocates the weights. A run's values depend only on the seed and on its size."""
@@ -72,54 +81,66 @@ class Workload:
         return run
 
 
+class _MatrixShape(NamedTuple):
+    work: MatrixWork
+    groups: int
+    rounds_inputs: bool
+
+
 def workloads_of(
     spec: ModelSpec, quantization: Quantization, limits: Capacity, choices: KernelChoices
-) -> list[Workload]:
-    """One for each shape."""
+) -> list[TrialWorkload]:
+    """Returns one workload for each distinct shape of work in the model."""
     max_tokens, max_context = limits.max_step_tokens, limits.max_context
-    products = _up_to(PRODUCT_TOKENS, max_tokens)
 
-    def form_of(matrix: MatrixSpec) -> tuple[Form, int]:
-        """With its number of groups."""
+    def shape_of(matrix: MatrixSpec, *, in_experts: bool = False) -> _MatrixShape:
         form = spec.format_of(matrix, quantization)
+        work = MatrixWork(
+            form.kind if form else "dense", matrix.outputs, matrix.inputs, matrix.gated
+        )
         if form is None:
-            return "dense", 1
-        return form.kind, matrix.inputs // form.loaded_group(matrix.inputs)
+            return _MatrixShape(work, 1, rounds_inputs=False)
+        groups = matrix.inputs // form.loaded_group(matrix.inputs)
+        rounds = form.rounds_inputs and matrix.role != "vocabulary"  # Logits stay precise.
+        fits = choices.can_round(work, groups, in_experts=in_experts)
+        return _MatrixShape(work, groups, rounds and fits)
 
-    def pieces_of(matrix: MatrixSpec) -> tuple[MatrixSpec, ...]:
-        return split_by_format(matrix, spec.source_formats(matrix, quantization))
+    def product(matrix: MatrixSpec) -> TrialWorkload:
+        shape, is_head = shape_of(matrix), matrix.role == "vocabulary"
+        work, ladder = shape.work, _up_to(PRODUCT_TOKENS, max_tokens)
+        if is_head:
+            shape = shape._replace(work=work._replace(outputs=min(work.outputs, MOST_HEAD_OUTPUTS)))
+        allocate = partial(_matrix, shape, is_head or matrix.role == "scores")
+        return TrialWorkload(work, ladder, allocate, (work,) * shape.rounds_inputs)
 
-    def product(part: MatrixSpec) -> Workload:
-        form, groups = form_of(part)
-        matrix = MatrixWork(form, part.outputs, part.inputs, part.gated)
-        fits = choices.can_multiply_in_fp8(part.outputs, part.inputs, groups)
-        # Logits are float32, which FP8 arithmetic does not give.
-        rounds = fits and spec.rounds_inputs(part, quantization) and part.role != "vocabulary"
-        in_fp8 = matrix._replace(form="fp8 by rows") if rounds else None
-        is_head = part.role == "vocabulary"
-        timed = matrix._replace(outputs=min(part.outputs, MOST_HEAD_OUTPUTS)) if is_head else matrix
-        return Workload(matrix, products, partial(_matrix, timed, groups, rounds), in_fp8)
+    def mixture(layer: ExpertsSpec) -> TrialWorkload:
+        mlp = next(layer.experts())
+        gate_up, down = (shape_of(matrix, in_experts=True) for matrix in (mlp.gate_up, mlp.down))
+        sizes = layer.count, layer.chosen, mlp.down.outputs, mlp.down.inputs
+        work = ExpertsWork((gate_up.work.form, down.work.form), *sizes)
+        last_matvec = MATVEC_TOKENS_PER_EXPERT * layer.count // layer.chosen
+        ladder = _up_to((*PRODUCT_TOKENS, min(last_matvec, max(PRODUCT_TOKENS))), max_tokens)
+        rounds = gate_up.rounds_inputs and down.rounds_inputs
+        allocate = partial(_experts, work, gate_up, down, layer.activation)
+        return TrialWorkload(work, ladder, allocate, (gate_up.work, down.work) * rounds)
 
-    def each() -> Iterator[Workload]:
+    def each() -> Iterator[TrialWorkload]:
         context = min(max_context, max(CACHED_TOKENS + 512, *CHUNK_TOKENS))
         chunks = _up_to(CHUNK_TOKENS, min(max_tokens, max_context))
         for part in [*parts(spec.blocks), spec.head or spec.embedding]:
             if isinstance(part, MatrixSpec):
-                yield from map(product, pieces_of(part))
+                pieces = split_by_format(part, spec.source_formats(part, quantization))
+                yield from map(product, pieces)
             elif isinstance(part, ExpertsSpec):
-                mlp = next(part.experts())
-                forms = form_of(mlp.gate_up), form_of(mlp.down)
-                sizes = part.count, part.chosen, mlp.down.outputs, mlp.down.inputs
-                experts = ExpertsWork(forms[1][0], *sizes)
-                yield Workload(experts, products, partial(_experts, experts, mlp, forms))
+                yield mixture(part)
         for body in (block.body for block in spec.blocks):
             if isinstance(body, AttentionSpec):
                 shape = body.heads, body.kv_heads, body.head_size
                 heads = AttentionWork(*shape, body.window, body.fp8_cache)
-                yield Workload(heads, chunks, partial(_attention, heads, context))
+                yield TrialWorkload(heads, chunks, partial(attention_runs, heads, context))
             elif isinstance(body, DeltaNetSpec):
                 net = DeltaNetWork(body.key_heads, body.value_heads, body.key_size, body.value_size)
-                yield Workload(net, chunks, partial(_delta_net, net))
+                yield TrialWorkload(net, chunks, partial(_delta_net, net))
 
     return list({(type(load.work), load.work): load for load in each()}.values())
 
@@ -132,45 +153,41 @@ def _cycle(given: Inputs, count: int, period: int) -> Tensor:
     return (torch.arange(count) % period).to(given.ops.device)
 
 
-def _activations(given: Inputs, tokens: int, width: int) -> Tensor:
-    pattern = given.fp8_activations(_TOKEN_ROWS, width).to(given.ops.device, given.ops.dtype)
+def _activations(given: Inputs, tokens: int, width: int, form: Form = "fp8") -> Tensor:
+    """Returns values that lose nothing if a product of this form rounds them."""
+    make = partial(fp4_activations, given) if form == "nvfp4" else given.fp8_activations
+    pattern = make(_TOKEN_ROWS, width).to(given.ops.device, given.ops.dtype)
     return pattern[_cycle(given, tokens, _TOKEN_ROWS)]
 
 
-def _weights(
-    given: Inputs, form: Form, outputs: int, inputs: int, groups: int
-) -> Callable[[], Tensor | Quantized]:
-    """Gives copies of one matrix, on the device."""
+def _weights(given: Inputs, shape: _MatrixShape) -> Callable[[], Tensor | Quantized]:
+    """Returns a function that makes copies of one matrix, on the device."""
+    form, outputs, inputs, *_ = shape.work
     rows = _cycle(given, outputs, _WEIGHT_ROWS)
     if form == "dense":
-        values = (given.normal(_WEIGHT_ROWS, inputs) * inputs**-0.5).to(
-            rows.device, given.ops.dtype
-        )
-        return lambda: values[rows]
-    codes = given.quantized(_WEIGHT_ROWS, inputs, "fp8" if form == "fp8 by rows" else form, groups)
-    return partial(codes.take, rows)
+        values = given.normal(_WEIGHT_ROWS, inputs) * inputs**-0.5
+        return partial(values.to(rows.device, given.ops.dtype).index_select, 0, rows)
+    codes = given.quantized(_WEIGHT_ROWS, inputs, form, shape.groups)
+    return partial(replace(codes, rounds_inputs=shape.rounds_inputs).take, rows)
 
 
-def _matrix(work: MatrixWork, groups: int, rounds_inputs: bool, given: Inputs) -> Runs:
-    ops, outputs = given.ops, work.outputs
-    copy = _weights(given, work.form, outputs, work.inputs, groups)
-    size_bytes = outputs * work.inputs * {"dense": 2, "int8": 1, "fp8": 1}.get(work.form, 0.5)
-    copies = []
-    for _ in range(min(int(COLD_BYTES / size_bytes) + 1, MOST_COPIES) if given.device else 1):
-        weight = copy()
-        if isinstance(weight, Quantized):
-            weight = replace(weight, rounds_inputs=rounds_inputs)
-        copies.append(ops.pack(weight, gated=work.gated))
+def _matrix(shape: _MatrixShape, gives_float32: bool, given: Inputs) -> Runs:
+    ops, work, copy = given.ops, shape.work, _weights(given, shape)
+    size_bytes = work.outputs * work.inputs * {"dense": 2, "int8": 1, "fp8": 1}.get(work.form, 0.5)
+    count = min(int(COLD_BYTES / size_bytes) + 1, MOST_COPIES) if given.device else 1
+    copies = [ops.pack(copy(), gated=work.gated) for _ in range(count)]
     normed, residual, norm = given.blank(1, 1024), given.floats(1, 1024), given.norm(1024)
 
     def run(tokens: int) -> Run:
-        x = _activations(given, tokens, work.inputs)
-        wide = given.blank(tokens, outputs, torch.float32 if outputs % 32 else None)
-        out = given.blank(tokens, outputs // 2) if work.gated else wide
+        x = _activations(given, tokens, work.inputs, work.form)
+        wide = given.blank(tokens, work.outputs, torch.float32 if gives_float32 else None)
+        out = given.blank(tokens, work.outputs // 2) if work.gated else wide
 
         def enqueue() -> None:
             for weight in copies:
-                ops.add_norm(normed, residual, None, norm)  # as in a step, a small kernel is first
+                ops.add_norm(
+                    normed, residual, None, norm
+                )  # In a step, too, a small kernel is first.
                 if work.gated:
                     ops.gated_linear(out, x, weight, "silu", wide)
                 else:
@@ -182,16 +199,21 @@ def _matrix(work: MatrixWork, groups: int, rounds_inputs: bool, given: Inputs) -
 
 
 def _experts(
-    work: ExpertsWork, mlp: MlpSpec, forms: Sequence[tuple[Form, int]], given: Inputs
+    work: ExpertsWork,
+    gate_up: _MatrixShape,
+    down: _MatrixShape,
+    activation: MlpActivation,
+    given: Inputs,
 ) -> Runs:
     ops, routings = given.ops, min(4, MOST_COPIES)
 
-    def stack(matrix: MatrixSpec, form: Form, groups: int) -> Linear:
-        weight = _weights(given, form, matrix.outputs, matrix.inputs, groups)()
-        return ops.pack_stack([weight] * work.experts, gated=matrix.gated)
+    def stack(shape: _MatrixShape) -> Linear:
+        """The experts differ, so that a kernel which reads the wrong one is found out."""
+        few = [_weights(given, shape)() for _ in range(min(_DISTINCT_EXPERTS, work.experts))]
+        weights = [few[index % len(few)] for index in range(work.experts)]
+        return ops.pack_stack(weights, gated=shape.work.gated)
 
-    stacks = stack(mlp.gate_up, *forms[0]), stack(mlp.down, *forms[1])
-    layer = Experts(*stacks, work.experts, work.chosen, mlp.activation)
+    layer = Experts(stack(gate_up), stack(down), work.experts, work.chosen, activation)
 
     def run(tokens: int) -> Run:
         x, out = _activations(given, tokens, work.hidden), given.blank(tokens, work.hidden)
@@ -207,17 +229,20 @@ def _experts(
     return run
 
 
-def _attention(work: AttentionWork, context: int, given: Inputs) -> Runs:
+def attention_runs(
+    work: AttentionWork, context: int, given: Inputs, cached_tokens: int = 0
+) -> Runs:
+    """Every chunk follows `cached_tokens`. Without them, only the shorter chunks have a past."""
     kv_heads, size, width = work.kv_heads, work.head_size, work.heads * work.head_size
     layer = Attention(work.heads, kv_heads, size, size**-0.5, work.window)
     layer = replace(layer, fp8_scales=(0, 0) if work.fp8 else None)
     cache = given.cache(1, blocks_for(context), kv_block_bytes(kv_heads, size, fp8=work.fp8))
-    # No key repeats, and each query singles out a few: else leaving some out would not show.
+    # No key repeats and each query attends to only a few, so that a key which is left out shows.
     past, everything = given.activations(context, 3 * kv_heads * size), given.batch([(0, context)])
     given.ops.rope_store(past, replace(layer, heads=kv_heads), cache, everything)
 
     def run(tokens: int) -> Run:
-        cached = min(CACHED_TOKENS, context - tokens) if tokens <= 512 else 0
+        cached = cached_tokens or (min(CACHED_TOKENS, context - tokens) if tokens <= 512 else 0)
         pattern = 3 * given.activations(_TOKEN_ROWS, width)
         queries, out = pattern[_cycle(given, tokens, _TOKEN_ROWS)], given.blank(tokens, width)
         attend = partial(
