@@ -1,162 +1,121 @@
-"""The goals for a dense model in bfloat16, int4, FP8 and NVFP4, and transformers beside it."""
+"""Times a dense 8B model against its goals: four formats, a next turn, idle time, the host tier."""
+
+import time
+from functools import partial
+from statistics import median
 
 import torch
 
-from appliance.engine.step import Transfer
+from appliance.bench.workloads import Workload
+from appliance.config import CacheConfig
 from appliance.ops.choices import FLASH_FROM_TOKENS
 from appliance.wire import Sampling
-from benchmarks.gpu.plans import NVFP4, folder_with
-from benchmarks.gpu.rig import DTYPE, GREEDY, USUAL, best_seconds, idle_share, profiled, show
+from benchmarks.gpu.plans import NVFP4
+from benchmarks.gpu.rig import show
 
-PROFILED_STEPS = 24
+TIERS_FILL = 0.85  # The conversations take this share of both tiers together.
+TIERS_STREAMS = 4
 
 
 def dense(rig):
-    plan = rig.plan
-    rates, prefill = _time_format(rig, "8B", plan.dense, "none", extras=True)
-    low_bit = {
-        "int4": (plan.dense, "int4"),
-        "fp8": (plan.dense, "fp8"),
-        "nvfp4": (plan.dense | NVFP4, "none"),
-    }
-    for form, model in low_bit.items():
-        own_rates, own_prefill = _time_format(rig, "8B", *model)
+    plan, model = rig.plan, rig.start(rig.plan.dense, speculation="ngram")
+    rates, prefill = _time_format(model)
+    _time_next_turn(model)
+    _time_idle(model)
+    del model
+    for config, quantization in (
+        (plan.dense, "int4"),
+        (plan.dense, "fp8"),
+        (plan.dense | NVFP4, "none"),
+    ):
+        own_rates, own_prefill = _time_format(model := rig.start(config, quantization))
+        name = f"8B {model.format}"
+        del model
         for streams, rate in own_rates.items():
             goal = "1.25" if streams == plan.many else "1"
-            show(f"8B {form}: {streams} streams, times bf16", rate / rates[streams], goal)
-        goal = "1.5" if form == "fp8" else ""
-        show(f"8B {form}: prefill, times bf16", own_prefill / prefill, goal)
+            show(f"{name}: {streams} streams, times bf16", rate / rates[streams], goal)
+        show(f"{name}: prefill, times bf16", own_prefill / prefill, "1.5" * (quantization == "fp8"))
 
 
-def peer(rig):
-    """The small model, and transformers on both."""
-    for quantization in ("none", "int4"):
-        _time_format(rig, "1B", rig.plan.small, quantization)
-    for name, config in {"1B": rig.plan.small, "8B": rig.plan.dense}.items():
-        rig.free()
-        with folder_with(config) as folder:
-            _time_transformers(name, folder, rig.plan)
-
-
-def _time_format(rig, model, config, quantization, extras=False):
-    """Returns tokens a second: of decoding, by the number of streams, and of the prefill."""
-    plan, served = (
-        rig.plan,
-        rig.start(config, quantization, speculation="ngram" if extras else "off"),
-    )
-    name, rates = f"{model} {served.name}", {}
-    show(f"{name}: the start but for the weights' load, s", served.start_seconds, "10")
+def _time_format(model):
+    """Returns the decode rate for each number of streams, and the prefill rate."""
+    rig, plan, name, rates = model.rig, model.rig.plan, f"8B {model.format}", {}
+    show(f"{name}: trials, graphs and warm-up, s", model.start_seconds, "at most 10")
     for streams in plan.streams:
-        sampling = GREEDY if streams == 1 else USUAL
-        timing = served.run(served.prompts(streams, 32), plan.new_tokens, sampling)
-        rates[streams] = timing.tokens_a_second
-        goal = rig.scaled(560) if (name, streams) == ("8B int4", 1) else ""
+        rates[streams] = model.run(
+            Workload(streams=streams, new_tokens=plan.new_tokens)
+        ).decode_rate
+        goal = rig.scaled(560) if (model.format, streams) == ("int4", 1) else ""
         show(f"{name}: {streams} streams, tokens/s", rates[streams], goal)
-    share = 100 * rates[1] * served.step_bytes() / rig.bandwidth
-    show(f"{name}: one stream, % of the bandwidth", share, "85" if name == "8B bf16" else "")
-
-    served.run(
-        served.prompts(1, plan.long_prompt), 4, GREEDY
-    )  # so that the scheduler knows the pace
-    timing = served.run(served.prompts(1, plan.long_prompt), plan.new_tokens, GREEDY)
-    prefill = plan.long_prompt / timing.first_token_seconds
+    step_bytes = model.roofline.decode_step(Workload(new_tokens=plan.new_tokens)).read_bytes
+    share = 100 * rates[1] * step_bytes / rig.limits.memory_bandwidth
+    show(f"{name}: one stream, % of the bandwidth", share, "85" if model.format == "bf16" else "")
+    prefill = plan.long_prompt / model.first_token_seconds(Workload(prompt_tokens=plan.long_prompt))
     show(f"{name}: prefill of {plan.long_prompt}, tokens/s", prefill)
-    show(f"{name}: one stream after that, tokens/s", timing.tokens_a_second)
-    context = plan.long_prompt // 4
-    timing = served.run(served.prompts(plan.many, context), plan.new_tokens, USUAL)
-    show(f"{name}: {plan.many} streams at {context}, tokens/s", timing.tokens_a_second)
-    if extras:
-        _time_next_turn(rig, name, served)
-        _time_idle(rig, name, served)
-        _time_host_loads(rig, name, served)
     return rates, prefill
 
 
-def _time_next_turn(rig, name, served):
-    plan, choices = rig.plan, served.device.choices
-    (history,) = served.prompts(1, plan.cached_tokens)
-    served.run([history], 1, GREEDY)
-
-    def milliseconds():
-        turns = (history + turn for turn in served.prompts(3, plan.next_turn))
-        return 1000 * min(served.run([turn], 1, GREEDY).first_token_seconds for turn in turns)
-
-    chosen, longest = milliseconds(), choices.longest_replayed_chunk
+def _time_next_turn(model):
+    plan, choices = model.rig.plan, model.device.choices
+    turn = Workload(cached_tokens=plan.cached_tokens, prompt_tokens=plan.next_turn)
+    chosen, longest = model.first_token_seconds(turn), choices.longest_replayed_chunk
     choices.longest_replayed_chunk = min(FLASH_FROM_TOKENS, plan.next_turn) - 1
     with choices.forcing("flash"):
-        by_flash = milliseconds()
+        by_flash = model.first_token_seconds(turn)
     choices.longest_replayed_chunk = longest
-    turn = f"{name}: {plan.next_turn} after {plan.cached_tokens} cached"
-    show(f"{turn}, first token, ms", chosen)
-    show(f"{turn}, times sooner than by flash", by_flash / chosen, "3")
+    name = f"8B bf16: {plan.next_turn} after {plan.cached_tokens} cached"
+    show(f"{name}, first token, ms", 1000 * chosen)
+    show(f"{name}, times sooner than by flash", by_flash / chosen, "3")
 
 
-def _time_idle(rig, name, served):
-    plan = rig.plan
-    steps = min(PROFILED_STEPS, plan.new_tokens // 2)
+def _time_idle(model):
+    plan = model.rig.plan
 
-    def idle(kind, prompts, sampling, arrivals=()):
-        served.begin(prompts, 2 * plan.long_prompt, sampling)
+    def idle(kind, lengths):
+        def generate():
+            model.target.generate([_prompt(length) for length in lengths], plan.new_tokens // 2)
 
-        def work():
-            for step in range(steps):
-                served.submit(arrivals[step : step + 1], 1, GREEDY)
-                served.step()
+        generate()  # After this the engine knows its pace, and trusts the drafts.
+        show(f"8B bf16: % GPU idle, {kind}", 100 * model.profile(generate)[1], "at most 3")
 
-        work()  # until the engine has its pace, and trusts the drafts
-        arrivals = arrivals[steps:]
-        spans = profiled(rig, work)
-        served.stop()
-        show(f"{name}: % GPU idle, {kind}", 100 * idle_share(spans), "3")
-
-    idle(f"{plan.many} streams", served.prompts(plan.many, 32), USUAL)
-    chunks = served.prompts(2 * steps, plan.next_turn)
-    idle("the same and a chunk a step", served.prompts(plan.many, 32), USUAL, chunks)
-    served.restart(speculate=True)
-    idle("one stream with drafts", [[5] * 32], Sampling(temperature=0, logit_bias={5: 100}))
-    if not served.engine.step().stats.accepted_tokens_total:
+    idle(f"{plan.many} streams", [1] * plan.many)
+    idle("the same beside prompts", [1] * plan.many + [plan.long_prompt] * (plan.many // 8 + 1))
+    model.restart(Sampling(temperature=0, logit_bias={5: 100}), speculate=True)
+    model.target.generate([[5] * 32], 4 * plan.new_tokens)
+    _, share = model.profile(partial(model.target.generate, [[5] * 32], plan.new_tokens))
+    show("8B bf16: % GPU idle, one stream with drafts", 100 * share, "at most 3")
+    if not model.target.stats.accepted_tokens_total:
         raise SystemExit("no draft was accepted")
-    served.restart()
 
 
-def _time_host_loads(rig, name, served):
-    plan, runner, device = rig.plan, served.runner, served.device
-    # Every other block, as after long use, so that no two copies are joined.
-    capacity = runner.capacity
-    served.wait_until_pinned()
-    pages = [(n, n) for n in range(0, min(capacity.device_pages, capacity.host_pages), 2)]
-
-    def load():
-        runner.transfer(Transfer(0, False, pages))
-        while not runner.finished_transfers():
-            pass
-
-    loaded = len(pages) * capacity.layout.page_bytes / best_seconds(load)
-    show(f"{name}: host loads, % of the link", 100 * loaded / rig.link, "80")
-    host = device.host_buffer(len(served.spare))
-    for _ in range(plan.new_tokens):
-        device.from_host.copy(served.spare, host)
-    timing = served.run(served.prompts(1, 32), plan.new_tokens // 2 + 2, GREEDY)
-    show(f"{name}: one stream beside loads, tokens/s", timing.tokens_a_second)
+def tiers(rig):
+    """Gives the host tier the device pool's size, and compares it with having no host tier."""
+    size = rig.plan.tier_mib
+    for dtype in ("fp8",) if rig.plan.dry else ("auto", "fp8"):
+        name = f"8B, {'fp8' if dtype == 'fp8' else 'bf16'} cache"
+        seconds, hits, first_token = _time_returns(rig, CacheConfig(size, size, dtype))
+        without, _, computed = _time_returns(rig, CacheConfig(size, 0, dtype))
+        cost = 100 * (seconds / without - 1)
+        show(f"{name}: % that the tier costs with no hits", cost, "at most 2")
+        show(f"{name}: % of returning tokens that hit", 100 * hits, "95")
+        show(f"{name}: a return's first token, times sooner", computed / first_token)
 
 
-def _time_transformers(name, folder, plan):
-    import transformers
+def _time_returns(rig, cache):
+    """Returns the first turns' time, and for the second turns the hit rate and the median wait."""
+    plan, model = rig.plan, rig.start(rig.plan.dense, cache=cache)
+    while model.runner.host_pages()[1]:  # The tier is pinned in the background.
+        time.sleep(0.01)
+    tokens = 2 * model.runner.capacity.device_tokens
+    count = 2 if plan.dry else int(TIERS_FILL * tokens / (plan.long_prompt + plan.new_tokens))
+    prompts, began = [_prompt(plan.long_prompt) for _ in range(count)], time.perf_counter()
+    for first in range(0, count, TIERS_STREAMS):
+        model.target.generate(prompts[first : first + TIERS_STREAMS], plan.new_tokens)
+    seconds = time.perf_counter() - began
+    returns = [model.target.generate([[*prompt, 0]], 1)[0] for prompt in prompts]
+    hits = sum(each.cached_tokens for each in returns) / (count * plan.long_prompt)
+    return seconds, hits, median(each.first_token_seconds for each in returns)
 
-    transformers.logging.set_verbosity_error()
-    where = "cpu" if plan.dry else "cuda"
-    with torch.device(where):
-        config = transformers.AutoConfig.from_pretrained(folder)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE).eval()
 
-    def seconds(streams, prompt_tokens, new_tokens):
-        prompts = torch.ones(streams, prompt_tokens, dtype=torch.long, device=where)
-        lengths = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
-        return best_seconds(lambda: model.generate(prompts, do_sample=False, **lengths).cpu(), 2)
-
-    steps = plan.new_tokens // 2
-    for streams in (1, plan.many):
-        decoding = seconds(streams, 32, 1 + steps) - seconds(streams, 32, 1)
-        show(f"{name} transformers: {streams} at once, tokens/s", streams * steps / decoding)
-    prefill = plan.long_prompt / seconds(1, plan.long_prompt, 1)
-    show(f"{name} transformers: prefill of {plan.long_prompt}, tokens/s", prefill)
+def _prompt(tokens):
+    return torch.randint(1 << 30, (tokens,)).tolist()

@@ -1,4 +1,4 @@
-"""The shapes and sizes that the GPU benchmarks use: the real ones, and tiny ones for a dry run."""
+"""Lists the shapes and sizes of the GPU benchmarks: the real ones, and tiny ones for a dry run."""
 
 import contextlib
 import json
@@ -8,12 +8,12 @@ from pathlib import Path
 
 from appliance.config import EngineConfig
 
-H200_BYTES_PER_SECOND = 4137e9  # as `Rig` measures it; the goals in tokens a second scale from it
-MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}  # of the experts
-NVFP4 = {
-    "quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}
-}  # of the layers
-BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+# This was measured with a copy on the GPU. The goals in tokens a second scale from it.
+H200_BYTES_PER_SECOND = 4137e9
+MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
+NVFP4 = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
+FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
+BLOCK_FP8 = {"quantization_config": FP8["quantization_config"] | {"weight_block_size": [128, 128]}}
 
 
 def shape(model_type, layers, hidden, inner, heads, kv_heads, vocabulary=128_256, **more):
@@ -35,21 +35,6 @@ def experts(count, chosen, width):
     return {"num_experts": count, "num_experts_per_tok": chosen, "moe_intermediate_size": width}
 
 
-def nemotron(pattern, hidden, heads, kv_heads, vocabulary, *, mamba, routed):
-    """`mamba` is its heads and groups, and `routed` the experts' count, choices and width."""
-    count, chosen, width = routed
-    return shape("nemotron_h", len(pattern), hidden, width, heads, kv_heads, vocabulary) | {
-        "hybrid_override_pattern": pattern,
-        "mamba_num_heads": mamba[0],
-        "n_groups": mamba[1],
-        "n_routed_experts": count,
-        "num_experts_per_tok": chosen,
-        "moe_intermediate_size": width,
-        "moe_shared_expert_intermediate_size": 2 * width,
-        "routed_scaling_factor": 2.5,
-    }
-
-
 @contextlib.contextmanager
 def folder_with(config):
     with tempfile.TemporaryDirectory() as folder:
@@ -59,26 +44,20 @@ def folder_with(config):
 
 @dataclass(frozen=True)
 class Plan:
-    small: dict
     dense: dict
-    mixture: dict
-    hybrid: dict
-    gpt_oss: dict
-    nemotron: dict
-    drafted: dict
-    current: dict  # the four models that are timed at a long context, by name
+    current: dict  # These are the four models that are timed at a long context, by name.
     long_context: int = 30_000
     long_turn: int = 2000
     long_streams: int = 16
     streams: tuple[int, ...] = (1, 8, 16, 32, 64, 128, 256)
-    many: int = 64  # the streams that most goals name
+    many: int = 64  # Most of the 8B model's goals are for this many streams.
     new_tokens: int = 128
     long_prompt: int = 4096
     cached_tokens: int = 32_000
     next_turn: int = 200
-    saturated: tuple[int, int, int] = (512, 1000, 1000)  # streams, and tokens in and out
-    copy_mib: int = 1024
-    matmul_size: int = 8192
+    saturated: tuple[int, int, int] = (512, 1000, 1000)  # These are streams, tokens in and out.
+    tier_mib: int = 6144
+    runs: int = 3
     engine: EngineConfig = EngineConfig()  # noqa: RUF009, it is frozen
     dry: bool = False
 
@@ -98,35 +77,16 @@ FULL = Plan(
         "Qwen3.5-27B": _QWEN_27B | BLOCK_FP8,
         "Qwen3.5-35B-A3B": _QWEN_35B | {"shared_expert_intermediate_size": 512} | BLOCK_FP8,
         "gpt-oss-20b": _GPT_OSS_20B,
-        "Gemma 4 31B": _GEMMA_31B | _GEMMA4 | {"num_global_key_value_heads": 4} | NVFP4,
+        "Gemma-4-31B": _GEMMA_31B | _GEMMA4 | {"num_global_key_value_heads": 4} | NVFP4,
     },
-    small=shape("llama", 16, 2048, 8192, 32, 8, tie_word_embeddings=True),  # Llama 3.2 1B
-    dense=shape("llama", 32, 4096, 14_336, 32, 8),  # Llama 3.1 8B
-    mixture=shape(  # Qwen3-30B-A3B
-        "qwen3_moe", 48, 2048, 6144, 32, 4, 151_936, head_dim=128, **experts(128, 8, 768)
-    ),
-    hybrid=shape("qwen3_5_text", 4, 2560, 9216, 16, 4),  # four layers of Qwen3.5-4B
-    gpt_oss=_GPT_OSS_20B,
-    nemotron=nemotron(  # Nemotron 3 Nano 30B-A3B
-        "MEMEM*E" * 5 + "MEMEMEM*E" + "ME" * 4,
-        2688,
-        32,
-        2,
-        131_072,
-        mamba=(64, 8),
-        routed=(128, 6, 1856),
-    ),
-    drafted=_QWEN_27B,
+    dense=shape("llama", 32, 4096, 14_336, 32, 8),  # This is Llama 3.1 8B.
 )
 _TINY = shape("llama", 1, 64, 64, 1, 1, vocabulary=288)
-_TINY_HYBRID = (
-    _TINY
-    | {"model_type": "qwen3_5_text", "num_hidden_layers": 4, "head_dim": 64}
-    | {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
-)
 _TINY_QWEN = (
-    _TINY_HYBRID
-    | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    _TINY
+    | {"model_type": "qwen3_5_text", "num_hidden_layers": 2, "head_dim": 64}
+    | {"layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
     | {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 )
 _TINY_GPT_OSS = (
@@ -143,7 +103,7 @@ DRY = Plan(
         | experts(4, 2, 64)
         | BLOCK_FP8,
         "gpt-oss-20b": _TINY_GPT_OSS,
-        "Gemma 4 31B": _TINY
+        "Gemma-4-31B": _TINY
         | _GEMMA4
         | {"model_type": "gemma4_text", "num_hidden_layers": 2, "sliding_window": 16}
         | {"head_dim": 64, "global_head_dim": 64}
@@ -152,14 +112,7 @@ DRY = Plan(
     long_context=32,
     long_turn=16,
     long_streams=2,
-    small=_TINY,
     dense=_TINY,
-    mixture=_TINY | {"model_type": "qwen3_moe", "head_dim": 64, **experts(4, 2, 64)},
-    hybrid=_TINY_HYBRID,
-    gpt_oss=_TINY_GPT_OSS,
-    nemotron=nemotron("M*E", 64, 1, 1, 288, mamba=(1, 1), routed=(4, 2, 64))
-    | {"head_dim": 64, "ssm_state_size": 32},
-    drafted=_TINY_QWEN,
     streams=(1, 2),
     many=2,
     new_tokens=6,
@@ -167,8 +120,8 @@ DRY = Plan(
     cached_tokens=32,
     next_turn=16,
     saturated=(2, 8, 4),
-    copy_mib=1,
-    matmul_size=64,
+    tier_mib=6,
+    runs=1,
     engine=EngineConfig(max_running=3, max_batch_tokens=32),
     dry=True,
 )

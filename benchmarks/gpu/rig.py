@@ -1,201 +1,149 @@
-"""A GPU with its measured limits, and engines of random weights on it, driven in this process."""
+"""Measures a GPU's limits, and starts engines with random weights on it, in this process."""
 
 import gc
+import itertools
+import re
 import time
-from dataclasses import dataclass
-from functools import partial
+from collections import Counter
 
 import torch
 from msgspec.structs import replace
 
+from appliance.bench import workloads
+from appliance.bench.engine_target import EngineTarget
+from appliance.bench.limits import measure_limits
+from appliance.bench.roofline import Roofline
 from appliance.config import CacheConfig, ModelConfig
 from appliance.engine.core import EngineCore
-from appliance.model.loader.weights import random_weights
 from appliance.runner.devices.discovery import open_cuda
-from appliance.runner.kernel_checks.compare import check_used_kernels
-from appliance.runner.kernel_checks.usage import usage_of
 from appliance.spec import load_spec
-from appliance.spec.drafts.models import Models
-from appliance.wire import Abort, Launch, Request, Sampling
+from appliance.wire import Launch, Sampling
 from appliance.worker.boot import build_runner
 from benchmarks.gpu.plans import H200_BYTES_PER_SECOND, folder_with
+from benchmarks.random_weights import random_weights
 
 DTYPE = torch.bfloat16
-GREEDY, USUAL = Sampling(temperature=0), Sampling(top_p=0.95)
+# Greedy streams on random prompts would all repeat one token, and so share their experts.
+USUAL = Sampling(temperature=1, top_p=0.95)
+SHOWN_KERNELS = 12
 
 
 def show(name, value, goal=""):
-    print(f"{name:58} {value:12,.2f}  {goal and f'goal: {goal}'}", flush=True)
-
-
-def best_seconds(work, times=3):
-    spans = []
-    for _ in range(times):
-        began = time.perf_counter()
-        work()
-        spans.append(time.perf_counter() - began)
-    return min(spans)
+    print(f"{name:76} {value:10,.2f}  {goal and f'goal: {goal}'}", flush=True)
 
 
 class Rig:
     def __init__(self, plan, cuda):
-        """`cuda` is torch's module, or its double."""
+        """`cuda` is torch's module of that name, or the emulator's stand-in for it."""
         self.plan, self.cuda = plan, cuda
         print(f"{cuda.get_device_properties(0).name}, torch {torch.__version__}")
-        device, size = open_cuda("cuda", DTYPE), plan.copy_mib << 20
-
-        def copy(stream, target, source):
-            stream.copy(target, source)
-            stream.record().wait()
-
-        a, b, host = (
-            device.device_buffer(size),
-            device.device_buffer(size),
-            device.host_buffer(size),
-        )
-        # Bytes a second: read and written within the GPU, and from the host.
-        self.bandwidth = 2 * size / best_seconds(lambda: copy(device.compute, a, b))
-        self.link = size / best_seconds(lambda: copy(device.from_host, a, host))
-        square = torch.randn(plan.matmul_size, plan.matmul_size).to(device.ops.device, DTYPE)
-        multiply = partial(torch.mm, square, square, out=square.clone())
-        seconds = min(device.seconds(multiply) for _ in range(5))
-        show("memory bandwidth, GB/s", self.bandwidth / 1e9)
-        show("link from the host, GB/s", self.link / 1e9)
-        show("bf16 matmul, TFLOP/s", 2 * plan.matmul_size**3 / seconds / 1e12)
+        self.limits = measure_limits(open_cuda("cuda", DTYPE))
+        show("memory bandwidth, GB/s", self.limits.memory_bandwidth / 1e9)
+        show("bf16 matmul, TFLOP/s", self.limits.matmul_rate / 1e12)
 
     def scaled(self, tokens_a_second):
-        """A goal that was set for an H200, for this GPU."""
-        return f"{tokens_a_second * self.bandwidth / H200_BYTES_PER_SECOND:,.0f}"
+        """Returns a goal that was set for an H200, in proportion to this GPU's bandwidth."""
+        return f"{tokens_a_second * self.limits.memory_bandwidth / H200_BYTES_PER_SECOND:,.0f}"
 
     def free(self):
         gc.collect()
         self.cuda.empty_cache()
 
-    def contest(self, config, quantization="none", cache=None, **engine):
-        """A new device whose kernels are chosen for a model; the spec, the launch and the duels."""
-        from appliance.runner.kernel_trials.contest import choose_kernels  # once there is a GPU
-
+    def prepare(self, config, quantization="none", cache=None, **engine):
+        """Returns a new device, which has the default kernels, and a model's spec and launch."""
         self.free()
-        plan, device = self.plan, open_cuda("cuda", DTYPE)
-        cache = cache or CacheConfig(host_mib=2 * plan.copy_mib)
+        plan, cache = self.plan, cache or CacheConfig(host_mib=0)
         with folder_with(config) as folder:
             spec = load_spec(folder).with_cache(cache.dtype)
         context = plan.cached_tokens + 2 * plan.long_prompt
         model = ModelConfig("random", max_context=context, quantization=quantization)
         launch = Launch("", model, replace(plan.engine, **engine), cache)
-        return device, spec, launch, choose_kernels(device, spec, launch)
+        return open_cuda("cuda", DTYPE), spec, launch
 
-    def start(self, config, quantization="none", **options):
+    def start(
+        self, config, quantization="none", *, has_trials=True, before_loading=None, **options
+    ):
+        """Without trials, the model has the default kernels, as it has in safe mode."""
         began = time.perf_counter()
-        device, spec, launch, _ = self.contest(config, quantization, **options)
-        check_used_kernels(device, usage_of(Models(spec), quantization))
+        device, spec, launch = self.prepare(config, quantization, **options)
+        timings = run_trials(device, spec, launch).timings if has_trials else []
         seconds = time.perf_counter() - began
+        if before_loading:
+            before_loading(device, spec)
         weights = random_weights(spec, device.ops, DTYPE, quantization)
-        spare = device.device_buffer(self.plan.copy_mib << 18)
-        began = time.perf_counter()
-        runner = build_runner(device, spec, weights, launch)
-        return Served(
-            device, spec, quantization, runner, spare, seconds + time.perf_counter() - began
+        model = RandomModel(self, device, spec, weights, launch)
+        model.trial_timings, model.start_seconds = timings, model.start_seconds + seconds
+        return model
+
+
+def run_trials(device, spec, launch):
+    from appliance.runner.kernel_trials.contest import choose_kernels  # It needs the CUDA module.
+
+    return choose_kernels(device, spec, launch)
+
+
+class RandomModel:
+    """An engine with random weights, which runs the workloads of `appliance bench`."""
+
+    def __init__(self, rig, device, spec, weights, launch, draft=None):
+        self.rig, self.device, self.spec, self.weights, self.launch = (
+            rig,
+            device,
+            spec,
+            weights,
+            launch,
         )
-
-
-@dataclass
-class Timing:
-    first_token_seconds: float  # until every stream has one
-    tokens_a_second: float  # after that
-
-
-class Served:
-    def __init__(self, device, spec, quantization, runner, spare, start_seconds):
-        self.device, self.spec, self.quantization, self.runner = device, spec, quantization, runner
-        self.spare, self.start_seconds = spare, start_seconds
+        began, quantization = time.perf_counter(), launch.model.quantization
+        self.runner = build_runner(device, spec, weights, launch, draft)
+        self.start_seconds = time.perf_counter() - began
+        self.roofline = Roofline(spec, quantization)
         stored = spec.formats.declared[0].kind if spec.formats else "bf16"
-        self.name = stored if quantization == "none" else quantization
-        self.restart()
+        self.format = stored if quantization == "none" else quantization
+        self._seeds = itertools.count()
+        self.restart(speculate=draft is not None)
 
-    def restart(self, speculate=False):
-        """A new engine on the same runner, with nothing in its cache."""
-        self.engine = EngineCore(self.runner, compile_grammar=None, speculate=speculate)
-        self._requests = 0
+    def restart(self, sampling=USUAL, *, speculate=False):
+        """Makes a new engine on the same runner, with nothing in its cache."""
+        engine = EngineCore(self.runner, compile_grammar=None, speculate=speculate)
+        self.target = EngineTarget(engine, self.spec.vocab_size, sampling)
 
-    def wait_until_pinned(self):
-        while self.runner.host_pages()[1]:
-            time.sleep(0.01)
+    def run(self, workload):
+        return workloads.run(self.target, workload, next(self._seeds))
 
-    def step_bytes(self):
-        """A step reads every weight but the embedding's, unless that is also the head."""
-        spec = self.spec
-        unread = replace(spec.embedding, borrowed=spec.head is not None)
-        return replace(spec, embedding=unread).weight_bytes(self.quantization)
+    def first_token_seconds(self, workload):
+        """Returns the best of three runs. In the first, the scheduler learns the model's pace."""
+        return min(self.run(workload).first_token_seconds for _ in range(self.rig.plan.runs))
 
-    def prompts(self, count, tokens):
-        return torch.randint(self.spec.vocab_size, (count, tokens)).tolist()
+    def profile(self, work):
+        """Returns each kernel's name and time, and the share of the time in which none ran.
 
-    def submit(self, prompts, new_tokens, sampling):
-        for prompt in prompts:
-            self.engine.receive(Request(self._requests, prompt, new_tokens, sampling))
-            self._requests += 1
+        A kernel's time leaves out that in which an earlier one still ran. In a dry run, the host's
+        operators take the place of kernels.
+        """
+        kind, cuda = "CPU" if self.rig.plan.dry else "CUDA", self.rig.cuda
+        activities = [getattr(torch.profiler.ProfilerActivity, kind)]
+        cuda.synchronize()
+        with torch.profiler.profile(activities=activities, acc_events=True) as profile:
+            work()
+            cuda.synchronize()
+        events = [event for event in profile.events() if event.device_type.name == kind]
+        spans = sorted((each.time_range.start, each.time_range.end, each.name) for each in events)
+        kernels, busy_until = [], 0
+        for start, end, symbol in spans:
+            ours = re.search(r"appliance::.*?(\w+_kernel)", symbol)
+            seconds = max(0, end - max(start, busy_until)) / 1e6
+            kernels.append((ours[1] if ours else symbol[:60], seconds))
+            busy_until = max(busy_until, end)
+        busy_seconds = sum(seconds for _, seconds in kernels)
+        return kernels, 1 - 1e6 * busy_seconds / (busy_until - spans[0][0])
 
-    def begin(self, prompts, new_tokens, sampling):
-        """Steps until each of these streams has a token."""
-        self.submit(prompts, new_tokens, sampling)
-        started = 0
-        while started < len(prompts):
-            started += sum(output.start is not None for output in self.step())
-
-    def run(self, prompts, new_tokens, sampling):
-        """The rate is that while all the streams run."""
-        began = time.perf_counter()
-        self.begin(prompts, new_tokens, sampling)
-        first, tokens, ended = time.perf_counter(), 0, new_tokens == 1
-        while not ended and self.engine.busy:
-            outputs = self.step()
-            tokens += sum(len(output.tokens) for output in outputs)
-            ended = any(output.finish for output in outputs)
-        timing = Timing(first - began, tokens / (time.perf_counter() - first))
-        self.stop()
-        return timing
-
-    def stop(self):
-        self.engine.receive(Abort(list(range(self._requests))))
-        while self.engine.busy:
-            self.step()
-
-    def step(self):
-        outputs = self.engine.step().outputs
-        if errors := [output.error for output in outputs if output.error]:
-            raise SystemExit(errors[0])
-        return outputs
-
-
-def profiled(rig, work):
-    """The (name, start, end) of each kernel that `work` runs, in seconds and by start.
-
-    A dry run has the host's operators in their place.
-    """
-    kind = "CPU" if rig.plan.dry else "CUDA"
-    activities = [getattr(torch.profiler.ProfilerActivity, kind)]
-    rig.cuda.synchronize()
-    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
-        work()
-        rig.cuda.synchronize()
-    spans = [
-        (event.name, event.time_range.start / 1e6, event.time_range.end / 1e6)
-        for event in profile.events()
-        if event.device_type.name == kind
-    ]
-    return sorted(spans, key=lambda span: span[1])
-
-
-def idle_share(spans):
-    """Of the time from the first kernel's start to the last one's end."""
-    whole = max(end for _, _, end in spans) - spans[0][1]
-    return 1 - sum(seconds for _, seconds in own_seconds(spans)) / whole
-
-
-def own_seconds(spans):
-    """Each kernel's name, and its time less that in which an earlier one still ran."""
-    busy_until = 0
-    for name, start, end in spans:
-        yield name, max(0, end - max(start, busy_until))
-        busy_until = max(busy_until, end)
+    def show_profile(self, title, workload):
+        """Prints the time of a workload by kernel. Its history must be in the cache already."""
+        kernels, _ = self.profile(lambda: workloads.measure(self.target, workload, title))
+        seconds, launches = Counter(), Counter(name for name, _ in kernels)
+        for name, own in kernels:
+            seconds[name] += own
+        print(f"\n{title}: {1000 * seconds.total():.3f} ms in kernels")
+        for name, own in seconds.most_common(SHOWN_KERNELS):
+            each = f"{launches[name]:5} x {1e6 * own / launches[name]:8.1f} us"
+            print(f"{own / seconds.total():7.1%} {each}  {name}", flush=True)

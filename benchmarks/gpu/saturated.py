@@ -1,4 +1,4 @@
-"""The real server under a full load of streams over HTTP, with FP8 weights and cache."""
+"""Times the real server under a full load of streams over HTTP, with FP8 weights and cache."""
 
 import json
 import random
@@ -11,35 +11,31 @@ from tokenizers import Tokenizer, decoders, models
 
 from appliance.spec import load_spec
 from appliance.spec.blocks import VectorSpec, tensors
-from benchmarks.gpu.plans import folder_with
+from benchmarks.gpu.plans import FP8, folder_with
 from benchmarks.gpu.rig import DTYPE, show
-from tests.cuda.served import engine_environment
-from tests.support.serving import Server
+from benchmarks.server import Server
 
-FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
 REQUESTS_A_STREAM = 2
 PATTERN_ROWS = 251
 
 
-def saturate(rig):
+def saturated(rig):
     streams, prompt_tokens, new_tokens = rig.plan.saturated
     rig.free()
     with folder_with(rig.plan.dense | FP8) as folder:
         vocabulary = _write_checkpoint(folder)
-        engine = {"device": "cuda", "threads": None, "max_running": streams, "stall_seconds": 600}
+        engine = {"device": "cuda", "max_running": streams, "stall_seconds": 600}
         engine["max_batch_tokens"] = rig.plan.engine.max_batch_tokens
-        model = {"max_context": max(16, prompt_tokens + new_tokens)}
+        model = {"max_context": max(16, prompt_tokens + new_tokens), "sanity_check": False}
         cache = {"device_mib": 8 if rig.plan.dry else None, "host_mib": 0, "dtype": "fp8"}
         with Server(folder, model=model, engine=engine, cache=cache) as server:
-            server.start(env=engine_environment(emulated=rig.plan.dry))
+            server.start(env=_emulator_environment() if rig.plan.dry else None)
 
             def stream(_):
                 prompt = random.choices(range(vocabulary), k=prompt_tokens)
                 options = {"stream": True, "stream_options": {"include_usage": True}}
-                text = server.complete(
-                    prompt, max_tokens=new_tokens, ignore_eos=True, **options
-                ).text
-                last = text.rsplit("data: ", 2)[1]
+                reply = server.complete(prompt, max_tokens=new_tokens, ignore_eos=True, **options)
+                last = reply.text.rsplit("data: ", 2)[1]
                 return json.loads(last)["usage"]["completion_tokens"]
 
             began = time.perf_counter()
@@ -51,8 +47,14 @@ def saturate(rig):
             show(f"{name}: preemptions", server.metric("appliance_preemptions_total"))
 
 
+def _emulator_environment():
+    from tests.cuda.served import engine_environment
+
+    return engine_environment(emulated=True)
+
+
 def _write_checkpoint(folder):
-    """Returns the size of its vocabulary, in which every token is a word."""
+    """Writes random weights and a tokenizer of whole words, and returns the vocabulary's size."""
     spec, stored = load_spec(folder), {}
     for part in tensors(spec):
         if isinstance(part, VectorSpec):

@@ -13,11 +13,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 PYTHON = sys.executable
 WORK = ROOT / "build" / "gpu-check"
-FETCHED_NVCC = ROOT / "build/nvcc/nvidia/cu13/bin/nvcc"  # csrc/cuda/find_nvcc.py puts it there
+FETCHED_NVCC = ROOT / "build/nvcc/nvidia/cu13/bin/nvcc"  # csrc/cuda/find_nvcc.py puts it there.
 MODULES = (
     *("torch", "transformers", "numpy", "msgspec", "psutil", "pytest", "nanobind", "regex"),
     *("hypercorn", "jsonschema_rs", "llguidance", "openai", "prometheus_client", "starlette"),
-    *("structlog", "zmq"),
+    *("structlog", "zmq", "PIL"),
 )
 
 
@@ -47,6 +47,9 @@ class BareMachine:
         """Returns the modules and programs that the check needs and cannot find."""
         path = self._search_path + sys.path
         modules = [name for name in MODULES if PathFinder.find_spec(name, path) is None]
+        pin = (ROOT / "requirements/triton.txt").read_text().split()[-1]
+        found = metadata.distributions(name="triton", path=[*path, str(ROOT / "build/triton")])
+        modules += [pin] * all(f"triton=={each.version.partition('+')[0]}" != pin for each in found)
         tools = ["cmake", "ninja", self.environment.get("CUDACXX") or "nvcc"]
         tools += ["compute-sanitizer"] * (sanitizes and not self.dry_run)
         return modules + [tool for tool in tools if not self._has_tool(tool)]

@@ -9,6 +9,7 @@ most telling first. Only a failed build stops it early.
 import argparse
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,11 +19,13 @@ from typing import NamedTuple
 
 from tests.cuda.bare_machine import PYTHON, ROOT, BareMachine
 
-COMMAND_SECONDS = 520  # this leaves time to install the wheels and to end what is still running
-BUILD_SECONDS, TEST_FILE_SECONDS = 150, 90
+COMMAND_SECONDS = 520  # This leaves time to install the wheels and to end what still runs.
+BUILD_SECONDS, TEST_FILE_SECONDS = 120, 90
 PYTEST = (PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-W", "default")
-FIRST_TESTS = ("operators", "candidates", "recovery", "serving", "families", "drafts", "trials")
-CASES = "test_equals_the_reference and not -1]"  # those of the operators and of the candidates
+KERNEL_TESTS = ("operators", "candidates", "grouped_matmul", "rounded_arithmetic")
+FIRST_TESTS = (*KERNEL_TESTS, "recovery", "serving", "families", "drafts", "trials")
+# On a real GPU, the cases that ask for other emulated GPUs only repeat those for sm90.
+CASES = "the_reference and not (-1] or sm86 or sm100)"
 # On Hopper, racecheck itself crashes in cuBLAS's kernels, although it is told to leave them out.
 WITHOUT_CUBLAS = f"{CASES} and not (linear-half or logits-half or widened)"
 SANITIZERS = {"memcheck": CASES, "racecheck": WITHOUT_CUBLAS, "synccheck": CASES}
@@ -30,9 +33,9 @@ SANITIZERS = {"memcheck": CASES, "racecheck": WITHOUT_CUBLAS, "synccheck": CASES
 
 class Step(NamedTuple):
     name: str
-    seconds: int  # it may also use the time that earlier steps have left over
-    programs: list  # each has a process of its own, so that a fault in one spoils no other
-    shown_lines: int = 1  # of each program that passes
+    seconds: int  # The step may also use the time that earlier steps have left over.
+    programs: list  # Each has a process of its own, so that a fault in one spoils no other.
+    shown_lines: int = 1  # This many of a program's last lines are shown, if it passes.
     side_by_side: bool = False
     program_seconds: int = COMMAND_SECONDS
 
@@ -46,38 +49,52 @@ def benchmark(machine, *parts):
 
 
 def answers(machine):
-    """The selftest, the confined server over HTTP, and the trials with each rejection's cause."""
-    served = [PYTHON, "-m", "tests.cuda.served"]
+    """Runs the selftest, the confined server, `appliance bench` and the kernels' trials."""
+
+    def served(*checks):
+        if machine.dry_run:  # One process saves the time of the imports.
+            return [[PYTHON, "-m", "tests.cuda.served", *checks]]
+        return [[PYTHON, "-m", "tests.cuda.served", check] for check in checks]
+
     return [
-        Step("selftest", 70, [[*served, "selftest"]], shown_lines=2),
-        Step("serve", 120, [[*served, "copy"], [*served, "logprobs"]]),
-        Step("trials", 180, [benchmark(machine, "trials")], shown_lines=12),
+        Step("selftest", 60, served("selftest"), shown_lines=2),
+        Step("serve", 150, served("copy", "logprobs", "image", "encoder"), shown_lines=4),
+        Step("trials", 130, [benchmark(machine, "trials")], shown_lines=12),
+        *[Step("bench", 60, served("bench"), shown_lines=30)] * (not machine.dry_run),
     ]
 
 
 def speed(machine):
-    """Four current models at a context of 30,000, with profiles by kernel."""
-    seconds = {"qwen": 110, "qwen_mixture": 70, "gpt_oss_long": 60, "gemma": 130}
+    """Times four current models against the goals for long contexts, with profiles by kernel."""
+    seconds = {"Qwen3.5-35B-A3B": 85, "gpt-oss-20b": 55, "Qwen3.5-27B": 130, "Gemma-4-31B": 130}
+    if machine.dry_run:
+        return [Step("models", 0, [benchmark(machine, *seconds)], shown_lines=500)]
     return [
         Step(name, limit, [benchmark(machine, name)], shown_lines=8)
         for name, limit in seconds.items()
     ]
 
 
+def triton_kernel_names():
+    sources = "".join(file.read_text() for file in sorted(ROOT.glob("csrc/triton/*.py")))
+    return re.findall(r"^@kernel\(.*?^def (\w+)", sources, re.MULTILINE | re.DOTALL)
+
+
 def tests(machine):
-    """The tests, with a process for each file, and then the sanitizers."""
+    """Runs the tests, with a process for each file, and then the sanitizers."""
     folder = ROOT / "tests/cuda"
     files = [folder / f"test_{name}.py" for name in FIRST_TESTS]
     files += sorted(set(folder.glob("test_*.py")) - set(files))
-    cases = [*PYTEST, "-x", *files[:2], "-k"]
+    cases = [*PYTEST, "-x", *files[: len(KERNEL_TESTS)], "-k"]
     # Without torch's cache every tensor is an allocation of its own, with bounds to check.
     sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer"]
     sanitizer += ["--error-exitcode", "1", "--report-api-errors", "no"]
-    sanitizer += ["--kernel-name", "kns=appliance"]
+    for name in ("appliance", *triton_kernel_names()):
+        sanitizer += ["--kernel-name", f"kns={name}"]
     by_file = [[*PYTEST, "--maxfail=5", file] for file in files]
     sanitized = [[*sanitizer, "--tool", tool, *cases, which] for tool, which in SANITIZERS.items()]
-    if machine.dry_run:  # the test suite itself runs all of these on the emulator
-        by_file = [[*by_file[0], "-k", "add_norm"]]
+    if machine.dry_run:  # The test suite itself runs all of these on the emulator.
+        by_file = [["ls", *files]]
         sanitized = [[*cases, f"{WITHOUT_CUBLAS} and add_norm"]]
     return [
         Step("tests", 240, by_file, program_seconds=TEST_FILE_SECONDS),
@@ -144,7 +161,7 @@ def _started(machine, program):
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
-                with contextlib.suppress(subprocess.TimeoutExpired):  # it is stuck in the driver
+                with contextlib.suppress(subprocess.TimeoutExpired):  # It is stuck in the driver.
                     process.wait(5)
 
 
@@ -163,7 +180,9 @@ def main():
     names = options.commands or list(COMMANDS)
     machine = BareMachine(options.wheels, dry_run=options.dry_run)
     if missing := machine.missing(sanitizes="tests" in names):
-        sys.exit(f"Missing: {', '.join(missing)}. docs/cuda.md says how to bring them along.")
+        sys.exit(
+            f"Missing: {', '.join(missing)}. docs/internals/cuda.md says how to bring them along."
+        )
 
     options.logs.mkdir(parents=True, exist_ok=True)
     failed = [step for name in names for step in run_command(machine, name, options.logs)]

@@ -1,8 +1,9 @@
 """Checks the answers of the CUDA path, as an operator would get them.
 
-    python -m tests.cuda.served selftest|copy|logprobs
+    python -m tests.cuda.served CHECK [CHECK ...]
 
-`selftest` is that command. In the other two, the confined `appliance start` answers the OpenAI SDK.
+`selftest` and `bench` run those commands. In `copy`, `logprobs` and `image`, the confined server
+answers the OpenAI SDK. `encoder` times a vision encoder.
 """
 
 import contextlib
@@ -16,12 +17,17 @@ from pathlib import Path
 import torch
 import transformers
 
+from appliance.bench.report import render
+from appliance.bench.session import run_bench
 from appliance.config import CacheConfig, EngineConfig, ModelConfig
 from appliance.front.text.passages import SENTENCE
+from appliance.runner.devices.discovery import open_cuda
 from appliance.wire import Launch
 from appliance.worker.selftest import main as run_selftest
+from benchmarks.images import showing, time_encoder
 from tests.cuda.double import ON_REAL_GPU, EmulatedGpu
 from tests.cuda.excerpt import write_excerpt
+from tests.support import vision
 from tests.support.checkpoints import reference_logprobs
 from tests.support.copier import save_copier
 from tests.support.serving import NAME, Server
@@ -29,14 +35,16 @@ from tests.worker.checked import passages_of
 
 EXCERPT = Path(__file__).parents[2] / "build" / "excerpt"
 STREAMS, TOKENS = (16, 48) if ON_REAL_GPU else (2, 3)
-# In bfloat16, as a multiple of how far transformers itself is from its float32 result.
+# The server may be this many times as far from float32 as transformers is in bfloat16.
 TOLERANCE = 3
+IMAGE_TOLERANCE = 0.1  # This is in nats.
+QWEN_ENCODER = {"depth": 27, "hidden_size": 1152, "num_heads": 16, "intermediate_size": 4304}
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 TOOL = {"type": "function", "name": "weather", "parameters": CITY}
 
 
 def chat(sdk, messages, *, stream):
-    """The prompt's tokens, the reply's, their logprobs, and the tokens that were cached."""
+    """Returns the prompt's tokens, the reply's, their logprobs, and the cached count."""
     reply = sdk.chat.completions.create(
         model=NAME,
         messages=messages,
@@ -58,7 +66,7 @@ def chat(sdk, messages, *, stream):
 
 
 def conversation(sdk, number):
-    """Two turns, of which one is streamed."""
+    """Runs two turns, and streams one of them."""
     messages = [{"role": "user", "content": f"Tell me about {'the sea and ' * number}the sky."}]
     first = chat(sdk, messages, stream=number % 2 == 0)
     messages += [{"role": "assistant", "content": "Blue."}, {"role": "user", "content": "Why?"}]
@@ -76,7 +84,7 @@ def logprobs_under(model, turns):
 
 
 def engine_environment(*, emulated):
-    """With it, a server finds this checkout, and its engine the emulated GPU if need be."""
+    """Returns the variables with which a server finds this checkout, and perhaps the emulator."""
     paths = [str(Path(__file__).parent / "emulated_engine")] if emulated else []
     paths += [str(Path(__file__).parents[2]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
@@ -87,6 +95,8 @@ def confined_server(folder, **model):
     """Yields a server on CUDA, and fails unless it ran with every kernel that it tried."""
     engine = {"device": "cuda", "sandbox": True, "max_running": STREAMS, "stall_seconds": 600}
     engine["max_batch_tokens"] = None if ON_REAL_GPU else 96
+    if not ON_REAL_GPU:  # The selftest's dry run covers the Triton kernels, which are slow here.
+        engine["disabled_kernels"] = ["pipelined_matmul", "chunked_attention"]
     with Server(folder, model={"max_context": 512, **model}, engine=engine) as server:
         try:
             server.start(env=engine_environment(emulated=not ON_REAL_GPU))
@@ -131,12 +141,16 @@ def conversations(folder):
     return turns
 
 
+def excerpt():
+    if not (EXCERPT / "model.safetensors").exists():
+        print(f"Downloading {EXCERPT}. With no network, see docs/internals/cuda.md.")
+        write_excerpt(EXCERPT)
+    return EXCERPT
+
+
 def logprobs(_):
     """An excerpt of a trained model writes nonsense, but its weights have real outliers."""
-    folder = EXCERPT
-    if not (folder / "model.safetensors").exists():
-        print(f"Downloading {folder}. With no network, bring it along: see docs/cuda.md.")
-        write_excerpt(folder)
+    folder = excerpt()
     turns = conversations(folder)
     exact, rounded = (
         logprobs_under(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=kind), turns)
@@ -152,7 +166,36 @@ def logprobs(_):
     assert ours.max() < TOLERANCE * theirs.max()
 
 
+def image(folder):
+    """The server's logprobs after an image must be those of transformers, on a tiny Qwen3-VL."""
+    folder, picture = vision.save_vision_checkpoint(folder, "qwen3_vl"), vision.picture((96, 64))
+    with confined_server(folder, images=True) as server:
+        prompt, tokens, scores, _ = chat(server.sdk, showing(picture), stream=False)
+    _, inputs = vision.reference_inputs(folder, vision.PICTURE, [picture])
+    table = vision.reference_image_logprobs(folder, prompt + tokens, inputs)[len(prompt) - 1 : -1]
+    error = (torch.tensor(scores) - table[range(TOKENS), tokens]).abs().max()
+    print(f"After an image, {TOKENS} logprobs over HTTP are within {error:.4f} of transformers'.")
+    assert error < IMAGE_TOLERANCE
+
+
+def encoder(folder):
+    """Times Qwen3.5's vision encoder, with random weights, on an image of a million pixels."""
+    sizes, tokens = (QWEN_ENCODER, 1024) if ON_REAL_GPU else ({}, 4)
+    folder = vision.save_vision_checkpoint(folder, "qwen3_5", vision=sizes)
+    with contextlib.nullcontext() if ON_REAL_GPU else EmulatedGpu():
+        seconds = time_encoder(open_cuda("cuda", torch.bfloat16), folder, tokens)
+    print(f"The vision encoder takes {1000 * seconds:.1f} ms for an image of {tokens} tokens.")
+
+
+def bench(_):
+    """Prints the report of `appliance bench`, which has a dry run among its own tests."""
+    model = ModelConfig(str(excerpt()), sanity_check=False)
+    launch = Launch(model.source, model, EngineConfig("cuda"), CacheConfig())
+    print(render(run_bench(launch, [], announce=print)))
+
+
 if __name__ == "__main__":
-    check = {each.__name__: each for each in (selftest, copy, logprobs)}[sys.argv[1]]
-    with tempfile.TemporaryDirectory() as scratch:
-        check(Path(scratch))
+    checks = {each.__name__: each for each in (selftest, copy, logprobs, image, encoder, bench)}
+    for name in sys.argv[1:]:
+        with tempfile.TemporaryDirectory() as scratch:
+            checks[name](Path(scratch))

@@ -1,4 +1,4 @@
-"""The GPU check's dry run, the choice of nvcc, and the real module without a GPU."""
+"""Tests the GPU check's dry run, the choice of nvcc, and the real module without a GPU."""
 
 import math
 import runpy
@@ -8,23 +8,34 @@ import sys
 
 import pytest
 
+from csrc.triton.declaration import declarations
 from tests.cuda import gpu_check
 from tests.cuda.bare_machine import BareMachine
 from tests.cuda.build import LACKS_NVCC, ROOT, emulated_kernels, in_python
 
 pytestmark = pytest.mark.slow
 
-CURRENT_MODELS = "27B fp8", "35B-A3B fp8", "gpt-oss-20b mxfp4", "Gemma 4 31B nvfp4"
+GOALS = (
+    *(f"{model}: attention, " for model in ("Qwen3.5-27B", "Gemma-4-31B")),
+    "% of torch's best",
+    *(f"{model}: experts, 32 tokens, % of" for model in ("Qwen3.5-35B-A3B", "gpt-oss-20b")),
+    "times sooner than with the default kernels",
+    "one stream, % of the bandwidth",
+    "2 streams, % of the bandwidth",
+    "Qwen3.5-27B: a step with 3 MTP drafts",
+)
+ANSWERS = ("sanity check of its", "SDK got", "over HTTP, from", "After an image", "vision encoder")
 
 
 @pytest.mark.skipif(LACKS_NVCC, reason="needs nvcc")
 @pytest.mark.parametrize(
     ("command", "rows"),
     [
-        ("answers", ["sanity check of its", "SDK got", "logprobs over HTTP", "trial is sound"]),
-        ("speed", [f"{model} at 32: 2 streams, % of" for model in CURRENT_MODELS]),
+        ("answers", [*ANSWERS, "trial is sound"]),
+        ("speed", GOALS),
         ("tests", ["tests-sanitizers passed"]),
     ],
+    ids=gpu_check.COMMANDS,
 )
 def test_each_command_of_the_gpu_check_passes_a_dry_run(emulator, tmp_path, command, rows):
     output = in_python("-m", "tests.cuda.gpu_check", command, "--dry-run", "--logs", tmp_path)
@@ -44,26 +55,17 @@ def test_a_program_that_overruns_is_ended_and_the_next_one_still_runs(tmp_path):
     programs = [["sleep", "600"], ["echo", "the next"]]
     step, log = gpu_check.Step("step", 0, programs, program_seconds=1), tmp_path / "log"
     assert not gpu_check.run_step(BareMachine(None, dry_run=False), step, log, deadline=math.inf)
-    assert log.read_text().split() == [
-        "$",
-        "sleep",
-        "600",
-        "It",
-        "ran",
-        "out",
-        "of",
-        "time.",
-        "$",
-        "echo",
-        "the",
-        "next",
-        "the",
-        "next",
-    ]
+    text = " ".join(log.read_text().split())
+    assert text == "$ sleep 600 It ran out of time. $ echo the next the next"
+
+
+def test_the_sanitizers_are_told_of_every_triton_kernel():
+    names = {declaration.function.__name__ for declaration in declarations()}
+    assert set(gpu_check.triton_kernel_names()) == names
 
 
 def test_the_other_benchmarks_pass_a_dry_run(emulator):
-    parts = ["dense", "delta_net", "mixture", "drafts", "saturated", "tiers", "peer", "counters"]
+    parts = "dense", "saturated", "tiers", "counters"
     output = in_python("-m", "benchmarks.gpu", "--dry-run", *parts)
     rows = (
         "8B bf16: one stream, % of the bandwidth",
@@ -71,12 +73,9 @@ def test_the_other_benchmarks_pass_a_dry_run(emulator):
         "8B fp8 over HTTP",
         "8B, fp8 cache: % of returning tokens that hit",
         "times sooner than by flash",
-        "30B-A3B int4: 2 streams, % of the bandwidth",
         "8B nvfp4: 2 streams, times bf16",
-        "MTP drafts, times that",
-        "in chunks, ms",
         "% GPU idle, one stream with drafts",
-        "8B transformers: prefill",
+        "The steps for ncu have run.",
     )
     assert [row for row in rows if row not in output] == []
 
