@@ -1,6 +1,6 @@
-// A mixture of experts in five launches whose shapes do not depend on the routing, so that a graph
-// can replay them: choose, sort into tiles, two matrix products, and the weighted sum. With so few
-// tokens that they hardly share an expert, the streamed product skips the sort.
+// Runs a mixture of experts in five launches: choosing, sorting into tiles, two matrix products and
+// the weighted sum. Their grids do not depend on the routing, so a graph can replay them. If there
+// are so few tokens that they hardly share an expert, the streamed product skips the sort.
 //
 // A visit is one token's use of one expert, numbered token * chosen + rank.
 #include <algorithm>
@@ -17,7 +17,7 @@ constexpr int kThreads = 128;
 struct Routing {
   int* experts;    // [visit]; -1 for padding
   float* weights;  // [visit]
-  int* order;      // the visits, expert by expert
+  int* order;      // This lists the visits, expert by expert.
   Tile* tiles;
 };
 
@@ -30,14 +30,14 @@ __global__ void __launch_bounds__(kThreads)
   const int token = warp_in_grid();
   if (token >= scores.rows) return;
   const float* own_scores = row_of<float>(scores, token);
-  const auto opening_of = [&](int expert) {  // with a true division, as near ties are common
+  const auto sigmoid_of = [&](int expert) {  // It divides exactly, as near ties are common.
     const float score = own_scores[expert];
     return score > -INFINITY ? 1 / (1 + expf(-score)) : 0;
   };
   const auto ranking_of = [&](int expert) {
     const float score = own_scores[expert];
     if (!layer.choice_bias || !(score > -INFINITY)) return score;
-    return opening_of(expert) + layer.choice_bias[expert];
+    return sigmoid_of(expert) + layer.choice_bias[expert];
   };
   uint64_t ranks[kHeld];
   uint64_t best = 0;
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kThreads)
   best = warp_reduce(best, Max{});
   const float highest = score_of(best);
 
-  uint64_t own = 0;  // lane r keeps the r-th choice
+  uint64_t own = 0;  // Lane r keeps the r-th choice.
   for (int r = 0; r < layer.chosen; ++r) {
     if (lane_index() == r) own = best;
     uint64_t next = 0;
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads)
     best = warp_reduce(next, Max{});
   }
   const auto mass_of = [&](uint64_t rank) { return rank ? expf(score_of(rank) - highest) : 0; };
-  const float mass = layer.choice_bias && own ? opening_of(index_of(own)) : mass_of(own);
+  const float mass = layer.choice_bias && own ? sigmoid_of(index_of(own)) : mass_of(own);
   float total = 1;
   if (layer.normalize) {
     total = warp_reduce(mass, Sum{}) + 1e-20f;
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kThreads)
 struct SortCells {
   int counts[kMaxExperts];
   int cursors[kMaxExperts];
-  int visits[kMaxExperts / kLanes];  // by warp
+  int visits[kMaxExperts / kLanes];  // This and the next are totals for each warp.
   int tiles[kMaxExperts / kLanes];
 };
 

@@ -7,14 +7,14 @@ namespace appliance {
 namespace {
 
 constexpr int kMaxThreads = 512;
-constexpr int kHeldVectors = 8;  // by a thread, so that a row is read only once
+constexpr int kHeldVectors = 8;  // A thread holds this many, so that a row is read only once.
 
 using Cells = float[kMaxThreads / kLanes];
 
 // A block takes a token.
 __global__ void __launch_bounds__(kMaxThreads, 2)
     round_to_fp8_kernel(Rounded rounded, Matrix x, int width, Nonlinearity activation) {
-  wait_for_earlier_kernels();  // cuBLAS comes next, and might read the scales too early
+  wait_for_earlier_kernels();  // cuBLAS may come next, and must not start early.
   Words held[kHeldVectors];
 #pragma unroll
   for (int v = 0; v < kHeldVectors; ++v) {

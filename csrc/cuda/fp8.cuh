@@ -1,4 +1,4 @@
-// Rounds to FP8 and back: activations that cuBLAS multiplies by FP8 weights, and the KV cache.
+// Rounds to FP8 and back: the activations of FP8 arithmetic, and the KV cache.
 #pragma once
 
 #include "reduce.cuh"
@@ -9,7 +9,7 @@ namespace appliance {
 constexpr int kFp8GroupValues = 128;
 constexpr float kLargestFp8 = 448;
 
-using Codes = Pack<uint32_t, 2>;  // of a vector
+using Codes = Pack<uint32_t, 2>;  // These are the codes of one vector.
 
 DEVICE float largest_size(const Floats8& values) {
   float largest = 0;
@@ -18,7 +18,7 @@ DEVICE float largest_size(const Floats8& values) {
   return largest;
 }
 
-// It maps that size to the largest code.
+// Returns the scale that maps this magnitude to the largest code.
 DEVICE float scale_for(float largest) { return fmaxf(largest, 1e-20f) / kLargestFp8; }
 
 DEVICE Codes to_codes(const Floats8& values, float scale) {
@@ -45,8 +45,7 @@ inline void require_rounding(const Rounded& rounded, int width) {
 }
 
 // The grid has a block for each token, and `vector_of(v)` gives the token's vector
-// v * threads + thread. `cells` is as
-// for block_reduce.
+// v * threads + thread. `cells` is as for block_reduce.
 template <int kVectors, class VectorOf>
 DEVICE void round_row(const Rounded& rounded, int width, float* cells, VectorOf vector_of) {
   const auto column_of = [](int v) -> int { return (v * blockDim.x + threadIdx.x) * kVector; };

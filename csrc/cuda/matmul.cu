@@ -1,4 +1,4 @@
-// x @ W.T on tensor cores, for low-bit matrices and for the stacked matrices of experts.
+// Computes x @ W.T on tensor cores, for low-bit matrices and for the stacked matrices of experts.
 //
 // A block takes a tile of tokens and four strips, one to a warp. Steps stream through a ring in
 // shared memory, already in the order of the operands, so a lane reads its 16 bytes next to its
@@ -12,10 +12,10 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kLanes;
-constexpr int kBlocksPerMultiprocessor = 3;  // to aim for
+constexpr int kBlocksPerMultiprocessor = 3;  // The splits aim for this many.
 constexpr int kMinSplitSteps = 8;
 constexpr int kMaxSplits = 16;
-constexpr int kRingBytes = 32 << 10;  // three blocks fit into 100 KB
+constexpr int kRingBytes = 32 << 10;  // Three blocks then fit into 100 KB.
 
 static_assert(kBlocksPerMultiprocessor * kThreads <= kCountersPerMultiprocessor);
 static_assert(kBlocksPerMultiprocessor * kWideTile * kWarps * kStripOutputs * sizeof(float) <=
@@ -69,7 +69,7 @@ DEVICE void add_step(Sums<kTokens>& sums, const typename Ring<kFormat, kTokens>:
 }
 
 // Whichever split of a thread's sums ends last adds them all up, always in the same order. A thread
-// deals only with its namesakes in the other blocks, so this needs no barrier.
+// reads only from the threads of its own index in the other blocks, so this needs no barrier.
 template <int kTokens>
 DEVICE bool join_splits(Sums<kTokens>& sums, const Splitting& splitting, int tokens) {
   const int place = blockIdx.x * gridDim.y + blockIdx.y;
@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   const int first_step = all_steps * blockIdx.z / gridDim.z;
   const int steps = all_steps * (blockIdx.z + 1) / gridDim.z - first_step;
 
-  // Where this thread's copies of the next step come from. The tile's spare tokens are not copied:
+  // These are the sources of this thread's next copies. The tile's spare tokens are not copied, as
   // whatever lies there reaches only their own sums, which are dropped.
   const uint16_t* next_x[kTokenLoads];
 #pragma unroll
@@ -157,14 +157,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       }
       if (++step_in_run == run_steps) step_in_run = 0, next_scales += runs.bytes;
     }
-    commit_copies();  // an empty group too, so that the count that is waited for stays the same
+    commit_copies();  // Empty groups count too, so each wait is for the same number.
   };
 
   Sums<kTokens> sums = {};
   for (int step = 0; step < kStages - 1; ++step) request(step, ring.stages[step]);
   for (int step = 0, slot = 0, spare = kStages - 1; step < steps; ++step) {
     wait_for_copies<kStages - 2>();
-    __syncthreads();  // this step has arrived for all, and all are done with the last
+    __syncthreads();  // This step has arrived for all threads, and all are done with the last.
     request(step + kStages - 1, ring.stages[spare]);
     add_step<kType, kFormat, kTokens>(sums, ring.stages[slot], tile.count, runs.own());
     spare = slot;

@@ -1,4 +1,4 @@
-// The matrix product on packed weights, as the experts use it.
+// Declares the product with packed weights, and holds the parts that its two kernels share.
 #pragma once
 
 #include "weights.cuh"
@@ -14,20 +14,20 @@ inline int tile_for(int tokens, Product product) {
   return tokens <= kNarrowTile ? kNarrowTile : kWideTile;
 }
 
-// Some tokens that go through one matrix of a stack: order[first] to order[first + count - 1].
+// The tokens order[first] to order[first + count - 1] are multiplied by one matrix of a stack.
 struct alignas(16) Tile {
   int matrix;
   int first;
-  int count;  // 0 for the tiles that the routing left over
+  int count;  // This is 0 for the tiles that the routing left over.
 };
 
 struct Tiling {
   Product product;
   int tile_tokens;  // from tile_for
   int count;
-  const Tile* tiles;  // none: every row of x in turn, through the first matrix
-  const int* order;   // rows of out
-  int fan_out;        // row r of out comes from row r / fan_out of x
+  const Tile* tiles;  // If this is null, the tiles take the rows of x in turn.
+  const int* order;   // These are rows of out.
+  int fan_out;        // Row r of out comes from row r / fan_out of x.
 };
 
 DEVICE Tile tile_of_block(const Tiling& tiling, const Matrix& x) {
@@ -40,8 +40,8 @@ DEVICE int row_of_token(const Tiling& tiling, const Tile& tile, int token) {
   return tiling.tiles ? tiling.order[tile.first + token] : tile.first + token;
 }
 
-// One step of a lane's outputs j and j + 1 for eight tokens. The weights are mma's 16-row operand
-// and the tokens its 8-column one, so that a few tokens waste little.
+// Adds one step to a lane's outputs j and j + 1, for eight tokens. The weights are mma's 16-row
+// operand and the tokens its 8-column one, so that a few tokens waste little.
 template <Type kType>
 DEVICE void add_products(float (&sums)[4], const Words (&weights)[4], int j, const Words& x) {
   const Words &upper = weights[j], &lower = weights[j + 1];
@@ -49,8 +49,8 @@ DEVICE void add_products(float (&sums)[4], const Words (&weights)[4], int j, con
   mma<kType>(sums, upper[2], lower[2], upper[3], lower[3], x[2], x[3]);
 }
 
-// The same for what `decode_step` gives. Codes enter as exact small numbers, and the step's sums
-// are scaled in float32: nothing is rounded that the format has not rounded already.
+// Does the same for the weights from `decode_step`. Codes enter as exact small numbers, and the
+// step's sums are scaled in float32, so nothing is rounded that the format has not rounded already.
 template <Type kType, Format kFormat>
 DEVICE void add_scaled_products(float (&sums)[4], const Words (&weights)[4], int j, const Words& x,
                                 const Scales<kFormat>& scales) {
@@ -64,7 +64,7 @@ DEVICE void add_scaled_products(float (&sums)[4], const Words (&weights)[4], int
   }
 }
 
-// What turns the sums of a lane's four outputs into results. `strip` counts through a whole stack.
+// Applies the scales and biases of a lane's four outputs. `strip` counts through a whole stack.
 template <Format kFormat>
 struct Finish {
   Floats4 scales = {1, 1, 1, 1};
@@ -84,7 +84,7 @@ struct Finish {
   DEVICE float operator()(float sum, int j) const { return sum * scales[j] + bias[j]; }
 };
 
-// A token's four outputs from `output` on.
+// Stores a token's four outputs from `output` on.
 template <Type kType>
 DEVICE void store_outputs(const Matrix& out, int row, int output, Floats4 values,
                           const Nonlinearity& activation) {
@@ -106,7 +106,7 @@ DEVICE void store_outputs(const Matrix& out, int row, int output, Floats4 values
   }
 }
 
-// matvec.cu: what `multiply` does with thin tiles.
+// `multiply` calls this for thin tiles. It is in matvec.cu.
 void multiply_thin(const Context& context, Matrix out, Matrix x, Weights weights,
                    Nonlinearity activation, Tiling tiling);
 

@@ -1,4 +1,4 @@
-// x @ W.T for up to eight tokens, where nothing counts but how fast the weights stream in.
+// Computes x @ W.T for up to eight tokens, where only the speed of reading the weights matters.
 //
 // A block takes one strip of outputs, and its warps take turns along the inputs. Weights go from
 // global memory straight into mma operands, so the warps meet only once, to add up their sums.
@@ -10,9 +10,9 @@ namespace appliance {
 namespace {
 
 constexpr int kMaxWarps = 16;
-constexpr int kPrefetchedBytes = 8 << 20;  // about what an H100 reads during a small kernel
+constexpr int kPrefetchedBytes = 8 << 20;  // An H100 reads about this during a small kernel.
 
-// The steps that a warp asks for at once: as many as its registers hold.
+// A warp loads as many steps at once as its registers hold.
 template <Format kFormat>
 constexpr int kTurnSteps = kFormat == Format::kDense ? 2 : 4;
 
@@ -34,7 +34,7 @@ DEVICE void add_step(Sums& sums, const Words (&parts)[kChunkWords<kFormat>], con
 // The strips are numbered through a whole stack of matrices.
 DEVICE int64_t strip_of_block(int matrix) { return int64_t{matrix} * gridDim.y + blockIdx.y; }
 
-// A lane's position in a strip. `x` is its token's row.
+// This is a lane's position in a strip. `x` is its token's row.
 template <Type kType, Format kFormat, bool kStreamed>
 struct StripCursor {
   static constexpr int kParts = kChunkWords<kFormat>;
@@ -97,8 +97,8 @@ struct StripCursor {
   }
 };
 
-// The same through 32 rows. A lane reads 16 bytes of each of its four rows at a time. In FP8 those
-// serve two steps, and the token's inputs are taken in the same order.
+// This is a lane's position in 32 rows. It reads 16 bytes of each of its four rows at a time. In
+// FP8 those serve two steps, and the token's inputs are taken in the same order.
 template <Type kType, Format kFormat>
 struct RowCursor {
   static constexpr int kParts = kChunkWords<kFormat>;
@@ -191,7 +191,8 @@ __global__ void __launch_bounds__(kMaxWarps* kLanes, 1)
   const int g = lane_index() / 4, t = lane_index() % 4, warps = blockDim.x / kLanes;
   const int steps = weights.inputs / kStepInputs;
   if (threadIdx.x == 0) Finish<kFormat>::prefetch(weights, strip_of_block(tile.matrix));
-  const int row = row_of_token(tiling, tile, min(g, tile.count - 1));  // spare ones repeat the last
+  const int row =
+      row_of_token(tiling, tile, min(g, tile.count - 1));  // Spare ones repeat the last.
   Cursor cursor(weights, tile.matrix, row_of<uint16_t>(x, row / tiling.fan_out), groups_per_step);
 
   Sums sums = {};
@@ -206,7 +207,7 @@ __global__ void __launch_bounds__(kMaxWarps* kLanes, 1)
     cursor.template add_steps<Cursor::kFewestSteps>(sums);
   }
   if constexpr (kStreamed) let_next_kernel_start();
-  tile = tile_of_block(tiling, x);  // again, as the loops need every register
+  tile = tile_of_block(tiling, x);  // It is read again, as the loops need every register.
 
   auto& cells = shared_memory<Cells>();
 #pragma unroll

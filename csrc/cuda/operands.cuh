@@ -1,4 +1,4 @@
-// Whole mma operands: from a tile of 16-bit values in shared memory, or from an earlier product.
+// Makes mma operands from a tile of 16-bit values in shared memory, or from an earlier product.
 #pragma once
 
 #include "vectors.cuh"
@@ -20,19 +20,19 @@ struct SharedTile {
     return square<false>(down, across, lane_index() % 16, lane_index() / 16);
   }
 
-  // The right operands of two products, for square.T: words 0 and 1 are for its rows 0 to 7.
+  // Returns two right operands for square.T. Words 0 and 1 are for the square's rows 0 to 7.
   DEVICE Words right_of_transpose(int down, int across) const {
     return square<false>(down, across, lane_index() / 16 * 8 + lane_index() % 8,
                          lane_index() / 8 % 2);
   }
 
-  // The same for the square itself: words 0 and 1 are for its columns 0 to 7.
+  // Returns two right operands for the square itself. Words 0 and 1 are for its columns 0 to 7.
   DEVICE Words right(int down, int across) const {
     return square<true>(down, across, lane_index() % 16, lane_index() / 16);
   }
 
  private:
-  // Written so that the compiler sees four addresses, and constant offsets from them.
+  // This is written so that the compiler sees four addresses, and constant offsets from them.
   template <bool kTransposed>
   DEVICE Words square(int down, int across, int row, int half) const {
     const int vector = across / 4 * 8 + (across % 4 * 2 ^ (half ^ lane_index() % 8));
@@ -42,7 +42,7 @@ struct SharedTile {
   }
 };
 
-// Sixteen rows of a product, in columns of eight as mma leaves them.
+// Holds sixteen rows of a product, in columns of eight as mma leaves them.
 template <int kWidth>
 struct Products {
   Floats4 columns[kWidth / 8] = {};
@@ -55,7 +55,7 @@ struct Products {
                right[3]);
   }
 
-  // Those 16 columns, rounded, as the left operand of another product.
+  // Returns the 16 columns from 16 * across on, rounded, as the left operand of another product.
   template <Type kType>
   DEVICE Words left(int across) const {
     Words words;
@@ -67,7 +67,7 @@ struct Products {
     return words;
   }
 
-  // The lane's value for row g + 8 * lower, and for the n-th of its columns.
+  // Returns the lane's value for row g + 8 * lower, and for the n-th of its columns.
   DEVICE float& at(int lower, int n) { return columns[n / 2][2 * lower + n % 2]; }
 
   static constexpr int kOwnColumns = kWidth / 4;

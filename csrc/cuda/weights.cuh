@@ -1,4 +1,4 @@
-// The layout of packed weights, and how their codes become 16-bit floats without rounding.
+// Defines the layout of packed weights, and decodes their codes to 16-bit floats without rounding.
 //
 // A strip is 32 outputs and a step 32 inputs. With g = lane / 4 and t = lane % 4, a lane's share of
 // a step is a chunk from each of the outputs 4g to 4g + 3: their inputs 8t to 8t + 7. The codes are
@@ -17,8 +17,8 @@
 // 3 mantissa bits, and stands for 1.m * 2^(e - 29); a float32 for each output makes up the rest. A
 // code times such a scale is exact in 16 bits, so FP4 is scaled as it is decoded.
 //
-// A matrix that cuBLAS multiplies, 16-bit or FP8, lies by rows instead: codes [output][input] and
-// scales [group][output]. appliance/ops/cuda/weights.py writes all this.
+// A lone 16-bit matrix, and any for FP8 arithmetic, lies by rows instead: codes [output][input] and
+// scales [group][output]. appliance/ops/cuda/weights.py writes these layouts.
 #pragma once
 
 #include "vectors.cuh"
@@ -35,20 +35,20 @@ constexpr int kChunkWords =
 template <Format kFormat>
 using Chunk = Pack<uint32_t, kChunkWords<kFormat>>;
 
-// Whether `decode_step` leaves the weights to be scaled.
+// This says whether `decode_step` leaves the weights to be scaled.
 template <Format kFormat>
 constexpr bool kScaledLater = kFormat != Format::kDense && kFormat != Format::kFp4;
 
-// Those of a lane's four outputs, for one step.
+// These are the scales of a lane's four outputs, for one step.
 template <Format kFormat>
 using Scales = std::conditional_t<kFormat == Format::kFp4, uint32_t, Floats4>;
 
-// The values of an FP4 chunk, times byte `j` of `scales`, as four pairs. A code's bits, moved to
-// the low end of a float's exponent, are the same number but for the bias, which the scale undoes.
+// Returns an FP4 chunk's values, times byte `j` of `scales`, as four pairs. At the low end of a
+// float's exponent, a code's bits are the same number but for the bias, which the scale undoes.
 template <Type kType>
 DEVICE Words decode_fp4(uint32_t chunk, uint32_t scales, int j) {
   constexpr bool kBfloat = kType == Type::kBfloat16;
-  // Where each pair's bits lie in both halves. In bfloat16 the first two need one shift and mask.
+  // Each pair has its bits here in both halves. In bfloat16 the first two need only one shift.
   constexpr int kSignBits[] = {15, 12, 14, 13}, kSizeBits[] = {6, 3, 9, 0};
   constexpr int kSizeBit = kBfloat ? 6 : 9;
   constexpr uint32_t kSigns = 0x80008000, kSizes = 0x00070007 << kSizeBit;
@@ -67,7 +67,7 @@ DEVICE Words decode_fp4(uint32_t chunk, uint32_t scales, int j) {
   return pairs;
 }
 
-// The values of any other chunk, less the zero and not yet scaled, as four pairs.
+// Returns any other chunk's values as four pairs, less the zero point and not yet scaled.
 template <Type kType, Format kFormat>
 DEVICE Words decode(const Chunk<kFormat>& chunk, float scale) {
   constexpr bool kBfloat = kType == Type::kBfloat16;
@@ -85,9 +85,10 @@ DEVICE Words decode(const Chunk<kFormat>& chunk, float scale) {
       pairs[i] =
           fma_pair<kType>(mask_and_set(chunk[0] >> 4 * i, 0x000f000f, kOffset), kOne, minus_zero);
     } else {
-      const uint32_t bytes = __byte_perm(chunk[i / 2], 0, i % 2 ? 0x3322 : 0x1100);  // each twice
+      const uint32_t bytes =
+          __byte_perm(chunk[i / 2], 0, i % 2 ? 0x3322 : 0x1100);  // Each is doubled.
       if constexpr (kFormat == Format::kInt8) {
-        // The low seven bits, less 128 if the eighth is set, which raises the offset by as much.
+        // A code is its low seven bits, less 128 if the eighth is set.
         pairs[i] = fma_pair<kType>(mask_and_set(bytes, 0x007f007f, kOffset), kOne,
                                    mask_and_set(bytes, 0x00800080, kOffset | kSigns));
       } else {
@@ -101,7 +102,7 @@ DEVICE Words decode(const Chunk<kFormat>& chunk, float scale) {
   return pairs;
 }
 
-// A lane's whole share of a step: weights[j] is for output 4g + j.
+// Decodes a lane's whole share of a step. weights[j] is for output 4g + j.
 template <Type kType, Format kFormat>
 DEVICE void decode_step(Words (&weights)[4], const Words (&parts)[kChunkWords<kFormat>],
                         const Scales<kFormat>& scales) {
@@ -121,9 +122,9 @@ DEVICE void decode_step(Words (&weights)[4], const Words (&parts)[kChunkWords<kF
   }
 }
 
-// In units of 2^-31, rounded up, so that `group_of_step` needs no division.
+// The result is in units of 2^-31 and rounded up, so that `group_of_step` needs no division.
 inline uint32_t groups_per_step_of(const Weights& weights) {
-  if (weights.format == Format::kFp4) return 0;  // it needs none
+  if (weights.format == Format::kFp4) return 0;  // FP4 finds its scales by the step.
   return ceil_div<uint32_t>(1u << 31, weights.inputs / kStepInputs / weights.groups);
 }
 
@@ -138,7 +139,7 @@ struct ScaleRuns {
   static constexpr int kGroupBytes = sizeof(Scales<kFormat>) * kStripOutputs / 4;
 
   const char* first;
-  int bytes;  // of a run
+  int bytes;  // This is the length of a run.
 
   DEVICE ScaleRuns(const Weights& weights, int64_t strip)
       : first(kFormat == Format::kDense ? nullptr
@@ -151,7 +152,7 @@ struct ScaleRuns {
                   : group_of_step(step, groups_per_step) * kGroupBytes;
   }
 
-  // Which `Scales` of a run are this lane's.
+  // Returns the index of this lane's `Scales` within a run.
   DEVICE int own() const {
     return lane_index() / 4 + (kIsFp4 && bytes > kGroupBytes ? lane_index() % 4 / 2 * 8 : 0);
   }
