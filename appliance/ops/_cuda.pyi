@@ -1,4 +1,4 @@
-"""The CUDA kernels: see csrc/cuda/api.h. `python -m nanobind.stubgen` writes the rest."""
+"""Gives the types of the native module, whose functions csrc/cuda/api.h documents."""
 
 import enum
 

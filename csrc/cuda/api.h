@@ -29,8 +29,8 @@ enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid, kRelu, kRelu2, kClamp
 
 // The kernels that multiply by a packed matrix. docs/internals/cuda.md says how one is chosen.
 enum class Product {
-  kTiled,     // matvec.cu up to eight tokens, and matmul.cu beyond
-  kStreamed,  // matvec.cu, with its loads begun early and kept out of L2
+  kTiled,     // This is matvec.cu up to eight tokens, and matmul.cu beyond.
+  kStreamed,  // This is matvec.cu, with its loads begun early and kept out of L2.
 };
 
 // An address that Python passes as an integer. Null stands for "none".
@@ -111,19 +111,19 @@ struct ChunkPlan {
 // One matrix, or a stack of them, in a layout of weights.cuh.
 struct Weights {
   Format format;
-  bool by_rows;  // and not in strips
+  bool by_rows;  // Otherwise the codes lie in strips.
   int outputs;
   int inputs;
   int groups;
   Pointer<const char> codes;
   Pointer<const char> scales;
-  Pointer<const float> output_scales;  // of FP4
+  Pointer<const float> output_scales;  // Only FP4 has these.
   Pointer<const float> bias;
 };
 
 // Activations as FP8 codes. A token has one scale, or one for each 128 of its values.
 struct Rounded {
-  Pointer<char> codes;    // [token][value]; none: nothing is rounded
+  Pointer<char> codes;    // [token][value]. If it is null, nothing is rounded.
   Pointer<float> scales;  // [group][token]
   int groups;
 };

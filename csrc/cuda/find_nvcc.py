@@ -22,7 +22,7 @@ def has_gpu() -> bool:
 
 
 def installed() -> str | None:
-    """One may be too old for a target, or for the system's C++ compiler or C library."""
+    """Returns an nvcc that works. One may be too old for a target, or for the system's headers."""
     for path in filter(None, map(shutil.which, ("nvcc", "/usr/local/cuda/bin/nvcc"))):
         with tempfile.TemporaryDirectory() as folder:
             trial = [path, "-arch=sm_120", "-x", "cu", "-c", os.devnull, "-o", f"{folder}/empty.o"]
@@ -34,7 +34,7 @@ def installed() -> str | None:
 
 
 def fetch(folder: Path) -> Path:
-    """Not into the environment, where it could replace the CUDA runtime that torch has pinned."""
+    """Installs nvcc into `folder`. In the environment it could replace torch's CUDA runtime."""
     stamp, toolkit = folder / PINS.name, folder / "nvidia" / "cu13"
     if not stamp.exists() or stamp.read_text() != PINS.read_text():
         print("Fetching nvcc from NVIDIA's wheels.", file=sys.stderr)

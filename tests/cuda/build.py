@@ -1,4 +1,4 @@
-"""Builds the emulated kernels under build/, once, and puts them in the real module's place."""
+"""Builds the emulated kernels under build/, once, and loads them."""
 
 import fcntl
 import functools
@@ -17,7 +17,7 @@ LACKS_NVCC = not shutil.which("nvcc")
 
 
 def run_tool(*command):
-    """With the environment's own cmake and ninja first, and without a sanitizer's preload."""
+    """Runs a program, preferring the environment's own, and without a sanitizer's preload."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | {"PATH": path, "LD_PRELOAD": ""}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
@@ -33,7 +33,7 @@ def in_python(*arguments):
 
 
 def build(variant):
-    """The path of the "plain" or the "sanitized" module."""
+    """Builds the "plain" or the "sanitized" module, or the "driver". Returns a module's path."""
     FOLDER.mkdir(parents=True, exist_ok=True)
     with (FOLDER / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -49,7 +49,7 @@ def build(variant):
 
 @functools.cache
 def emulated_kernels():
-    """Sanitized in a process that has the sanitizer's runtime."""
+    """Loads the module, which is the sanitized one if the sanitizer's runtime is preloaded."""
     variant = "sanitized" if "libasan" in os.environ.get("LD_PRELOAD", "") else "plain"
     spec = importlib.util.spec_from_file_location("emulated._cuda", build(variant))
     module = importlib.util.module_from_spec(spec)

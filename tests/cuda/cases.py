@@ -48,7 +48,7 @@ def attention(
     entries = blocks_for(max(start + count for _, start, count in chunks))
     needed = [blocks_for(start + count) for _, start, count in chunks]
     blocks = torch.randperm(sum(needed), generator=b.generator).split(needed)
-    table = torch.full((len(chunks), entries), -(2**30))  # reading through these faults
+    table = torch.full((len(chunks), entries), -(2**30))  # Reading through these entries faults.
     for row, own in enumerate(blocks):
         table[row, : len(own)] = own + first_block
     block_bytes = kv_block_bytes(layer.kv_heads, layer.head_size, fp8=fp8)
@@ -89,7 +89,7 @@ def linear(b, form, tokens, outputs, inputs, gated=False, dtype=None):
 
 
 def every_code(b, form):
-    """Through the identity, so that each result is one weight. As integers: they must be equal."""
+    """Multiplies by the identity, so each result is one weight. Integer results must be equal."""
     codes = torch.arange(256, dtype=torch.uint8).view(4, 64).repeat(4, 1)
     zeros = torch.arange(16, dtype=torch.uint8).view(16, 1) if form == "int4" else None
     codes = {
@@ -104,7 +104,7 @@ def every_code(b, form):
 
 
 def every_fp4_scale(b, form):
-    """Every code at each of a row's scales, through the identity. They too must be equal."""
+    """Does the same as `every_code`, for every FP4 code at each of a row's scales."""
     group = 16 if form == "nvfp4" else 32
     if form == "nvfp4":  # 0, the subnormals, and on to 448
         scales = torch.arange(128).clamp(max=126).view(16, 8).T.byte().contiguous()
@@ -122,7 +122,7 @@ def every_fp4_scale(b, form):
 
 
 def crowded_experts(b):
-    """Several wide tiles for one expert, none for others, and split products."""
+    """One expert gets several wide tiles and others none, and the products are split."""
     batch = b.batch([(0, 0, 150)], padding=3)
     layer = experts_layer(b, "int4_zeros", 6, 512)
     scores, out = b.input(153, 6, torch.float32), b.output(153, 512)
@@ -133,7 +133,7 @@ def crowded_experts(b):
 
 
 def wide_experts(b, form, tokens, count, chosen, activation="silu"):
-    """With sizes that every kernel takes. Clamped ones have biases that reach the clamps."""
+    """Every kernel takes these sizes. Clamped experts get biases that reach the clamps."""
 
     def stack(outputs, inputs, gated=False):
         biases = [5 * b.normal(outputs) for _ in range(count) if activation == "clamped_swiglu"]
@@ -150,7 +150,7 @@ def wide_experts(b, form, tokens, count, chosen, activation="silu"):
 
 
 def delta_prompts(b, counts, value_size=64, gate_scale=1, same_token=False):
-    """Sequences of these lengths, twice over, and then a token that shows the state left."""
+    """Runs chunks of these lengths twice, and then one token that depends on the final state."""
     layer = delta_layer(b, 128, value_size)
     cache, results = delta_cache(b, layer, range(len(counts))), {}
     width = layer.value_heads * value_size
@@ -169,12 +169,12 @@ def delta_prompts(b, counts, value_size=64, gate_scale=1, same_token=False):
 
 
 def mamba_prompt(b):
-    """Many stages, with a short last one, after a past."""
+    """The chunk follows earlier tokens, and has many stages, of which the last is short."""
     return recurrence(b, mamba_layer(b, 64, 128), [(2, 9, 8), (5, 0, 147)], padding=2)
 
 
 def mamba_crowd(b):
-    """More sequences than the grid has, so that a block takes several in turn."""
+    """There are more sequences than blocks, so a block takes several in turn."""
     layer, count, results = mamba_layer(b, 16, 32), 37, {}
     taps, channels = layer.taps.shape
     width = layer.heads * layer.head_size
@@ -190,7 +190,7 @@ def mamba_crowd(b):
 
 
 def sample(b, vocabulary, spread, changes):
-    """A draw for each of `changes` to random settings."""
+    """Samples a token for each of `changes`, which it applies to random settings."""
     count = len(changes)
     settings = torch.stack([row_settings(b, vocabulary) for _ in changes])
     settings[:, Setting.PROMPT_LENGTH] = 600
@@ -308,7 +308,7 @@ CUDA_CASES = {
     "sample-level": partial(sample, vocabulary=7001, spread=0, changes=_FILTERS),
     "sample-penalties": partial(sample, vocabulary=3001, spread=3, changes=_PENALTIES),
 }
-# By the kernel that they are run with, and named after the launch that shows it.
+# The cases are listed by candidate. Each name begins with a launch that the case must make.
 CANDIDATE_CASES = {
     "streamed_matvec": {
         **{
@@ -375,7 +375,7 @@ CANDIDATE_CASES = {
         "delta_net_walk-same-token": partial(delta_prompts, counts=(70,), same_token=True),
     },
 }
-# Over 2**31 values and 2**32 bytes from the pool's start.
+# This case's blocks lie over 2**31 values and 2**32 bytes from the pool's start.
 far_blocks = partial(
     attention, chunks=[(40, 1), (20, 64)], heads=(2, 2, 64), first_block=2**32 // 8192 + 1
 )

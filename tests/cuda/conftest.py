@@ -12,19 +12,19 @@ from tests.cuda.double import ON_REAL_GPU, EmulatedGpu
 
 @pytest.fixture
 def gpu(request):
-    """The double, or None on a real GPU. Parametrize it indirectly with the double's options."""
+    """Yields the emulated GPU, or None on a real one. An indirect parameter gives its options."""
     threads = torch.get_num_threads()
     options = getattr(request, "param", {})
     with contextlib.nullcontext() if ON_REAL_GPU else EmulatedGpu(**options) as emulated:
         yield emulated
     torch.set_num_threads(threads)
     if ON_REAL_GPU and torch.cuda.memory_allocated() > 1 << 30:
-        gc.collect()  # an engine has cycles, and may hold all the memory there is
+        gc.collect()  # An engine has reference cycles, and may hold all the GPU's memory.
 
 
 @pytest.fixture
 def emulator():
-    """Opens doubles, for what only they can show."""
+    """Returns the class of emulated GPUs, and skips the test on a real one."""
     if ON_REAL_GPU:
         pytest.skip("needs the emulated GPU")
     return EmulatedGpu

@@ -1,7 +1,7 @@
-"""A GPU in this process: inside `with EmulatedGpu()`, "cuda:0" exists for torch and for appliance.
+"""Emulates a GPU: inside `with EmulatedGpu()`, "cuda:0" exists for torch and for appliance.
 
-Nothing in appliance is replaced. `torch.cuda`'s streams, events and graphs and the native module
-are, and work enqueued on them runs as early or as late as CUDA would allow.
+It replaces the native module, and the streams, events and graphs of `torch.cuda`. Work that is
+enqueued on them runs as early or as late as CUDA would allow.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from tests.cuda.build import emulated_kernels
 from tests.cuda.memory import CudaError, DeviceMemory
 
 ON_REAL_GPU = os.environ.get("APPLIANCE_TEST_GPU") == "1"
-ROLES = ("compute", "to_host", "from_host")  # in the order in which a device makes its streams
+ROLES = ("compute", "to_host", "from_host")  # A device makes its streams in this order.
 POLLS_UNTIL_DONE = 4
 QUEUE_LENGTH = 1000
 # The emulated clock counts a millisecond for each kernel, but for these. So the candidates win.
@@ -33,10 +33,10 @@ MILLISECONDS = dict.fromkeys(
     ("mm", "addmm", "multiply", "attend", "_flash_attention_forward", "delta_net_recur"), 10
 ) | {
     "grouped_matmul": 50,  # It alone loses, as the interpreter would take long over whole models.
-    "attend_chunks": -5,
+    "attend_chunks": -5,  # These two are negative, as they save the kernel beside them work.
     "delta_net_walk": -5,
-}  # these spare those beside them
-# The trials at start, cut down for the emulator.
+}
+# These settings shorten the trials at start.
 SHORT_TRIALS = {
     "contest.TIMINGS": 1,
     "workloads.MOST_COPIES": 1,
@@ -48,11 +48,11 @@ SHORT_TRIALS = {
 
 
 class Stream:
-    """A "fast" one runs whatever it can at once, and a "slow" one only what is waited for."""
+    """A "fast" stream runs its work at once, and a "slow" one only when the host waits for it."""
 
     def __init__(self, gpu, role, pace):
         self.role, self.pace, self.cuda_stream = role, pace, len(gpu.streams)
-        self.queue = deque()  # of functions, and of (stream, count) to wait for
+        self.queue = deque()  # It holds functions to run, and (stream, count) to wait for.
         self.finished = 0
         self.captured = None
         gpu.streams.append(self)
@@ -150,12 +150,12 @@ class EmulatedGpu(contextlib.ExitStack):
         milliseconds=MILLISECONDS,
         is_integrated=False,
     ):
-        """`paces` go with ROLES, and may also be "random". `seed` orders the kernels' threads."""
+        """`paces` has "slow", "fast" or "random" for each of ROLES. `seed` orders the threads."""
         super().__init__()
         self.streams = []
         self.current = Stream(self, "default", "slow")
-        self.counts = Counter()  # of launches by name, of replays, and of "stalls" of the host
-        self.ran = Counter()  # the launches that have run, those in replays too
+        self.counts = Counter()  # It counts launches by name, "replays" and host "stalls".
+        self.ran = Counter()  # It counts the launches that have run, in replays too.
         self.launch_shapes = set()  # (name, threads, shared bytes)
         self.clock, self._milliseconds = 0, milliseconds
         self.capability = major, minor = capability
@@ -235,7 +235,7 @@ class EmulatedGpu(contextlib.ExitStack):
         if stream.captured is not None:
             stream.captured.append(work)
             return
-        if len(stream.queue) >= QUEUE_LENGTH:  # the driver holds the caller back
+        if len(stream.queue) >= QUEUE_LENGTH:  # The driver then blocks the caller.
             self.counts["full queues"] += 1
             self.run_until(stream, stream.finished + 1)
         stream.queue.append(work)
@@ -249,7 +249,7 @@ class EmulatedGpu(contextlib.ExitStack):
         self._let_time_pass()
 
     def stall(self):
-        """What torch does before the host may see a device tensor."""
+        """Waits for the current stream, as torch does before the host reads a device tensor."""
         self.counts["stalls"] += 1
         self.run_until(*self.current.mark())
 
@@ -259,7 +259,7 @@ class EmulatedGpu(contextlib.ExitStack):
             self.run_until(*stream.mark())
 
     def reach_wait(self, who):
-        """Notes which line of the runner waits, and says whether to let it."""
+        """Records which line of the runner waits, and returns False if that wait is skipped."""
         frame = inspect.currentframe()
         while frame.f_globals["__name__"] in (__name__, "appliance.runner.devices.cuda"):
             frame = frame.f_back
@@ -293,7 +293,7 @@ class EmulatedGpu(contextlib.ExitStack):
 
 @functools.cache
 def _native_module():
-    """Stands for appliance.ops._cuda from now on, and hands launches to the GPU of the moment."""
+    """Replaces appliance.ops._cuda for good, and hands its launches to the open emulated GPU."""
     kernels, name = emulated_kernels(), "appliance.ops._cuda"
     assert "appliance.ops.cuda" not in sys.modules, "the real kernels are in use already"
     module = types.ModuleType(name)

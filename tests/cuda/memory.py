@@ -1,4 +1,4 @@
-"""Device tensors for the emulated GPU: marked host memory, which torch may not just touch.
+"""Emulates device tensors with host memory, and intercepts every torch operation on them.
 
 An operation that writes into one is enqueued on the current stream. One that mixes the two kinds
 fails as it would on a GPU, and one that shows the host a value first waits for the stream.
@@ -18,8 +18,8 @@ from tests.cuda import libraries
 
 aten = torch.ops.aten
 DEVICE = torch.device("cuda:0")
-POISON = 0xFF  # NaN in every float type
-MOST_POISONED_BYTES = 64 << 20  # a larger allocation stays untouched, and so takes no memory
+POISON = 0xFF  # These bytes are NaN in every float type.
+MOST_POISONED_BYTES = 64 << 20  # A larger allocation stays untouched, and so takes no memory.
 UNINITIALIZED = (aten.empty_like.default, aten.new_empty.default, aten.empty.memory_format)
 
 
@@ -30,7 +30,7 @@ class CudaError(RuntimeError):
 class DeviceMemory:
     def __init__(self, gpu, total_bytes):
         self.gpu, self._total_bytes = gpu, total_bytes
-        self._storages = {}  # by address. They are all kept, since queued work may point into them.
+        self._storages = {}  # None is ever released, since queued work may point into it.
         self._ranges = []  # The first and the end address of each storage, in order.
         self._freed = set()
         self._used_bytes = 0
@@ -90,7 +90,7 @@ def _is_cuda(device):
 
 
 class _Placement(TorchFunctionMode):
-    """Where tensors are made, moved and said to be."""
+    """Handles the creation and moving of device tensors, and reports their device."""
 
     def __init__(self, memory):
         super().__init__()
@@ -111,7 +111,7 @@ class _Placement(TorchFunctionMode):
             memory.gpu.stall()
         elif _is_cuda(kwargs.get("device")):
             if name in ("tensor", "as_tensor"):
-                memory.gpu.stall()  # a copy from memory that is not pinned
+                memory.gpu.stall()  # A copy from memory that is not pinned waits.
             with memory.unobserved():
                 made = func(*args, **kwargs | {"device": "cpu"})
                 made = made.clone() if name == "as_tensor" else made
@@ -132,7 +132,7 @@ class _Placement(TorchFunctionMode):
 
 
 class _Operations(TorchDispatchMode):
-    """When, and whether, an operator runs."""
+    """Enqueues operators on device tensors, and refuses those that a GPU would refuse."""
 
     def __init__(self, memory):
         super().__init__()
@@ -140,7 +140,7 @@ class _Operations(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls):
-        return False  # which spares importing it
+        return False  # This saves importing dynamo.
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, memory, gpu = kwargs or {}, self._memory, self._memory.gpu
@@ -162,7 +162,7 @@ class _Operations(TorchDispatchMode):
                 return result
             if func._schema.is_mutable:
                 result, work = kwargs.get("out", args[0]), lambda: func(*args, **kwargs)
-            else:  # running it at once, to learn its result's shape, is one of the lawful orders
+            else:  # It runs at once, to give its result's shape. CUDA allows that order too.
                 gpu.stall()
                 result = func(*args, **kwargs)
                 for leaf in tree_leaves(result):

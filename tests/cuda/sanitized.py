@@ -1,4 +1,4 @@
-"""Runs every kernel in shuffled order, then one that oversteps, for the address sanitizer to judge.
+"""Runs every kernel under the address sanitizer, and then one access that it must report.
 
 python -m tests.cuda.sanitized MODEL_FOLDER
 """

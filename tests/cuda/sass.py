@@ -31,12 +31,12 @@ _ENUMS = {
 
 @dataclass(frozen=True)
 class Kernel:
-    name: str  # as it is launched
-    variant: tuple[str, ...]  # its template's arguments
+    name: str  # This is the name under which it is launched.
+    variant: tuple[str, ...]  # These are its template's arguments.
     registers: int
     stack_bytes: int
-    loop: Counter  # the instructions of its loop with the most products, by opcode
-    opcodes: frozenset[str]  # all that it contains
+    loop: Counter  # It counts the opcodes of the loop that has the most products.
+    opcodes: frozenset[str]  # These are the opcodes of the whole kernel.
 
     @property
     def instructions_per_product(self):
@@ -49,7 +49,7 @@ def _products(loop):
 
 @functools.cache
 def built_module():
-    """Its path, if there is one. In this process the emulator may have taken its name."""
+    """Returns the real module's path, or "". In this process the emulator may have replaced it."""
     script = (
         "import importlib.util as u; s = u.find_spec('appliance.ops._cuda'); s and print(s.origin)"
     )
@@ -89,9 +89,9 @@ def _demangle(symbol):
 
 
 def _hot_loop(body):
-    """A loop lies between a backward branch and its target.
+    """Counts the opcodes between a backward branch and its target, for the busiest such loop.
 
-    A stretch that a forward branch skips counts as rare, unless it multiplies or copies.
+    Code that a forward branch skips is left out as rare, unless it multiplies or copies.
     """
     code = [(int(at, 16), opcode, last) for at, opcode, last in body]
     opcodes = {at: opcode for at, opcode, _ in code}
@@ -143,10 +143,9 @@ def main():
     parser.add_argument("file", nargs="?")
     parser.add_argument("--target", type=int, default=90)
     parser.add_argument("--triton", nargs="+", metavar="WORD")
-    options, settings = parser.parse_known_args()
+    options = parser.parse_args()
     if options.triton:
-        settings += [options.file] if options.file else []
-        _print_triton_kernels(options.target, *options.triton, *settings)
+        _print_triton_kernels(options.target, *options.triton)
         return
     for kernel in read_kernels(options.file or built_module(), options.target):
         if _products(kernel.loop):

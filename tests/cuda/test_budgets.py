@@ -1,4 +1,4 @@
-"""What speed rests on and no GPU is needed to see: instructions, occupancy, blocks and launches."""
+"""Holds the kernels to budgets that need no GPU: instructions, occupancy, blocks and launches."""
 
 import functools
 import itertools
@@ -37,12 +37,12 @@ ATTEND_INSTRUCTIONS = {
     256: (6.2, 13.1, 8.4),
     512: (6.9, 13.8, 9.1),
 }
-# Of one multiprocessor at compute capability 8.6, the smallest that we serve.
+# A multiprocessor has these resources at compute capability 8.6, the smallest that we serve.
 REGISTERS, SHARED_BYTES, RESERVED_SHARED_BYTES = 65_536, 100 << 10, 1 << 10
-CARDS = (82, 132)  # the multiprocessors of an RTX 3090, and of an H100 or H200
+CARDS = (82, 132)  # An RTX 3090 and an H100 or H200 have so many multiprocessors.
 LLAMA_8B = ((6144, 4096), (4096, 4096), (28_672, 4096), (4096, 14_336))
 QWEN_27B = ((16_384, 5120), (5120, 6144), (34_816, 5120), (5120, 17_408), (248_320, 5120))
-ANYWHERE = 1 << 20  # an aligned address that nothing reads
+ANYWHERE = 1 << 20  # This is an aligned address that nothing reads.
 
 
 @functools.cache
@@ -136,7 +136,7 @@ class Launcher:
         return next(launch for launch in self.native.take_launches() if launch.name == name)
 
     def busy_blocks(self, name):
-        """Those that find work, in a kernel that shares it out on the device."""
+        """Counts the blocks that find work, in a kernel that shares it out on the device."""
         launch, controls = self.launched(name), self.native.controls()
         controls.counts_busy_blocks, controls.busy_blocks = True, 0
         try:
@@ -146,7 +146,7 @@ class Launcher:
         return controls.busy_blocks
 
     def fill(self, blocks):
-        """The mean multiprocessor's blocks over the busiest one's."""
+        """Returns the mean multiprocessor's number of blocks, divided by the busiest one's."""
         return blocks / (-(-blocks // self.multiprocessors) * self.multiprocessors)
 
 
@@ -194,7 +194,7 @@ def test_one_sequence_of_nemotron_nanos_mamba_fills_the_card(emulator, multiproc
 
 
 def test_three_drafts_read_a_27b_models_weights_and_states_only_once(emulator):
-    """They have the kernels of a lone token, which wait for memory, and no more blocks."""
+    """Such a step launches the same memory-bound kernels as one token, with no more blocks."""
 
     def launches(tokens):
         at = Launcher(132, [(4000, tokens)])
@@ -217,7 +217,7 @@ def test_three_drafts_read_a_27b_models_weights_and_states_only_once(emulator):
 
 
 def counted_step(gpu, folder, counts, quantization):
-    """What the GPU runs for a step, and what the host does for it."""
+    """Returns a step's kernels on the GPU, and the host's launches and stalls."""
     runner = make_runner(folder, quantization=quantization, choose=choose_candidates)
     rows = list(range(len(counts)))
     seated = [NewSequence(row, [0] * 100, 100, Sampling(), 0, None) for row in rows]

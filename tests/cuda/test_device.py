@@ -1,4 +1,4 @@
-"""Finding the GPU, pinned memory, graphs and the selftest."""
+"""Tests the discovery of the GPU, pinned memory, graphs and the selftest."""
 
 import itertools
 import threading
@@ -64,7 +64,7 @@ WORKING = [*LISTED, "dev/nvidia0", "dev/nvidia-uvm"]
         (0, WORKING, "0", True),
         (100, WORKING, "", False),
         (100, [], "0", False),
-        (None, LISTED, "0", False),  # a container that was given no GPU
+        (None, LISTED, "0", False),  # This container was given no GPU.
         (None, WORKING, "0", "libcuda.so.1 is missing"),
         (304, WORKING, "0", "error 304.*engine.sandbox"),
         (100, LISTED, "0", "nvidia-modprobe"),
@@ -137,7 +137,9 @@ def test_a_transfer_of_many_blocks_never_fills_its_streams_queue(gpu, device):
     (pool,) = tiers.on_device
     values = torch.randint(256, pool.shape, dtype=torch.uint8)
     pool.copy_(values)
-    device.ops.put(*torch.zeros(3, 1, dtype=torch.int32, device=pool.device))  # a step in flight
+    device.ops.put(
+        *torch.zeros(3, 1, dtype=torch.int32, device=pool.device)
+    )  # A step is in flight.
     for number, to_host in enumerate((True, False)):
         pages = [(n, count - 1 - n if to_host else n * 7 % count) for n in range(count)]
         tiers.start(Transfer(number, to_host, pages))

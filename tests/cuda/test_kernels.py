@@ -1,4 +1,4 @@
-"""What a wrong result may not show: barriers, stray accesses and bank conflicts."""
+"""Tests for the faults that results may not show: barriers, stray accesses and bank conflicts."""
 
 import json
 import os
@@ -24,7 +24,7 @@ TEXT = {path.name: path.read_text() for path in SOURCES}
 
 @pytest.fixture(scope="module")
 def everything(tiny_model):
-    """The double after the full selftest, with a watch on shared memory."""
+    """Returns the emulated GPU after a full selftest, in which it has counted bank conflicts."""
     if ON_REAL_GPU:
         pytest.skip("needs the emulated GPU")
     with EmulatedGpu() as gpu:

@@ -1,4 +1,4 @@
-"""Where the weights and the cache go on an emulated GPU, by how much memory it has and whose."""
+"""Tests where the weights and the cache go, on GPUs with their own memory or with the host's."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Tensors as the kernels take them. Every address passes through here, and is checked."""
+"""Converts tensors and layers to the kernels' arguments, and checks every address on the way."""
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ def matrix(tensor: Tensor | None) -> _cuda.Matrix:
     (rows, width), (stride, inner_stride) = tensor.shape, tensor.stride()
     if inner_stride != 1 and width > 1:
         raise ValueError("a CUDA kernel needs unit stride along a matrix's width")
-    stride_bytes = stride * tensor.itemsize if rows > 1 else 0  # torch leaves a lone row's free
+    stride_bytes = stride * tensor.itemsize if rows > 1 else 0  # One row may have any stride.
     return _cuda.Matrix(device_address(tensor), TYPES[tensor.dtype], rows, width, stride_bytes)
 
 
@@ -51,10 +51,8 @@ def norm(layer: Norm | None) -> _cuda.Norm:
 
 
 def attention(layer: Attention) -> _cuda.Attention:
-    sizes, least_scales = (
-        (layer.heads, layer.kv_heads, layer.head_size),
-        layer.fp8_scales or (0.0, 0.0),
-    )
+    sizes = layer.heads, layer.kv_heads, layer.head_size
+    least_scales = layer.fp8_scales or (0.0, 0.0)
     is_fp8, sinks = layer.fp8_scales is not None, address(layer.sinks, torch.float32)
     return _cuda.Attention(*sizes, layer.scale, layer.window, is_fp8, *least_scales, sinks)
 
@@ -66,18 +64,10 @@ def delta_net(layer: DeltaNet) -> _cuda.DeltaNet:
 
 
 def mamba(layer: Mamba) -> _cuda.Mamba:
-    return _cuda.Mamba(
-        layer.heads,
-        layer.groups,
-        layer.head_size,
-        layer.state_size,
-        matrix(layer.taps),
-        address(layer.taps_bias, torch.float32),
-        address(layer.decay, torch.float32),
-        address(layer.step_bias, torch.float32),
-        address(layer.skip, torch.float32),
-        norm(layer.norm),
-    )
+    sizes = layer.heads, layer.groups, layer.head_size, layer.state_size
+    vectors = layer.taps_bias, layer.decay, layer.step_bias, layer.skip
+    bias, decay, step_bias, skip = (address(x, torch.float32) for x in vectors)
+    return _cuda.Mamba(*sizes, matrix(layer.taps), bias, decay, step_bias, skip, norm(layer.norm))
 
 
 def cache(layer: LayerCache) -> _cuda.Cache:
@@ -109,11 +99,5 @@ def longest_chunk(tokens: Batch) -> int:
 
 
 def draws(drawn: Draws) -> _cuda.Draws:
-    return _cuda.Draws(
-        address(drawn.rows),
-        address(drawn.positions),
-        address(drawn.mask_rows),
-        matrix(drawn.masks),
-        matrix(drawn.results),
-        matrix(drawn.scratch),
-    )
+    indices = address(drawn.rows), address(drawn.positions), address(drawn.mask_rows)
+    return _cuda.Draws(*indices, matrix(drawn.masks), matrix(drawn.results), matrix(drawn.scratch))

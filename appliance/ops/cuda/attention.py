@@ -38,9 +38,8 @@ class CudaAttention:
 
         sequences, tokens, tiles = None, out.shape[0], _NO_CHUNKS
         if chosen == "flash" and batch.spans and visible_ends is None:  # Its mask is causal.
-            first = self._flash.first_taken(layer, batch.spans)
+            first = self._flash.attend(out, qkv, layer, cache, batch)
             if first < len(batch.spans):
-                self._flash.attend(out, qkv, layer, cache, batch, first)
                 sequences, tokens = first, batch.spans[first].offset
         native = (
             arguments.attention(layer),

@@ -1,6 +1,6 @@
-"""Attention for long prompt chunks: gathers their keys and values for torch's flash attention.
+"""Runs torch's flash attention on long prompt chunks, after gathering their keys and values.
 
-Its paged form needs blocks of 256 tokens, and torch 2.11 lacks it.
+Flash attention's own paged form needs blocks of 256 tokens, and torch 2.11 lacks it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from appliance.ops import _cuda
-from appliance.ops.choices import FLASH_FROM_TOKENS, FLASH_MAX_HEAD_SIZE
+from appliance.ops.choices import FLASH_FROM_TOKENS
 from appliance.ops.cuda import arguments
 from appliance.ops.interface import Attention, Batch, LayerCache, Span
 
-_MAX_SEQUENCES = 255  # in one call
+_MAX_SEQUENCES = 255  # One call takes at most this many.
 
 
 class FlashAttention:
@@ -23,32 +23,22 @@ class FlashAttention:
         self._halves = workspace.chunk(2)
         self._offsets = torch.zeros(
             2, _MAX_SEQUENCES + 1, dtype=torch.int32, device=workspace.device
-        ).unbind()
+        )
         self._available = torch.backends.cuda.is_flash_attention_available()
 
-    def first_taken(self, layer: Attention, spans: Sequence[Span]) -> int:
-        """The index of the span from which on this attends for the batch."""
-        first = len(spans)
-        if self._available and layer.head_size <= FLASH_MAX_HEAD_SIZE:
-            while first > 0 and self._takes(layer, spans[first - 1]):
-                first -= 1
-        return first
-
     def attend(
-        self,
-        out: Tensor,
-        qkv: Tensor,
-        layer: Attention,
-        cache: LayerCache,
-        batch: Batch,
-        first: int,
-    ) -> None:
+        self, out: Tensor, qkv: Tensor, layer: Attention, cache: LayerCache, batch: Batch
+    ) -> int:
+        """Attends for the batch's last and longest chunks. Returns how many sequences are left."""
         assert batch.spans is not None
+        first = len(batch.spans)
+        while first > 0 and self._takes(layer, batch.spans[first - 1]):
+            first -= 1
         for start, end in self._runs(layer, batch.spans, first):
             spans = batch.spans[start:end]
             keys = [_keys_seen(layer, span) for span in spans]
             tokens = slice(spans[0].offset, spans[-1].offset + spans[-1].count)
-            query_offsets, key_offsets = (offsets[: len(spans) + 1] for offsets in self._offsets)
+            query_offsets, key_offsets = self._offsets[:, : len(spans) + 1]
             # A context too long for the workspace is taken a few heads at a time.
             at_once = self._halves[0].numel() // (sum(keys) * layer.head_size)
             for head in range(0, layer.kv_heads, at_once):
@@ -91,15 +81,16 @@ class FlashAttention:
                 target = _by_head(out[tokens, columns], layer)
                 if layer.sinks is None:
                     target.copy_(attended)
-                else:  # the keys keep their share of the softmax; `log_sums` is [heads, tokens]
+                else:  # A sink takes a share of the softmax. `log_sums` is [heads, tokens].
                     sinks = layer.sinks.view(layer.kv_heads, -1)[head : head + heads]
                     shares = log_sums.sub_(sinks.view(-1, 1)).sigmoid_()
                     torch.mul(attended, shares.T.unsqueeze(2), out=target)
-                del attended, log_sums  # before the next ones are allocated
+                del attended, log_sums  # They must be freed before the next ones are allocated.
+        return first
 
     def _takes(self, layer: Attention, span: Span) -> bool:
-        one_head = _keys_seen(layer, span) * layer.head_size
-        return span.count >= FLASH_FROM_TOKENS and one_head <= self._halves[0].numel()
+        one_head_fits = _keys_seen(layer, span) * layer.head_size <= self._halves[0].numel()
+        return self._available and span.count >= FLASH_FROM_TOKENS and one_head_fits
 
     def _runs(
         self, layer: Attention, spans: Sequence[Span], start: int
@@ -112,7 +103,8 @@ class FlashAttention:
             if end > start and (keys > room or end - start == _MAX_SEQUENCES):
                 yield start, end
                 start, keys = end, _keys_seen(layer, spans[end])
-        yield start, len(spans)
+        if start < len(spans):
+            yield start, len(spans)
 
 
 def _by_head(x: Tensor, layer: Attention) -> Tensor:

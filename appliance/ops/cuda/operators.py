@@ -28,7 +28,8 @@ from appliance.ops.interface import (
 )
 from appliance.ops.sampling import Draws, RowSettings
 
-# Holds, by turns, partial sums, gathered keys and values, widened weights and FP8 activations.
+# The operators take turns with the workspace. They use it for partial sums, gathered keys and
+# values, widened weights and rounded activations.
 WORKSPACE_BYTES = 256 << 20
 
 
@@ -48,7 +49,7 @@ class CudaOps:
         """`target` is the GPU's compute capability as one number, such as 90."""
         self.device = device
         self.dtype = dtype
-        # The most that a step has borrowed from torch's allocator, or might have at its size.
+        # This is the most that a step of any size so far could take from torch's allocator.
         self.borrowed_bytes = 0
         size = max(WORKSPACE_BYTES, multiprocessors * _cuda.WORKSPACE_BYTES_PER_MULTIPROCESSOR)
         self._workspace = torch.empty(size // dtype.itemsize, dtype=dtype, device=device)
@@ -59,6 +60,7 @@ class CudaOps:
         )
         self.triton = TritonKernels(self._context, target, dtype)
         self.choices = KernelChoices()
+        self.choices.has_fp8 = target >= 89
         self._products = Products(
             self._context, self._workspace, self.choices, self.triton, multiprocessors
         )

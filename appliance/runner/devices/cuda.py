@@ -1,10 +1,10 @@
-"""Streams, events, graphs and memory on one GPU."""
+"""Implements streams, events, graphs and memory on one GPU."""
 
 import contextlib
 import dataclasses
 import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from msgspec.structs import replace
@@ -20,7 +20,7 @@ from appliance.runner.devices.interface import Event
 from appliance.runner.devices.pinned import PinnedMemory
 from appliance.system.resources import free_ram_bytes
 
-HEAD_START_CYCLES = 1_000_000  # about half a millisecond
+HEAD_START_CYCLES = 1_000_000  # This is about half a millisecond.
 
 log = logging.getLogger(__name__)
 
@@ -87,8 +87,8 @@ class CudaDevice:
         self.name = f"cuda:{index}"
         self._device = torch.device(self.name)
         torch.cuda.set_device(index)
-        _cuda.use_device(index)  # the kernels have a CUDA runtime of their own
-        # Or cuBLAS may add up the parts of a split product in 16 bits.
+        _cuda.use_device(index)  # The kernels have a CUDA runtime of their own.
+        # Otherwise cuBLAS may add up the parts of a split product in 16 bits.
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
@@ -105,20 +105,14 @@ class CudaDevice:
             memory_bytes=gpu.total_memory,
             shares_host_memory=bool(gpu.is_integrated),
         )
-        self.ops = CudaOps(
-            self._device,
-            dtype,
-            self.compute.handle,
-            gpu.multi_processor_count,
-            10 * gpu.major + gpu.minor,
-        )
+        multiprocessors, target = gpu.multi_processor_count, 10 * gpu.major + gpu.minor
+        self.ops = CudaOps(self._device, dtype, self.compute.handle, multiprocessors, target)
         self.choices = self.ops.choices
-        self.choices.has_fp8 = (gpu.major, gpu.minor) >= (8, 9)
         capability = f"{gpu.major}.{gpu.minor}"
         log.info("cuda_kernels", extra={"gpu": gpu.name, "capability": capability})
 
     def device_buffer(self, size_bytes: int) -> Tensor:
-        torch.cuda.empty_cache()  # torch would do so for this allocation, but not during a capture
+        torch.cuda.empty_cache()  # A later capture could not free what torch has cached.
         try:
             return torch.empty(size_bytes, dtype=torch.uint8, device=self._device)
         except torch.OutOfMemoryError:
@@ -128,13 +122,8 @@ class CudaDevice:
             ) from None
 
     def host_buffer(self, size_bytes: int) -> Tensor:
-        try:
+        with _pinning(size_bytes, "a step's inputs and results"):
             return self._pinned.allocate(size_bytes)
-        except (OSError, RuntimeError) as error:
-            raise ConfigError(
-                f"cannot pin {size_bytes >> 20} MiB of host memory for a step's inputs and results "
-                f"({error}): free some RAM"
-            ) from None
 
     def host_tier(self, size_bytes: int) -> Tensor:
         try:
@@ -150,23 +139,18 @@ class CudaDevice:
     def keep_on_host(self, table: Linear) -> Linear:
         assert isinstance(table, DeviceMatrix)
         codes = table.codes.view(torch.uint8).flatten()
-        try:
+        with _pinning(codes.nbytes, "the input embeddings"):
             memory, address = self._pinned.allocate_mapped(codes.nbytes)
-        except (OSError, RuntimeError) as error:
-            raise ConfigError(
-                f"cannot pin {codes.nbytes >> 20} MiB of host memory for the input embeddings "
-                f"({error}): free some RAM"
-            ) from None
         memory.copy_(codes)
         return dataclasses.replace(table, codes=memory, mapped_codes=address)
 
     def free_bytes(self) -> int:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-        # In shared memory CUDA counts the page cache as used, though it gives way.
+        # Where the GPU shares the host's memory, CUDA counts the reclaimable page cache as used.
         is_shared = self.properties.shares_host_memory
         free = free_ram_bytes() if is_shared else torch.cuda.mem_get_info(self._device)[0]
-        # Twice: a smaller block of torch's may still be in use when a larger one is asked for.
+        # This counts twice, as torch may still hold a smaller block when a larger one is asked for.
         return free - 2 * self.ops.borrowed_bytes
 
     def synchronize(self) -> None:
@@ -174,9 +158,9 @@ class CudaDevice:
         torch.cuda.synchronize()
 
     def seconds(self, work: Callable[[], None]) -> float:
-        """How long the GPU takes for what `work` enqueues."""
+        """Returns how long the GPU takes for what `work` enqueues."""
         began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
-        # Meanwhile the host gets ahead, as it is in a real step.
+        # While the GPU sleeps, the host gets ahead of it, as in a real step.
         torch.cuda._sleep(HEAD_START_CYCLES)  # type: ignore[no-untyped-call]
         began.record()
         work()
@@ -187,22 +171,22 @@ class CudaDevice:
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """`work` must have run just before. The tensors that it names must outlive the replay.
 
-        Drop old replays before capturing new ones, and not after: with any graph, torch frees the
-        cuBLAS workspace that all graphs of its stream point at.
+        Drop old replays before capturing new ones, and not after. When any graph is destroyed,
+        torch frees the cuBLAS workspace that all graphs of its stream point at.
         """
         graph = torch.cuda.CUDAGraph()
         # Graphs run one at a time and keep no results, so one pool serves whatever a library
         # allocates in them. The first graph is kept so that the pool stays.
         pool = self._first_graph.pool() if self._first_graph else None
         collecting = gc.isenabled()
-        gc.disable()  # destroying an old graph would spoil the capture
+        gc.disable()  # Destroying an old graph would invalidate the capture.
         try:
             # By default a capture forbids other threads' calls too, and one may be pinning memory.
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 work()
             except BaseException:
-                with contextlib.suppress(RuntimeError):  # it would only hide the cause
+                with contextlib.suppress(RuntimeError):  # Its error would only hide the cause.
                     graph.capture_end()
                 raise
             graph.capture_end()
@@ -211,3 +195,12 @@ class CudaDevice:
                 gc.enable()
         self._first_graph = self._first_graph or graph
         return graph.replay
+
+
+@contextlib.contextmanager
+def _pinning(size_bytes: int, purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        problem = f"cannot pin {size_bytes >> 20} MiB of host memory for {purpose} ({error})"
+        raise ConfigError(f"{problem}: free some RAM") from None

@@ -1,4 +1,4 @@
-"""Which small runs check a model's kernels. Each returns tensors for the reference to match."""
+"""Lists the small runs that check a model's kernels. Each returns tensors to compare."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -91,11 +91,8 @@ def _forced(given: Inputs, kernel: CandidateKernel, check: Check) -> list[Tensor
 
 
 def _add_norm(given: Inputs, width: int) -> list[Tensor]:
-    out, residual, delta = (
-        given.blank(3, width),
-        given.floats(3, width),
-        given.activations(3, width),
-    )
+    out = given.blank(3, width)
+    residual, delta = given.floats(3, width), given.activations(3, width)
     given.ops.add_norm(out, residual, delta, given.norm(width), given.norm(width), 0.5)
     return [out, residual]
 
@@ -146,7 +143,7 @@ def _rescore(given: Inputs, form: WeightKind) -> list[Tensor]:
 
 
 def _sample(given: Inputs, vocabulary: int) -> list[Tensor]:
-    """Greedy with logprobs; top-k and top-p; and top-p with penalties, a bias and a mask."""
+    """Samples greedily with logprobs, by top-k and top-p, and with penalties, a bias and a mask."""
     words = torch.zeros(3, Setting.WORDS, dtype=torch.int32)
     floats = words.view(torch.float32)
     floats[:, Setting.TEMPERATURE] = torch.tensor([0, 1, 0.8])
@@ -201,11 +198,11 @@ def _replay(given: Inputs, shape: AttentionShape, form: WeightKind) -> list[Tens
         getattr(batch, field).copy_(getattr(later, field))
     x.copy_(given.activations(3, 128))
     replay()
-    return [logits.cpu()]  # while the graph and its tensors are still there
+    return [logits.cpu()]  # It is read while the graph and its tensors still exist.
 
 
 def _copies(given: Inputs) -> list[Tensor]:
-    """To the host and back: as the cache does on its own streams, and then as a step does."""
+    """Copies to the host and back, first on the offload streams and then as a step does."""
     source = given.integers(given.below(2**31 - 1, 1 << 12)).view(torch.uint8)
     if (device := given.device) is None:
         return [source]

@@ -12,8 +12,8 @@ from appliance.runner.kernel_checks.checks import Check, checks_for
 from appliance.runner.kernel_checks.inputs import Inputs
 from appliance.runner.kernel_checks.usage import Usage
 
-# Of an error, over the result's root mean square plus the value's own size. Rounding to 16 or 8
-# bits stays well below it, and a wrong kernel is off by about 1.
+# An error is divided by the result's root mean square plus the value's own size. Rounding to 16 or
+# 8 bits stays well below this limit, and a wrong kernel is off by about 1.
 TOLERANCE = 0.05
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def check_used_kernels(device: Device, usage: Usage) -> None:
 
 
 def compare(device: Device, name: str, check: Check, half: torch.dtype, seed: int = 0) -> float:
-    """The largest error of one check. `half` is the type of 16-bit weights."""
+    """Returns the largest error of one check. `half` is the type of 16-bit weights."""
     expected = check(Inputs(ReferenceOps("cpu", device.ops.dtype), None, half, seed))
     try:
         results = [result.cpu() for result in check(Inputs(device.ops, device, half, seed))]

@@ -1,4 +1,4 @@
-"""Seeded inputs for a check. Two of these with one seed give the same values on their devices."""
+"""Makes the inputs of a check. The same seed gives the same values on every device."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -12,7 +12,7 @@ from appliance.runner.devices.interface import Device
 from appliance.spec.formats import Kind
 
 WeightKind = Literal["16-bit", Kind]
-Chunk = tuple[int, int]  # a sequence's first position, and its number of tokens
+Chunk = tuple[int, int]  # This is a sequence's first position and its number of tokens.
 
 
 class Inputs:
@@ -25,7 +25,7 @@ class Inputs:
         self._generator.manual_seed(seed)
 
     def normal(self, *shape: int) -> Tensor:
-        """On the host, like `below`."""
+        """Returns a tensor on the host, as `below` does."""
         return torch.randn(shape, generator=self._generator)
 
     def below(self, limit: int, *shape: int) -> Tensor:
@@ -41,7 +41,7 @@ class Inputs:
         return self.normal(tokens, width).to(self.ops.device, self.ops.dtype)
 
     def fp8_activations(self, tokens: int, width: int) -> Tensor:
-        """On the host: values that rounding to FP8 keeps, as each 32 of them reach the same top."""
+        """Returns host values that FP8 holds exactly, as each run of 32 has the same maximum."""
         codes = (self.normal(tokens, width) * 128).clamp(-448, 448).to(torch.float8_e4m3fn).float()
         codes[:, ::64], codes[:, 32::64] = 448, -448
         return codes * 2.0 ** (self.below(2, tokens, 1) - 8)
@@ -51,7 +51,7 @@ class Inputs:
         return torch.full((tokens, width), torch.nan, dtype=dtype, device=self.ops.device)
 
     def garbage(self, *shape: int) -> Tensor:
-        """Bytes that are NaN in every float type."""
+        """Returns bytes that are NaN in every float type."""
         return torch.full(shape, 0xFF, dtype=torch.uint8, device=self.ops.device)
 
     def norm(self, width: int) -> Norm:
@@ -71,35 +71,30 @@ class Inputs:
             codes, zeros = self.below(16, outputs, inputs), self.below(16, *scales.shape)
             return Quantized(form, codes.to(torch.uint8), scales / 8, zeros.to(torch.uint8))
         dtype = torch.int8 if form == "int8" else torch.float8_e4m3fn
-        values[::7, ::61] = -4  # int8's lowest code, which some tools never write
+        values[::7, ::61] = -4  # This is int8's lowest code, which some tools never write.
         return Quantized(form, (values * 32).clamp(-128, 127).to(dtype), scales / 32)
 
     def _fp4(self, outputs: int, inputs: int, form: Kind, groups: int) -> Quantized:
-        codes, scales = (
-            self.below(16, outputs, inputs).byte(),
-            2 ** (self.normal(outputs, groups) / 2),
-        )
-        size = inputs**-0.5 / 3
+        codes = self.below(16, outputs, inputs).byte()
+        scales, size = 2 ** (self.normal(outputs, groups) / 2), inputs**-0.5 / 3
         if form == "mxfp4":
             return Quantized(form, codes, (scales * size).to(torch.float8_e8m0fnu))
         by_output = (1 + self.normal(outputs) / 5) * size
         return Quantized(form, codes, scales.to(torch.float8_e4m3fn), output_scales=by_output)
 
     def batch(self, chunks: Sequence[Chunk], padding: int = 0) -> Batch:
-        """Chunk i is in row i, and counts must not fall. With padding it is as under capture."""
+        """Puts chunk i in row i. Counts must not fall. A padded batch has no spans."""
         offsets = [0, *accumulate(count for _, count in chunks)]
         spans = tuple(
             Span(row, offsets[row], count, start + count)
             for row, (start, count) in enumerate(chunks)
         )
-        nothing = [0] * padding
+        nothing, token_rows = [0] * padding, [s.row for s in spans for _ in range(s.count)]
         return Batch(
             rows=self.integers([span.row for span in spans] + nothing),
             offsets=self.integers(offsets + offsets[-1:] * padding),
             lengths=self.integers([span.length for span in spans] + nothing),
-            token_rows=self.integers(
-                [s.row for s in spans for _ in range(s.count)] + [-1] * padding
-            ),
+            token_rows=self.integers(token_rows + [-1] * padding),
             positions=self.integers([p for at, n in chunks for p in range(at, at + n)] + nothing),
             logit_tokens=self.integers([0]),
             spans=None if padding else spans,

@@ -1,4 +1,4 @@
-"""The checks of the layers that have a cache: attention and the recurrences."""
+"""Checks the layers that have a cache: attention and the recurrences."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from appliance.ops.interface import Attention, DeltaNet, LayerCache, Mamba, Recu
 from appliance.runner.kernel_checks.inputs import Inputs
 from appliance.spec.kv_cache import blocks_for, kv_block_bytes
 
-CONTEXT = 520  # long enough for both kernels to split it
+CONTEXT = 520  # This is long enough for both attention kernels to split it.
 
 
 class AttentionShape(NamedTuple):
@@ -29,19 +29,18 @@ class AttentionShape(NamedTuple):
 
 
 def filled_cache(given: Inputs, shape: AttentionShape) -> tuple[Attention, LayerCache, int]:
-    """A layer, a cache in which two rows have CONTEXT tokens, and the width of its qkv."""
+    """Returns a layer, a cache in which two rows have CONTEXT tokens, and the width of its qkv."""
     query_heads, kv_heads, size, window, fp8, *_ = shape
     angles = given.normal(2 * CONTEXT, size // 4) * 3
     rope = torch.cat([angles.cos(), angles.sin()], 1).to(given.ops.device)
     layer = Attention(*shape[:3], size**-0.5, window, rope, given.norm(size), given.norm(size))
-    layer = replace(layer, bidirectional=shape.images)
-    layer = replace(layer, fp8_scales=(0, 0.006) if fp8 else None)  # a floor for half the values
-    if shape.sinks:  # mild ones, or a tipped FP8 code would come near the tolerance
-        layer = replace(
-            layer,
-            sinks=given.floats(query_heads) / 2 + 2,
-            query_scales=given.floats(2 * CONTEXT) / 8 + 0.75,
-        )
+    # About half of the values have a scale below this floor.
+    layer = replace(layer, fp8_scales=(0, 0.006) if fp8 else None, bidirectional=shape.images)
+    if (
+        shape.sinks
+    ):  # With larger ones, one FP8 code rounded the other way would near the tolerance.
+        sinks = given.floats(query_heads) / 2 + 2
+        layer = replace(layer, sinks=sinks, query_scales=given.floats(2 * CONTEXT) / 8 + 0.75)
     cache = given.cache(2, blocks_for(2 * CONTEXT), kv_block_bytes(kv_heads, size, fp8=fp8))
     width = (query_heads + 2 * kv_heads) * size
     past = given.batch([(0, CONTEXT)] * 2)
@@ -50,7 +49,7 @@ def filled_cache(given: Inputs, shape: AttentionShape) -> tuple[Attention, Layer
 
 
 def attend(given: Inputs, shape: AttentionShape) -> list[Tensor]:
-    """A few tokens for the paged kernel, and then chunks, one of them for flash attention."""
+    """Runs a few tokens for the paged kernel, and then chunks, one of them for flash attention."""
     layer, cache, width = filled_cache(given, shape)
     results = []
     for chunks in ([(CONTEXT, 1), (20, 3)], [(CONTEXT + 1, 16), (23, 65)]):
@@ -60,10 +59,8 @@ def attend(given: Inputs, shape: AttentionShape) -> list[Tensor]:
             rows = given.integers(given.below(CONTEXT, tokens))
             ends = ends[:-40] + ends[-1:] * 40
             batch = replace(batch, rope_rows=rows, visible_ends=given.integers(ends))
-        qkv, out = (
-            given.activations(tokens, width),
-            given.blank(tokens, layer.heads * layer.head_size),
-        )
+        qkv = given.activations(tokens, width)
+        out = given.blank(tokens, layer.heads * layer.head_size)
         given.ops.rope_store(qkv, layer, cache, batch)
         given.ops.attend(out, qkv, layer, cache, batch)
         results.append(out)
@@ -101,7 +98,7 @@ def _decay(given: Inputs, heads: int) -> Tensor:
 
 
 def _recur(given: Inputs, layer: Recurrence, width: int, depth: int) -> list[Tensor]:
-    """Prompts, drafts of which some are kept, and a token each. S is `width` by `depth` in all."""
+    """Runs prompts, partly accepted drafts, and one token each. The state is `width` by `depth`."""
     channels, results = layer.taps.shape[1], []
     cache = given.cache(2, 1, 4 * (width * depth + 3 * channels))
     for chunks in ([(0, 2), (0, 37)], [(2, 1), (37, 16)], [(3, 1), (39, 1)]):

@@ -22,7 +22,7 @@ from appliance.spec.blocks import (
 from appliance.spec.drafts.models import Models
 
 WINDOW = 40
-MOST_EXPERTS = 40  # this is more than a warp has lanes
+MOST_EXPERTS = 40  # This is more than a warp has lanes.
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ class Usage:
     embeddings: set[WeightKind] = field(default_factory=set)
     mixtures: set[tuple[Mixture, WeightKind]] = field(default_factory=set)
     attentions: set[AttentionShape] = field(default_factory=set)
-    delta_nets: set[tuple[int, int]] = field(default_factory=set)  # sizes of a key and a value
-    mambas: set[tuple[int, int]] = field(default_factory=set)  # sizes of a head and its state
-    gates: set[Gate] = field(default_factory=set)  # those that no matrix product applies itself
+    delta_nets: set[tuple[int, int]] = field(default_factory=set)  # (key size, value size)
+    mambas: set[tuple[int, int]] = field(default_factory=set)  # (head size, state size)
+    gates: set[Gate] = field(default_factory=set)  # No matrix product applies these itself.
     caps_logits: bool = False
     rescored_heads: set[WeightKind] = field(default_factory=set)
 
