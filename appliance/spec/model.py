@@ -135,11 +135,6 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         alone = (replace(matrix, sources=(source,)) for source in matrix.sources)
         return [self.format_of(one, quantization) for one in alone]
 
-    def rounds_inputs(self, matrix: MatrixSpec, quantization: Quantization) -> bool:
-        """Returns whether a GPU may round the matrix's inputs to the matrix's own format."""
-        form = self.format_of(matrix, quantization)
-        return form is not None and form.rounds_inputs
-
     def weight_bytes(self, quantization: Quantization, cpu_dtype: str | None = None) -> int:
         """Returns the weights' size on a GPU, or on a CPU that serves them as `cpu_dtype`."""
         on_cpu = cpu_dtype is not None

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -15,11 +14,10 @@ from appliance.config import Quantization
 from appliance.errors import ConfigError
 from appliance.model.loader.matrices import HostMatrix, read_matrix, split_by_format
 from appliance.model.loader.quantize import quantize
-from appliance.model.loader.random_matrix import random_matrix
 from appliance.model.loader.reader import are_equal, read
 from appliance.model.vision.encoder import VisionEncoder
 from appliance.model.vision.stages import WeightSource
-from appliance.ops.interface import Linear, Norm, Ops, Quantized
+from appliance.ops.interface import Linear, Norm, Ops
 from appliance.ops.vision import VisionOps
 from appliance.spec import ModelSpec
 from appliance.spec.blocks import (
@@ -35,8 +33,6 @@ from appliance.spec.checkpoint import Checkpoint
 from appliance.spec.formats import Format
 from appliance.spec.safetensors import Stored
 from appliance.system.resources import release_freed_ram
-
-_RANDOM_ROWS = 512  # a random matrix repeats its rows after this many, which no router exceeds
 
 PlaceTable = Callable[[Linear], Linear]
 
@@ -68,7 +64,7 @@ class Weights:
 
 
 class Origin(WeightSource, Protocol):
-    """Weights come from a checkpoint's files, or from a random generator."""
+    """Weights come from a checkpoint's files, or in a benchmark from a random generator."""
 
     @property
     def dtype(self) -> torch.dtype: ...
@@ -107,37 +103,6 @@ class _Files:
         return read(self.checkpoint.vector(wanted), torch.float32)
 
 
-class _Random:
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, quantization: Quantization) -> None:
-        self._spec, self.dtype, self._quantization = spec, dtype, quantization
-        self._generator = generator = torch.Generator().manual_seed(0)
-
-        @cache
-        def pattern(inputs: int, form: Format | None) -> Tensor | Quantized:
-            return random_matrix(_RANDOM_ROWS, inputs, form, dtype, generator)
-
-        @lru_cache(maxsize=1)  # so the experts of a stack are one matrix in host memory
-        def weight(outputs: int, inputs: int, form: Format | None) -> Tensor | Quantized:
-            rows, few = torch.arange(outputs) % _RANDOM_ROWS, pattern(inputs, form)
-            return few[rows] if isinstance(few, Tensor) else few.take(rows)
-
-        self._weight = weight
-
-    def formats(self, wanted: MatrixSpec) -> Sequence[Format | None]:
-        return self._spec.source_formats(wanted, self._quantization)
-
-    def experts(self, wanted: ExpertsSpec) -> Sequence[MlpSpec]:
-        return [next(wanted.experts())] * wanted.count
-
-    def matrix(self, wanted: MatrixSpec) -> HostMatrix:
-        form = self._spec.format_of(wanted, self._quantization)
-        bias = torch.zeros(wanted.outputs) if wanted.bias else None
-        return HostMatrix(self._weight(wanted.outputs, wanted.inputs, form), bias)
-
-    def vector(self, wanted: VectorSpec) -> Tensor:
-        return 0.5 + 0.5 * torch.rand(wanted.shape, generator=self._generator)
-
-
 def load_weights(
     folder: Path,
     spec: ModelSpec,
@@ -162,15 +127,6 @@ def load_weights(
     weights = assemble_weights(spec, _head(spec, checkpoint), ops, files, place_table)
     release_freed_ram()  # unpacking a layer's experts can leave gigabytes free in the heap
     return replace(weights, kv_scales=kv_scales)
-
-
-def random_weights(
-    spec: ModelSpec, ops: Ops, dtype: torch.dtype, quantization: Quantization
-) -> Weights:
-    """Returns random weights with the spec's shapes and formats, for benchmarks."""
-    return assemble_weights(
-        spec, spec.head or spec.embedding, ops, _Random(spec, dtype, quantization)
-    )
 
 
 def _kv_scale(stored: Stored | None) -> float:
