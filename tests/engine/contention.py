@@ -1,15 +1,15 @@
-"""Seeded floods by several keys: `python -m tests.engine.contention COUNT [FIRST_SEED]`.
+"""Seeded floods by several tenants: `python -m tests.engine.contention COUNT [FIRST_SEED]`.
 
-Besides all that the rig checks, at every step:
+In every seventh schedule the floods have images. Besides the rig's checks, these must always hold:
 
-- A short request within its key's share has its first token within SHORT_STEPS, not counting the
+- A short request within its tenant's share has its first token within SHORT_STEPS, not counting the
   steps of a time slice, which are at most SLICE_STEPS, or those in which it waits for a copy.
-- No key with a request goes without output for more than keys x (STALL_STEPS + SLICE_STEPS).
+- No tenant with a request goes without output for more than tenants x (STALL_STEPS + SLICE_STEPS).
 
-And at the end:
+These must hold at the end:
 
 - There was at most one preemption for each sequence that started and each block of output.
-- A conversation that was cached before the floods, within its key's share of the host, still hits.
+- A conversation cached before the floods, within its tenant's share of the host, still hits.
 """
 
 from collections import Counter
@@ -19,21 +19,23 @@ from random import Random
 from appliance.capacity.pages import PageLayout
 from appliance.engine.tenants import RECENT_SECONDS
 from appliance.wire import Grammar
-from tests.engine.model import END, VOCAB
+from tests.engine.fake_encoder import image_capacity, tile_at
+from tests.engine.model import END, PLACEHOLDER, VOCAB
 from tests.engine.rig import MIXES, Rig, any_speculation, words
 from tests.engine.simulation import main
 
 CONTEXT = 640
+TILE_TOKENS = 24
 SHORT_STEPS = 4  # to the first token of a short request, the step in flight included
 STALL_STEPS = 256  # before a time slice, and between two
-SLICE_STEPS = 64 + CONTEXT // 16  # its tokens, and its prompt at the slowest
+SLICE_STEPS = 64 + CONTEXT // 16  # for its tokens, and for its prompt at the slowest
 FLOODS = ("choices", "prompts", "long prompts", "long answers", "whole pool", "scores", "grammars")
-ENDLESS = Grammar("6 -1", (END,))  # the simulation is slow to compile it
+ENDLESS = Grammar("6 -1", (END,))  # The simulation is slow to compile it.
 QUICK = Grammar("30 -1", (END,))
 
 
 @dataclass
-class Key:
+class SimulatedTenant:
     name: str
     share: float
     kind: str  # one of FLOODS, or "short"
@@ -42,22 +44,27 @@ class Key:
     tokens_ahead: float = 0  # its prompt tokens beyond its share of all tokens
 
 
-def random_rig(random, keys):
-    """The device holds little more than one longest request. There may be fewer rows than keys."""
+def random_rig(random, tenants, has_images):
+    """The device holds little more than one longest request. Tenants may outnumber the rows."""
     kinds = random.choice(list(MIXES.values()))
     hosted = random.random() < 0.6
     layout = PageLayout.of(kinds)
     each = sum(layout.block_pages)
-    least = max(layout.running_pages(CONTEXT), 24, 8 * each)
+    least = max(layout.running_pages(CONTEXT, TILE_TOKENS + 15 if has_images else 1), 24, 8 * each)
     device = least + random.choice((0, 1, 10, 60)) * each
     host = random.choice((device // 2, 3 * device)) * hosted
-    rows = random.choice((len(keys) - 1, len(keys), 8, 8, 16, 16, 48))
+    rows = random.choice((len(tenants) - 1, len(tenants), 8, 8, 16, 16, 48))
+    step_tokens = 16 if rows == 16 else random.choice((48, 64, 256))
+    bidirectional = rows + TILE_TOKENS <= step_tokens
+    images = image_capacity(TILE_TOKENS, pool_tokens=60, bidirectional=bidirectional, token_work=4)
     return Rig(
         kinds,
         device,
         host,
         rows=rows,
-        step_tokens=16 if rows == 16 else random.choice((48, 64, 256)),
+        step_tokens=step_tokens,
+        draws=rows + 32 if has_images else None,
+        images=images if has_images else None,
         context=CONTEXT,
         overlaps=random.random() < 0.5,
         **any_speculation(random, kinds, 0.2),
@@ -71,13 +78,15 @@ class Contest:
         kinds = random.sample(FLOODS, random.choice((1, 1, 2, 3)))
         kinds += ["short"] * random.choice((1, 2))
         shares = random.choices((1, 1, 1, 0.5, 4), k=len(kinds))
-        self.keys = [Key(f"key{n}", shares[n], kind) for n, kind in enumerate(kinds)]
+        self.tenants = [
+            SimulatedTenant(f"tenant{n}", shares[n], kind) for n, kind in enumerate(kinds)
+        ]
         self.shares = sum(shares)
-        self.rig = random_rig(random, self.keys)
+        self.rig = random_rig(random, self.tenants, has_images=seed % 7 == 2)
         self.capacity = self.rig.runner.capacity
         slices = self.capacity.max_rows < len(kinds) or "whole pool" in kinds
         self.turns = 1500 if slices and random.random() < 0.3 else 120
-        self.odds = random.choice((0.1, 1))  # that a key with no request sends a short one
+        self.odds = random.choice((0.1, 1))  # that an idle tenant sends a short request
         self.deadlines = {}  # by short request: the steps that it may take
         self.slice_steps = 0
         self.events = Counter()
@@ -86,18 +95,18 @@ class Contest:
         rig, conversation = self.rig, words(33, 0)
         rig.serve(conversation, owner="resident")
         for turn in range(self.turns):
-            for key in self.keys:
-                if key.kind != "short":
-                    self.flood(key)
-                elif not key.open and turn > 20 and self.random.random() < self.odds:
-                    self.ask_briefly(key)
+            for tenant in self.tenants:
+                if tenant.kind != "short":
+                    self.flood(tenant)
+                elif not tenant.open and turn > 20 and self.random.random() < self.odds:
+                    self.ask_briefly(tenant)
             if turn % 40 == 39 and rig.compiling:
                 rig.finish_compiling()
             while quick := [n for n, (g, _) in enumerate(rig.compiling) if g is QUICK]:
                 rig.finish_compiling(quick[0])
             self.step()
-        rig.check_books()
-        rig.abort(*(sequence for key in self.keys for sequence in key.open))
+        rig.check_accounts()
+        rig.abort(*(sequence for tenant in self.tenants for sequence in tenant.open))
         rig.finish()
 
         preemptions = rig.report.stats.preemptions_total
@@ -110,48 +119,54 @@ class Contest:
         self.events.update(steps=len(rig.runner.steps), preemptions=preemptions)
         return self.events
 
-    def ask(self, key, length, max_tokens, **fields):
+    def ask(self, tenant, length, max_tokens, **fields):
         prompt = self.random.choices(range(VOCAB), k=length)
-        first = self.rig.ask(prompt, max_tokens, owner=key.name, share=key.share, **fields)
-        key.open += range(first, first + fields.get("choices", 1))
+        if self.capacity.images and tenant.kind != "short":
+            starts = range(3, length - TILE_TOKENS, 2 * TILE_TOKENS)
+            tiles = [tile_at(at, 1, TILE_TOKENS, self.random.randrange(256)) for at in starts]
+            for tile in tiles:
+                prompt[tile.start : tile.end] = [PLACEHOLDER] * TILE_TOKENS
+            fields["images"] = tuple(tiles)
+        first = self.rig.ask(prompt, max_tokens, owner=tenant.name, share=tenant.share, **fields)
+        tenant.open += range(first, first + fields.get("choices", 1))
         return first
 
-    def flood(self, key):
-        """Keeps a key asking for more than the whole engine."""
+    def flood(self, tenant):
+        """Keeps a tenant asking for more than the whole engine."""
         random, rows = self.random, self.capacity.max_rows
-        while len(key.open) < (3 if key.kind == "whole pool" else rows + 3):
-            if key.kind == "choices":
-                self.ask(key, random.choice((3, 40)), 400, choices=rows)
-            elif key.kind == "prompts":
-                self.ask(key, random.randint(1, 30), 2, priority=random.choice((-9, 0)))
-            elif key.kind == "long prompts":
-                self.ask(key, random.randint(100, 300), 1)
-            elif key.kind == "long answers":
-                self.ask(key, random.randint(1, 100), 500)
-            elif key.kind == "whole pool":
+        while len(tenant.open) < (3 if tenant.kind == "whole pool" else rows + 3):
+            if tenant.kind == "choices":
+                self.ask(tenant, random.choice((3, 40)), 400, choices=rows)
+            elif tenant.kind == "prompts":
+                self.ask(tenant, random.randint(1, 30), 2, priority=random.choice((-9, 0)))
+            elif tenant.kind == "long prompts":
+                self.ask(tenant, random.randint(100, 300), 1)
+            elif tenant.kind == "long answers":
+                self.ask(tenant, random.randint(1, 100), 500)
+            elif tenant.kind == "whole pool":
                 length = random.choice((200, 500, CONTEXT - 8))
-                self.ask(key, length, CONTEXT - length)
-            elif key.kind == "scores":
-                self.ask(key, 100, 0, score_prompt=True, logprobs=0)
+                self.ask(tenant, length, CONTEXT - length)
+            elif tenant.kind == "scores":
+                self.ask(tenant, 100, 0, score_prompt=True, logprobs=0)
             else:
-                self.ask(key, 5, 5, grammar=ENDLESS)
+                self.ask(tenant, 5, 5, grammar=ENDLESS)
 
-    def ask_briefly(self, key):
+    def ask_briefly(self, tenant):
         random, capacity = self.random, self.capacity
         length, grammar = random.randint(1, 24), QUICK if random.random() < 0.2 else None
-        sequence = self.ask(key, length, random.randint(1, 8), grammar=grammar)
-        fraction, tokens = key.share / self.shares, capacity.max_step_tokens
+        sequence = self.ask(tenant, length, random.randint(1, 8), grammar=grammar)
+        fraction, tokens = tenant.share / self.shares, capacity.max_step_tokens
         if (
-            capacity.max_rows >= len(self.keys)
+            capacity.max_rows >= len(self.tenants)
             and fraction * capacity.device_pages >= capacity.layout.running_pages(32)
-            and (capacity.max_rows < tokens or length <= fraction * (tokens - len(self.keys)))
-            and key.tokens_ahead <= 0
+            and (capacity.max_rows < tokens or length <= fraction * (tokens - len(self.tenants)))
+            and tenant.tokens_ahead <= 0
         ):
             self.deadlines[sequence] = SHORT_STEPS
-        key.tokens_ahead = max(key.tokens_ahead, 0) + length
+        tenant.tokens_ahead = max(tenant.tokens_ahead, 0) + length
 
     def own_steps(self, sliced, steps):
-        """Not those in which it waits for the host, or other keys' prompts get their share."""
+        """Counts its steps, less those in which it waits for the host or others prefill."""
         if self.rig.waits_for_the_host(sliced):
             return 0
         return sum(
@@ -187,11 +202,15 @@ class Contest:
 
         served = {rig.requests[o.sequence].owner for o in outputs if o.tokens or o.finish}
         tokens = sum(sum(step.counts) for step in steps)
-        for key in self.keys:
-            key.waited = key.waited + len(steps) if key.open and key.name not in served else 0
-            assert key.waited <= len(self.keys) * (STALL_STEPS + SLICE_STEPS), "a key starves"
-            key.open = [sequence for sequence in key.open if not rig.answers[sequence].finish]
-            key.tokens_ahead -= tokens * key.share / self.shares
+        for tenant in self.tenants:
+            tenant.waited = (
+                tenant.waited + len(steps) if tenant.open and tenant.name not in served else 0
+            )
+            assert tenant.waited <= len(self.tenants) * (STALL_STEPS + SLICE_STEPS), (
+                "a tenant starves"
+            )
+            tenant.open = [sequence for sequence in tenant.open if not rig.answers[sequence].finish]
+            tenant.tokens_ahead -= tokens * tenant.share / self.shares
 
 
 def simulate(seed):

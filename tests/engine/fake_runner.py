@@ -28,7 +28,9 @@ class Row:
 
 
 class FakeRunner:
-    """A KV block holds a stamp for each position, and a recurrent one the stamp of its last.
+    """A stamp is a hash of all tokens up to a position, and stands for the model's state there.
+
+    A KV block holds a stamp for each position, and a recurrent one the stamp of its last.
 
     Memory is kept by page. Each page of a block refers to the block's contents, so a block reads as
     nothing if any of its pages has been overwritten, by whatever kind, or has not yet been copied.
@@ -49,7 +51,7 @@ class FakeRunner:
         self.capacity, self.overlaps = capacity, overlaps
         self.properties = replace(CPU, overlaps=overlaps)
         self.random, self.scopes = random, scopes  # scopes: by seed
-        self.haste = haste  # the odds that pending work moves on at each chance
+        self.haste = haste  # the probability that pending work moves on at each chance
         self.stuck_polls = stuck_polls
         self.pinned = 0
         self.device, self.host = {}, {}  # by page: (kind, which page of its block, contents)
@@ -176,7 +178,7 @@ class FakeRunner:
             self.device[block * pages + at] = kind, at, contents
 
     def _begin(self, step, joined):
-        """All that comes before the pass. Returns its spans and drafts."""
+        """Does all that comes before the pass, and returns its spans and drafts."""
         if self.begun:
             return self.begun
         self._copy_some()

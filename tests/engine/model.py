@@ -1,4 +1,4 @@
-"""A toy model and grammar, and what a request must get from them whatever the engine does."""
+"""A toy model and grammar, and the answer that each request must get from them."""
 
 from dataclasses import dataclass
 

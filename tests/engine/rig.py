@@ -1,4 +1,4 @@
-"""The real engine on a fake runner, with a check of every output and of the books."""
+"""The real engine on a fake runner, with checks of every output and reference count."""
 
 from collections import Counter
 from concurrent.futures import Future
@@ -33,7 +33,7 @@ MAX_IDLE_TURNS = 400
 
 
 def any_speculation(random, kinds, odds):
-    """Arguments for a rig. A draft model that lags brings a kind with full attention."""
+    """Returns arguments for a rig. A separate draft model needs a kind with full attention."""
     models = [None, HEAD, *[SMALLER] * (FULL in kinds)]
     speculate = random.random() < odds
     return {
@@ -48,7 +48,7 @@ def words(count, seed):
 
 
 def pages_of(kinds, **blocks):
-    """What so many blocks of each kind take, such as `full=3, recurrent=1`."""
+    """Returns the pages for so many blocks of each kind, such as `full=3, recurrent=1`."""
     layout = PageLayout.of(kinds)
     return sum(blocks[k.state] * pages for k, pages in zip(kinds, layout.block_pages, strict=True))
 
@@ -185,7 +185,7 @@ class Rig:
         self.run()
         for sequence in self.requests:
             self.check_answer(sequence)
-        self.check_books()
+        self.check_accounts()
         stats = self.report.stats
         assert (stats.running, stats.waiting) == (0, 0)
         assert (stats.device.usage_ratio, stats.host.usage_ratio) == (0, 0)
@@ -215,7 +215,7 @@ class Rig:
             right.prompt_scores = None
         assert got == right, "wrong answer"
 
-    def check_books(self):
+    def check_accounts(self):
         """Counts every reference and page again, from the sequences and transfers that own them."""
         cache = self.engine._cache
         offload = cache.offload
@@ -234,7 +234,7 @@ class Rig:
             self._check_images(encoder)
 
     def _records_left(self):
-        """The containers, of any part of the engine, that still know of a sequence."""
+        """Returns the containers, in any part of the engine, that still refer to a sequence."""
         engine, scheduler = self.engine, self.engine._scheduler
         admission, requests = scheduler.admission, engine._requests
         owners = [scheduler, scheduler.running, admission, admission.policy, admission.prefix_waits]
@@ -254,7 +254,7 @@ class Rig:
         ]
 
     def _check_that_nothing_can_run(self):
-        """A transfer may hold up those that need its pages, and nobody else."""
+        """A transfer may delay the sequences that need its pages, and no others."""
         cache, encoder = self.engine._cache, self.engine._scheduler.encoder
         for sequence in self.engine._requests.sequences.values():
             if sequence.status.name in ("PREFILL", "DECODE") and not cache.is_exhausted(sequence):
@@ -263,7 +263,7 @@ class Rig:
                 assert needs_encoder or self.waits_for_the_host(sequence), "waits for the host"
 
     def waits_for_the_host(self, sequence):
-        """Whether a load is under way for it, or a copy whose end will give its blocks memory."""
+        """Says whether a load is under way for it, or a copy that will free memory for it."""
         cache = self.engine._cache
         if sequence.row < 0 or sequence.status.name == "LOADING":
             return sequence.row >= 0
@@ -334,13 +334,13 @@ def check_tier(tier, holds, pins):
 
     idle = blocks - set(holds)
     placed = [block for block in blocks if block.page != UNPLACED]
-    spare = {block for block in idle if not (block.priority or block.pins)}
-    assert spare == set(chain(*tier._reclaimable)), "leaked or lost"
+    reclaimable = {block for block in idle if not (block.priority or block.pins)}
+    assert reclaimable == set(chain(*tier._reclaimable)), "leaked or lost"
     assert (tier.held, tier.unplaced) == (pages(holds), pages(blocks) - pages(placed)), "leaked"
     assert tier.held <= tier.size, "over budget"
     assert tier.draining == pages(block for block in idle if block.pins and not block.priority)
     assert tier.arena.free == tier.size - pages(placed), "leaked or lost"
-    assert tier.ready == tier.arena.free + pages(spare)
+    assert tier.ready == tier.arena.free + pages(reclaimable)
     for tenant, partition in tier.policy.partitions.items():
         evictable = {block for block in idle if block.priority and block.tenant is tenant}
         assert evictable == set(chain(*partition.queues.values())), "leaked or lost"

@@ -106,7 +106,7 @@ def vary_images(random, prompt, kept, earlier, images):
 
 
 def ask_something(rig, random, load):
-    """A new conversation, or a repeat, branch or next turn of an earlier one, in any scope."""
+    """Submits a new conversation, or a repeat, branch or next turn of an earlier one."""
     context = rig.runner.capacity.max_context
     images, tiles = rig.runner.capacity.images, ()
     prompt, owner, salt = [], random.choice("aabbc"), random.choice(("", "", "", "s"))
@@ -126,7 +126,7 @@ def ask_something(rig, random, load):
         more, max_tokens = min(more, 9) if prompt else context * 2 // 3, min(max_tokens, 9)
     kept = len(prompt)
     prompt = (prompt + random.choices(range(VOCAB), k=more))[: context - random.choice((0, 1, 20))]
-    if load == "crowded":  # all fit at first, and then outgrow the pool
+    if load == "crowded":  # All fit at first, and then outgrow the pool.
         prompt, max_tokens = prompt[: random.choice((5, 20, 40))], random.choice((30, 50, 80))
     max_tokens = min(max_tokens, context - len(prompt))
     fields = {"owner": owner, "cache_salt": salt, "temperature": random.choice((0, 0.1, 1))}
@@ -169,13 +169,15 @@ def simulate(seed):
                 break
             rig.step()
             if random.random() < 0.03:
-                rig.check_books()
+                rig.check_accounts()
             live = rig.engine._requests.sequences
             if live and random.random() < abort_odds:
-                by_phase = {rig.status(sequence): sequence for sequence in live}
-                phase = random.choice(list(by_phase))  # the rare ones as often as the others
-                events[f"aborted while {phase.lower()}"] += 1
-                rig.abort(by_phase[phase], len(rig.requests) + 5)
+                by_status = {rig.status(sequence): sequence for sequence in live}
+                status = random.choice(
+                    list(by_status)
+                )  # Rare statuses are as likely as the others.
+                events[f"aborted while {status.lower()}"] += 1
+                rig.abort(by_status[status], len(rig.requests) + 5)
     rig.finish()
     stats = rig.report.stats
     events.update(
@@ -187,7 +189,9 @@ def simulate(seed):
             "device evictions": stats.device.evictions_total,
             "host evictions": stats.host.evictions_total,
             "compactions": rig.runner.moves_given,
-            "tails hit": sum(start.cached_tokens % 16 > 0 for start in rig.starts.values()),
+            "partial blocks hit": sum(
+                start.cached_tokens % 16 > 0 for start in rig.starts.values()
+            ),
             "tiles encoded": stats.encoded_tiles_total,
             "tiles encoded in slices": rig.runner.encoder.resumed,
             "tiles abandoned": rig.runner.encoder.abandoned,

@@ -77,7 +77,7 @@ def test_an_id_that_is_in_use_ends_both_sequences():
     rig.engine.receive(Request(sequence, [1], 1))
     rig.run()
     assert "in use" in rig.errors[sequence]
-    rig.check_books()
+    rig.check_accounts()
 
 
 def test_a_prompt_may_fill_the_context_if_it_is_only_read():

@@ -1,4 +1,4 @@
-"""On the CPU kernels, tokens and logprobs are the same however the engine comes by them."""
+"""On the CPU kernels, tokens and logprobs are the same however they are scheduled or cached."""
 
 from itertools import count
 
@@ -13,25 +13,14 @@ from appliance.ops.cpu import CpuOps
 from appliance.runner.devices.cpu import CpuDevice
 from appliance.runner.model_runner import ModelRunner
 from appliance.spec import load_spec
-from appliance.wire import Request, Sampling
+from appliance.wire import Sampling
+from tests.engine.exactness import FEW, REQUESTS, serve
 from tests.engine.rig import tight_capacity
-from tests.support.checkpoints import random_tokens, save_checkpoint, some_of
+from tests.support.checkpoints import save_checkpoint, some_of
 
 pytestmark = pytest.mark.slow
 
 CONTEXT = 256
-# The first two are kept to a few tokens, so that they repeat themselves and drafts are accepted.
-FEW = {5: 30.0, 6: 30.0}
-SAMPLINGS = (
-    Sampling(1, temperature=0, logit_bias=FEW),
-    Sampling(2, temperature=0.3, logit_bias=FEW, frequency_penalty=0.01),
-    Sampling(3, top_p=0.9, repetition_penalty=1.2),
-    Sampling(4),
-)
-REQUESTS = [
-    Request(number, random_tokens(length, number), 100, sampling, logprobs=3)
-    for number, (length, sampling) in enumerate(zip((70, 49, 64, 101), SAMPLINGS, strict=True))
-]
 
 
 class Model:
@@ -45,30 +34,14 @@ class Model:
         self.cold = [serve(self.engine(), [request])[0][0] for request in REQUESTS]
 
     def engine(self, *, spare=100, states=100, host=0, step_tokens=128, speculate=False):
-        """A new engine with empty caches, which takes the decoder over from the last."""
+        """Returns a new engine with empty caches, which takes the decoder over from the last."""
         limits = self.spec.vocab_size, CONTEXT, 8, step_tokens, 32, speculate
         capacity = tight_capacity(self.spec.cache_kinds(), spare, states, host, *limits)
         runner = ModelRunner(self.device, self.decoder, capacity)
-        ticks = count()  # every step takes a millisecond, so that the schedule is always the same
+        ticks = count()  # Every step takes a millisecond, so the schedule is always the same.
         return EngineCore(
             runner, compile_grammar=None, speculate=speculate, clock=lambda: next(ticks) / 1000
         )
-
-
-def serve(engine, requests):
-    """Each request's prompt scores, tokens and scores; then the engine's last stats."""
-    answers = {request.id: ([], [], []) for request in requests}
-    for request in requests:
-        engine.receive(request)
-    while engine.busy:
-        report = engine.step()
-        for output in report.outputs:
-            assert output.error is None
-            prompt_scores, tokens, scores = answers[output.sequence]
-            prompt_scores += (output.start and output.start.prompt_scores) or []
-            tokens += output.tokens
-            scores += output.scores or []
-    return list(answers.values()), report.stats
 
 
 @pytest.fixture(

@@ -1,4 +1,4 @@
-"""Each field of a sequence has one owner."""
+"""Only the parts of the engine that own a field of a sequence assign it."""
 
 import ast
 from dataclasses import fields

@@ -20,7 +20,7 @@ from tests.engine.simulation import simulate_all
 
 pytestmark = pytest.mark.slow
 
-RARE_SEEDS = (637, 452)  # each is the first to show one of the faults, so they are tried first
+RARE_SEEDS = (243, 77)  # Each is the first to show one of the faults, so they are tried first.
 
 
 def test_random_schedules_read_no_wrong_block_leak_nothing_and_end():
@@ -29,7 +29,7 @@ def test_random_schedules_read_no_wrong_block_leak_nothing_and_end():
     expected = [f"aborted while {phase}" for phase in phases]
     expected += [f"ended by {finish}" for finish in ("stop", "length", "rejected", "error")]
     expected += ["preemptions", "host hits", "host evictions", "restores", "rejected drafts"]
-    expected += ["tails hit", "compactions", "hits inside a tile"]
+    expected += ["partial blocks hit", "compactions", "hits inside a tile"]
     expected += ["tiles encoded in slices", "tiles abandoned", "tiles evicted"]
     assert [event for event in expected if events[event] < 5] == []
 
@@ -39,7 +39,7 @@ def transfers_do_not_wait_for_compute(patch):
 
 
 def a_block_is_reused_during_a_transfer(patch):
-    """Transfers hold no reference. The books would tell; the contents have to."""
+    """Transfers pin nothing. The check of reference counts is off, so the contents must show it."""
     copy = OffloadManager._copy
 
     def copy_unpinned(offload, on_device, on_host, **way):
@@ -48,7 +48,7 @@ def a_block_is_reused_during_a_transfer(patch):
 
     patch.setattr(OffloadManager, "_copy", copy_unpinned)
     patch.setattr(BlockPool, "unpin", lambda *_: None)
-    patch.setattr(Rig, "check_books", lambda rig: None)
+    patch.setattr(Rig, "check_accounts", lambda rig: None)
 
 
 def a_host_page_is_freed_twice(patch):

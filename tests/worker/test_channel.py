@@ -1,4 +1,4 @@
-"""Which turns of the engine share a report, and what a mangled message can do."""
+"""Short steps share a report, and a mangled message harms no other request."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""A request does not wait for steps behind another key's messages."""
+"""A request does not wait for steps behind another tenant's messages."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""A draft model drafts as deep as pays, keeps the host a step ahead, and computes nothing twice."""
+"""A draft model drafts at the best depth, overlaps with the host, and computes nothing twice."""
 
 from collections import Counter
 from itertools import pairwise

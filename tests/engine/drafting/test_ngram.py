@@ -26,7 +26,7 @@ def test_drafts_pay_on_repeated_text(overlaps):
     "costs",
     [
         {"temperature": 1, "fixed": 0.006, "each": 0.0008},  # nothing to draft
-        {"temperature": 0.6, "fixed": 0.003, "each": 0.003},  # little, and each token is dear
+        {"temperature": 0.6, "fixed": 0.003, "each": 0.003},  # little, and each token is costly
         {"temperature": 0.2, "fixed": 0.001, "each": 0.002, "streams": 8},  # bound by arithmetic
     ],
 )

@@ -1,4 +1,4 @@
-"""Whatever came before, free pages can be had as a block of any size that they add up to."""
+"""However fragmented the free pages are, they can serve as any block that they add up to."""
 
 from random import Random
 

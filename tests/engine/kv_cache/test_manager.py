@@ -1,4 +1,4 @@
-"""What is reused, from which tier, for each mix of layer kinds."""
+"""The prefix cache reuses what it should, from either tier, for each mix of layer kinds."""
 
 import pytest
 
@@ -43,11 +43,11 @@ def test_the_next_turn_hits_the_previous_answer(kinds, overlaps, stops_early):
     if RECURRENT in kinds:
         assert cached >= (1920 if stops_early else 1984)
     else:
-        assert cached == 1999  # the answer's last token was drawn, but never read
+        assert cached == 1999  # The answer's last token was sampled, but never computed.
 
 
 @pytest.mark.parametrize("kinds", [MIXES["full"], MIXES["full+window"]], ids=["full", "window"])
-def test_a_tail_serves_the_first_that_goes_on_from_all_of_it_in_its_scope(kinds):
+def test_a_partial_block_serves_the_first_that_goes_on_from_all_of_it_in_its_scope(kinds):
     rig = Rig(kinds)
     prompt = words(105, 1)
     rig.serve(prompt)
@@ -120,7 +120,7 @@ def test_every_stored_conversation_comes_back_from_the_host(kinds, overlaps):
 
 @pytest.mark.parametrize(("device", "host"), [(30, 0), (21, 10)])
 @pytest.mark.parametrize("haste", [0.3, 1])
-def test_a_tier_evicts_the_tail_of_a_sequence_first(device, host, haste):
+def test_a_tier_evicts_the_end_of_a_sequence_first(device, host, haste):
     rig = Rig(device=device, host=host, haste=haste)
     rig.serve(words(321, 1))
     rig.serve(words(321, 2))

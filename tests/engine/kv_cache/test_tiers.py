@@ -9,12 +9,12 @@ from tests.engine.rig import FULL, MIXES, Rig, pages_of, words
 
 RATIOS = [(1, 4), (1, 2), (1, 1), (2, 1), (4, 1)]
 PROMPT, ANSWER = 321, 3
-# What such a conversation leaves: 20 blocks and a tail, the last window of them, and a checkpoint.
+# Such a conversation leaves 20 blocks and a partial one, their last window, and a checkpoint.
 BLOCKS = {"full": 21, "window": 4, "recurrent": 1}
 
 
 def filled(kinds, ratio, conversations, **options):
-    """A rig of which so many conversations take 85%."""
+    """Returns a rig in which so many conversations take 85% of both tiers."""
     both = int(conversations * pages_of(kinds, **BLOCKS) / 0.85)
     device = both * ratio[0] // sum(ratio)
     return Rig(kinds, device, both - device, **{"step_tokens": 64, "rows": 4} | options)
@@ -45,7 +45,7 @@ def test_a_working_set_of_85_percent_of_both_tiers_comes_back(kinds, ratio, orde
 
 
 @pytest.mark.parametrize("ratio", RATIOS, ids=str)
-def test_so_does_one_whose_conversations_are_larger_than_the_room_that_is_left(ratio):
+def test_a_working_set_of_conversations_larger_than_the_spare_room_comes_back(ratio):
     rig = filled((FULL,), ratio, 5)
     assert share_of_hits(rig, 5, "in turn") >= 0.99
 

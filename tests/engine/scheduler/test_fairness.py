@@ -1,4 +1,4 @@
-"""A key alone has the whole engine, keys that compete have their shares, and floods are bounded."""
+"""A tenant alone has the whole engine, and tenants that compete get their shares."""
 
 from collections import Counter
 from concurrent.futures import Future
@@ -20,8 +20,8 @@ from tests.engine.simulation import simulate_all
 any_mix = pytest.mark.parametrize("kinds", MIXES.values(), ids=MIXES)
 either_loop = pytest.mark.parametrize("overlaps", [False, True])
 GRAMMAR = Grammar("6 -1")
-# The first are rare floods: a key needs its time slice, a short request needs another's memory, and
-# the host evicts while its pages are being copied.
+# The first seeds give rare floods: a tenant needs its time slice, a short request needs another
+# tenant's memory, and the host evicts while its pages are being copied.
 SEEDS = [1198, 15, 409, 413, *range(40)]
 
 
@@ -36,7 +36,7 @@ def running(rig):
 
 
 @pytest.mark.slow
-def test_no_flood_keeps_another_key_waiting():
+def test_no_flood_keeps_another_tenant_waiting():
     events = simulate_all(SEEDS, contention.simulate)
     assert sum(times for event, times in events.items() if event.startswith("short")) > 300
     assert min(events[event] for event in ("preemptions", "time slices", "conversations kept")) > 0
@@ -76,7 +76,7 @@ def decodes_may_fill_the_step(patch):
     patch.setattr(contention, "random_rig", lambda *_: Rig(rows=16, step_tokens=16))
 
 
-def one_key_takes_every_compiler_thread(patch):
+def one_tenant_takes_every_compiler_thread(patch):
     def next_tenant(queue):
         free = queue._threads.total() < COMPILER_THREADS
         return (
@@ -110,11 +110,11 @@ def a_stalled_prompt_holds_up_the_queue(patch):
         (no_row_is_given_up, "a short request waits"),
         (no_memory_is_given_up, "a short request waits"),
         (anybody_preempts_anybody, "it thrashes"),
-        (nobody_gets_a_time_slice, "a key starves"),
+        (nobody_gets_a_time_slice, "a tenant starves"),
         (a_time_slice_never_ends, "a time slice is too long"),
         (prompts_are_read_as_they_came, "a short request waits"),
         (decodes_may_fill_the_step, "a short request waits"),
-        (one_key_takes_every_compiler_thread, "a short request waits"),
+        (one_tenant_takes_every_compiler_thread, "a short request waits"),
         (eviction_ignores_shares, "a conversation is flushed"),
         (a_stalled_prompt_holds_up_the_queue, "a short request waits"),
     ],
@@ -127,7 +127,7 @@ def test_a_planted_fault_is_caught(monkeypatch, plant, symptom):
 
 @any_mix
 @either_loop
-def test_a_key_has_every_row_until_another_comes_and_again_once_it_has_left(kinds, overlaps):
+def test_a_tenant_has_every_row_until_another_comes_and_again_once_it_has_left(kinds, overlaps):
     rig = Rig(kinds, rows=14, overlaps=overlaps)
     rig.ask(words(20, 0), 100, choices=20, owner="a")
     turns(rig, 8)
@@ -143,7 +143,7 @@ def test_a_key_has_every_row_until_another_comes_and_again_once_it_has_left(kind
     rig.finish()
 
 
-def test_a_keys_latest_request_sets_its_share():
+def test_a_tenants_latest_request_sets_its_share():
     rig = Rig(rows=14)
     for owner in "ab":
         rig.ask([1], 50, choices=20, owner=owner)
@@ -156,7 +156,7 @@ def test_a_keys_latest_request_sets_its_share():
 
 
 @pytest.mark.parametrize("share", [5e-324, 1e6])
-def test_the_most_uneven_shares_serve_both_keys(share):
+def test_the_most_uneven_shares_serve_both_tenants(share):
     rig = Rig(device=60)
     for number in range(12):
         rig.ask(words(200, number), 20, owner="ab"[number % 2], share=(share, 1)[number % 2])
@@ -165,7 +165,7 @@ def test_the_most_uneven_shares_serve_both_keys(share):
 
 @pytest.mark.parametrize("host", [0, 1000])
 @either_loop
-def test_a_key_has_all_the_memory_until_another_comes(host, overlaps):
+def test_a_tenant_has_all_the_memory_until_another_comes(host, overlaps):
     rig = Rig(device=200, host=host, rows=32, step_tokens=2048, overlaps=overlaps)
     for number in range(20):
         rig.ask(words(290, number), 14, owner="a")
@@ -224,7 +224,7 @@ def test_those_that_passed_a_prompt_give_way_once_only_they_are_in_its_way(host)
 @any_mix
 @pytest.mark.parametrize("host", [0, 150])
 @pytest.mark.parametrize(("length", "max_tokens"), [(300, 1), (10, 200)])
-def test_a_flood_does_not_flush_another_keys_conversation(kinds, host, length, max_tokens):
+def test_a_flood_does_not_flush_another_tenants_conversation(kinds, host, length, max_tokens):
     each = pages_of(kinds, full=1, window=1, recurrent=1)
     rig = Rig(kinds, device=100 * each, host=host * each, rows=12)
     rig.serve(words(600, 0), owner="b")
@@ -236,7 +236,7 @@ def test_a_flood_does_not_flush_another_keys_conversation(kinds, host, length, m
 
 
 @pytest.mark.parametrize("host", [0, 100])
-def test_a_key_keeps_only_its_share_of_the_cache_and_only_for_a_while(host):
+def test_a_tenant_keeps_only_its_share_of_the_cache_and_only_for_a_while(host):
     def kept_after(seconds):
         rig = Rig(device=100 - host // 5, host=host)
         rig.serve(words(1201, 0), owner="b")
@@ -245,7 +245,7 @@ def test_a_key_keeps_only_its_share_of_the_cache_and_only_for_a_while(host):
             rig.serve(words(320, number), owner="a", share=3)
         return rig.serve(words(1201, 0), owner="b")
 
-    # A quarter of both tiers, less a little of the device's for the runway.
+    # A quarter of both tiers, less a little of the device's for its ready pages.
     assert kept_after(0) == (19 + 25 if host else 25) * 16
     assert kept_after(RECENT_SECONDS) == 0
 
@@ -258,7 +258,7 @@ def test_beyond_their_shares_the_least_recently_used_goes_first():
     assert rig.serve(words(961, 0), owner="b") == 960
 
 
-def test_a_key_leaves_a_compiler_thread_free_and_queues_ahead_of_nobody():
+def test_a_tenant_leaves_a_compiler_thread_free_and_queues_ahead_of_nobody():
     rig = Rig()
     sources = {owner: Grammar(f"{length} -1") for length, owner in enumerate("abc", 6)}
 

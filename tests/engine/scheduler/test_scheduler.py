@@ -1,4 +1,4 @@
-"""Who goes first, who gives way, and that nobody waits for ever."""
+"""The order of admission and preemption, the size of steps, and freedom from starvation."""
 
 from itertools import pairwise
 
@@ -33,7 +33,7 @@ def test_priorities_hold_while_requests_wait_for_memory():
     assert rig.ended == [running, high, low, small]
 
 
-def test_owners_take_turns_whatever_priority_they_claim():
+def test_tenants_take_turns_whatever_priority_they_claim():
     rig = Rig(rows=1)
     for owner, priority, count in (("a", -100, 10), ("b", 0, 2), ("c", 7, 2)):
         for number in range(count):
@@ -42,7 +42,7 @@ def test_owners_take_turns_whatever_priority_they_claim():
     assert "".join(rig.requests[sequence].owner for sequence in rig.ended[:7]) == "abcabca"
 
 
-def test_owners_share_the_reading_of_prompts():
+def test_tenants_share_prefill():
     rig = Rig(rows=32, device=4000)
     for number in range(20):
         rig.ask(words(1000, number), owner="a")
@@ -98,7 +98,7 @@ def test_a_preempted_sequence_resumes_from_the_host(kinds, overlaps):
         rig.ask(words(60, number), 260)
     rig.finish()
     stats = rig.report.stats
-    assert 0 < stats.preemptions_total <= 8  # it does not go back and forth
+    assert 0 < stats.preemptions_total <= 8  # It does not thrash.
     assert stats.host.hit_tokens_total > 0
     lost_each = 64 if RECURRENT in kinds else 16
     assert rig.computed <= 8 * 319 + lost_each * stats.preemptions_total
@@ -166,7 +166,7 @@ def test_on_a_cpu_a_lone_prompt_gets_half_a_second():
     assert all(0.4 < seconds(step) < 0.6 for step in rig.runner.steps[1:-1])
 
 
-def test_a_slow_model_still_reads_prompts_beside_a_stream():
+def test_a_slow_model_still_prefills_beside_a_stream():
     rig = Rig()
     rig.runner.step_seconds = cpu(10)
     rig.ask(words(3, 0), 100)
