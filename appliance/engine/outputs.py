@@ -61,14 +61,15 @@ class OutputProcessor:
         for row, position in enumerate(range(end - logit_rows, end), first):
             if group.needs_scores and position == len(group.prompt_scores):
                 group.prompt_scores.append(result.scores[row])
-        sequence.computed = end
+        is_last = end == len(sequence.tokens)
+        gives_token = is_last and group.request.max_tokens > 0
+        # `_emit` counts a position together with its token. `computed` must never fall, since the
+        # cache has published the blocks before it.
+        sequence.computed = end - 1 if gives_token else end
         self._cache.publish(sequence)
-        if end < len(sequence.tokens):
-            return
-        if group.request.max_tokens:
-            sequence.computed -= 1  # `_emit` counts the last position with the token that it gives.
+        if gives_token:
             self._emit(sequence, result, first + logit_rows - 1, [])
-        else:
+        elif is_last:
             output = Output(sequence.id, start=self._start(sequence), finish="length")
             self._requests.outputs.append(output)
             self._requests.close(sequence)

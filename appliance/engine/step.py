@@ -49,6 +49,9 @@ class Step(Struct, frozen=True, gc=False):
     The runner keeps every row's tokens and appends those that it samples, so a step names positions
     only, and may be scheduled before the result of the previous one is known.
 
+    A row is a sequence's slot in the persistent batch. A logit row is another thing: one row of the
+    step's logits, of which a sequence has one for each position that is sampled or scored.
+
     The logits of position p give the token at p + 1. If that is a prompt token it is scored, else
     it is sampled, and replaces any drafted token there. A sequence with a draft keeps its first
     position, and one more for each leading drafted token that equals the sample.
@@ -65,7 +68,8 @@ class Step(Struct, frozen=True, gc=False):
     # Copies of recurrent states, as (kind, from block, to block), before the pass and after it.
     restores: list[tuple[int, int, int]] = []
     snapshots: list[tuple[int, int, int]] = []
-    # These rows have drafts in the step in flight. The runner adds what they keep to `starts`.
+    # These rows have unverified drafts in the step in flight. Their `starts` leave that step out,
+    # and the runner adds the number of its positions that were accepted.
     unsettled: list[int] = []
     # (row, start, count): the positions that a separate draft model computes before it drafts.
     catch_up: list[tuple[int, int, int]] = []
@@ -121,7 +125,8 @@ class Runner(Protocol):
     def sample(self, masks: Mapping[int, Mask], last_draws: Collection[int] = ()) -> None:
         """Samples from the last forward pass. Both arguments refer to logit rows.
 
-        A draft is accepted no further than a row in `last_draws`.
+        `last_draws` has the rows at which a mask has ruled the drafted token out, so that its
+        sequence accepts no more of the draft.
         """
 
     def collect(self) -> StepResult:

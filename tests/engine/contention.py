@@ -82,7 +82,7 @@ class Contest:
             SimulatedTenant(f"tenant{n}", shares[n], kind) for n, kind in enumerate(kinds)
         ]
         self.shares = sum(shares)
-        self.rig = random_rig(random, self.tenants, has_images=seed % 7 == 2)
+        self.rig = random_rig(random, self.tenants, seed % 7 == 2)
         self.capacity = self.rig.runner.capacity
         slices = self.capacity.max_rows < len(kinds) or "whole pool" in kinds
         self.turns = 1500 if slices and random.random() < 0.3 else 120

@@ -142,7 +142,7 @@ def ask_something(rig, random, load):
         ("score_prompt", 0.1, True),
         ("stable_length", 0.4, max(0, len(prompt) - random.choice((0, 4, 70)))),
         ("shared_length", 0.3, random.randint(0, len(prompt))),
-        ("top_k", 0.05, 20),
+        ("top_k", 0.05, 20 if len(prompt) % 16 else 2),  # It makes some tokens fail.
     )
     fields.update({name: value for name, odds, value in options if random.random() < odds})
     if random.random() < 0.2:
@@ -173,9 +173,7 @@ def simulate(seed):
             live = rig.engine._requests.sequences
             if live and random.random() < abort_odds:
                 by_status = {rig.status(sequence): sequence for sequence in live}
-                status = random.choice(
-                    list(by_status)
-                )  # Rare statuses are as likely as the others.
+                status = random.choice(list(by_status))  # Each status is equally likely.
                 events[f"aborted while {status.lower()}"] += 1
                 rig.abort(by_status[status], len(rig.requests) + 5)
     rig.finish()

@@ -169,3 +169,13 @@ def test_masks_are_made_during_a_forward_pass_that_blocks(monkeypatch):
     monkeypatch.setattr(Rule, "mask", lambda rule: made.release() or mask(rule))
     rig.ask([1], 5, grammar=Grammar("30 -1"))
     rig.finish()
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("length", [31, 32, 33])
+def test_a_prompt_whose_first_token_fails_leaves_only_right_blocks_cached(overlaps, length):
+    rig, prompt = Rig(overlaps=overlaps), words(length, 0)
+    rig.serve(prompt, 5, top_k=1)
+    assert rig.answers[0].finish == "error"
+    assert rig.serve(prompt, 5) >= 16
+    rig.finish()

@@ -20,10 +20,11 @@ class NgramDraft(NamedTuple):
 class NgramIndex:
     """It predicts every next token, drafted or not, and learns its accuracy from the real one."""
 
-    __slots__ = ("_accuracies", "_cursor", "_followers", "_known", "_matched")
+    __slots__ = ("_accuracies", "_cursor", "_known", "_matched", "_next_positions")
 
     def __init__(self) -> None:
-        self._followers: dict[int, int] = {}  # for each pair of tokens, the position after its last
+        # Maps a pair of tokens to the position that follows its latest occurrence.
+        self._next_positions: dict[int, int] = {}
         self._known = 2  # how many tokens have been indexed
         self._cursor = 0  # the position of the token that it predicts next, or 0 if it has no match
         self._matched = 0  # how many tokens before the cursor equal the sequence's last ones
@@ -36,7 +37,8 @@ class NgramIndex:
     def draft(self, tokens: list[int], in_flight: int, threshold: float) -> NgramDraft | None:
         """Drafts for as long as the probability of acceptance is above `threshold`.
 
-        So many tokens `in_flight` have been sampled after `tokens`, and the draft follows those.
+        The step in flight adds `in_flight` tokens that are not in `tokens` yet. The match is taken
+        to predict those too, and the draft is what follows them.
         """
         if not self._catch_up(tokens) or not self._cursor:
             return None
@@ -55,10 +57,12 @@ class NgramIndex:
 
     def _catch_up(self, tokens: list[int]) -> bool:
         """Indexes the new tokens and moves the cursor. Returns whether it has reached the end."""
-        followers, known = self._followers, self._known
+        next_positions, known = self._next_positions, self._known
         if len(tokens) - known > RECENT_TOKENS:
             end = min(len(tokens) - 1, known + INDEXED_A_STEP)
-            followers.update({tokens[i - 2] << 32 | tokens[i - 1]: i for i in range(known, end)})
+            next_positions.update(
+                {tokens[i - 2] << 32 | tokens[i - 1]: i for i in range(known, end)}
+            )
             self._known = known = end
             self._cursor = 0
             if len(tokens) - known > RECENT_TOKENS:
@@ -66,7 +70,7 @@ class NgramIndex:
         cursor, matched = self._cursor, self._matched
         for position in range(known, len(tokens)):
             previous, token = tokens[position - 1], tokens[position]
-            followers[tokens[position - 2] << 32 | previous] = position
+            next_positions[tokens[position - 2] << 32 | previous] = position
             if cursor:
                 right = tokens[cursor] == token
                 match_class = MATCH_CLASSES[min(matched, LONGEST_MATCH)]
@@ -76,7 +80,7 @@ class NgramIndex:
                 if right:
                     cursor, matched = cursor + 1, matched + 1
                     continue
-            cursor, matched = followers.get(previous << 32 | token, 0), 2
+            cursor, matched = next_positions.get(previous << 32 | token, 0), 2
             while (
                 matched < min(cursor, LONGEST_MATCH)
                 and tokens[cursor - matched - 1] == tokens[position - matched]

@@ -17,6 +17,10 @@ class Proposer(ABC):
     A sequence's `scheduled` advances as if all of its draft were accepted. The runner samples at
     every drafted position, and a drafted token is accepted if it equals the sample. So the output
     is the same as without drafts.
+
+    Nothing has to be rolled back on the device. The KV of a rejected token is overwritten by the
+    next step. A recurrent layer does not update its state during the pass: it saves its inputs, and
+    advances over the accepted tokens once they have been verified.
     """
 
     # Whether it needs a step's tokens on the host before it can draft for the next step.

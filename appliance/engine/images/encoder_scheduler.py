@@ -126,7 +126,8 @@ class EncoderScheduler:
             return
         request = sequence.group.request
         # A next turn probably hits the KV cache up to here, and needs only later tiles again.
-        stable = min(request.stable_length or len(request.prompt), len(request.prompt) - 1)
+        last = len(request.prompt) - 1
+        stable = last if request.stable_length is None else min(request.stable_length, last)
         while cursor.held and (tile := request.images[cursor.first]).start < sequence.scheduled:
             step.tile_reads.append((sequence.row, cursor.first, cursor.held[0].id))
             if tile.end > sequence.scheduled:

@@ -15,7 +15,7 @@ class EvictionPriority(NamedTuple):
 
     last_used: float
     aging_rate: int = 1  # A block that saves little work for its size ages faster.
-    may_resume: bool = False  # Its sequence has not ended, and may come back for it.
+    may_resume: bool = False  # Its sequence is running or preempted, so a decode never drops it.
 
     def age(self, now: float) -> tuple[float, int]:
         return (now - self.last_used) * self.aging_rate, self.aging_rate

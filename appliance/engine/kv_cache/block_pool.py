@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from appliance.engine.kv_cache.arenas import DeviceArena, HostArena
 from appliance.engine.kv_cache.block import UNPLACED, Block, EvictionPriority
 from appliance.engine.kv_cache.block_hash import BlockHash
-from appliance.engine.kv_cache.eviction import EvictionPolicy, Victims
+from appliance.engine.kv_cache.eviction import EvictionPolicy
 from appliance.engine.tenants import Tenants, TenantState
 
 
@@ -41,7 +41,7 @@ class BlockPool:
         return self.arena.size
 
     @property
-    def available(self) -> int:
+    def unheld(self) -> int:
         """The pages that may still be taken, though some must first be evicted."""
         return self.arena.size - self.held
 
@@ -53,17 +53,19 @@ class BlockPool:
     def held_by(self, tenant: TenantState) -> int:
         return self.policy.partitions[tenant].held
 
-    def reserved_from(self, tenant: TenantState) -> int:
-        """Returns the available pages that hold other tenants' cache, within their shares."""
-        return self.policy.reserved_from(tenant)
+    def reserved_for_others(self, tenant: TenantState) -> int:
+        """Returns the unheld pages that have other tenants' cache, within their shares."""
+        return self.policy.reserved_for_others(tenant)
 
     def can_take(self, tenant: TenantState, pages: int) -> bool:
         """Says whether a tenant can take these pages and leave what is reserved for the others."""
         policy, left = self.policy, self.arena.size - self.held - pages
-        return left >= 0 and (left >= policy.max_reserved or left >= policy.reserved_from(tenant))
+        return left >= 0 and (
+            left >= policy.max_reserved or left >= policy.reserved_for_others(tenant)
+        )
 
     def take(self, kind: int, tenant: TenantState) -> Block:
-        """Returns a new block that is held and unplaced. Its pages must be available."""
+        """Returns a new block that is held and unplaced. So many pages must be unheld."""
         return self.add(Block(kind, self._block_pages[kind], tenant))
 
     def add(self, block: Block) -> Block:
@@ -79,7 +81,7 @@ class BlockPool:
             self.unplaced -= block.pages
         return is_placed
 
-    def receive(self, originals: list[Block], priority: EvictionPriority) -> list[Block]:
+    def receive(self, originals: list[Block]) -> list[Block]:
         """Makes evictable blocks for copies of the other tier's, as far as memory is ready."""
         copies = []
         for original in originals:
@@ -87,18 +89,18 @@ class BlockPool:
             block = original.twin(ref_count=0)
             if not self._allocate(block):
                 break
-            block.hash, block.priority = original.hash, priority
+            block.hash, block.priority = original.hash, original.priority
             self.indexes[block.kind][original.hash] = block
             copies.append(block)
         if copies:
-            self.policy.add(copies, priority)
+            self.policy.add(copies)
         return copies
 
-    def demote(self, victims: Victims) -> int:
+    def make_reclaimable(self, victims: list[Block]) -> int:
         """Makes evictable blocks reclaimable, or draining if pinned, and returns their pages."""
         before = self.policy.evictable
-        self.policy.remove(*victims)
-        for block in victims.blocks:
+        self.policy.remove(victims)
+        for block in victims:
             block.priority = None
             self._begin_idling(block)
         return before - self.policy.evictable
@@ -179,7 +181,7 @@ class BlockPool:
 
     def _begin_idling(self, block: Block) -> None:
         if block.priority:
-            self.policy.add((block,), block.priority)
+            self.policy.add((block,))
         elif block.pins:
             self.draining += block.pages
         elif block.hash:
@@ -190,7 +192,7 @@ class BlockPool:
 
     def _end_idling(self, block: Block) -> None:
         if block.priority:
-            self.policy.remove((block,), block.priority)
+            self.policy.remove((block,))
         elif block.pins:
             self.draining -= block.pages
         else:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from math import ceil
-from typing import NamedTuple
 
 from appliance.engine.kv_cache.block import Block, EvictionPriority
 from appliance.engine.tenants import Tenants, TenantState, share_of
@@ -13,6 +12,8 @@ from appliance.fair_share import heaviest_first
 
 RANKING_PAGES = 32  # how many pages are evicted before the tenants are sorted again
 MAX_VICTIMS = 256  # at a time
+
+Queue = OrderedDict[Block, EvictionPriority]
 
 
 @dataclass(slots=True, eq=False)
@@ -24,9 +25,7 @@ class Partition:
     evictable: int = 0  # in one of the queues
     reserved: int = 0  # the evictable pages within its share, when they were last counted
     # There is an LRU queue for each aging rate, and each holds blocks of every kind.
-    queues: dict[int, OrderedDict[Block, EvictionPriority]] = field(
-        default_factory=lambda: defaultdict(OrderedDict)
-    )
+    queues: dict[int, Queue] = field(default_factory=lambda: defaultdict(OrderedDict))
 
     @property
     def pages(self) -> int:
@@ -37,11 +36,10 @@ class Partition:
         return heads[0] if len(heads) == 1 else max(heads, key=lambda head: head.age(now))
 
 
-class Victims(NamedTuple):
-    """Blocks of one tenant that were last used together, in the order of their eviction."""
-
-    blocks: list[Block]
-    priority: EvictionPriority
+def priority_of(blocks: Sequence[Block]) -> EvictionPriority:
+    """Returns the priority that these evictable blocks have in common."""
+    assert blocks[0].priority is not None
+    return blocks[0].priority
 
 
 class Partitions(dict[TenantState, Partition]):
@@ -59,7 +57,7 @@ class EvictionPolicy:
     def __init__(self, tenants: Tenants) -> None:
         self.partitions = Partitions()
         self.size = 0  # the pages that are divided into shares
-        self.max_reserved = 0  # the limit on `reserved_from`
+        self.max_reserved = 0  # the limit on `reserved_for_others`
         self.evictable = 0
         self._tenants = tenants
         self._losers: list[Partition] = []  # The next to lose a block is the last.
@@ -73,17 +71,17 @@ class EvictionPolicy:
         partition.held += change
         self._uncounted.add(partition)
 
-    def add(self, blocks: Sequence[Block], priority: EvictionPriority) -> None:
-        """Appends blocks of one tenant to its queue for their aging rate."""
-        partition, pages = self.partitions[blocks[0].tenant], 0
+    def add(self, blocks: Sequence[Block]) -> None:
+        """Appends blocks that have one tenant and one priority to that tenant's queue."""
+        partition, priority, pages = self.partitions[blocks[0].tenant], priority_of(blocks), 0
         queue = partition.queues[priority.aging_rate]
         for block in blocks:
             queue[block] = priority
             pages += block.pages
         self._count_evictable(partition, pages)
 
-    def remove(self, blocks: Sequence[Block], priority: EvictionPriority) -> None:
-        partition, pages = self.partitions[blocks[0].tenant], 0
+    def remove(self, blocks: Sequence[Block]) -> None:
+        partition, priority, pages = self.partitions[blocks[0].tenant], priority_of(blocks), 0
         queue = partition.queues[priority.aging_rate]
         for block in blocks:
             del queue[block]
@@ -92,39 +90,33 @@ class EvictionPolicy:
             del partition.queues[priority.aging_rate]
         self._count_evictable(partition, -pages)
 
-    def victims(
-        self, pages: int, taker: TenantState | None, *, is_needed: bool = True
-    ) -> Victims | None:
+    def victims(self, pages: int, taker: TenantState | None, is_needed: bool = True) -> list[Block]:
         """Returns the next blocks to evict towards room for `pages`, which `taker` holds unplaced.
 
-        They are from a tenant beyond its share, or if there is none, the taker's own. If the room
-        is only wanted ahead of time and not `is_needed`, reserved blocks are not evicted for it.
+        They all have one priority and one tenant. That is a tenant beyond its share, or else the
+        taker, or else the tenant with the most evictable pages for its share. If the room is only
+        wanted ahead of time and not `is_needed`, no reserved block is evicted for it.
         """
         if loser := self._next_loser():
             pages = min(pages, ceil(self._excess(loser)))
         elif self.evictable <= (0 if is_needed else self.max_reserved):
-            return None
+            return []
         elif is_needed and taker and self.partitions[taker].evictable:
             loser = self.partitions[taker]
         else:
-            evictable = {
-                tenant: partition.evictable for tenant, partition in self.partitions.items()
-            }
+            evictable = {tenant: each.evictable for tenant, each in self.partitions.items()}
             loser = self.partitions[heaviest_first(evictable, share_of)[0]]
             pages = pages if is_needed else min(pages, self.evictable - self.max_reserved)
-        victims = Victims([], loser.oldest(self._tenants.now))
-        self._until_ranking -= pages
-        for block, priority in islice(
-            loser.queues[victims.priority.aging_rate].items(), MAX_VICTIMS
-        ):
-            if pages <= 0 or priority != victims.priority:
+        victims, oldest = [], loser.oldest(self._tenants.now)
+        for block, priority in islice(loser.queues[oldest.aging_rate].items(), MAX_VICTIMS):
+            if pages <= 0 or priority != oldest:
                 break
-            victims.blocks.append(block)
+            victims.append(block)
             pages -= block.pages
-        self._until_ranking += pages
+            self._until_ranking -= block.pages
         return victims
 
-    def reserved_from(self, tenant: TenantState) -> int:
+    def reserved_for_others(self, tenant: TenantState) -> int:
         """Returns how many evictable pages are reserved for the other tenants."""
         if self._epoch != self._tenants.epoch:
             self._epoch = self._tenants.epoch

@@ -1,7 +1,7 @@
 """A cache group for each kind of layer state, with its rules for holding and keeping blocks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -19,10 +19,12 @@ from appliance.spec.kv_cache import (
     blocks_for,
 )
 
-# A running sequence saves its recurrent state this often. A branch point must save this much too.
+# A running sequence saves its recurrent state after every so many blocks. A branch point is added
+# only where it would make a hit longer by at least as many.
 CHECKPOINT_BLOCKS = 4
 
-Held = TypeVar("Held")
+Held = TypeVar("Held")  # what a group keeps for each running sequence
+Priorities = dict[int, EvictionPriority]  # by boundary
 
 
 @dataclass(slots=True, eq=False)
@@ -36,14 +38,12 @@ class SequenceCache:
     resume_points: set[int] = field(default_factory=set)  # boundaries that others may go on from
     primary: int = 0  # the first of them from which its own next turn will probably go on
     seen: int = 0  # the boundary up to which earlier requests had the same tokens
-    loads: list[Block] = field(
-        default_factory=list
-    )  # its blocks that are on their way from the host
+    loads: list[Block] = field(default_factory=list)  # its blocks that are coming from the host
 
 
 @dataclass(slots=True)
 class StepBlocks:
-    """The blocks that the next step names. They get numbers last, since they may still move."""
+    """The next step's table changes and state copies. Blocks may move, so numbers come last."""
 
     tables: dict[tuple[int, Block], None] = field(default_factory=dict)  # a set of (row, block)
     restores: list[tuple[Block, Block]] = field(default_factory=list)  # (from, to)
@@ -66,7 +66,7 @@ class CacheGroup(ABC, Generic[Held]):
         self.number, self.kind, self.pages = number, kind, pages
         self.on_device = offload.device.indexes[number]
         self.on_host = offload.host.indexes[number]
-        self.tables: dict[SequenceCache, Held] = {}  # for the running sequences
+        self.holdings: dict[SequenceCache, Held] = {}  # the blocks of each running sequence
         self._offload, self._device = offload, offload.device
 
     def needed(self, hashes: list[BlockHash], boundary: int) -> list[BlockHash]:
@@ -114,31 +114,25 @@ class CacheGroup(ABC, Generic[Held]):
         """Enters what committed steps have filled since boundary `start` in the prefix cache."""
 
     @abstractmethod
-    def release(
-        self,
-        record: SequenceCache,
-        partial: BlockHash | None,
-        priorities: dict[int, EvictionPriority],
-    ) -> None:
-        """Takes back a sequence's blocks. Those needed at a boundary get its priority."""
+    def release(self, record: SequenceCache, partial: BlockHash | None, at: Priorities) -> None:
+        """Takes back a sequence's blocks. Those needed `at` a boundary get its priority.
+
+        The partly filled last block stays cached under the hash `partial`, if there is one.
+        """
 
     def _resumable(self) -> EvictionPriority:
         """Returns the priority for a block that a running sequence leaves behind."""
         return EvictionPriority(self._offload.tenants.now, may_resume=True)
 
-    def _entry_priorities(
-        self, priorities: dict[int, EvictionPriority]
-    ) -> Iterator[tuple[int, EvictionPriority]]:
+    def _entry_priorities(self, at: Priorities) -> list[tuple[int, EvictionPriority]]:
         """Returns the entries that the boundaries need, each with the slowest aging among those.
 
         The last entry comes first and so is evicted first, since it is useless without the others.
         """
         entries: dict[int, EvictionPriority] = {}
-        for boundary, priority in sorted(priorities.items(), key=lambda item: -item[1].aging_rate):
-            entries.update(
-                dict.fromkeys(range(self.kind.first_needed(boundary), boundary), priority)
-            )
-        return iter(sorted(entries.items(), reverse=True))
+        for boundary, priority in sorted(at.items(), key=lambda item: -item[1].aging_rate):
+            entries |= dict.fromkeys(range(self.kind.first_needed(boundary), boundary), priority)
+        return sorted(entries.items(), reverse=True)
 
 
 @dataclass(slots=True)
@@ -157,57 +151,52 @@ class AttentionGroup(CacheGroup[BlockTable]):
     def attach(
         self, record: SequenceCache, hit: int, cached: list[Block], fresh: list[Block]
     ) -> None:
-        self.tables[record] = BlockTable(cached + fresh, self.kind.first_needed(hit))
+        self.holdings[record] = BlockTable(cached + fresh, self.kind.first_needed(hit))
 
     def held(self, record: SequenceCache) -> Iterable[Block]:
-        return self.tables[record].blocks
+        return self.holdings[record].blocks
 
     def lacking(self, record: SequenceCache, entries: int) -> int:
         """Returns how many more pages a sequence needs for its table to have that many entries."""
-        table = self.tables[record]
+        table = self.holdings[record]
         return max(entries - table.first - len(table.blocks), 0) * self.pages
 
     def grow(self, record: SequenceCache, start: int, stop: int) -> list[Block]:
         """Returns the blocks between two entries. Those that are new have yet to be placed."""
-        table = self.tables[record]
+        table = self.holdings[record]
         blocks, first = table.blocks, table.first
         while first + len(blocks) < stop:
             blocks.append(self._device.take(self.number, record.tenant))
         return blocks[start - first : stop - first]
 
     def map(self, record: SequenceCache, row: int, entries: range, step: StepBlocks) -> None:
-        table = self.tables[record]
+        table = self.holdings[record]
         for entry in range(max(entries.start, table.first), entries.stop):
             block = table.blocks[entry - table.first]
             block.entry = entry
             step.tables[row, block] = None
 
     def uses(self, record: SequenceCache, blocks: list[Block]) -> list[Block]:
-        own, first = self.tables[record].blocks, self.tables[record].first
+        own, first = self.holdings[record].blocks, self.holdings[record].first
         end = first + len(own)
         return [b for b in blocks if first <= b.entry < end and own[b.entry - first] is b]
 
     def publish(self, record: SequenceCache, start: int) -> None:
-        table = self.tables[record]
+        table = self.holdings[record]
         for entry in range(start, record.published):
             block_hash = record.hashes[entry]
             self._device.publish(table.blocks[entry - table.first], block_hash)
             if block_hash in self.on_host:
-                self._offload.demote_host_copy(self.number, block_hash)
+                self._offload.release_host_copy(self.number, block_hash)
 
-    def release(
-        self,
-        record: SequenceCache,
-        partial: BlockHash | None,
-        priorities: dict[int, EvictionPriority],
-    ) -> None:
-        table, device, boundary = self.tables.pop(record), self._device, record.published
+    def release(self, record: SequenceCache, partial: BlockHash | None, at: Priorities) -> None:
+        table, device, boundary = self.holdings.pop(record), self._device, record.published
         blocks, first = table.blocks, table.first
         if partial is not None:
             device.publish(blocks[boundary - first], partial)
         while len(blocks) > boundary - first:
-            device.release(blocks.pop(), priorities[boundary])
-        for entry, priority in self._entry_priorities(priorities):
+            device.release(blocks.pop(), at[boundary])
+        for entry, priority in self._entry_priorities(at):
             block_hash = record.hashes[entry]
             if entry >= first:
                 block = blocks[entry - first]
@@ -231,7 +220,7 @@ class SlidingWindowGroup(AttentionGroup):
     def publish(self, record: SequenceCache, start: int) -> None:
         """Also releases what has left the window, which is reclaimable except at resume points."""
         super().publish(record, start)
-        table, first_needed = self.tables[record], self.kind.first_needed
+        table, first_needed = self.holdings[record], self.kind.first_needed
         count = first_needed(record.published) - table.first
         kept = [range(first_needed(at), at) for at in record.resume_points if at > table.first]
         for entry, block in enumerate(table.blocks[:count], table.first):
@@ -262,10 +251,10 @@ class RecurrentGroup(CacheGroup[StateBlocks]):
     def attach(
         self, record: SequenceCache, hit: int, cached: list[Block], fresh: list[Block]
     ) -> None:
-        self.tables[record] = StateBlocks(fresh[0], cached[0] if hit else None, hit)
+        self.holdings[record] = StateBlocks(fresh[0], cached[0] if hit else None, hit)
 
     def held(self, record: SequenceCache) -> Iterable[Block]:
-        state = self.tables[record]
+        state = self.holdings[record]
         snapshots = (block for _, block in state.snapshots)
         return [state.live, *filter(None, (state.source, state.upcoming)), *snapshots]
 
@@ -274,7 +263,7 @@ class RecurrentGroup(CacheGroup[StateBlocks]):
 
         A prompt waits for the checkpoint at a resume point, since without it no later turn hits.
         """
-        state = self.tables[record]
+        state = self.holdings[record]
         needed = [state.live]
         if not end % BLOCK_TOKENS and end // BLOCK_TOKENS in record.resume_points:
             if state.upcoming is None and self._device.can_take(record.tenant, self.pages):
@@ -284,29 +273,29 @@ class RecurrentGroup(CacheGroup[StateBlocks]):
 
     def map(self, record: SequenceCache, row: int, entries: range, step: StepBlocks) -> None:
         if entries.start == 0:
-            state = self.tables[record]
+            state = self.holdings[record]
             step.tables[row, state.live] = None
             if state.source is not None:
                 step.restores.append((state.source, state.live))
 
     def uses(self, record: SequenceCache, blocks: list[Block]) -> list[Block]:
-        live = self.tables[record].live
+        live = self.holdings[record].live
         return [live] if live in blocks else []
 
     def is_due(self, record: SequenceCache, boundary: int) -> bool:
-        state = self.tables[record]
+        state = self.holdings[record]
         latest = state.snapshots[-1][0] if state.snapshots else state.latest
         return boundary in record.resume_points or boundary - latest >= CHECKPOINT_BLOCKS
 
     def drop_snapshots(self, record: SequenceCache) -> None:
         """Drops the checkpoints in flight, after a rejected draft has shifted their positions."""
-        snapshots = self.tables[record].snapshots
+        snapshots = self.holdings[record].snapshots
         while snapshots:
             self._device.release(snapshots.pop()[1], None)
 
     def checkpoint(self, record: SequenceCache, boundary: int, step: StepBlocks) -> None:
         """Saves the state after a step that ends on a boundary, if there is room for it at once."""
-        state, device = self.tables[record], self._device
+        state, device = self.holdings[record], self._device
         block, state.upcoming = state.upcoming, None
         if block is None:
             if not device.can_take(record.tenant, self.pages):
@@ -320,7 +309,7 @@ class RecurrentGroup(CacheGroup[StateBlocks]):
 
     def publish(self, record: SequenceCache, start: int) -> None:
         """A new checkpoint makes the previous one reclaimable, unless that is a resume point."""
-        state, device = self.tables[record], self._device
+        state, device = self.holdings[record], self._device
         if state.source is not None:
             device.release(state.source, self._resumable())
             state.source = None
@@ -333,16 +322,11 @@ class RecurrentGroup(CacheGroup[StateBlocks]):
                 self._offload.set_priority(self.number, record.hashes[state.latest - 1], None)
             state.latest = boundary
 
-    def release(
-        self,
-        record: SequenceCache,
-        partial: BlockHash | None,
-        priorities: dict[int, EvictionPriority],
-    ) -> None:
+    def release(self, record: SequenceCache, partial: BlockHash | None, at: Priorities) -> None:
         for block in self.held(record):
             self._device.release(block, block.priority)
-        del self.tables[record]
-        for entry, priority in self._entry_priorities(priorities):
+        del self.holdings[record]
+        for entry, priority in self._entry_priorities(at):
             self._offload.set_priority(self.number, record.hashes[entry], priority)
 
 

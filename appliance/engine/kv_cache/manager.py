@@ -59,7 +59,8 @@ class KVCacheManager:
         self._next_step = StepBlocks()
         self._records: dict[Sequence, SequenceCache] = {}
         self._attached: dict[TenantState, dict[Sequence, None]] = defaultdict(dict)  # ordered sets
-        # Full attention's blocks show where a prompt branches off. Without them, these hashes do.
+        # `match` finds `seen` from the cached blocks of full attention. A model with no such layers
+        # keeps too few blocks for that, so the hashes of its recent blocks are remembered here.
         self._remembered = RecentHashes()
         self._device_hits = 0
         self._host_hits = 0
@@ -102,7 +103,7 @@ class KVCacheManager:
         return PrefixMatch(hit, seen, reusable)
 
     def demand(self, sequence: Sequence, hit: int) -> int:
-        """Returns how many available pages `attach` would use up."""
+        """Returns how many unheld pages `attach` would use up."""
         pages, hashes = 0, self._records[sequence].hashes
         chunk = least_chunk(sequence.group.whole_tiles)
         for group in self.groups:
@@ -118,7 +119,10 @@ class KVCacheManager:
         return sum(group.headroom(running, self._step_blocks) for group in self.groups)
 
     def freed_without(self, sequence: Sequence, hit: int, staying: list[Sequence]) -> int:
-        """Returns the pages that it would gain if all its tenant's others but these stopped."""
+        """Returns the pages that preempting its tenant's sequences, but for `staying`, frees.
+
+        Blocks of its own hit do not count, since it would hold them itself.
+        """
         record, kept = self._records[sequence], set[Block]()
         for group in self.groups:
             found = map(group.on_device.get, group.needed(record.hashes, hit))
@@ -142,7 +146,7 @@ class KVCacheManager:
             for block_hash in hashes:
                 if block := group.on_device.get(block_hash):
                     self.device.hold(block)
-                    offload.demote_host_copy(group.number, block_hash)
+                    offload.release_host_copy(group.number, block_hash)
                 else:
                     missing.append(block_hash)
             if hashes:
@@ -237,10 +241,10 @@ class KVCacheManager:
 
     def full_attention_blocks(self, sequence: Sequence) -> list[Block]:
         """Returns a running sequence's blocks in the first group with full attention."""
-        return self._full[0].tables[self._records[sequence]].blocks
+        return self._full[0].holdings[self._records[sequence]].blocks
 
     def finish_step(self, sequences: list[Sequence], step: Step) -> None:
-        """Adds the checkpoints that are due to a step, and then the numbers of its blocks.
+        """Adds to a step the checkpoints that it should save, and its block table changes.
 
         No block may move between this call and the step's forward pass.
         """
@@ -271,7 +275,7 @@ class KVCacheManager:
         record = self._records[sequence]
         end, usual = record.published, EvictionPriority(self._tenants.now, may_resume=not has_ended)
         points = {end, *(point for point in record.resume_points if point < end)}
-        points.update(group.tables[record].latest for group in self._recurrent)
+        points.update(group.holdings[record].latest for group in self._recurrent)
         priorities = dict.fromkeys(points, usual)
         if has_ended:
             priorities = self._resume_points.priorities(record, points, usual)
@@ -328,12 +332,12 @@ class KVCacheManager:
         # Room for a checkpoint is left, or a sequence that is preempted would lose all its work.
         left = 0
         for states in self._recurrent:
-            left += states.pages if len(states.tables) > 1 else 0
+            left += states.pages if len(states.holdings) > 1 else 0
         if device.can_take(tenant, pages + left):
             return entries
         # A tenant's only running sequence may evict anything, or a long one might never end.
         is_alone = len(self._attached[tenant]) == 1
-        room = device.available - (0 if is_alone else device.reserved_from(tenant))
+        room = device.unheld - (0 if is_alone else device.reserved_for_others(tenant))
         return bisect_right(
             range(1, entries + 1),
             max(room - left, 0),

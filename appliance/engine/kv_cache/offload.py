@@ -8,7 +8,7 @@ from appliance.engine.kv_cache.block import Block, EvictionPriority
 from appliance.engine.kv_cache.block_hash import BlockHash, is_partial
 from appliance.engine.kv_cache.block_pool import BlockPool
 from appliance.engine.kv_cache.copies import CopyQueue
-from appliance.engine.kv_cache.eviction import Victims
+from appliance.engine.kv_cache.eviction import priority_of
 from appliance.engine.step import Runner
 from appliance.engine.tenants import Tenants, TenantState
 from appliance.spec.kv_cache import blocks_for
@@ -20,7 +20,7 @@ SHORT_BLOCKS = 4  # A prefill or a load of no more blocks may use all the ready 
 
 
 class OffloadManager:
-    """Owns the two tiers' pools. They hold different blocks, so their sizes add up.
+    """Owns the two tiers' pools. Few blocks are in both, so their sizes nearly add up.
 
     A block is stored on the host only when the device is about to evict it. That is done a little
     ahead of need, so that the device has `_ready_target` pages that it can overwrite at once, and a
@@ -43,9 +43,8 @@ class OffloadManager:
         # Requests cannot run in what is reserved for the cache of another tenant. So at most
         # half is reserved, and little if the host is large enough to take those blocks.
         self.device.policy.size = arena.size
-        self.device.policy.max_reserved = arena.size // (
-            8 if capacity.host_pages >= arena.size else 2
-        )
+        has_large_host = capacity.host_pages >= arena.size
+        self.device.policy.max_reserved = arena.size // (8 if has_large_host else 2)
         self.arriving: set[Block] = set()  # device blocks whose load has not finished
         self.moved: set[Block] = set()  # held blocks that the runner's tables have yet to follow
         self.host_tokens: int | None = None  # known once the host's memory has been pinned
@@ -73,7 +72,7 @@ class OffloadManager:
         if on_host := self.host.indexes[kind].get(block_hash):
             self.host.set_priority(on_host, None if on_device else priority)
 
-    def demote_host_copy(self, kind: int, block_hash: BlockHash) -> None:
+    def release_host_copy(self, kind: int, block_hash: BlockHash) -> None:
         """Makes the host's copy of a device block reclaimable, unless a load still needs it."""
         if (on_host := self.host.indexes[kind].get(block_hash)) and not on_host.ref_count:
             self.host.set_priority(on_host, None)
@@ -105,12 +104,12 @@ class OffloadManager:
             self._evict_ahead(tenant)
         while (missing := block.pages - device.ready) > 0:
             victims = device.policy.victims(missing, tenant)
-            if victims is None:
+            if not victims:
                 return False
-            if not self._demote_clean(victims):
-                if victims.blocks[0].tenant is not tenant or victims.priority.may_resume:
+            if not self._reclaim_clean(victims):
+                if victims[0].tenant is not tenant or priority_of(victims).may_resume:
                     return False
-                device.demote(self._dirty(victims))
+                device.make_reclaimable(self._dirty(victims))
         return device.place(block)
 
     def make_room(self, taker: TenantState | None = None) -> None:
@@ -123,17 +122,13 @@ class OffloadManager:
     def store_all(self) -> None:
         """Stores every idle block that the host has room for, and then evicts it."""
         self._grow_host()
-        for kind, index in enumerate(self.device.indexes):
-            for block_hash, block in reversed(list(index.items())):
-                if block.priority and not (block.ref_count or is_partial(block_hash)):
-                    victims = Victims([block], block.priority)
-                    if not self._demote_clean(victims):
-                        self._make_host_room(victims, block.pages, block.pages)
-                        self._store(victims)
-                if (
-                    not (block.ref_count or block.priority)
-                    and block_hash in self.host.indexes[kind]
-                ):
+        for on_device, on_host in zip(self.device.indexes, self.host.indexes, strict=True):
+            for block_hash, block in reversed(list(on_device.items())):
+                is_idle = block.priority and not (block.ref_count or is_partial(block_hash))
+                if is_idle and not self._reclaim_clean([block]):
+                    self._make_host_room([block], block.pages, block.pages)
+                    self._store([block])
+                if not (block.ref_count or block.priority) and block_hash in on_host:
                     (self._leaving.add if block.pins else self.device.evict)(block)
         self._copies.send()
 
@@ -211,14 +206,12 @@ class OffloadManager:
             if self._unplaced_loads and not self._is_swapping():
                 pages = min(pages, target)  # This is enough to begin a swap, which loses no block.
             victims = device.policy.victims(pages, taker, is_needed=is_needed)
-            if victims is None:  # The target cannot be met, so nothing should wait for that.
+            if not victims:  # The target cannot be met, so nothing should wait for that.
                 self._for_decodes = max(min(self._for_decodes, target - missing), 0)
                 return
             if not self.host.size:
-                missing -= device.demote(victims)
-            elif pages := self._demote_clean(victims) or self._offload(
-                self._dirty(victims), missing
-            ):
+                missing -= device.make_reclaimable(victims)
+            elif pages := self._reclaim_clean(victims) or self._offload(victims, missing):
                 missing -= pages
             else:
                 return
@@ -228,74 +221,74 @@ class OffloadManager:
         assert block.hash is not None
         return block.hash in self.host.indexes[block.kind] or is_partial(block.hash)
 
-    def _dirty(self, victims: Victims) -> Victims:
+    def _dirty(self, victims: list[Block]) -> list[Block]:
         """Returns the victims before the first clean one."""
-        blocks = list(takewhile(lambda block: not self._is_clean(block), victims.blocks))
-        return Victims(blocks, victims.priority)
+        return list(takewhile(lambda block: not self._is_clean(block), victims))
 
-    def _demote_clean(self, victims: Victims) -> int:
-        """Demotes the victims before the first dirty one. Their host copies become evictable."""
-        clean = list(takewhile(self._is_clean, victims.blocks))
+    def _reclaim_clean(self, victims: list[Block]) -> int:
+        """Makes the leading clean victims reclaimable, and their host copies evictable."""
+        clean = list(takewhile(self._is_clean, victims))
         for block in clean:
             if on_host := self.host.indexes[block.kind].get(block.hash or b""):
-                self.host.set_priority(on_host, victims.priority)
-        return self.device.demote(Victims(clean, victims.priority)) if clean else 0
+                self.host.set_priority(on_host, block.priority)
+        return self.device.make_reclaimable(clean) if clean else 0
 
-    def _offload(self, victims: Victims, missing: int) -> int:
-        """Stores or drops dirty victims, and returns their pages. 0 means wait for a transfer."""
-        blocks, priority = victims
+    def _offload(self, victims: list[Block], missing: int) -> int:
+        """Stores or drops the first dirty victims, and returns their pages, or 0 to wait."""
+        blocks = self._dirty(victims)
         pages = sum(block.pages for block in blocks)
-        if self._make_host_room(victims, pages, missing):
-            return self._store(victims)
+        if self._make_host_room(blocks, pages, missing):
+            return self._store(blocks)
         # Victims run backwards through a sequence, so storing the last ones keeps a prefix.
         dropped = 0
         while pages > self.host.ready:
             pages -= blocks[dropped].pages
             dropped += 1
-        pages = self.device.demote(Victims(blocks[:dropped], priority))
-        return pages + self._store(Victims(blocks[dropped:], priority))
+        return self.device.make_reclaimable(blocks[:dropped]) + self._store(blocks[dropped:])
 
-    def _make_host_room(self, incoming: Victims, pages: int, missing: int) -> bool:
-        """Evicts on the host, and says whether these pages are ready or worth waiting for."""
-        host, tenant, now = self.host, incoming.blocks[0].tenant, self.tenants.now
+    def _make_host_room(self, incoming: list[Block], pages: int, missing: int) -> bool:
+        """Evicts host blocks for `incoming` victims, but none of their tenant's that are newer.
+
+        Returns True if the room is there, or if a transfer under way will free some. With False,
+        the caller drops the victims that do not fit.
+        """
+        host, tenant, now = self.host, incoming[0].tenant, self.tenants.now
         if host.ready >= pages:
             return True
         # Draining pages are left for later victims, or a steady flow of loads would delay these.
         # During a swap, the pages that queued loads will vacate need no eviction either.
         vacating = host.held if self._is_swapping() else 0
         wanted = min(pages + host.draining, max(missing, pages) - vacating)
-        allowed = min(wanted, host.available - host.reserved_from(tenant))
+        allowed = min(wanted, host.unheld - host.reserved_for_others(tenant))
         host.policy.count_held(tenant, pages)  # They count towards its share already.
         while (lacking := allowed - host.ready - host.draining) > 0:
             victims = host.policy.victims(lacking, tenant)
-            if victims is None or (
-                victims.blocks[0].tenant is tenant
-                and victims.priority.age(now) < incoming.priority.age(now)
+            if not victims or (
+                victims[0].tenant is tenant
+                and priority_of(victims).age(now) < priority_of(incoming).age(now)
             ):
                 break
-            host.demote(victims)
+            host.make_reclaimable(victims)
         host.policy.count_held(tenant, -pages)
         return host.ready >= pages or (self.busy and host.draining + host.held > 0)
 
-    def _store(self, victims: Victims) -> int:
+    def _store(self, victims: list[Block]) -> int:
         """Starts to store as many as the host has memory ready for, and returns their pages."""
-        copies = self.host.receive(*victims)
-        for on_device, on_host in zip(victims.blocks, copies, strict=False):
+        copies = self.host.receive(victims)
+        for on_device, on_host in zip(victims, copies, strict=False):
             self._copy(on_device, on_host, to_host=True)
-        stored = Victims(victims.blocks[: len(copies)], victims.priority)
-        return self.device.demote(stored) if copies else 0
+        return self.device.make_reclaimable(victims[: len(copies)]) if copies else 0
 
     def _is_swapping(self) -> bool:
-        """Says whether stores can wait for the host pages that loads vacate, and evict nothing.
+        """Says whether two full tiers can exchange blocks, so that a load loses none.
 
-        Full tiers then exchange blocks. With too few pages in that exchange, a long conversation
-        would take too many steps to load.
+        Each load vacates a host page, a store then fills it and vacates a device page, and the next
+        load fills that. This needs transfers under way, and enough free pages in the cycle, or a
+        long conversation would take too many steps to load. Otherwise the host evicts for stores.
         """
         device, host = self.device, self.host
-        exchanged = (
-            max(device.ready - self._for_decodes, 0) + device.draining + host.ready + host.draining
-        )
-        return self.busy and 4 * exchanged >= self._ready_target
+        on_device = max(device.ready - self._for_decodes, 0) + device.draining
+        return self.busy and 4 * (on_device + host.ready + host.draining) >= self._ready_target
 
     def _copy(self, on_device: Block, on_host: Block, *, to_host: bool) -> None:
         self._copies.add(on_device, on_host, self._host_arena.pages_of(on_host), to_host=to_host)

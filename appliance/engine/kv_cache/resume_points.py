@@ -10,6 +10,7 @@ from appliance.engine.kv_cache.groups import (
     CHECKPOINT_BLOCKS,
     CacheGroup,
     FullAttentionGroup,
+    Priorities,
     SequenceCache,
 )
 from appliance.engine.kv_cache.offload import OffloadManager
@@ -59,9 +60,7 @@ class ResumePoints:
             if point - hit >= CHECKPOINT_BLOCKS:
                 self.add_branch(record, point)
         if self._others and self._primaries.keys().isdisjoint(reversed(record.hashes[:hit])):
-            self.add_branch(
-                record, hit
-            )  # The hit is not an earlier turn, so it is a shared prefix.
+            self.add_branch(record, hit)  # The hit is not an earlier turn, so others share it.
 
     def add_branch(self, record: SequenceCache, point: int) -> None:
         record.resume_points.add(point)
@@ -70,7 +69,7 @@ class ResumePoints:
 
     def priorities(
         self, record: SequenceCache, points: set[int], usual: EvictionPriority
-    ) -> dict[int, EvictionPriority]:
+    ) -> Priorities:
         """Returns the eviction priority for each resume point of a sequence that has ended."""
         hashes = record.hashes
         usable = (
@@ -91,9 +90,11 @@ class ResumePoints:
         return priorities | dict.fromkeys({primary, *points.intersection(branches)}, usual)
 
     def _aging_rate(self, primary: int, end: int) -> int:
-        """Returns how many times more pages a token takes after the primary point than before.
+        """Returns the aging rate for the resume point at `end`, which is after the primary one.
 
-        It is rounded up to a power of two, so that there are few queues.
+        Each point costs some pages and saves some tokens of prefill. The rate is this point's pages
+        per token saved, divided by the primary point's. It is rounded up to a power of two, so that
+        there are few queues.
         """
         before = after = 0
         for group in self._groups:

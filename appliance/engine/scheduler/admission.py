@@ -85,13 +85,13 @@ class Admission:
 
     def preempt(self, victim: Sequence) -> None:
         """Takes back a sequence's row and blocks. It keeps its tokens and its place in line."""
-        self.policy.note_preempted(victim)
         self.withdraw(victim)
         self.enqueue(victim)
 
     def withdraw(self, sequence: Sequence) -> None:
         """Preempts a sequence without putting it back in the queue, which the caller does later."""
         self.preempted.append(sequence.id)
+        self.policy.note_preempted(sequence)
         self._remove(sequence, has_ended=False)
         sequence.status = Status.WITHDRAWN
 
@@ -133,15 +133,15 @@ class Admission:
         """Tries a tenant's next sequences in order, and says whether one has left the queue."""
         if not (self._running.free_rows or self.policy.is_owed_a_row(tenant)):
             return False
-        passed = None  # the priority of the last sequence that did not fit
+        skipped = None  # Only a priority as good as that of a skipped sequence may overtake it.
         for sequence in self.waiting.by_tenant[tenant].head(lookahead):
             priority = sequence.group.request.priority
             if self._looked_up[tenant] >= most_blocks:
                 break
-            if passed is None or priority <= passed:
+            if skipped is None or priority <= skipped:
                 if self._try_to_admit(sequence):
                     return True
-                passed = priority
+                skipped = priority
         return False
 
     def _try_to_admit(self, sequence: Sequence) -> bool:
@@ -178,9 +178,10 @@ class Admission:
         return bool(self._running.free_rows) and self._has_pages(sequence, demand)
 
     def _has_pages(self, sequence: Sequence, demand: int) -> bool:
-        """Says whether the device has that many pages, and headroom for the running sequences.
+        """Says whether the device has that many pages, and headroom for running sequences to grow.
 
-        A sequence that would have the right to preempt leaves headroom only for its own tenant's.
+        Headroom is normally left for all running sequences. But a sequence that could preempt to
+        get it (see `PreemptionPolicy`) need only leave headroom for those of its own tenant.
         """
         tenant, needs = sequence.group.tenant, self._with_own_headroom(sequence, demand)
         return self._can_take(tenant, needs) and (
@@ -196,7 +197,7 @@ class Admission:
     def _can_take(self, tenant: TenantState, pages: int) -> bool:
         """A tenant with nothing running may even evict the cache that is reserved for others."""
         pool = self._pool
-        return pool.can_take(tenant, pages) if self._running.of(tenant) else pages <= pool.available
+        return pool.can_take(tenant, pages) if self._running.of(tenant) else pages <= pool.unheld
 
     def _victim(self, sequence: Sequence, demand: int, *, by_age: bool = False) -> Sequence | None:
         """Returns a sequence that this one may preempt, for the row or the pages that it lacks."""
@@ -220,8 +221,8 @@ class Admission:
         if sequence is not self.waiting.by_tenant[tenant].overdue:
             return False
         staying = self._running.older_than(sequence)
-        room = pool.available + self._cache.freed_without(sequence, hit, staying)
-        reserved = pool.reserved_from(tenant) if staying else 0
+        room = pool.unheld + self._cache.freed_without(sequence, hit, staying)
+        reserved = pool.reserved_for_others(tenant) if staying else 0
         return demand + self._cache.headroom(len(staying)) <= room - reserved
 
     def _start(self, sequence: Sequence, match: PrefixMatch) -> None:

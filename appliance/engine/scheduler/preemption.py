@@ -28,7 +28,11 @@ class PreemptionPolicy:
     age    It is overdue, and the victim is a younger sequence of the same tenant.
     slice  Other tenants have kept it waiting for STALL_ROUNDS, because it needs more than its share
            or because there are more tenants than rows. It then gets a time slice: it may preempt
-           any sequence, and none may preempt it until it has generated SLICE_TOKENS.
+           any sequence, and no other may preempt it until it has generated SLICE_TOKENS. It still
+           gives way if it runs out of blocks itself and no other sequence is left to preempt.
+
+    Preemption by share cannot oscillate: the victim could preempt in return only from a tenant that
+    is beyond its share, and the claimant was admitted only because it stays within its own.
     """
 
     def __init__(self, tenants: Tenants, pool: BlockPool, running: RunningSequences) -> None:
@@ -125,7 +129,7 @@ class PreemptionPolicy:
         Other tenants' reserved cache is left out, unless the claimant has nothing running.
         """
         pool = self._pool
-        return pool.size - (pool.reserved_from(claimant) if self._running.of(claimant) else 0)
+        return pool.size - (pool.reserved_for_others(claimant) if self._running.of(claimant) else 0)
 
     def _victim_rank(self, sequence: Sequence) -> tuple[bool, int, int]:
         if self._preemptions[sequence] >= MAX_PREEMPTIONS:

@@ -116,22 +116,23 @@ class Scheduler:
         budget, decodes = self._budget, batch.decodes
         tokens = self._capacity.max_step_tokens - decodes
         logit_rows = self._capacity.max_logit_rows - decodes
-        owed: float = budget.least_tokens(decodes)
+        guaranteed = float(budget.least_tokens(decodes))  # tokens, even if the step then overruns
         spent, gives_tokens = 0.0, bool(decodes)
         for sequence in self._prefill_queue.order(prompts):
             start, before = sequence.scheduled, spent
             allowance = budget.allowance(SHARED_SECONDS if gives_tokens else ALONE_SECONDS, decodes)
-            most = min(tokens, max(budget.chunk_within(start, allowance - spent), int(owed)))
+            left = allowance - spent
+            most = min(tokens, max(budget.chunk_within(start, left), int(guaranteed)))
             if most <= 0 or logit_rows <= 0:
                 break
-            if work := self._encode(batch, sequence, start + most, max(allowance - spent, owed)):
-                spent, owed = spent + work, owed - work
-                most = min(tokens, max(budget.chunk_within(start, allowance - spent), int(owed)))
+            if work := self._encode(batch, sequence, start + most, max(left, guaranteed)):
+                spent, guaranteed = spent + work, guaranteed - work
+                most = min(tokens, max(budget.chunk_within(start, left - work), int(guaranteed)))
             # A tile that cannot be split may overrun the time, if it is the step's first prefill.
             if not spent:
                 most = min(tokens, max(most, sequence.least_end - start))
             count, taken = self._add_chunk(batch, sequence, most, logit_rows)
-            tokens, owed, logit_rows = tokens - count, owed - count, logit_rows - taken
+            tokens, guaranteed, logit_rows = tokens - count, guaranteed - count, logit_rows - taken
             work = budget.chunk_work(start, count)
             batch.prefill_work, spent = batch.prefill_work + work, spent + work
             self._prefill_queue.charge(sequence.group.tenant, spent - before)

@@ -27,7 +27,10 @@ class TenantQueue:
 
     @property
     def overdue(self) -> Sequence | None:
-        """The oldest sequence, once MAX_OVERTAKES others have overtaken it. It then goes first."""
+        """The oldest sequence, once MAX_OVERTAKES others have overtaken it.
+
+        It is then tried first in each round. While it does not fit, others may still overtake it.
+        """
         return self.by_age[0] if self.overtakes >= MAX_OVERTAKES else None
 
     def head(self, count: int) -> list[Sequence]:
