@@ -140,7 +140,7 @@ class DeltaNet:
     key_heads: int
     value_heads: int
     key_size: int  # a multiple of 32, at most 256; all published models have 128
-    value_size: int  # has the same limits
+    value_size: int  # a multiple of 32, at most 256
     taps: Tensor  # [2 to 4 taps, channels] float32; the last tap multiplies the current token
     decay: Tensor  # [value_heads] float32, negative
     decay_bias: Tensor  # [value_heads] float32

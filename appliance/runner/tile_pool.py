@@ -75,6 +75,7 @@ class TilePool:
         rows, self._free_rows = self._free_rows[:tokens].copy(), self._free_rows[tokens:]
         self.rows[encoding.id] = rows
         plan = self._encoder.plan(encoding.rows, encoding.columns)
+        # Over about 9 megapixels the upload wraps the ring, so the host waits for the last step.
         words = np.frombuffer(pixels + bytes(-len(pixels) % 4), np.int32)
         for target, values in (
             (buffers.pixels, words),

@@ -74,7 +74,7 @@ class RopeSpec(Struct, frozen=True):
     # LongRoPE uses these frequencies instead if the context is longer than `short_context`.
     long_frequencies: tuple[float, ...] = ()
     short_context: int = 0
-    first_position: int = 0  # is added to every position
+    first_position: int = 0  # this offset is added to every position
 
     def frequencies_for(self, context: int) -> tuple[float, ...]:
         is_long = self.long_frequencies and context > self.short_context

@@ -17,7 +17,7 @@ Size = tuple[int, int]  # the width and the height, in pixels
 Spell = Callable[[int], str]  # returns the text of a token id
 
 LOW_DETAIL_TOKENS = 256
-GEMMA4_BUDGETS = (70, 140, 280, 560, 1120)  # the numbers of tokens that it was trained with
+GEMMA4_BUDGETS = (70, 140, 280, 560, 1120)  # Gemma 4 was trained with these numbers of tokens
 
 
 class Tile(Struct, frozen=True):
@@ -41,11 +41,11 @@ class ImageLayout(Struct, frozen=True):
 
 
 class _Processor(Struct, frozen=True, tag=True, kw_only=True):
-    image_token: int  # fills the run of each tile
-    placeholder_token: int  # is what the chat template writes for an image
-    resample: int  # is the number of Pillow's filter
-    token_side: int  # is the side of the square of pixels that becomes one token
-    max_tokens: int  # is the most image tokens that one image can have
+    image_token: int  # this token fills the run of each tile
+    placeholder_token: int  # the chat template writes this token once for an image
+    resample: int  # Pillow's number for the resampling filter
+    token_side: int  # a square of pixels with this side becomes one token
+    max_tokens: int  # one image has at most this many image tokens
 
     @property
     def max_tile_tokens(self) -> int:
@@ -120,8 +120,8 @@ class Gemma4Processor(_GemmaProcessor, frozen=True):
 class Idefics3Processor(_Processor, frozen=True):
     """Idefics3 reads a grid of square tiles, and then the whole image shrunk to one more tile."""
 
-    tile_side: int  # is in pixels
-    longest_edge: int  # is what the image's longer side is scaled to before it is cut
+    tile_side: int  # in pixels
+    longest_edge: int  # the image's longer side is scaled to this before it is cut
     splits: bool
 
     @property

@@ -58,11 +58,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     norm: NormSpec
     head: MatrixSpec | None  # None if the head is tied to the embedding
     logit_cap: float = 0.0  # 0 turns the soft cap off
-    formats: Formats | None = None  # is set for a checkpoint that is already quantized
-    mtp_prefix: str = "mtp."  # begins the tensor names of the checkpoint's own draft head
+    formats: Formats | None = None  # only a checkpoint that is already quantized has them
+    mtp_prefix: str = "mtp."  # the tensors of the checkpoint's own draft head have this prefix
     # A draft's layers keep their KV in this model's cache blocks. They are numbered after `blocks`.
     draft_attention: tuple[AttentionSpec, ...] = ()
-    vision: VisionSpec | None = None  # is set only if `model.images` is on
+    vision: VisionSpec | None = None  # None unless `model.images` is on
 
     @property
     def is_bidirectional(self) -> bool:

@@ -8,7 +8,7 @@ from appliance.spec.model import ModelSpec
 
 SPARE_POOL_TOKENS = 4096  # the pool has room for this many beside the largest tile
 MAX_CHUNK_PATCHES = 4096  # no operator of the encoder handles more patches at once
-_TEMPORARY_BYTES = 48  # for each patch of a chunk and each unit of the encoder's width, at most
+_TEMPORARY_BYTES = 48  # per patch of a chunk and unit of width; about half of it is live at once
 
 
 class ImageCapacity(Struct, frozen=True):
@@ -17,11 +17,11 @@ class ImageCapacity(Struct, frozen=True):
     max_tile_tokens: int
     pool_tokens: int  # the tiles that have not been released may have this many tokens in all
     chunk_tokens: int  # the encoder handles at most this many tokens' patches at once
-    token_bytes: int  # is the size of one token's pixels
+    token_bytes: int  # the pixels of one token take this many bytes
     bidirectional: bool  # a prefill chunk must not end inside a tile
     buffer_bytes: int  # the pool and the encoder's activations take this much, temporaries included
-    temporary_bytes: int
-    token_work: float
+    temporary_bytes: int  # this part of `buffer_bytes` is allocated only while the encoder runs
+    token_work: float  # each token of a tile takes this much work
     pair_work: float  # attention adds this much for each pair of a tile's tokens
 
     def work(self, tokens: int) -> float:
@@ -36,8 +36,8 @@ def image_capacity(spec: ModelSpec, max_context: int) -> ImageCapacity | None:
     tokens, patches_per_token = min(processor.max_tile_tokens, max_context), encoder.merge**2
     patches, token_bytes = tokens * patches_per_token, 3 * processor.token_side**2
     pool_tokens = tokens + min(SPARE_POOL_TOKENS, max_context)
-    # Activations have two bytes on a GPU. The residual and RoPE's angles are in float32.
-    patch_bytes = 4 * encoder.width + (6 * encoder.heads + 8) * encoder.head_size
+    # Activations have two bytes on a GPU. The residual, RoPE's values and indices have four.
+    patch_bytes = 4 * encoder.width + (6 * encoder.heads + 8) * encoder.head_size + 12
     widest = max(encoder.width, 3 * encoder.patch_size**2)
     temporary_bytes = _TEMPORARY_BYTES * min(patches, MAX_CHUNK_PATCHES) * widest
     pool_bytes = 2 * pool_tokens * encoder.embeddings * spec.hidden_size

@@ -21,7 +21,7 @@ _ACTIVATIONS: dict[str, VisionActivation] = {
 
 
 class VisionConfigs(NamedTuple):
-    """The files of one checkpoint. transformers' defaults for the family lie beneath each."""
+    """The configs of one checkpoint, with transformers' defaults for their absent keys."""
 
     outer: Settings  # all of config.json
     text: Settings
