@@ -1,4 +1,4 @@
-"""The real engine and runner on a CUDA device, with a cache so small that everything happens."""
+"""The real engine and runner on a CUDA device, with a cache that offloads and preempts."""
 
 import itertools
 from collections import defaultdict
@@ -66,7 +66,7 @@ class Client:
         return client
 
     def generate(self, prompts, max_tokens, sampling=GREEDY):
-        """All at once. Returns their ids."""
+        """Serves all the prompts at once, and returns their ids."""
         ids = range(len(self.prompts), len(self.prompts) + len(prompts))
         for number, prompt in zip(ids, prompts, strict=True):
             self.prompts[number] = prompt
@@ -82,7 +82,7 @@ class Client:
         return ids
 
     def errors(self, logprobs_of):
-        """For each token, how far its logprob and the best one's are from the reference's."""
+        """Returns how far each token's logprob, or the top one, is from the reference's."""
         errors = []
         for number, prompt in self.prompts.items():
             tokens = self.tokens[number]

@@ -17,12 +17,12 @@ from tests.support.checkpoints import random_tokens, reference_logprobs, save_ch
 pytestmark = pytest.mark.slow
 
 WINDOW, PROMPT, ANSWER = 12, random_tokens(21), 3
-# Of the largest error in a logprob, where the activations have this type.
+# These bound the error in a logprob, by the activations' type.
 TOLERANCES = {torch.float16: 0.02, torch.bfloat16: 0.15}
 
 
 def generate(folder, dtype):
-    """The answer, and the scores of every token but the first. The prompt takes two steps."""
+    """Returns the answer and the scores of all tokens but the first. Prefill takes two steps."""
     spec, device = load_spec(folder), open_cuda("cuda", dtype)
     launch = Launch(
         str(folder),

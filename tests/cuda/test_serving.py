@@ -1,4 +1,4 @@
-"""Small models end to end on CUDA, against transformers in float32."""
+"""Small models that are served on CUDA give the logprobs of transformers in float32."""
 
 from functools import partial
 from unittest import mock
@@ -40,7 +40,7 @@ def assert_close(errors, allowed=0.02, *, experts=False):
 
 
 def crowd(client):
-    """A long turn, three that push it out and outgrow the cache together, and its next turn."""
+    """Serves a long turn, then three that evict it and overfill the cache, then its next turn."""
     client.generate([[1, 2, 3]], 1)  # the scheduler keeps its first step short
     (first,) = client.generate([random_tokens(140, seed=9)], 2)
     client.generate([random_tokens(46, seed) for seed in range(3)], 9)

@@ -1,4 +1,4 @@
-"""Drives a Decoder by hand, with no engine: scattered blocks, and NaN in every unwritten byte."""
+"""Runs a Decoder with no engine, on scattered blocks whose unwritten bytes are all NaN."""
 
 import itertools
 
@@ -74,7 +74,7 @@ class Driver:
         return {span.row: logits[span.offset :][: span.count].cpu() for span in spans}
 
     def logprobs(self, tokens, cuts=(), row=0):
-        """Of one sequence, computed in chunks that end at `cuts`."""
+        """Returns one sequence's logprobs, computed in chunks that end at `cuts`."""
         bounds = itertools.pairwise([0, *cuts, len(tokens)])
         chunks = [self.step({row: (start, tokens[start:end])})[row] for start, end in bounds]
         return torch.cat(chunks).log_softmax(-1)

@@ -17,12 +17,12 @@ CONFIGS = {
     "gptq": {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True},
     "mxfp4": {"quant_method": "mxfp4"},
 }
-# What publishers leave at 16 bits.
+# Publishers leave these tensors at 16 bits.
 EXEMPT = r".*(embed|lm_head|\.gate\.|router|shared_expert|in_proj_[ab]\.|conv1d|per_layer|visual)"
 
 
 def quantize_checkpoint(folder, method, *, exempt=EXEMPT, act_order=False):
-    """Leaves the same values, unpacked, in a float32 checkpoint beside it, which it returns."""
+    """Quantizes the folder in place, and returns a float32 checkpoint with the same values."""
     tensors = load_file(folder / "model.safetensors")
     packed, plain = {}, {name: tensor.float() for name, tensor in tensors.items()}
     for name, weight in tensors.items():
@@ -75,7 +75,7 @@ def _fp8(weight):
 
 
 def _mxfp4(stack):
-    """As gpt-oss has its experts. The codes are random, but for the outputs that are all zero."""
+    """Packs experts as gpt-oss does. The codes are random, except in outputs that are all zero."""
     count, inputs, outputs = stack.shape
     shape, generator = (count, outputs, inputs // GROUP), torch.Generator().manual_seed(0)
     blocks = torch.randint(256, (*shape, GROUP // 2), generator=generator, dtype=torch.uint8)

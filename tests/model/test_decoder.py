@@ -1,4 +1,4 @@
-"""Each family against transformers, and what the decoder promises the runner."""
+"""Each family gives transformers' logprobs, and the decoder keeps its promises to the runner."""
 
 import pytest
 import torch
@@ -33,7 +33,7 @@ CUTS = (33, 34, 97, 98, 99)
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def folder(request, tmp_path_factory):
-    """In float16, which no CPU build rounds activations for."""
+    """The weights are float16, because no CPU build rounds its activations for those."""
     return save_checkpoint(tmp_path_factory.mktemp("model"), request.param, dtype=torch.float16)
 
 

@@ -14,7 +14,7 @@ ATTENTION = "model.layers.0.self_attn"
 
 
 def distance(folder):
-    """From the 16-bit cache's logprobs, on the CPU kernels."""
+    """Returns how far the logprobs are from those of a 16-bit cache, on the CPU kernels."""
     rounded, exact = (Driver(folder, CpuOps(1), cache=c).logprobs(TOKENS) for c in ("fp8", "auto"))
     return float((rounded - exact).abs().mean())
 

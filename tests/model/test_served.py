@@ -1,4 +1,4 @@
-"""Families with experts, windows or recurrent state, through the HTTP API of a real server."""
+"""Families with experts, windows or recurrent state are right and exact on a real server."""
 
 import pytest
 import torch
@@ -48,7 +48,7 @@ def server(folder):
 
 
 def sample(server, prompts, salt, max_tokens=24):
-    """The tokens and logprobs for each prompt, and how many prompt tokens were cached."""
+    """Returns the tokens and logprobs for each prompt, and how many prompt tokens were cached."""
     reply = server.complete(
         prompts,
         max_tokens=max_tokens,
@@ -131,7 +131,7 @@ def boot_engine(folder, speculation):
 
 
 def test_speculation_is_exact(folder):
-    # Among three tokens runs repeat all the time, so that drafts are many, right and wrong.
+    # With only three tokens the text repeats often, so there are right and wrong drafts.
     sampling = Sampling(seed=1, temperature=0.5, logit_bias=dict.fromkeys(range(3), 100))
     scores = {}
     for speculation in ("off", "ngram"):

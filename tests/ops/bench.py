@@ -1,4 +1,4 @@
-"""Seeded inputs for one run of an operator case: hostile in every way that the interface allows."""
+"""Seeded inputs for an operator's test, with the worst strides and contents that `Ops` allows."""
 
 import itertools
 import math
@@ -26,14 +26,14 @@ class Bench:
         return self.random.choice(choices)
 
     def normal(self, *shape):
-        """On the host."""
+        """Returns normal values in host memory."""
         return torch.randn(shape, generator=self.generator)
 
     def put(self, values, dtype=torch.int32):
         return torch.as_tensor(values).to(self.ops.device, dtype, copy=True)
 
     def output(self, rows, width, dtype=None):
-        """All NaN, with margins between its rows that must stay as they are."""
+        """Returns a tensor of NaN, with margins between its rows that must stay unchanged."""
         dtype = dtype or self.ops.dtype
         size = width * dtype.itemsize
         whole = self.bytes(rows, size + 2 * _MARGIN)
@@ -59,7 +59,7 @@ class Bench:
         return Norm(self.put(1 + 0.2 * self.normal(width), torch.float32), self.pick(1e-5, 1e-6))
 
     def matrices(self, count, outputs, inputs, form="half"):
-        """Host matrices of one layout. `form` is half, int4_zeros or a low-bit format."""
+        """Returns host matrices. `form` is half, int4_zeros or a low-bit format."""
         if form == "half":
             return [
                 (self.normal(outputs, inputs) * inputs**-0.5).to(self.half) for _ in range(count)
@@ -101,7 +101,7 @@ class Bench:
         return Quantized(form, codes, scales.to(torch.float8_e4m3fn), output_scales=by_output)
 
     def batch(self, chunks, padding=0, drafted=None):
-        """Of `(row, start, count)`. With padding it is as under capture, with no spans.
+        """Each chunk is `(row, start, count)`. A padded batch has no spans, as under capture.
 
         `drafted` has the rows whose later tokens are drafts.
         """
@@ -127,12 +127,12 @@ class Bench:
         )
 
     def chunks(self, counts, starts, most=4):
-        """Up to `most` sequences in scattered rows below 8."""
+        """Returns up to `most` sequences in scattered rows below 8."""
         rows = self.random.sample(range(8), self.random.randint(min(2, most), most))
         return [(row, self.random.choice(starts), self.random.choice(counts)) for row in rows]
 
     def cache(self, block_bytes, entries):
-        """For `{row: number of entries}`. Every other entry names block 0, which stays NaN."""
+        """`entries` has each row's number of blocks. Other entries name block 0, all NaN."""
         blocks = list(range(1, 1 + sum(entries.values())))
         self.random.shuffle(blocks)
         table = torch.zeros(8, max(entries.values()) + 1, dtype=torch.int32)

@@ -1,4 +1,4 @@
-"""Holds any implementation of `Ops` against the reference, on seeded random ragged shapes.
+"""Compares any implementation of `Ops` with the reference, on seeded random ragged shapes.
 
     @pytest.mark.parametrize("seed", range(3))
     @pytest.mark.parametrize("name", CASES)
@@ -21,9 +21,9 @@ from tests.ops.bench import Bench
 
 FORMS = ("half", "int8", "int4", "int4_zeros", "fp8")
 FP4_FORMS = ("nvfp4", "mxfp4")
-# Of the largest error in a result, over the result's root mean square plus the value's own size.
+# These bound each error, relative to the result's root mean square plus the value's own size.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-# For the tokens in a batch: the counts and starts of its sequences, and its padding.
+# Each shape of batch has choices for its sequences' counts and starts, and its padding.
 SHAPES = {
     "prefill": ((1, 2, 15, 16, 17, 37, 70), (0, 0, 1, 16, 45, 130), 0),
     "decode": ((1,), (0, 1, 15, 16, 17, 63, 64, 150, 300), 2),
@@ -208,7 +208,7 @@ def mamba_layer(b, head_size, state_size):
 
 
 def recurrent_widths(layer):
-    """Of a row of the input, of the gates and of the output."""
+    """Returns the widths of the input, the gates and the output."""
     if isinstance(layer, Mamba):
         gates, width = layer.heads, layer.heads * layer.head_size
     else:
@@ -217,7 +217,7 @@ def recurrent_widths(layer):
 
 
 def delta_cache(b, layer, rows):
-    """For either recurrence."""
+    """Returns a cache for a delta net or a Mamba layer."""
     taps, channels = layer.taps.shape
     depth = layer.state_size if isinstance(layer, Mamba) else layer.key_size
     cells = recurrent_widths(layer)[2] * depth
@@ -225,7 +225,7 @@ def delta_cache(b, layer, rows):
 
 
 def recurrence(b, layer, chunks, padding, kept=None):
-    """Three steps: each sequence's past, one batch, and a token that shows the state left.
+    """Runs each sequence's past, then one batch, and then a token that reveals the state.
 
     `kept` has, by row, how many tokens each drafted sequence of the batch keeps.
     """
@@ -267,7 +267,7 @@ def mamba(b, shape, sizes=None):
 
 
 def keep(b, make_layer, sizes):
-    """Drafts of which none, some and all are kept, beside a sequence that has none."""
+    """Three sequences keep none, some and all of their drafts, and a fourth has no drafts."""
     counts = [b.pick(1, 2, 4), b.pick(3, 5, 16), b.pick(2, 6), b.pick(1, 7, 20)]
     starts = [b.pick(1, 2, 9) for _ in range(3)] + [b.pick(0, 3)]
     rows = b.random.sample(range(8), 4)
@@ -290,7 +290,7 @@ def experts_layer(b, form, count, hidden):
 
 
 def general_experts_layer(b, form, count, hidden, activation):
-    """gpt-oss's, with biases large enough to meet its clamps, or else with a sigmoid router."""
+    """Returns gpt-oss's experts with biases that reach its clamps, or a sigmoid router's."""
     width, gated = b.pick(32, 96, 160), activation != "relu2"
 
     def stack(outputs, inputs, **options):
@@ -380,7 +380,7 @@ def rescore(b):
 
 
 def spread_columns(b):
-    """A draft head's logits, into a larger vocabulary."""
+    """Spreads a draft head's logits over a larger vocabulary."""
     tokens, width, wider = b.pick(1, 5), b.pick(7, 100), b.pick(101, 272, 5003)
     index = torch.randint(-width, width, (wider,), generator=b.generator)
     out = b.output(tokens, wider, torch.float32)
@@ -420,7 +420,7 @@ def accept(b):
 
 
 def add_norm_into_columns(b):
-    """Two norms side by side, as a draft head joins them."""
+    """Writes two norms side by side, as a draft head does."""
     tokens, width = b.pick(1, 5), b.pick(32, 576)
     out = b.output(tokens, 2 * width)
     for half in out.chunk(2, dim=1):
@@ -497,7 +497,7 @@ def sample(b):
     }
 
 
-# What the dense families need.
+# The dense families need these operators.
 DENSE_CASES = {
     **{case.__name__: case for case in (add_norm, take, put, sample)},
     **{f"embed-{form}": partial(embed, form=form) for form in ("half", "int8")},
@@ -529,7 +529,7 @@ DENSE_CASES = {
         for shape in SHAPES
     },
 }
-# What the other families and checkpoint formats add.
+# The other families and checkpoint formats add these.
 FAMILY_CASES = {
     **{case.__name__: case for case in (gate, soft_cap, clear, take_columns)},
     **{f"delta_net-{shape}": partial(delta_net, shape=shape, sizes=(128, 128)) for shape in SHAPES},
@@ -584,7 +584,7 @@ FP4_CASES = {
     for form in FP4_FORMS
 }
 CASES = DENSE_CASES | FAMILY_CASES | DRAFT_CASES | FP4_CASES
-# Sizes that only a CPU has to serve.
+# Only a CPU has to serve these sizes.
 CPU_CASES = {
     **{f"delta_net-{shape}-any": partial(delta_net, shape=shape) for shape in SHAPES},
     **{f"mamba-{shape}-any": partial(mamba, shape=shape) for shape in SHAPES},

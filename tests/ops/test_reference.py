@@ -1,4 +1,4 @@
-"""The reference sampler against the words of its definition, and the harness against faults.
+"""The reference sampler follows its definition, and the operators' test harness finds faults.
 
 The other reference operators are held against transformers in tests/model.
 """
@@ -18,7 +18,7 @@ WORDS = {"top_k": 0, "key_low": 0, "key_high": 0, "prompt_length": 1, "logprobs"
 
 
 def draw(logits, *, count=1, history=(0,), position=None, mask=None, biases=(), **changes):
-    """`count` rows that differ only in their key. Gives their results and their histories."""
+    """Draws for `count` rows that differ only in their key. Returns results and histories."""
     settings = torch.zeros(count, Setting.WORDS, dtype=torch.int32)
     floats = settings.view(torch.float32)
     for name, value in (FLOATS | WORDS | changes).items():

@@ -26,7 +26,7 @@ def text_config(folder):
 
 
 def attention_layers(spec):
-    """By the index of their layer."""
+    """Returns the spec's attention blocks by the index of their layer."""
     bodies = (block.body for block in spec.blocks if isinstance(block.body, AttentionSpec))
     return {int(body.output.sources[0].module.split(".")[1]): body for body in bodies}
 
@@ -123,7 +123,7 @@ def test_yarn_options_equal_transformers(extra, tmp_path):
     ],
 )
 def test_cache_kinds(name, expected, tmp_path):
-    """Bytes a token, or a sequence for recurrent state."""
+    """The sizes are bytes for each token, or for each sequence in the case of recurrent state."""
     kinds = load_spec(write_config(tmp_path, name)).cache_kinds()
     assert [
         (

@@ -15,7 +15,7 @@ from appliance.spec import check_checkpoint, load_spec
 from appliance.spec.safetensors import ITEM_BYTES
 from tests.spec.published import write_config
 
-# By model: changes to its config, and its tensors. `{a,b}` is each of these, and `{8}` 0 to 7.
+# Each model has changes to its config, and its tensors. `{a,b}` expands to both, `{8}` to 0 to 7.
 LAYOUTS = {
     "gpt-oss-20b": (
         {"num_hidden_layers": 1, "quantization_config": {"quant_method": "mxfp4"}},

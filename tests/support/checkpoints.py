@@ -133,8 +133,8 @@ def _longrope(pairs):
     return {"rope_scaling": rope, "original_max_position_embeddings": 16}
 
 
-# By name: the model type and its settings. From Qwen3-MoE on, the layer patterns and the head sizes
-# are those of the published models.
+# Each family has a model type and its settings. From Qwen3-MoE on, the layer patterns and the head
+# sizes are those of the published models.
 FAMILIES = {
     "llama": ("llama", {"num_attention_heads": 2}),
     "llama3": ("llama", {"rope_parameters": _LLAMA3_ROPE}),
@@ -272,7 +272,7 @@ _MUSE_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 
 
 
 def some_of(*families):
-    """For tests that take seconds a family: these, or with EVERY_FAMILY=1 all from Qwen3-MoE on."""
+    """Returns these for a slow test, or with EVERY_FAMILY=1 all families from Qwen3-MoE on."""
     names = tuple(FAMILIES)
     return names[names.index("qwen3_moe") :] if os.environ.get("EVERY_FAMILY") else families
 
@@ -301,7 +301,7 @@ def load_model(folder):
 
 
 def make_model(family="llama", *, seed=0, **overrides):
-    """A float32 model of transformers. `overrides` are keys of its config."""
+    """Returns transformers' model in float32. `overrides` are keys of its config."""
     config = make_config(family, **overrides)
     return randomize(_model_class(config).from_config(config), seed)
 
@@ -403,7 +403,7 @@ def random_tokens(count, seed=0):
 
 
 def reference_logprobs(model, tokens):
-    """[tokens, vocabulary] by transformers in float32, from a model or a folder."""
+    """Returns transformers' float32 `[tokens, vocabulary]` logprobs, for a model or a folder."""
     if isinstance(model, Path):
         model = load_model(model)
     with torch.no_grad():

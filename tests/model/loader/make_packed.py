@@ -1,4 +1,4 @@
-"""Writes tests/model/packed/: one tiny Llama, as each format's own library packs it.
+"""Writes packed/: one tiny Llama, as each format's own library packs it.
 
 Beside each checkpoint is expected.json, the logprobs that transformers gives with the weights that
 the same library unpacks from it. The libraries are not dependencies of the project. To run this:
@@ -30,7 +30,7 @@ def linears(model):
 
 
 def grids(weight, group_of, symmetric):
-    """Min-max scales and zeros, `[outputs, groups]`. Some zeros are 0, the hard case of GPTQ."""
+    """Returns min-max scales and zeros by group. Some zeros are 0, which is GPTQ's hard case."""
     groups = [weight[:, group_of == group].float() for group in range(int(group_of.max()) + 1)]
     low = torch.stack([group.amin(1) for group in groups], 1).clamp(max=0)
     high = torch.stack([group.amax(1) for group in groups], 1)

@@ -1,4 +1,4 @@
-"""Rounding at load."""
+"""`model.quantization` rounds 16-bit weights to low-bit codes as they load."""
 
 import pytest
 import torch

@@ -69,7 +69,7 @@ def test_fused_and_partly_quantized_matrices(family, options, tmp_path):
 
 
 def test_experts_stacked_by_input_give_the_same_bits(tmp_path):
-    """As Qwen3-VL is published, with the scales of its FP8 blocks too."""
+    """Qwen3-VL is published with its experts, and their FP8 scales, transposed."""
     folder = save_model(
         tmp_path / "model", make_model("qwen3_vl_moe").bfloat16(), save_original_format=False
     )
