@@ -28,6 +28,7 @@ from triton.runtime.cache import triton_key
 
 # Triton appends two pointers to scratch memory, for which csrc/cuda/gpu/cubin.cpp passes null.
 HIDDEN_PARAMETER_BITS = [64, 64]
+TENSOR_MEMORY_COLUMNS = 512  # A multiprocessor of a B200 has this many.
 
 
 class Cubin(NamedTuple):
@@ -68,6 +69,8 @@ def launch_problem(kernel: Specialization, compiled: CompiledKernel) -> str | No
         return f"its parameters have {bits} bits"
     if metadata.global_scratch_size or metadata.profile_scratch_size:
         return "it needs scratch memory, as tensor descriptors do"
+    if (metadata.tmem_size or 0) > TENSOR_MEMORY_COLUMNS:
+        return f"it needs {metadata.tmem_size} columns of tensor memory"
     if kernel.target >= 90 and "griddepcontrol.wait" not in ptx:
         return "it does not call wait_for_earlier_kernels"
     return None

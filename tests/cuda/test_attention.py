@@ -2,6 +2,7 @@
 
 import itertools
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -57,6 +58,15 @@ def test_the_fp8_cache_keeps_the_range_of_bfloat16_values(gpu, kernel, value_siz
         attention, chunks=[(300, 17)], heads=(2, 1, 128), fp8=True, sinks=True, values=value_size
     )
     run(kernel, torch.bfloat16, case)
+
+
+def test_a_gpu_without_cubins_is_warned_of_and_uses_the_default_kernels(emulator, caplog):
+    case = partial(attention, chunks=[(5, 20)], heads=(2, 1, 64))
+    with emulator() as gpu, mock.patch("appliance.ops.cuda.triton.read_cubins", return_value=[]):
+        run("chunked_attention", torch.bfloat16, case)
+    assert (gpu.ran["attend"], gpu.ran["attend_chunks"]) == (1, 0)
+    [warning] = [record for record in caplog.records if record.msg == "triton_kernels_missing"]
+    assert "CUDAARCHS=90" in warning.hint
 
 
 def planned_items(chunks, heads, multiprocessors, target, window=0):

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from csrc.cuda.find_triton import PINS, ROOT
-from csrc.triton.build import compile_all, write_archive
+from csrc.triton.build import compile_all, compile_kernel, launch_problem, write_archive
 from csrc.triton.declaration import specializations
 from tests.cuda import sass
 
@@ -93,6 +93,13 @@ def test_attentions_loop_pipelines_its_pages_and_masks_nothing(emulator, target)
         others = code.loop.total() - code.loop["HMMA"] - code.loop["LDSM"]
         addressing = 340 if target == 100 else 290
         assert others <= 6 * scores + outputs + addressing, kernel.label
+
+
+def test_the_build_refuses_more_tensor_memory_than_a_b200_has(emulator):
+    kernel = next(specializations(100))
+    result = compile_kernel(kernel)
+    result.metadata = result.metadata._replace(tmem_size=1024)
+    assert launch_problem(kernel, result) == "it needs 1024 columns of tensor memory"
 
 
 def test_the_server_reads_what_the_build_writes(emulator, tmp_path):

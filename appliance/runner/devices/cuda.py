@@ -110,6 +110,9 @@ class CudaDevice:
         self.choices = self.ops.choices
         capability = f"{gpu.major}.{gpu.minor}"
         log.info("cuda_kernels", extra={"gpu": gpu.name, "capability": capability})
+        if not self.ops.triton.available:
+            hint = f"prefill is slower without them: build with CUDAARCHS={target}, or on this GPU"
+            log.warning("triton_kernels_missing", extra={"capability": capability, "hint": hint})
 
     def device_buffer(self, size_bytes: int) -> Tensor:
         torch.cuda.empty_cache()  # A later capture could not free what torch has cached.
