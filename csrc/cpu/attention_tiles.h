@@ -106,7 +106,7 @@ INLINE void score(Weights* scores, const QueryTile& tile, const Segment& segment
             const int key = v * kLanes;
             return widen(keys[key / kBlockTokens] + d * kBlockTokens + key % kBlockTokens);
           });
-      asm volatile("" ::: "memory");  // there is no room for the next loads yet
+      memory_barrier();  // there is no room for the next loads yet
     }
   }
   UNROLL for (int r = 0; r < R; ++r) {

@@ -82,6 +82,25 @@ INLINE Vec dot_bf16(Vec sum, Words a, Ints b) {
 INLINE void store_bf16(uint16_t* target, Vec value) { store(target, _mm512_cvtneps_pbh(value)); }
 #endif
 
+// The build with BF16 and without AMX runs on AMD's processors from Zen 4 on, and is tuned for
+// them.
+#if defined(__AVX512BF16__) && !defined(__AMX_BF16__)
+#define CPU_IS_ZEN
+
+// A table of 128 bytes in registers. A lookup ignores the highest bit of each index.
+class ByteTable {
+ public:
+  INLINE explicit ByteTable(const uint8_t* bytes)
+      : first_(load<__m512i>(bytes)), second_(load<__m512i>(bytes + sizeof(__m512i))) {}
+  INLINE Words operator[](Words indices) const {
+    return Words(_mm512_permutex2var_epi8(first_, __m512i(indices), second_));
+  }
+
+ private:
+  const __m512i first_, second_;
+};
+#endif
+
 INLINE void relax() { _mm_pause(); }
 
 }  // namespace cpu

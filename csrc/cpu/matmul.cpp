@@ -3,8 +3,11 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <utility>
 
+#include "amx_tiles.h"
+#include "fp8_tiles.h"
 #include "integer_tiles.h"
 #include "matmul_tiles.h"
 
@@ -13,12 +16,27 @@ namespace {
 
 // With few rows the matmul waits for memory. Most cores then read two streams faster than one, but
 // AMD's with AVX-512 are fastest on a single stream that is prefetched far ahead.
-constexpr int kMaxStreams = kIsZen4 ? 1 : 2;
-constexpr int kPrefetchBytes = kIsZen4 ? 6144 : 2048;
+constexpr int kMaxStreams = kIsZen ? 1 : 2;
+constexpr int kPrefetchBytes = kIsZen ? 6144 : 2048;
 constexpr int kBlockBytes = 256 << 10;      // of converted rows: half of a small L2 cache
 constexpr int kMinBlockRows = 48;           // with fewer, reading the weights again would cost more
 constexpr int kTaskBytes = 512 << 10;       // of weights, where memory is the limit
 constexpr int64_t kTaskProducts = 4 << 20;  // where arithmetic is
+
+constexpr int kSpareChunks = 16;  // AMX reads this many rows of a chunk, even if it has fewer
+
+#ifdef __AMX_BF16__
+template <Restoring kRestoring>
+using BestBf16Kernel = AmxKernel<kRestoring>;
+#else
+template <Restoring kRestoring>
+using BestBf16Kernel = Bf16Kernel<kRestoring>;
+#endif
+#ifdef CPU_IS_ZEN
+using BestFp8Kernel = Fp8PairKernel;
+#else
+using BestFp8Kernel = FloatKernel<Format::kFp8>;
+#endif
 
 template <class Kernel>
 constexpr int kMaxRows = Kernel::kTileVectors / 2;
@@ -32,11 +50,11 @@ template <class Work>
 auto with_kernel(Format format, Work work) {
   switch (format) {
     case Format::kBf16:
-      return work(Bf16Kernel<Restoring::kUse>{});
+      return work(BestBf16Kernel<Restoring::kUse>{});
     case Format::kFp16:
       return work(FloatKernel<Format::kFp16>{});
     case Format::kFp8:
-      return work(FloatKernel<Format::kFp8>{});
+      return work(BestFp8Kernel{});
     case Format::kInt8:
       return work(IntegerKernel<Format::kInt8>{});
     case Format::kInt4:
@@ -68,12 +86,12 @@ void multiply_tile(int rows, int streams, const Tile& tile) {
 // One of several tiles of the same strip.
 template <class Kernel>
 void multiply_shared_tile(int rows, bool first, const Tile& tile) {
-  if constexpr (!std::is_same_v<Kernel, Bf16Kernel<Restoring::kUse>>) {
+  if constexpr (!std::is_same_v<Kernel, BestBf16Kernel<Restoring::kUse>>) {
     multiply_tile<Kernel>(rows, 1, tile);
   } else if (first) {
-    multiply_tile<Bf16Kernel<Restoring::kUseAndKeep>, 1>(rows, 1, tile);
+    multiply_tile<BestBf16Kernel<Restoring::kUseAndKeep>, 1>(rows, 1, tile);
   } else {
-    multiply_tile<Bf16Kernel<Restoring::kUseKept>, 1>(rows, 1, tile);
+    multiply_tile<BestBf16Kernel<Restoring::kUseKept>, 1>(rows, 1, tile);
   }
 }
 
@@ -225,7 +243,8 @@ int rows_per_block(const Matrix& matrix) {
 void convert_rows(const Matrix& matrix, Rows x, const int32_t* picks, int count, Worker& worker) {
   with_kernel(matrix.format, [&]<class Kernel>(Kernel) {
     const int chunks = matrix.inputs / kChunk, row_tiles = ceil_div(count, kMaxRows<Kernel>);
-    auto* converted = worker.scratch.reserve<typename Kernel::Chunk>(size_t{1} * count * chunks);
+    auto* converted =
+        worker.scratch.reserve<typename Kernel::Chunk>(size_t{1} * count * chunks + kSpareChunks);
     for (int index = 0; index < row_tiles; ++index) {
       const Share rows(count, row_tiles, index);
       for (int row = rows.begin; row < rows.end; ++row) {
@@ -242,6 +261,10 @@ void convert_rows(const Matrix& matrix, Rows x, const int32_t* picks, int count,
 void multiply_strips(const Matrix& matrix, Activation activation, Worker& worker, Rows out,
                      int first_strip, int end_strip) {
   if (out.count == 0 || first_strip == end_strip) return;
+#ifdef __AMX_BF16__
+  std::optional<TileRegisters> registers;
+  if (matrix.format == Format::kBf16) registers.emplace();
+#endif
   with_kernel(matrix.format, [&]<class Kernel>(Kernel) {
     multiply<Kernel>(matrix, activation, worker, out, first_strip, end_strip);
   });

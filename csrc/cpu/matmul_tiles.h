@@ -83,7 +83,7 @@ class Streams {
 // keeps the totals in registers too, and then has too few for the products.
 INLINE void add_scaled(Vec& total, Vec sum, Vec scale) {
   total = fma(sum, scale, total);
-  asm volatile("" ::: "memory");
+  memory_barrier();
 }
 
 constexpr int kHalfVectorBytes = kLanes * sizeof(Half);
@@ -124,7 +124,7 @@ struct FloatKernel {
                   fma(value, weights[v], sums[r][v]);
             }
             // Keeps the compiler from hoisting the second input's loads, for which it has no room.
-            asm volatile("" ::: "memory");
+            memory_barrier();
           }
           streams.template advance<kPairBytes>();
         }
@@ -145,6 +145,41 @@ struct FloatKernel {
 
 // Where many tiles multiply one strip, the first keeps the weights as it restores them.
 enum class Restoring { kUse, kUseAndKeep, kUseKept };
+
+// Restores the bfloat16 weights of S strips, a step of four inputs at a time.
+template <int S, Restoring kRestoring>
+class Bf16Streams {
+ public:
+  INLINE explicit Bf16Streams(const Tile& tile) : streams_(tile) {
+    UNROLL for (int s = 0; s < S * (kRestoring != Restoring::kUseKept); ++s) {
+      readers_[s] = {streams_.at(2 * s, 0), tile.patches};
+    }
+    streams_.template advance<sizeof(Palette)>();
+    if constexpr (kAcrossPages) streams_.template start_across_pages<kStepLines>();
+  }
+
+  // Reads the step's first or second pair of inputs in strip `s`.
+  INLINE void read(Words (&weights)[2], int s, int second) {
+    readers_[s].read(weights, streams_.at(2 * s, 0), pairs_, second);
+  }
+
+  INLINE void advance() {
+    pairs_ += 2;
+    if constexpr (kAcrossPages) {
+      streams_.template advance_across_pages<kStepLines>();
+    } else {
+      streams_.template advance<kBf16StepBytes>();
+    }
+  }
+
+ private:
+  static constexpr int kStepLines = kBf16StepBytes / kCacheLine;
+  static constexpr bool kAcrossPages = !kIsZen && kRestoring == Restoring::kUse && kStepLines > 1;
+
+  Streams<S> streams_;
+  Bf16Reader readers_[S];
+  int pairs_ = 0;
+};
 
 // Against bfloat16 weights. With a dot product instruction for them, which does twice the products
 // of an FMA, activations are rounded to bfloat16 as they are on a GPU.
@@ -179,26 +214,19 @@ struct Bf16Kernel {
   template <int R, int S>
   static void multiply(const Tile& tile) {
     constexpr bool kRestores = kRestoring != Restoring::kUseKept;
-    constexpr int kStepLines = kBf16StepBytes / kCacheLine;
-    constexpr bool kAcrossPages = !kIsZen4 && kRestoring == Restoring::kUse && kStepLines > 1;
     // Strips that share the loads of activations, where there are registers for all their weights.
     constexpr int kTogether = kAccumulators > 12 && 2 * R * S < kAccumulators ? S : 1;
-    Streams<S> streams(tile);
-    Bf16Reader readers[S];
-    UNROLL for (int s = 0; s < S * kRestores; ++s)
-        readers[s] = {streams.at(2 * s, 0), tile.patches};
-    streams.template advance<sizeof(Palette)>();
-    if constexpr (kAcrossPages) streams.template start_across_pages<kStepLines>();
+    Bf16Streams<S, kRestoring> streams(tile);
     const Chunk* x = static_cast<const Chunk*>(tile.x);
     Vec* kept = tile.kept;
     Vec sums[R][2 * S] = {};
-    for (int chunk = 0, pairs = 0; chunk < tile.group_chunks; ++chunk, x += R) {
-      _Pragma("GCC unroll 1") for (int input = 0; input < kChunk; input += 4, pairs += 2) {
+    for (int chunk = 0; chunk < tile.group_chunks; ++chunk, x += R) {
+      _Pragma("GCC unroll 1") for (int input = 0; input < kChunk; input += 4) {
         UNROLL for (int second = 0; second < 2; ++second) {
           UNROLL for (int first = 0; first < S; first += kTogether) {
             Words pair[kTogether][2];
             UNROLL for (int s = first; s < first + kTogether * kRestores; ++s) {
-              readers[s].read(pair[s - first], streams.at(2 * s, 0), pairs, second);
+              streams.read(pair[s - first], s, second);
             }
             UNROLL for (int odd = 0; odd < 2; odd += kInputsAtOnce) {
               Vec weights[2 * kTogether];
@@ -212,15 +240,11 @@ struct Bf16Kernel {
                   add(sums[r][2 * first + v], value, weights[v]);
                 }
               }
-              asm volatile("" ::: "memory");  // there is no room for the next loads yet
+              memory_barrier();  // there is no room for the next loads yet
             }
           }
         }
-        if constexpr (kAcrossPages) {
-          streams.template advance_across_pages<kStepLines>();
-        } else {
-          streams.template advance<kBf16StepBytes>();
-        }
+        streams.advance();
       }
     }
     UNROLL for (int i = 0; i < R * 2 * S; ++i) tile.sums[i] = sums[i / (2 * S)][i % (2 * S)];

@@ -9,7 +9,7 @@
 // the weights, by step, vector and lane:
 //
 //   kFp16   a step is 1 input
-//   kFp8    1 input
+//   kFp8    1 input; on Zen a pair of inputs, in the order of bf16.h's low bytes
 //   kInt8   4 inputs, a byte each, plus kInt8Bias
 //   kInt4*  8 inputs: the first four in the low halves of a lane's bytes, the rest in the high
 //   k*Fp4   the same

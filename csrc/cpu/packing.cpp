@@ -6,6 +6,12 @@
 namespace cpu {
 namespace {
 
+// Returns where an FP8 weight is among those of its group.
+constexpr int fp8_offset(int column, int input) {
+  if (!kIsZen) return input * kStripWidth + column;
+  return input / 2 * 2 * kStripWidth + PairPlace(column, input % 2).byte();
+}
+
 class Pack final : public Op {
  public:
   Pack(const Matrix& matrix, const Source& source) : m_(matrix), source_(source) {}
@@ -50,6 +56,7 @@ class Pack final : public Op {
       case Format::kFp16:
         return transpose<uint16_t, uint16_t>(target, outputs, first, same);
       case Format::kFp8:
+        if constexpr (kIsZen) return pack_fp8_pairs(target, outputs, first);
         return transpose<uint8_t, uint8_t>(target, outputs, first, same);
       case Format::kInt8:
         return transpose<uint32_t, uint8_t>(
@@ -58,6 +65,16 @@ class Pack final : public Op {
         return transpose<uint64_t, uint8_t>(target, outputs, first, [](uint64_t codes) {
           return static_cast<uint32_t>(codes | codes >> 32 << 4);
         });
+    }
+  }
+
+  void pack_fp8_pairs(uint8_t* target, const int64_t* outputs, int first) const {
+    for (int column = 0; column < kStripWidth; ++column) {
+      const auto* codes =
+          static_cast<const uint8_t*>(source_.weights) + outputs[column] * m_.inputs;
+      for (int input = 0; input < m_.group; ++input) {
+        target[fp8_offset(column, input)] = codes[first + input];
+      }
     }
   }
 
@@ -85,8 +102,10 @@ INLINE float code_at(Format format, const uint8_t* weights, int column, int inpu
   switch (format) {
     case Format::kFp16:
       return load_half(weights + 2 * (input * kStripWidth + vector))[lane];
-    case Format::kFp8:
-      return load_fp8(weights + input * kStripWidth + vector)[lane] * kFp8Factor;
+    case Format::kFp8: {
+      const int offset = fp8_offset(column, input);
+      return load_fp8(weights + offset / kLanes * kLanes)[offset % kLanes] * kFp8Factor;
+    }
     case Format::kInt8:
       return int8_t(weights[(input / 4 * kStripWidth + column) * 4 + input % 4] ^ kInt8Bias);
     default:

@@ -1,6 +1,7 @@
 // The loops that measure the hardware's limits. They share no code with the matmul.
 #include "peak.h"
 
+#include "amx.h"
 #include "vec.h"
 
 namespace cpu {
@@ -45,7 +46,18 @@ int64_t add_peak_multiply(Program& program, int tasks, bool int8) {
     return add_chains<Ints>(program, tasks, 4,
                             [](Ints sum, Words x) { return dot_int8(sum, x, Ints(x)); });
   }
-#ifdef CPU_HAS_BF16_DOT
+#if defined(__AMX_BF16__)
+  add_tasks(program, tasks, [](int, Worker&) {
+    const TileRegisters registers;  // they start as zeros
+    for (int round = 0; round < kRounds / 10; ++round) {
+      _tile_dpbf16ps(0, 4, 6);
+      _tile_dpbf16ps(1, 4, 7);
+      _tile_dpbf16ps(2, 5, 6);
+      _tile_dpbf16ps(3, 5, 7);
+    }
+  });
+  return int64_t{2} * tasks * (kRounds / 10) * 4 * kTileRows * kLanes * 2 * kLanes;
+#elif defined(CPU_HAS_BF16_DOT)
   return add_chains<Vec>(program, tasks, 2,
                          [](Vec sum, Words x) { return dot_bf16(sum, x, Ints(x)); });
 #else

@@ -69,8 +69,14 @@ constexpr bool kHasBf16Dot = true;
 #else
 constexpr bool kHasBf16Dot = false;
 #endif
-// Only AMD's processors from Zen 4 on get the build with BF16, so it is tuned for them.
-constexpr bool kIsZen4 = kHasBf16Dot;
+#ifdef CPU_IS_ZEN
+constexpr bool kIsZen = true;
+#else
+constexpr bool kIsZen = false;
+#endif
+
+// The compiler may not move a memory access across this, or keep memory in registers over it.
+INLINE void memory_barrier() { asm volatile("" ::: "memory"); }
 
 INLINE Vec vmax(Vec a, Vec b) { return a > b ? a : b; }  // b if either is NaN
 INLINE Vec vmin(Vec a, Vec b) { return a < b ? a : b; }

@@ -38,11 +38,15 @@ class Tour {
       show("linear_" + name, plain);
       show("gated_" + name, gated);
     }
+    batches(format);
     const Table<int32_t> history = table<int32_t>(2, kTokens);
     for (int i = 0; i < 2 * kTokens; ++i) history.data[i] = next() % 101;
     const Rows out = floats(9, 128);
     add_embed(program_, out, matrix(format, 101, 128, false), history, batch_, 3);
     show("embed_" + name, out);
+    const Rows logits = floats(2, 101), x = floats(2, 128);
+    add_rescore(program_, logits, x, matrix(format, 101, 128, false), 32);
+    show("rescored", logits);
   }
 
   void attention(int size, int window, bool fp8 = false) {
@@ -116,6 +120,22 @@ class Tour {
   }
 
  private:
+  // Ends the program if a row's result depends on the size of its batch.
+  void batches(Format format) {
+    constexpr int kAll = 69;
+    const Matrix weights = matrix(format, 200, 192, false);
+    const Rows x = floats(kAll, 192), whole = floats(kAll, 200), pieces = floats(kAll, 200);
+    add_linear(program_, whole, x, weights, Activation::kNone);
+    int first = 0;
+    for (int rows : {1, 3, 16, 17, 32}) {
+      add_linear(program_, {pieces[first], rows, 200, 200}, {x[first], rows, 192, 192}, weights,
+                 Activation::kNone);
+      first += rows;
+    }
+    show("linear_format" + std::to_string(int(format)), whole);
+    if (!std::equal(whole[0], whole[kAll], pieces[0])) std::abort();
+  }
+
   // A prompt, then five drafts of which three are kept, and then those tokens once more.
   template <class Layer, class Add>
   void recurrence(const char* name, Add add, const Layer& layer, int width, int depth, int gates) {

@@ -12,10 +12,11 @@ import torch
 from appliance.ops.cpu import CpuOps, operators
 from appliance.ops.cpu.arena import huge_pages, populate
 from appliance.ops.cpu.native import runnable_builds
-from appliance.ops.interface import Attention
+from appliance.ops.interface import Attention, Quantized
 from appliance.ops.reference import ReferenceOps
 from appliance.ops.reference.operators import dequantize
 from tests.ops.bench import Bench
+from tests.ops.builds import rounds_activations
 from tests.ops.cases import CPU_CASES, DENSE_CASES, FORMS, FP4_CASES, FP4_FORMS, IMAGE_CASES, check
 
 NAMES = [*DENSE_CASES, *FP4_CASES, *IMAGE_CASES, *(n for n in CPU_CASES if not n.endswith("any"))]
@@ -31,11 +32,7 @@ def build(request):
 def test_equals_the_reference(build, name):
     ops = CpuOps(3, build)
     for seed in range(4):
-        # Integers and FP4 take int8 activations, and one build rounds them for bfloat16 weights.
-        to_bfloat16 = build.endswith("bf16") and seed % 2 == 0 and "fp8" not in name
-        rounds = (to_bfloat16 or re.search("int|fp4", name)) and re.search(
-            "linear|logits|mix", name
-        )
+        rounds = rounds_activations(build, name, seed) and re.search("linear|logits|mix", name)
         check(ops, name, seed, tolerance=(0.06 if "mix" in name else 0.05) if rounds else None)
 
 
@@ -49,6 +46,16 @@ def test_the_largest_products_are_summed_exactly(build, form):
     x, out = torch.tensor([[1.0], [-3.0]]).repeat(1, 64), torch.empty(2, 256)
     b.ops.linear(out, x, b.ops.pack(weight))
     torch.testing.assert_close(out, x @ dequantize(weight).T)
+
+
+def test_every_fp8_code_is_multiplied_and_read_back_exactly(build):
+    codes = torch.arange(256).byte().view(torch.float8_e4m3fn)
+    codes = codes.float().nan_to_num(0).to(codes.dtype).view(4, 64)
+    weight = Quantized("fp8", codes, torch.tensor([[1.0, 4.0]]).repeat(4, 1))
+    ops, out = CpuOps(1, build), torch.empty(64, 4)
+    ops.linear(out, torch.eye(64), ops.pack(weight))
+    assert torch.equal(out.T, dequantize(weight))
+    assert torch.equal(read_back(ops, weight), dequantize(weight))
 
 
 @pytest.mark.parametrize(("form", "bits"), [("nvfp4", 4.5), ("mxfp4", 4.25)])
@@ -81,10 +88,11 @@ def test_a_matmul_does_not_depend_on_batch_or_threads(build, form, half):
 
 
 def read_back(ops, weight):
-    rows = len(weight)
-    b, out = Bench(ops, 0, torch.bfloat16), torch.empty(weight.shape)
+    packed = ops.pack(weight)
+    rows = packed.outputs
+    b, out = Bench(ops, 0, torch.bfloat16), torch.empty(rows, packed.inputs)
     history = torch.arange(rows, dtype=torch.int32).view(1, rows)
-    ops.embed(out, ops.pack(weight), history, b.batch([(0, 0, rows)]), 1.0)
+    ops.embed(out, packed, history, b.batch([(0, 0, rows)]), 1.0)
     return out
 
 
@@ -194,4 +202,4 @@ def test_the_limits_count_all_the_work_that_they_time(build, monkeypatch):
     monkeypatch.setattr(timeit, "repeat", lambda work, **_: [work() or 1.0])
     read, bfloat16, int8 = CpuOps(2, build).measure_limits()
     assert read == pytest.approx(1 << 20, rel=0.05)
-    assert int8 / bfloat16 == (2 if build.endswith("bf16") else 4)
+    assert int8 / bfloat16 == {"avx512_amx": 15 / 64, "avx512_bf16": 2}.get(build, 4)

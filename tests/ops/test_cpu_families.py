@@ -8,6 +8,7 @@ import torch
 from appliance.ops.cpu import CpuOps
 from appliance.ops.cpu.native import runnable_builds
 from tests.ops.bench import Bench
+from tests.ops.builds import rounds_activations
 from tests.ops.cases import (
     CPU_CASES,
     DRAFT_CASES,
@@ -34,8 +35,7 @@ def build(request):
 def test_equals_the_reference(build, name):
     ops = CpuOps(2, build)
     for seed in range(4):
-        # Integer weights take int8 activations, and one build rounds them for bfloat16 weights.
-        rounds = "int" in name or (build.endswith("bf16") and seed % 2 == 0 and "fp8" not in name)
+        rounds = rounds_activations(build, name, seed)
         check(ops, name, seed, tolerance=0.06 if rounds and "experts" in name else None)
 
 

@@ -61,14 +61,24 @@ def test_neon_equals_avx2(avx2, tmp_path):
     assert_equal(avx2, tour(tmp_path, "aarch64-linux-gnu-g++", *flags, runner=["qemu-aarch64"]))
 
 
-@pytest.mark.parametrize("build", ["avx512", "avx512_bf16"])
+# By build: the flags that select it, and the formats for which it rounds activations to bfloat16.
+PORTABLE_BUILDS = {
+    "avx512": ([], ()),
+    "avx512_bf16": (["-D__AVX512BF16__"], (0, 2)),
+    "avx512_amx": (["-D__AVX512BF16__", "-D__AMX_BF16__", "-include", "amx_emulation.h"], (0,)),
+}
+
+
+@pytest.mark.parametrize("build", PORTABLE_BUILDS)
 def test_avx512_in_plain_cpp_equals_avx2(avx2, tmp_path, build):
     if build in runnable_builds():
         pytest.skip("this processor runs the build itself")
     if not Path("/usr/include/simde").is_dir():
         pytest.skip("SIMDe is not installed")
     folder = Path(__file__).with_name("portable_avx512")
-    flags = ["-O0", "-w", "-Wno-psabi", f"-I{folder}", "-include", "immintrin.h"]
-    rounds = build.endswith("bf16")
-    other = tour(tmp_path, "g++", *flags, *["-D__AVX512BF16__"] * rounds)
-    assert_equal(avx2, other, ("linear_format0", "gated_format0") * rounds)
+    flags, formats = PORTABLE_BUILDS[build]
+    other = tour(
+        tmp_path, "g++", "-O0", "-w", "-Wno-psabi", f"-I{folder}", "-include", "immintrin.h", *flags
+    )
+    rounded = [f"{kind}_format{number}" for kind in ("linear", "gated") for number in formats]
+    assert_equal(avx2, other, rounded)

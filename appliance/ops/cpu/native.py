@@ -1,6 +1,8 @@
 """Picks the native module that this processor can run, and describes tensors to it."""
 
+import functools
 import importlib
+import logging
 from pathlib import Path
 from types import ModuleType
 
@@ -8,24 +10,32 @@ import torch
 from torch import Tensor
 
 from appliance.errors import ConfigError
+from appliance.system import libc
 
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"}
 CPU_INFO = Path("/proc/cpuinfo")
 # Best first, with the flags of /proc/cpuinfo that each needs.
 BUILDS = {
-    "avx512_bf16": _AVX512 | {"avx512_bf16"},
+    "avx512_amx": _AVX512 | {"avx512_bf16", "amx_tile", "amx_bf16"},
+    "avx512_bf16": _AVX512 | {"avx512_bf16", "avx512vbmi"},
     "avx512": _AVX512,
     "avx2": _AVX2,
     "neon": frozenset({"asimd", "asimddp"}),
 }
 
+_REQUEST_FEATURE, _TILE_DATA = 0x1023, 18  # ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA in Linux
+
 Table = tuple[int, int, int, int]  # address, count, width, stride: see csrc/cpu/tensors.h
 ABSENT: Table = (0, 0, 0, 0)
+
+log = logging.getLogger(__name__)
 
 
 def runnable_builds() -> list[str]:
     flags = _cpu_info("flags", "Features")
+    if "amx_tile" in flags and not _request_amx():
+        flags.remove("amx_tile")
     return [build for build, needs in BUILDS.items() if needs <= flags]
 
 
@@ -63,6 +73,17 @@ def describe(tensor: Tensor, dtype: torch.dtype) -> Table:
     if len(shape) == 1:
         return tensor.data_ptr(), 1, shape[0], shape[0]
     return tensor.data_ptr(), shape[0], shape[1], strides[0]
+
+
+@functools.cache
+def _request_amx() -> bool:
+    """Linux kills a process that uses AMX without having asked. A sandbox may refuse it."""
+    try:
+        libc.call("arch_prctl", _REQUEST_FEATURE, _TILE_DATA)
+    except OSError as error:
+        log.warning("amx_unused", extra={"reason": f"the system refuses it: {error.strerror}"})
+        return False
+    return True
 
 
 def _cpu_info(*names: str) -> set[str]:

@@ -1,5 +1,6 @@
 """Packs matrices, and checks the shapes of the operators that every model uses."""
 
+import logging
 import math
 import timeit
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from appliance.ops.cpu.arena import Arena, huge_pages
 from appliance.ops.cpu.families import FamilyOperators, Stack
-from appliance.ops.cpu.native import Table
+from appliance.ops.cpu.native import Table, best_build
 from appliance.ops.cpu.recorder import require
 from appliance.ops.interface import (
     Activation,
@@ -31,6 +32,8 @@ PEAK_BYTES = 1 << 30  # this is more than a processor's last-level cache holds
 PEAK_TASKS_PER_THREAD = 16
 PEAK_REPEATS = 10
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True, slots=True)
 class Packed:
@@ -48,7 +51,7 @@ class CpuOps(FamilyOperators):
     dtype = torch.float32
 
     def __init__(self, threads: int, build: str | None = None) -> None:
-        super().__init__(threads, build)
+        super().__init__(threads, build or _checked(best_build()))
         self._arena = Arena()
 
     def pack(
@@ -288,6 +291,29 @@ class CpuOps(FamilyOperators):
             raise ValueError("the matrix was not packed for this operator")
         self._held.append(weight)
         return weight.matrix
+
+
+def _checked(build: str) -> str:
+    """Returns `build`, or plain AVX-512 in place of AMX kernels that fail a check."""
+    if build != "avx512_amx" or multiplies_correctly(CpuOps(1, build)):
+        return build
+    log.warning("amx_unused", extra={"reason": "its matrix products differ from the reference"})
+    return "avx512"
+
+
+def multiplies_correctly(ops: CpuOps) -> bool:
+    """Checks that bfloat16 products are right, and have the same bits in batches of every size."""
+    generator = torch.Generator().manual_seed(0)
+    weight, x = (torch.randn(rows, 256, generator=generator).bfloat16() for rows in (200, 70))
+    packed, inputs = ops.pack(weight), x.float()
+    results = torch.empty(4, len(x), len(weight))
+    for out, rows in zip(results, (70, 20, 16, 1), strict=True):
+        for part, part_inputs in zip(
+            torch.split(out, rows), torch.split(inputs, rows), strict=True
+        ):
+            ops.linear(part, part_inputs, packed)
+    is_right = torch.allclose(results[0], inputs @ weight.float().T, rtol=0, atol=1e-3)
+    return is_right and bool((results == results[0]).all())
 
 
 def _check_scales(weight: Quantized, chunk: int) -> None:

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from appliance.ops.cpu.native import ABSENT, Table, best_build, describe, load_build
+from appliance.ops.cpu.native import ABSENT, Table, describe, load_build
 from appliance.ops.interface import Batch, LayerCache, Norm
 
 
 class Recorder:
     """The program being built, and the native form of the operators' arguments."""
 
-    def __init__(self, threads: int, build: str | None = None) -> None:
-        self.build = build or best_build()
-        self.name = self.build.removesuffix("_bf16")
+    def __init__(self, threads: int, build: str) -> None:
+        self.build = build
+        self.name = build.partition("_")[0]
         self._native = load_build(self.build)
         self._threads, self._pool = threads, self._native.Pool(threads)
         self._program = self._native.Program()
