@@ -1,4 +1,4 @@
-"""Draws a step's drafts with a draft model or head, on the device and ahead of the step's pass."""
+"""Samples a step's draft tokens on the device, before the target model's forward pass."""
 
 import torch
 from torch import Tensor
@@ -14,9 +14,9 @@ from appliance.runner.sampler import Sampler
 
 
 class DraftRunner:
-    """A draft is drawn as the target's own token will be, with the same settings and noise.
+    """Runs a draft model or head, and samples with the target's own settings and random noise.
 
-    So wherever the two models roughly agree, sampling picks the same token for both.
+    Wherever the two distributions roughly agree, the same noise picks the same token from both.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class DraftRunner:
         self._graphs.capture_graphs(mixed_tokens, capacity.max_drafting_rows)
 
     def draw(self, step: Step) -> None:
-        """Leaves each row's drafts among its tokens."""
+        """Writes each sequence's draft tokens into its row of the persistent batch."""
         if step.catch_up:
             rows, starts, counts = map(list, zip(*step.catch_up, strict=True))
             self._graphs.forward(Step(rows, starts, counts, [0] * len(rows)))
@@ -65,17 +65,15 @@ class DraftRunner:
             self._sampler.draw(len(rows))
 
     def carry(self, step: Step) -> None:
-        """Gives a head the target's state at the last position that each sequence has kept."""
+        """Hands a draft head the target's hidden state at each sequence's last accepted token."""
         if self._head is None:
             return
         last_tokens = [
             offset - 1 if row in step.drafts else offset + count - 1
             for row, offset, count in zip(step.rows, token_offsets(step), step.counts, strict=True)
         ]
-        indices, carried = (
-            self._carry_indices[: 2 * len(step.rows)],
-            self._carried[: len(step.rows)],
-        )
+        indices = self._carry_indices[: 2 * len(step.rows)]
+        carried = self._carried[: len(step.rows)]
         drafted = unsettled_rows(step.rows, list(step.drafts))
         self._acceptance.send(indices, last_tokens + step.rows, drafted)
         tokens, rows = indices.chunk(2)
@@ -83,9 +81,10 @@ class DraftRunner:
         self._ops.put_rows(self._head.carried, rows, carried)
 
     def _pass(self, step: Step, rows: list[int], positions: list[int], depth: int) -> Step:
-        """The draft's pass whose logits give the tokens after these positions."""
+        """Returns the draft's pass whose logits predict the tokens after these positions."""
         if self._head is None:
-            # It has not seen the last draft of the step before, if that was accepted.
+            # A draft model has no KV for its own last draft, which may have been accepted, so its
+            # first pass of a step starts one token early.
             count = 1 if depth else 2
             back = count - 1
         else:

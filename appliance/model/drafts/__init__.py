@@ -1,1 +1,1 @@
-"""The forward pass of draft heads, and how a draft is put beside its target."""
+"""Builds and runs the draft models and draft heads of speculative decoding."""

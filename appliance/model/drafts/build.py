@@ -26,7 +26,7 @@ from appliance.spec.drafts.models import Models, token_offsets
 class Draft(NamedTuple):
     spec: ModelSpec
     weights: Weights
-    tokens: Tensor | None = None  # of each logit, for a head that has only the frequent ones
+    tokens: Tensor | None = None  # each logit's token, if the draft has a reduced vocabulary
     coarse_head: Linear | None = None  # see `Models.coarse_head`
 
 
@@ -49,18 +49,14 @@ def load_draft(
             (target_folder or folder, models.target) if head.borrowed else (folder, models.draft)
         )
         coarse_head = load_coarse_head(*stored, ops, dtype)
-    return Draft(models.draft, weights, _read_tokens(folder, models), coarse_head)
-
-
-def _read_tokens(folder: Path, models: Models) -> Tensor | None:
-    stored = token_offsets(folder, models)
-    if stored is None:
-        return None
-    offsets = read(stored).long()
-    tokens = torch.arange(len(offsets)) + offsets
-    if tokens.min() < 0 or tokens.max() >= models.target.vocab_size:
-        raise ConfigError(f"{stored.path}: {stored.name} names tokens that the model does not have")
-    return tokens
+    tokens = None
+    if offsets := token_offsets(folder, models):
+        tokens = torch.arange(offsets.shape[0]) + read(offsets).long()
+        if tokens.min() < 0 or tokens.max() >= models.target.vocab_size:
+            raise ConfigError(
+                f"{offsets.path}: {offsets.name} names tokens that the model does not have"
+            )
+    return Draft(models.draft, weights, tokens, coarse_head)
 
 
 def build_decoders(
@@ -91,10 +87,5 @@ def build_decoders(
         if isinstance(spec, HeadSpec)
         else DraftDecoder(models, workspace)
     )
-    if draft.coarse_head is not None:
-        decoder.use_coarse_head(draft.coarse_head)
-    if draft.tokens is not None:
-        decoder.map_tokens(draft.tokens, limits.max_drafting_rows)
-    elif own.head.outputs != models.target.vocab_size:
-        decoder.map_tokens(torch.arange(own.head.outputs), limits.max_drafting_rows)
+    decoder.adapt_head(draft.tokens, draft.coarse_head, limits.max_drafting_rows)
     return target, decoder

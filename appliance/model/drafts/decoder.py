@@ -1,4 +1,4 @@
-"""A draft's decoder: it lives in its target's buffers and cache, and speaks its vocabulary."""
+"""The decoder of a draft, which shares its target's activation buffers and KV cache blocks."""
 
 from collections.abc import Mapping
 
@@ -14,7 +14,10 @@ from appliance.spec.model import CachePlace
 
 
 class DraftDecoder(Decoder):
-    """On its own, that of a smaller model. A token that it lacks gets a logit of minus infinity."""
+    """Runs a smaller model, and is the base class for draft heads.
+
+    Its logits cover the target's vocabulary. A token that the draft lacks gets minus infinity.
+    """
 
     max_drafted_tokens = 0
 
@@ -25,13 +28,15 @@ class DraftDecoder(Decoder):
         self._columns: Tensor | None = None
         self._own_logits = torch.empty(0)
 
-    def use_coarse_head(self, coarse: Linear) -> None:
-        """Makes the decoder score tokens with this low-bit copy of its output head."""
-        self._head = RescoredHead(self.workspace, coarse)
-
-    def map_tokens(self, tokens: Tensor, max_rows: int) -> None:
-        """Takes the token of each of its own logits, if they are not simply the target's."""
+    def adapt_head(self, tokens: Tensor | None, coarse_head: Linear | None, max_rows: int) -> None:
+        """Takes the token id of each of the draft's logits, and the int4 copy of its head."""
+        if coarse_head is not None:
+            self._head = RescoredHead(self.workspace, coarse_head)
         device, vocabulary = self._ops.device, self._models.target.vocab_size
+        outputs = self.workspace.weights.head.outputs
+        if tokens is None and outputs == vocabulary:
+            return
+        tokens = torch.arange(outputs) if tokens is None else tokens
         columns = torch.full((vocabulary,), -1, dtype=torch.int32)
         shared = tokens < vocabulary
         columns[tokens[shared]] = torch.arange(len(tokens), dtype=torch.int32)[shared]

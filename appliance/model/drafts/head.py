@@ -18,10 +18,10 @@ from appliance.spec.drafts.models import Models
 
 
 class HeadDecoder(DraftDecoder):
-    """Its position p reads the state of position p and the token at p + 1, and drafts for p + 2.
+    """At position p, a head reads p's hidden state and token p + 1, and predicts token p + 2.
 
-    `follow` comes after each of the target's passes. A `forward` then has one token a sequence, and
-    takes the row's state from `carried`, where it leaves the next.
+    Call `follow` after each pass of the target. Each `forward` then drafts one token per sequence.
+    It reads the sequence's hidden state from `carried`, and leaves the next one there.
     """
 
     def __init__(self, models: Models, workspace: Workspace, target: Decoder, rows: int) -> None:
@@ -42,7 +42,7 @@ class HeadDecoder(DraftDecoder):
         self._state = workspace.buffer("state", spec.state_size)
         self._token_positions: Tensor | None = None
         self.carried = torch.zeros(rows, spec.state_size, dtype=ops.dtype, device=ops.device)
-        # The target's `x` holds its states until they are carried, so the head has another.
+        # The target's hidden states are still in its buffer `x`, so the head needs its own.
         super().__init__(models, workspace, x_name="head x")
         self.has_own_cache = self._last_writer is not None
         if self._join is None:
@@ -51,11 +51,11 @@ class HeadDecoder(DraftDecoder):
             self._blocks[0] = first._replace(body=_JoinedAttention(first.body, self._joined))
 
     def read_tokens_at(self, positions: Tensor) -> None:
-        """In `forward`, each sequence's token is the one at its entry here."""
+        """Takes the tensor that tells `forward` the position of each sequence's input token."""
         self._token_positions = positions
 
     def target_states(self, tokens: int) -> Tensor:
-        """Of the target's last pass, once it has been followed."""
+        """Returns the hidden states of the target's last pass. Call `follow` first."""
         return self._state(tokens) if self._reduce else self._target.hidden(tokens)
 
     def follow(self, batch: Batch) -> None:
@@ -106,6 +106,8 @@ class HeadDecoder(DraftDecoder):
 
 
 class _Taps:
+    """Projects the hidden states of several target layers to the one that EAGLE-3 reads."""
+
     def __init__(self, workspace: Workspace, spec: TapsSpec, target: Decoder) -> None:
         self._ops, self._target = workspace.ops, target
         self._project = Matmul(workspace, spec.projection)
@@ -126,7 +128,7 @@ class _Taps:
 
 
 class _JoinedAttention:
-    """EAGLE-3's first layer, which reads the embedding and the state in place of `x`."""
+    """EAGLE-3's first attention layer reads the embedding and the hidden state, not `x`."""
 
     reader = None
 

@@ -1,4 +1,4 @@
-"""The operators on the native CPU kernels."""
+"""Implements the operators with the native CPU kernels in csrc/cpu."""
 
 from appliance.ops.cpu.operators import CpuOps
 

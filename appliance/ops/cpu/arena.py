@@ -1,11 +1,12 @@
-"""Host memory on huge pages, which spare the kernels a TLB miss for every 4 KiB that they read."""
+"""Allocates host memory on huge pages, which saves the kernels a TLB miss for every 4 KiB."""
 
 import contextlib
-import ctypes
 import mmap
 
 import torch
 from torch import Tensor
+
+from appliance.system import libc
 
 HUGE_PAGE_BYTES = 2 << 20
 CHUNK_BYTES = 256 << 20
@@ -14,9 +15,9 @@ _POPULATE_WRITE = 23  # madvise, from Linux 5.14
 
 
 def huge_pages(size_bytes: int) -> Tensor:
-    """Flat uint8 zeros, which take no memory until they are touched."""
+    """Returns flat uint8 zeros, which take no memory until they are touched."""
     pages = mmap.mmap(-1, size_bytes + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(OSError):  # advice that a kernel without huge pages refuses
+    with contextlib.suppress(OSError):  # a kernel without huge pages refuses this advice
         pages.madvise(mmap.MADV_HUGEPAGE)
     memory = torch.frombuffer(pages, dtype=torch.uint8)
     start = -memory.data_ptr() % HUGE_PAGE_BYTES
@@ -24,13 +25,11 @@ def huge_pages(size_bytes: int) -> Tensor:
 
 
 def populate(memory: Tensor) -> None:
-    """Takes the page faults of `huge_pages` memory now. Others may use it meanwhile."""
-    madvise = ctypes.CDLL(None).madvise  # the one of `mmap` would hold the GIL
-    madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-    for offset in range(0, len(memory), HUGE_PAGE_BYTES):
-        size_bytes = min(HUGE_PAGE_BYTES, len(memory) - offset)
-        if madvise(memory.data_ptr() + offset, size_bytes, _POPULATE_WRITE):
-            return  # an older kernel: each page comes when it is first written
+    """Faults in the memory of `huge_pages`. Other threads may use that memory meanwhile."""
+    with contextlib.suppress(OSError):  # an older kernel faults pages in as they are written
+        for offset in range(0, len(memory), HUGE_PAGE_BYTES):
+            size_bytes = min(HUGE_PAGE_BYTES, len(memory) - offset)
+            libc.call("madvise", memory.data_ptr() + offset, size_bytes, _POPULATE_WRITE)
 
 
 class Arena:

@@ -1,21 +1,11 @@
-"""Checks the shapes of the operators that only some families and checkpoint formats use."""
+"""The CPU operators that only some model families use: experts, recurrent layers and gates."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from appliance.ops.cpu.recorder import Recorder, require
 from appliance.ops.interface import Batch, DeltaNet, Experts, Gate, LayerCache, Mamba, Recurrence
-
-
-@dataclass(frozen=True, slots=True)
-class Stack:
-    outputs: int
-    inputs: int
-    gated: bool
-    matrices: Any  # native, and points into `members`
-    members: tuple[object, ...]
 
 
 class FamilyOperators(Recorder):
@@ -66,32 +56,28 @@ class FamilyOperators(Recorder):
             and len(scratch) >= native.scratch_bytes(tokens),
             "mix_experts: shapes differ",
         )
-        self._program.mix_experts(
+        self._run(
+            "mix_experts",
             *map(self._floats, (out, x, scores)),
             native,
             self._floats(shared),
             self._batch(batch),
             self._bytes(scratch),
         )
-        self._run()
 
     def gate(self, out: Tensor, x: Tensor, gates: Tensor, activation: Gate) -> None:
         require(out.shape == x.shape == gates.shape and x.shape[1] % 16 == 0, "gate: shapes differ")
-        self._program.gate(*map(self._floats, (out, x, gates)), self._native.Gate[activation])
-        self._run()
+        self._run("gate", *map(self._floats, (out, x, gates)), self._native.Gate[activation])
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
-        self._program.soft_cap(self._floats(logits), cap)
-        self._run()
+        self._run("soft_cap", self._floats(logits), cap)
 
     def clear(self, x: Tensor) -> None:
-        self._program.clear(self._floats(x))
-        self._run()
+        self._run("clear", self._floats(x))
 
     def take_columns(self, out: Tensor, x: Tensor, index: Tensor) -> None:
         require(out.shape == (len(x), len(index)), "take_columns: shapes differ")
-        self._program.take_columns(self._floats(out), self._floats(x), self._ints(index))
-        self._run()
+        self._run("take_columns", self._floats(out), self._floats(x), self._ints(index))
 
     def _advance(
         self,
@@ -105,10 +91,10 @@ class FamilyOperators(Recorder):
         scratch: Tensor,
     ) -> None:
         if isinstance(layer, Mamba):
-            add, native = self._program.mamba, self._mamba(layer)
+            kernel, native = "mamba", self._mamba(layer)
             width, depth, gate_count = layer.heads * layer.head_size, layer.state_size, layer.heads
         else:
-            add, native = self._program.delta_net, self._delta_net(layer)
+            kernel, native = "delta_net", self._delta_net(layer)
             width, depth = layer.value_heads * layer.value_size, layer.key_size
             gate_count = 2 * layer.value_heads
         (taps, channels), tokens = layer.taps.shape, len(batch.positions)
@@ -127,8 +113,7 @@ class FamilyOperators(Recorder):
             self._ints(kept),
             self._bytes(scratch),
         )
-        add(native, arguments)
-        self._run()
+        self._run(kernel, native, arguments)
 
     def _convolution(self, layer: Recurrence) -> Any:
         bias = layer.taps_bias if isinstance(layer, Mamba) else None
@@ -174,23 +159,19 @@ class FamilyOperators(Recorder):
         )
 
     def _experts(self, layer: Experts) -> Any:
-        gate_up, down = layer.gate_up, layer.down
-        if not isinstance(gate_up, Stack) or not isinstance(down, Stack):
-            raise ValueError("the matrices were not packed for this operator")
+        gate_up, down, gated = layer.gate_up, layer.down, layer.activation != "relu2"
         require(
-            (gate_up.gated, down.gated) == (layer.activation != "relu2", False)
-            and (gate_up.outputs, gate_up.inputs) == (down.inputs << gate_up.gated, down.outputs)
-            and len(gate_up.members) == len(down.members) == layer.count <= self._native.MAX_EXPERTS
+            (gate_up.outputs, gate_up.inputs) == (down.inputs << gated, down.outputs)
+            and layer.count <= self._native.MAX_EXPERTS
             and 1 <= layer.chosen <= min(layer.count, self._native.MAX_CHOSEN)
             and all(
                 x is None or x.shape == (layer.count,) for x in (layer.scales, layer.choice_bias)
             ),
             "mix_experts: unsupported layer",
         )
-        self._held.append(layer)
         return self._native.Experts(
-            gate_up.matrices,
-            down.matrices,
+            self._matrix(gate_up, gated, layer.count),
+            self._matrix(down, False, layer.count),
             layer.chosen,
             self._native.Activation[layer.activation],
             layer.normalize,

@@ -1,4 +1,4 @@
-"""Picks the native module that this processor can run, and describes tensors to it."""
+"""Picks the fastest build of the CPU kernels that this processor can run, and imports it."""
 
 import functools
 import importlib
@@ -6,16 +6,13 @@ import logging
 from pathlib import Path
 from types import ModuleType
 
-import torch
-from torch import Tensor
-
 from appliance.errors import ConfigError
 from appliance.system import libc
 
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"}
 CPU_INFO = Path("/proc/cpuinfo")
-# Best first, with the flags of /proc/cpuinfo that each needs.
+# The builds are listed fastest first, each with the flags of /proc/cpuinfo that it needs.
 BUILDS = {
     "avx512_amx": _AVX512 | {"avx512_bf16", "amx_tile", "amx_bf16"},
     "avx512_bf16": _AVX512 | {"avx512_bf16", "avx512vbmi"},
@@ -25,9 +22,6 @@ BUILDS = {
 }
 
 _REQUEST_FEATURE, _TILE_DATA = 0x1023, 18  # ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA in Linux
-
-Table = tuple[int, int, int, int]  # address, count, width, stride: see csrc/cpu/tensors.h
-ABSENT: Table = (0, 0, 0, 0)
 
 log = logging.getLogger(__name__)
 
@@ -63,18 +57,6 @@ def load_build(build: str) -> ModuleType:
         ) from None
 
 
-def describe(tensor: Tensor, dtype: torch.dtype) -> Table:
-    """A vector is a table of one row."""
-    shape, strides = tensor.shape, tensor.stride()
-    if tensor.dtype is not dtype or not tensor.is_cpu or not 1 <= len(shape) <= 2:
-        raise ValueError(f"expected a {dtype} vector or matrix on the CPU, not {tensor.type()}")
-    if strides[-1] != 1 and shape[-1] > 1 and tensor.numel():
-        raise ValueError(f"expected unit stride along the width, not {strides}")
-    if len(shape) == 1:
-        return tensor.data_ptr(), 1, shape[0], shape[0]
-    return tensor.data_ptr(), shape[0], shape[1], strides[0]
-
-
 @functools.cache
 def _request_amx() -> bool:
     """Linux kills a process that uses AMX without having asked. A sandbox may refuse it."""
@@ -87,6 +69,6 @@ def _request_amx() -> bool:
 
 
 def _cpu_info(*names: str) -> set[str]:
-    """The words of the first line that has one of these names."""
+    """Returns the words of the first line that has one of these names."""
     with CPU_INFO.open() as lines:
         return set(next((line for line in lines if line.startswith(names)), "").split())

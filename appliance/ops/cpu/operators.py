@@ -1,19 +1,18 @@
-"""Packs matrices, and checks the shapes of the operators that every model uses."""
+"""The CPU operators that every model uses. Each checks shapes, and then calls its kernel."""
 
 import logging
 import math
 import timeit
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from appliance.ops.cpu.arena import Arena, huge_pages
-from appliance.ops.cpu.families import FamilyOperators, Stack
-from appliance.ops.cpu.native import Table, best_build
-from appliance.ops.cpu.recorder import require
+from appliance.ops.cpu.families import FamilyOperators
+from appliance.ops.cpu.native import best_build
+from appliance.ops.cpu.recorder import Packed, Table, require
 from appliance.ops.interface import (
     Activation,
     Attention,
@@ -26,7 +25,7 @@ from appliance.ops.interface import (
 from appliance.ops.sampling import Draws, Result, RowSettings, Setting
 from appliance.spec.kv_cache import kv_block_bytes
 
-# The type of the scales, and the inputs to each.
+# For each FP4 format: the type of its scales, and how many inputs share one.
 FP4_SCALES = {"nvfp4": (torch.float8_e4m3fn, 16), "mxfp4": (torch.float8_e8m0fnu, 32)}
 PEAK_BYTES = 1 << 30  # this is more than a processor's last-level cache holds
 PEAK_TASKS_PER_THREAD = 16
@@ -35,17 +34,8 @@ PEAK_REPEATS = 10
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class Packed:
-    outputs: int
-    inputs: int
-    gated: bool
-    matrix: Any  # native, and points into `memory`
-    memory: tuple[Tensor, *tuple[Tensor | None, ...]]
-
-
 class CpuOps(FamilyOperators):
-    """Results do not depend on the batch, on how a prompt is chunked, or on `threads`."""
+    """Implements `Ops`. No result depends on the batch, on a prompt's chunks or on `threads`."""
 
     device = torch.device("cpu")
     dtype = torch.float32
@@ -65,7 +55,7 @@ class CpuOps(FamilyOperators):
             output_scales = weight.output_scales
             layout = weight.format + ("" if zeros is None else "_zeros")
             if weight.format not in FP4_SCALES:
-                # The largest scale lands near 2**14, well inside float16.
+                # Scales are stored in float16, so they are divided until the largest is near 2**14.
                 factor = 2.0 ** (math.frexp(scales.abs().max().item())[1] - 14)
         else:
             source, layout = weight, str(weight.dtype).removeprefix("torch.")
@@ -74,7 +64,7 @@ class CpuOps(FamilyOperators):
         require(inputs % native.CHUNK == 0, "inputs come in multiples of 32")
         require(inputs <= native.MAX_INPUTS, f"a matrix has at most {native.MAX_INPUTS} inputs")
         require(not gated or outputs % (2 * native.CHUNK) == 0, "gates come in multiples of 32")
-        require(bias is None or bias.shape == (outputs,), "a bias has one value an output")
+        require(bias is None or bias.shape == (outputs,), "a bias has one value for each output")
         matrix = native.Matrix(
             native.Format[layout], outputs, inputs, inputs // groups, gated, factor
         )
@@ -88,8 +78,7 @@ class CpuOps(FamilyOperators):
             None if x is None else x.flatten().contiguous().view(torch.uint8).view(len(x), -1)
             for x in (source, scales, zeros)
         )
-        self._program.pack(matrix, *map(self._bytes, parts))
-        self._run()
+        self._run("pack", matrix, *map(self._bytes, parts))
         return Packed(outputs, inputs, gated, matrix, (data, *by_output))
 
     def pack_stack(
@@ -98,25 +87,24 @@ class CpuOps(FamilyOperators):
         biases: Sequence[Tensor] | None = None,
         *,
         gated: bool = False,
-    ) -> Stack:
+    ) -> Packed:
         pairs = zip(weights, [None] * len(weights) if biases is None else biases, strict=True)
         members = tuple(self.pack(weight, bias, gated=gated) for weight, bias in pairs)
         shapes = {(member.outputs, member.inputs) for member in members}
         require(len(shapes) == 1, "a stack has matrices of one shape")
         native = self._native.Stack()
         for member in members:
-            native.append(member.matrix)
-        return Stack(*shapes.pop(), gated, native, members)
+            native.append(member.native)
+        return Packed(*shapes.pop(), gated, native, members, len(members))
 
     def embed(
         self, out: Tensor, table: Linear, history: Tensor, batch: Batch, scale: float
     ) -> None:
         require(out.shape == (len(batch.positions), table.inputs), "embed: shapes differ")
         matrix = self._matrix(table, gated=False)
-        self._program.embed(
-            self._floats(out), matrix, self._ints(history), self._batch(batch), scale
+        self._run(
+            "embed", self._floats(out), matrix, self._ints(history), self._batch(batch), scale
         )
-        self._run()
 
     def add_norm(
         self,
@@ -133,7 +121,8 @@ class CpuOps(FamilyOperators):
             shape == residual.shape and (delta is None or delta.shape == shape),
             "add_norm: shapes differ",
         )
-        self._program.add_norm(
+        self._run(
+            "add_norm",
             self._floats(out),
             self._floats(residual),
             self._floats(delta),
@@ -141,7 +130,6 @@ class CpuOps(FamilyOperators):
             self._norm(delta_norm, shape[1]),
             scale,
         )
-        self._run()
 
     def linear(self, out: Tensor, x: Tensor, weight: Linear) -> None:
         self._multiply(out, x, weight, None)
@@ -165,39 +153,32 @@ class CpuOps(FamilyOperators):
             "rescore: shapes differ",
         )
         matrix = self._matrix(head, gated=False)
-        self._program.rescore(self._floats(logits), self._floats(x), matrix, classes)
-        self._run()
+        self._run("rescore", self._floats(logits), self._floats(x), matrix, classes)
 
     def rope_store(self, qkv: Tensor, layer: Attention, cache: LayerCache, batch: Batch) -> None:
-        self._program.rope_store(*self._attention(qkv, layer, cache, batch))
-        self._run()
+        self._run("rope_store", *self._attention(qkv, layer, cache, batch))
 
     def attend(
         self, out: Tensor, qkv: Tensor, layer: Attention, cache: LayerCache, batch: Batch
     ) -> None:
         require(out.shape == (len(qkv), layer.heads * layer.head_size), "attend: shapes differ")
-        self._program.attend(self._floats(out), *self._attention(qkv, layer, cache, batch))
-        self._run()
+        self._run("attend", self._floats(out), *self._attention(qkv, layer, cache, batch))
 
     def take(self, out: Tensor, x: Tensor, index: Tensor) -> None:
         require(out.shape == (len(index), x.shape[1]), "take: shapes differ")
-        self._program.take(self._floats(out), self._floats(x), self._ints(index))
-        self._run()
+        self._run("take", self._floats(out), self._floats(x), self._ints(index))
 
     def put_rows(self, target: Tensor, index: Tensor, x: Tensor) -> None:
         require(x.shape == (len(index), target.shape[1]), "put_rows: shapes differ")
-        self._program.put_rows(self._floats(target), self._ints(index), self._floats(x))
-        self._run()
+        self._run("put_rows", self._floats(target), self._ints(index), self._floats(x))
 
     def add_at(self, words: Tensor, table: Tensor, index: Tensor) -> None:
         require(words.shape == index.shape and words.dim() == 1, "add_at: shapes differ")
-        self._program.add_at(self._ints(words), self._ints(table), self._ints(index))
-        self._run()
+        self._run("add_at", self._ints(words), self._ints(table), self._ints(index))
 
     def put(self, target: Tensor, index: Tensor, values: Tensor) -> None:
         require(index.shape == values.shape, "put: shapes differ")
-        self._program.put(self._ints(target), self._ints(index), self._ints(values))
-        self._run()
+        self._run("put", self._ints(target), self._ints(index), self._ints(values))
 
     def sample(self, logits: Tensor, history: Tensor, settings: RowSettings, draws: Draws) -> None:
         count, vocabulary = logits.shape
@@ -210,10 +191,9 @@ class CpuOps(FamilyOperators):
             "sample: shapes differ",
         )
         tables = (history, settings, draws.rows, draws.positions, draws.mask_rows, draws.masks)
-        self._program.sample(
-            self._floats(logits), *map(self._ints, tables), self._ints(draws.results)
+        self._run(
+            "sample", self._floats(logits), *map(self._ints, tables), self._ints(draws.results)
         )
-        self._run()
 
     def accept(self, kept: Tensor, draws: Draws, drafts: Tensor) -> None:
         require(
@@ -222,11 +202,10 @@ class CpuOps(FamilyOperators):
             and draws.results.is_contiguous(),
             "accept: shapes differ",
         )
-        self._program.accept(*map(self._ints, (kept, draws.rows, draws.results, drafts)))
-        self._run()
+        self._run("accept", *map(self._ints, (kept, draws.rows, draws.results, drafts)))
 
     def measure_limits(self) -> tuple[float, float, float]:
-        """Returns the most bytes, bfloat16 operations and int8 operations that a second holds."""
+        """Measures the peak bytes read, bfloat16 operations and int8 operations per second."""
         rows = 4 * PEAK_TASKS_PER_THREAD * self._threads
         row_bytes = PEAK_BYTES // rows // 4096 * 4096 + 320  # rows fall into different cache sets
         memory = huge_pages(rows * row_bytes).fill_(1).view(rows, row_bytes)
@@ -254,8 +233,7 @@ class CpuOps(FamilyOperators):
             "linear: shapes differ",
         )
         code = self._native.Activation[activation or "none"]
-        self._program.linear(target, source, self._matrix(weight, gated), code)
-        self._run()
+        self._run("linear", target, source, self._matrix(weight, gated), code)
 
     def _attention(
         self, qkv: Tensor, layer: Attention, cache: LayerCache, batch: Batch
@@ -285,12 +263,6 @@ class CpuOps(FamilyOperators):
         )
         native_layer.bidirectional = layer.bidirectional
         return self._floats(qkv), native_layer, self._cache(cache), self._batch(batch)
-
-    def _matrix(self, weight: Linear, gated: bool) -> Any:
-        if not isinstance(weight, Packed) or weight.gated != gated:
-            raise ValueError("the matrix was not packed for this operator")
-        self._held.append(weight)
-        return weight.matrix
 
 
 def _checked(build: str) -> str:

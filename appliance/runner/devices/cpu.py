@@ -1,6 +1,5 @@
-"""The CPU as a device: everything is done by the time its call returns."""
+"""Implements `Device` for the CPU, where all work is finished when its call returns."""
 
-from collections.abc import Callable
 from threading import Thread
 
 from torch import Tensor
@@ -13,22 +12,19 @@ from appliance.runner.devices.interface import Event
 from appliance.system.resources import free_ram_bytes
 
 
-class _Past:
-    def done(self) -> bool:
-        return True
+class _Synchronous:
+    """Serves as a stream whose work is done at once, and as that stream's events."""
 
-    def wait(self) -> None:
-        pass
-
-
-class _Immediate:
     def copy(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source)
 
     def record(self) -> Event:
-        return _Past()
+        return self
 
-    def wait(self, event: Event) -> None:
+    def done(self) -> bool:
+        return True
+
+    def wait(self, event: Event | None = None) -> None:
         pass
 
 
@@ -36,18 +32,16 @@ class CpuDevice:
     name = "cpu"
     properties = CPU
     choices = None
-    compute = to_host = from_host = _Immediate()
+    compute = to_host = from_host = _Synchronous()
+    device_buffer, free_bytes = staticmethod(huge_pages), staticmethod(free_ram_bytes)
 
     def __init__(self, ops: CpuOps) -> None:
-        self.ops = ops
-
-    def device_buffer(self, size_bytes: int) -> Tensor:
-        return huge_pages(size_bytes)
+        self.ops, self.capture = ops, ops.capture
 
     def host_buffer(self, size_bytes: int) -> Tensor:
         memory = huge_pages(size_bytes)
-        # A page fault costs several times the copy that causes it. As with pinning for a GPU, the
-        # start does not wait for this.
+        # A page fault costs several times as much as the copy that causes it, so the pages are
+        # faulted in beforehand. The start does not wait for that.
         Thread(target=populate, args=(memory,), name="populate", daemon=True).start()
         return memory
 
@@ -58,9 +52,3 @@ class CpuDevice:
 
     def keep_on_host(self, table: Linear) -> Linear:
         return table
-
-    def free_bytes(self) -> int:
-        return free_ram_bytes()
-
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        return self.ops.capture(work)

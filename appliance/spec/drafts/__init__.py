@@ -1,1 +1,1 @@
-"""What drafts for a model: a smaller model, or a head that was trained on its hidden states."""
+"""Describes drafts: a smaller model, or a head that was trained on the target's hidden states."""

@@ -1,4 +1,4 @@
-"""Gemma 4's assistant models: a few narrow layers that attend to the target's own KV cache."""
+"""Describes Gemma 4's assistant models, whose few layers attend to the target's KV cache."""
 
 import dataclasses
 
@@ -15,10 +15,8 @@ ASSISTANT_TYPES = {"gemma4_assistant": "gemma4", "gemma4_unified_assistant": "ge
 
 def assistant_head(config: Settings, target: ModelSpec) -> HeadSpec:
     check_fit("its family", "gemma4", target.family.removesuffix("_unified"))
-    family, text = (
-        FAMILIES[ASSISTANT_TYPES[config.get("model_type", str)]],
-        config.section("text_config"),
-    )
+    family = FAMILIES[ASSISTANT_TYPES[config.get("model_type", str)]]
+    text = config.section("text_config")
     text.require("hidden_size_per_layer_input", 0)
     text.require("num_kv_shared_layers", 0, text.count("num_hidden_layers"))
     alone = {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
@@ -46,9 +44,10 @@ def assistant_head(config: Settings, target: ModelSpec) -> HeadSpec:
 
 
 def _borrowing(block: BlockSpec, target: ModelSpec) -> BlockSpec:
-    """Attention reads the target's last layer of its type, which has yet to see the last token.
+    """Makes an attention layer read the KV of the target's last layer that has the same RoPE.
 
-    So it runs one position early, with RoPE one position on and a window that is one shorter.
+    That KV lacks the newest token. So the layer runs at the position before that token, and makes
+    up for it with a RoPE that starts at 1 and a window that is one token shorter.
     """
     own = block.body
     if not isinstance(own, AttentionSpec):

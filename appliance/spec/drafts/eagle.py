@@ -1,4 +1,4 @@
-"""EAGLE-3 heads, as the `speculators` package saves them and as their authors' code does."""
+"""Describes EAGLE-3 heads, in the layouts of the `speculators` package and of their authors."""
 
 from pathlib import Path
 
@@ -38,7 +38,7 @@ def is_eagle3(config: Settings) -> bool:
 
 
 def eagle3_head(folder: Path, config: Settings, target: ModelSpec) -> HeadSpec:
-    if target.family.startswith("granite"):  # it is kept divided by `residual_multiplier`
+    if target.family.startswith("granite"):  # we keep its residual divided by a multiplier
         raise misfit("an EAGLE-3 head cannot read the residual of a Granite model")
     nested = "transformer_layer_config" in config
     tensors = tensor_names(folder) if any(folder.glob("*.safetensors")) else None

@@ -1,4 +1,4 @@
-"""HeadSpec: the one shape that every kind of draft head has."""
+"""HeadSpec describes every kind of draft head: MTP, EAGLE-3 and Gemma's assistant."""
 
 from typing import Any, Literal
 
@@ -11,32 +11,33 @@ from appliance.spec.model import ModelSpec
 
 
 class TapsSpec(Struct, frozen=True):
-    """A state from inside the target: `projection(norm(inputs of some blocks, side by side))`."""
+    """EAGLE-3's auxiliary hidden state: `projection(norm(concatenated inputs of some blocks))`."""
 
     blocks: tuple[int, ...]
     projection: MatrixSpec
-    norm: NormSpec | None = None  # over all of them
-    own_norms: tuple[NormSpec, ...] = ()  # or one for each
+    norm: NormSpec | None = None  # normalizes the concatenation
+    own_norms: tuple[NormSpec, ...] = ()  # or these normalize each block's part
 
 
 class HeadSpec(ModelSpec, frozen=True, kw_only=True):
-    """A small decoder whose input is a token's embedding beside the state that the token came from.
+    """A small decoder that reads a token's embedding and the hidden state that predicted it.
 
-    For the first draft that state is the target's. For each later one it is the head's own.
+    The first draft token uses the target's hidden state, and each later one the head's own.
     """
 
     state_size: int
-    taps: TapsSpec | None = None  # None: the target's state is what its own head reads
+    taps: TapsSpec | None = None  # with None, it reads the target's final hidden state
     embedding_norm: NormSpec | None = None
     state_norm: NormSpec | None = None
-    # Makes the residual of both inputs. With none, the first attention reads them both, and the
-    # residual is the state: after its norm if `normed_residual`.
+    # `join` projects both inputs to the residual. Without it, the first attention layer reads both,
+    # and the residual starts as the hidden state, which is normalized if `normed_residual`.
     join: MatrixSpec | None = None
     normed_residual: bool = False
-    next_state: Literal["residual", "normed"] | MatrixSpec = "normed"  # a matrix reads the normed
-    # A tensor with each logit's token, less the logit's index. With none, they are the same.
+    # The hidden state for the next draft is the residual, its final norm, or a projection of that.
+    next_state: Literal["residual", "normed"] | MatrixSpec = "normed"
+    # With a reduced vocabulary, this names the tensor that has each logit's token minus its index.
     token_offsets: str | None = None
-    own_prefix: str = ""  # of its tensors, in a checkpoint that it shares with the target
+    own_prefix: str = ""  # marks its tensors in a checkpoint that it shares with the target
     spare: tuple[str, ...] = ()  # prefixes of tensors that drafting has no use for
 
     def accounts_for(self, tensor: str) -> bool:
@@ -56,14 +57,14 @@ def target_head(target: ModelSpec) -> MatrixSpec:
 
 
 def first_block(spec: ModelSpec, layer: int) -> int:
-    """The index of the block with which a layer starts; past the last layer, the count."""
+    """Returns the index of a layer's first block, or past the last layer the number of blocks."""
     names = [block.norm.name or "" if block.norm else "" for block in spec.blocks]
     prefix = f"layers.{layer}."
     return next((at for at, name in enumerate(names) if name.startswith(prefix)), len(names))
 
 
 def renamed(part: Any, old: str, new: str) -> Any:
-    """The same part of a spec, with its tensors under another prefix."""
+    """Returns a copy of a part of a spec, with its tensors under another prefix."""
     match part:
         case str() if part.startswith(old):
             return new + part.removeprefix(old)

@@ -1,4 +1,4 @@
-"""Models: the model that is served and its draft, as the settings choose them."""
+"""Describes the served model together with the draft that the settings choose for it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,15 +39,15 @@ class Models(Struct, frozen=True):
         if draft is None:
             return cls(target)
         draft = draft.with_cache(cache)
-        # A window would let go of blocks that a draft which lags has yet to read.
-        layers = tuple(replace(body, window=0) for body in _storing(draft).values())
+        # A draft model may be behind its target, so a sliding window must not free its blocks.
+        layers = tuple(replace(body, window=0) for body in _layers_with_kv(draft).values())
         return cls(replace(target, draft_attention=layers), draft)
 
     def draft_places(self) -> dict[int, CachePlace]:
-        """By block of the draft, where its KV is among the target's cache kinds."""
+        """Returns, for each attention block of the draft, where its KV is in the target's cache."""
         assert self.draft is not None
         _, theirs = self.target.cache_layout()
-        numbered = enumerate(_storing(self.draft), len(self.target.blocks))
+        numbered = enumerate(_layers_with_kv(self.draft), len(self.target.blocks))
         places = {index: theirs[number] for number, index in numbered}
         lenders = theirs if isinstance(self.draft, HeadSpec) else places
         for index, block in enumerate(self.draft.blocks):
@@ -104,17 +104,17 @@ def load_models(
     target = load_spec(folder, overrides)
     if draft_folder is None:
         return Models.pair(target, mtp_head(target) if speculation == "mtp" else None, cache)
-    with _blaming(draft_folder):
+    with _naming_the_draft(draft_folder):
         return Models.pair(target, _read_draft(draft_folder, target), cache)
 
 
 def check_checkpoints(folder: Path, draft_folder: Path | None, models: Models) -> None:
-    """Raises ConfigError unless the folders hold these models. Of weights it reads headers only."""
+    """Raises ConfigError unless the folders hold these models. It reads no weights."""
     check_checkpoint(folder, models.target)
     if models.draft is None:
         return
     if draft_folder is not None:
-        with _blaming(draft_folder):
+        with _naming_the_draft(draft_folder):
             check_checkpoint(draft_folder, models.draft)
             token_offsets(draft_folder, models)
             if not isinstance(models.draft, HeadSpec):
@@ -129,7 +129,7 @@ def check_checkpoints(folder: Path, draft_folder: Path | None, models: Models) -
 
 
 def token_offsets(folder: Path, models: Models) -> Stored | None:
-    """The tensor that `HeadSpec.token_offsets` names."""
+    """Finds the tensor that `HeadSpec.token_offsets` names, if the draft has one."""
     head = models.draft
     if not isinstance(head, HeadSpec) or head.token_offsets is None:
         return None
@@ -142,7 +142,7 @@ def token_offsets(folder: Path, models: Models) -> Stored | None:
 
 
 def is_head(folder: Path) -> bool:
-    """Whether a folder's config is a draft head's, which has no tokenizer of its own."""
+    """Returns whether a folder holds a draft head. A head has no tokenizer of its own."""
     config = Settings.read(folder / "config.json")
     return config.get("model_type", str, "") in ASSISTANT_TYPES or is_eagle3(config)
 
@@ -159,14 +159,14 @@ def _read_draft(folder: Path, target: ModelSpec) -> ModelSpec:
 
 
 @contextmanager
-def _blaming(draft_folder: Path) -> Iterator[None]:
+def _naming_the_draft(draft_folder: Path) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
         raise ConfigError(f"model.draft_source ({draft_folder}): {error}") from error
 
 
-def _storing(draft: ModelSpec) -> dict[int, AttentionSpec]:
+def _layers_with_kv(draft: ModelSpec) -> dict[int, AttentionSpec]:
     return {
         index: block.body
         for index, block in enumerate(draft.blocks)

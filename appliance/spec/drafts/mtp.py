@@ -1,4 +1,4 @@
-"""The multi-token prediction (MTP) head inside a checkpoint: one more layer like its last."""
+"""Describes a checkpoint's multi-token prediction (MTP) head, which is one more decoder layer."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -20,14 +20,14 @@ from appliance.spec.model import ModelSpec
 
 
 class _Names(NamedTuple):
-    """What a family calls the head's modules, after `ModelSpec.mtp_prefix`."""
+    """A family's names for the head's modules. Each follows `ModelSpec.mtp_prefix`."""
 
     layer: str
     embedding_norm: str
     state_norm: str
     join: str
     norm: str
-    copies: tuple[str, ...] = ()  # of the model's own embedding and head
+    copies: tuple[str, ...] = ()  # these repeat the model's embedding and output head
 
 
 _QWEN = _Names("layers.0.", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
@@ -38,7 +38,7 @@ _FAMILIES = {"qwen3_5": _QWEN, "qwen3_5_moe": _QWEN, "qwen3_next": _QWEN, "glm4_
 
 
 def has_mtp_head(folder: Path, target: ModelSpec) -> bool:
-    """Whether the checkpoint has one of a kind that can be used."""
+    """Returns whether the checkpoint has an MTP head of a family that is supported."""
     return target.family in _FAMILIES and any(
         name.startswith(target.mtp_prefix) for name in tensor_names(folder)
     )

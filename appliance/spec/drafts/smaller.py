@@ -1,4 +1,4 @@
-"""A smaller model as the draft: any that is served, with attention only and the same tokens."""
+"""Checks that a smaller model can draft: it needs the target's tokens and no recurrent layers."""
 
 from pathlib import Path
 
@@ -10,17 +10,17 @@ from appliance.spec.families.registry import load_spec
 from appliance.spec.model import ModelSpec
 
 
-class _Model(msgspec.Struct):
-    vocab: dict[str, int] | list[tuple[str, float]]  # the second is a unigram model's
+class _TokenizerModel(msgspec.Struct):
+    vocab: dict[str, int] | list[tuple[str, float]]  # a unigram model has the list
 
 
-class _Added(msgspec.Struct):
+class _AddedToken(msgspec.Struct):
     id: int
 
 
-class _Tokenizer(msgspec.Struct):
-    model: _Model
-    added_tokens: list[_Added] = []
+class _TokenizerFile(msgspec.Struct):
+    model: _TokenizerModel
+    added_tokens: list[_AddedToken] = []
 
 
 def smaller_model(folder: Path) -> ModelSpec:
@@ -50,7 +50,7 @@ def check_same_tokens(folder: Path, draft: ModelSpec, target_folder: Path) -> No
 def _ordinary_tokens(folder: Path) -> dict[int, str]:
     path = folder / "tokenizer.json"
     try:
-        tokenizer = msgspec.json.decode(path.read_bytes(), type=_Tokenizer)
+        tokenizer = msgspec.json.decode(path.read_bytes(), type=_TokenizerFile)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except msgspec.DecodeError as error:
