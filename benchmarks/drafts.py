@@ -1,4 +1,4 @@
-"""One stream of chat answers with and without a draft model, over HTTP and beside llama.cpp."""
+"""Times one stream of chat with and without a draft model, over HTTP and beside llama.cpp."""
 
 import argparse
 import contextlib
@@ -18,12 +18,12 @@ QUESTIONS = (
     "How do I get better at running long distances?",
     "Why did the Industrial Revolution begin in Britain?",
 )
-# Its drafts a step. Each is run, so that the best one stands for it.
+# llama.cpp drafts a fixed number of tokens in each step, so it is run with each of these.
 LLAMA_CPP_DEPTHS = (2, 4)
 
 
 def answer(endpoint, question, temperature):
-    """The count of the tokens after the first, their seconds, and the text."""
+    """Returns the number of tokens after the first, the seconds that they took, and the text."""
     body = {
         "messages": [{"role": "user", "content": question}],
         "max_tokens": MAX_TOKENS,
@@ -43,7 +43,7 @@ def answer(endpoint, question, temperature):
 
 
 def servers(options, stack):
-    """By name, each with the name of the same server without drafts."""
+    """Yields each server's name, the name of its twin without drafts, and its endpoint."""
     model, draft = model_folder(options.model), model_folder(options.draft)
     yield "appliance", "appliance", stack.enter_context(appliance(model, 16))
     yield "appliance, drafts", "appliance", stack.enter_context(appliance(model, 16, draft))

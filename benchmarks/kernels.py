@@ -28,7 +28,7 @@ CONTEXT = 1024
 
 @cache
 def weights(outputs, inputs, form):
-    """Rows repeat, to be made sooner. No kernel's time depends on that."""
+    """Returns a matrix whose rows repeat, which is quicker to make and no quicker to multiply."""
 
     def rows(some):
         return some.repeat(outputs // 64, 1)
@@ -69,7 +69,7 @@ def matrices(ops, form, layers, hidden, qkv, inner):
 
 
 def experts(ops, form, count=32, hidden=2048, width=768):
-    """Qwen3-30B-A3B's, but fewer. Every run chooses the same ones."""
+    """Builds a few experts of Qwen3-30B-A3B's size. Every run chooses the same ones."""
     gate_up = ops.pack_stack([weights(2 * width, hidden, form)] * count, gated=True)
     down = ops.pack_stack([weights(hidden, width, form)] * count)
     layer = Experts(gate_up, down, count, 8, "silu")
@@ -88,7 +88,7 @@ def layer_cache(blocks, block_bytes):
 
 
 def attention(ops, layers=4):
-    """Qwen3-4B's."""
+    """Builds attention layers of Qwen3-4B's size."""
     layer = Attention(32, 8, 128, 0.09, rope=torch.ones(CONTEXT, 128) * 0.7)
     caches = [
         layer_cache(CONTEXT // BLOCK_TOKENS, kv_block_bytes(8, 128, fp8=False))
@@ -105,17 +105,16 @@ def attention(ops, layers=4):
 
 
 def delta_net(ops, layers=4):
-    """Qwen3.5-4B's."""
+    """Builds delta net layers of Qwen3.5-4B's size."""
     ones, norm = torch.ones(32), Norm(torch.ones(128), 1e-6)
     layer = DeltaNet(16, 32, 128, 128, torch.randn(4, 8192), -ones / 10, ones, norm)
     states = [layer_cache(1, 4 * (4096 * 128 + 3 * 8192)) for _ in range(layers)]
-    recur = ops.recur if hasattr(ops, "recur") else ops.delta_net  # its earlier name
 
     def step(tokens):
         x, gates, out = (torch.randn(tokens, width) for width in (12_288, 64, 4096))
         scratch = torch.empty(ops.scratch_bytes(layer, tokens), dtype=torch.uint8)
         for state in states:
-            recur(out, x, gates, layer, state, one_sequence(tokens), scratch)
+            ops.recur(out, x, gates, layer, state, one_sequence(tokens), scratch)
 
     return step
 
@@ -132,7 +131,7 @@ WORKLOADS = {
 
 
 def timer(options):
-    """Gives a function from a workload's name and its tokens to seconds."""
+    """Returns a function from a workload's name and its tokens to seconds."""
     ops = CpuOps(options.threads, options.build)
     steps = cache(lambda name: WORKLOADS[name](ops))
     replays = cache(lambda name, tokens: ops.capture(partial(steps(name), tokens)))
@@ -178,9 +177,7 @@ def main():
         timers.append(remote_timer(options.beside))
 
     names, times = [name for name in WORKLOADS if re.search(options.only, name)], defaultdict(list)
-    # FP4's yardstick is int4, so the other installation need not have it.
-    compared = [name for name in names if options.beside and not name.endswith("fp4")]
-    turns = [(name, 0) for name in names] + [(name, 1) for name in compared]
+    turns = list(itertools.product(names, range(len(timers))))
     for _, tokens in itertools.product(range(options.rounds), options.tokens):
         for name, side in random.sample(turns, len(turns)):
             times[name, tokens, side].append(timers[side](name, tokens))
@@ -195,13 +192,8 @@ def main():
         return min(times[other]) / min(times[ours])
 
     table("Milliseconds, by tokens", lambda *key: 1e3 * min(times[*key, 0]), names)
-    table(
-        "Speed over int4's",
-        lambda name, n: speed((name, n, 0), (name[:-5] + "int4", n, 0)),
-        [name for name in names if name.endswith("fp4") and name[:-5] + "int4" in names],
-    )
     if options.beside:
-        table("Speed over the other's", lambda *key: speed((*key, 0), (*key, 1)), compared)
+        table("Speed over the other's", lambda *key: speed((*key, 0), (*key, 1)), names)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Decode speed with and without drafts: on tasks that edit a text, on others, and in a batch."""
+"""Times decoding with and without drafts: when editing a text, writing freely and in a batch."""
 
 from statistics import median
 

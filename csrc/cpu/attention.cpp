@@ -35,13 +35,14 @@ void merge(Partial total, Partial part, int head_size) {
   total.highest() = highest;
 }
 
-// Some queries of one sequence that share a KV head. Query q is head q % group of token q / group.
+// A Piece is some queries of one sequence that share a KV head. Query q is head `q % group` of
+// token `q / group`.
 struct Piece {
   int row, kv_head;
-  int first_token, first_position;  // of the sequence's share of the batch
+  int first_token, first_position;  // where the sequence's chunk starts
   int first_query, queries;
   int begin, end;  // the positions that any of them sees
-  // If several tasks share the piece: where they leave [segments][queries] partials.
+  // If several tasks share the piece, they leave [segments][queries] partials at this offset.
   int64_t shared_offset = -1;
   int unfinished = 0;
 
@@ -74,12 +75,12 @@ class Attend final : public Op {
     for (const Piece& piece : pieces_) work += piece.segments() * piece.queries;
     const int task_work = std::max(ceil_div(work, threads * kTasksPerThread), 1);
     tasks_.clear();
-    // Late queries see the most, so they go first.
+    // The last queries attend to the most keys, so they go first.
     for (int index = pieces_.size() - 1; index >= 0; --index) {
       Piece& piece = pieces_[index];
       const int segments = piece.segments();
       const int wanted = threads == 1 ? 1 : ceil_div(segments * piece.queries, task_work);
-      // In whole rounds, so that no thread waits while another does an odd part.
+      // The parts are a multiple of the threads, so that none waits while another does the last.
       const int parts = std::min(wanted == 1 ? 1 : ceil_div(wanted, threads) * threads, segments);
       if (parts > 1) {
         piece.shared_offset = shared_floats;

@@ -27,7 +27,7 @@ struct Attention {
   Rows sinks = {}, query_scales = {};
   bool bidirectional = false;  // whether it honours the batch's `visible_ends`
 
-  // The keys or the values of one head in one block.
+  // Returns the size of the keys, or of the values, of one head in one block.
   int tile_bytes() const {
     return kBlockTokens * head_size * (is_fp8 ? sizeof(Fp8) : sizeof(Half));
   }
@@ -41,7 +41,7 @@ inline char* keys_of(const Attention& layer, const LayerCache& cache, int row, i
   return reinterpret_cast<char*>(cache.blocks[cache.table[row][entry]]) + head * layer.head_bytes();
 }
 
-// Those of the keys, and then those of the values.
+// Returns an FP8 block's scales: those of the keys, and then those of the values.
 inline float* scales_of(char* keys, int head_size) {
   return reinterpret_cast<float*>(keys + 2 * kBlockTokens * head_size);
 }

@@ -1,4 +1,4 @@
-// Attention of a few queries over one segment of one KV head.
+// Computes the attention of a few queries over one segment of one KV head.
 //
 // Segments are cut at fixed positions. A query's result for a segment depends on nothing but the
 // query and the keys that it sees: those that only its neighbours in the tile see weigh exactly 0.
@@ -15,13 +15,14 @@ constexpr int kSegmentTokens = 256;
 constexpr int kSegmentBlocks = kSegmentTokens / kBlockTokens;
 constexpr int kTileQueries = 6;
 
-// The width of a tile of R queries, in keys or in elements of a value.
+// A tile of R queries takes this many vectors of keys, or of elements of a value, at a time.
 template <int R>
 constexpr int kTileVectors = 4 * R <= kAccumulators ? 4 : 2;
 template <int R>
 constexpr int kTileLanes = kTileVectors<R> * kLanes;
 
-// A softmax over some keys that has not been divided yet: a header, then head_size weighted sums.
+// A Partial is the state of an online softmax over some keys: the highest score, the sum of the
+// weights, and head_size weighted sums of values.
 struct Partial {
   static constexpr int kHeaderFloats = kCacheLine / sizeof(float);
   static constexpr int floats(int head_size) { return kHeaderFloats + head_size; }
@@ -33,7 +34,7 @@ struct Partial {
 };
 
 struct Segment {
-  // By block. An entry that no query of the task sees repeats one that some query does.
+  // These point at each block's keys. A block that no query of the task sees repeats another.
   char* keys[kSegmentBlocks];
   // The keys and the values of each block of the segment that comes next. The first half of these
   // runs is prefetched while this segment's keys are read, and the second while its values are.
@@ -62,7 +63,8 @@ inline void apply_scales(Weights numbers, const Segment& segment, int head_size,
   }
 }
 
-// sums[r][v] += factor(r) * vector(v), in the order that keeps the fewest registers waiting.
+// Computes sums[r][v] += factor(r) * vector(v), in the order that keeps the fewest registers
+// waiting.
 template <int R, int V, class Factor, class Vector>
 INLINE void add_products(Vec (&sums)[R][V], Factor factor, Vector vector) {
   Vec held[std::min(R, V)];
@@ -81,7 +83,7 @@ INLINE void add_products(Vec (&sums)[R][V], Factor factor, Vector vector) {
   }
 }
 
-// Raw scores for kTileLanes keys from `first` on.
+// Computes the raw scores for kTileLanes keys from `first` on.
 template <class Cell, int R>
 INLINE void score(Weights* scores, const QueryTile& tile, const Segment& segment, int first) {
   constexpr int V = kTileVectors<R>, kBlocks = kTileLanes<R> / kBlockTokens;
@@ -106,7 +108,7 @@ INLINE void score(Weights* scores, const QueryTile& tile, const Segment& segment
             const int key = v * kLanes;
             return widen(keys[key / kBlockTokens] + d * kBlockTokens + key % kBlockTokens);
           });
-      memory_barrier();  // there is no room for the next loads yet
+      memory_barrier();  // there are no registers for the next loads yet
     }
   }
   UNROLL for (int r = 0; r < R; ++r) {
@@ -137,7 +139,7 @@ inline void weigh(Weights scores, int first, int last, int begin, int end, Parti
   partial.mass() = lane_sum(mass);
 }
 
-// V vectors of the weighted sum of values, from element `offset` of the head on.
+// Computes V vectors of the weighted sum of values, from element `offset` of the head on.
 template <class Cell, int R, int V>
 INLINE void gather(const Weights* weights, const QueryTile& tile, const Segment& segment, int begin,
                    int end, int offset) {

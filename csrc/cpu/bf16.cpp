@@ -1,4 +1,5 @@
-// Packing bfloat16 weights: one pass chooses the palettes and counts the patches, one writes.
+// Packs bfloat16 weights. One pass chooses the palettes and counts the patches, and a second
+// writes.
 #include "bf16.h"
 
 #include <algorithm>
@@ -21,7 +22,7 @@ class ChoosePalettes final : public Op {
   int plan(int, Buffer&) override { return m_.strips(); }
 
   void run(int strip, Worker&) override {
-    constexpr int kTallies = 4;  // with one, each count would wait for the last
+    constexpr int kTallies = 4;  // with a single tally, each increment would wait for the last
     int tallies[kTallies][256] = {};
     for (int column = 0; column < kStripWidth; ++column) {
       const uint16_t* row = weights_ + int64_t{m_.output_at(strip, column)} * m_.inputs;
@@ -38,7 +39,8 @@ class ChoosePalettes final : public Op {
 
     Palette& palette = palette_of(m_, strip);
     std::copy_n(bytes, kPaletteSize, palette.high_bytes);
-    palette.first_patch = int64_t{kStripWidth} * m_.inputs + 1;  // until `Encode`, how many it has
+    palette.first_patch =
+        int64_t{kStripWidth} * m_.inputs + 1;  // holds the number of patches until `Encode` runs
     for (uint8_t byte : palette.high_bytes) palette.first_patch -= counts[byte];
   }
 

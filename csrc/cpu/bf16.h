@@ -29,13 +29,14 @@ struct PairPlace {
         lane(column % kLanes),
         half(kHasBf16Dot ? odd : column / kLanes) {}
 
-  // Among the pair's low bytes or indices, so that `zip_bytes` takes it there.
+  // Returns the weight's position among the pair's bytes, from which `zip_bytes` moves it to its
+  // lane.
   constexpr int byte() const { return lane / 4 * 16 + vector * 8 + lane % 4 * 2 + half; }
 
   int vector, lane, half;
 };
 
-// Restores the weights of one strip, a pair of inputs after the other.
+// Restores the weights of one strip, one pair of inputs at a time.
 class Bf16Reader {
  public:
   Bf16Reader() = default;
@@ -66,7 +67,7 @@ class Bf16Reader {
   int patched_pair_;
 };
 
-// The float in one half of each lane.
+// Widens the bfloat16 value in one half of each lane.
 INLINE Vec widen_bf16(Words weights, int half) {
   return Vec(half ? masked<0xffff0000>(weights) : weights << 16);
 }

@@ -20,12 +20,12 @@ constexpr int kVectors = kColumns / kLanes;
 constexpr int kRuns = std::max(4 / kVectors, 1);
 constexpr float kUnitEps = 1e-6f;
 
-// What a token does to one head.
+// Holds a token's decay factor, its beta and its `q . k` for one head.
 struct Update {
   float kept, rate, query_dot_key;
 };
 
-// Heads here are those of q, then of k, then of v.
+// `head` counts through the heads of q, then those of k, and then those of v.
 void convolve_head(const DeltaNet& layer, const RecurrentPass& pass, const Sequence& sequence,
                    int head) {
   const int units = 2 * layer.key_heads;

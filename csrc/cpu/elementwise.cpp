@@ -1,4 +1,4 @@
-// Gates, the soft cap on logits, and column moves.
+// Implements the gates, the soft cap on logits, and the gathering of columns.
 #include "elementwise.h"
 
 #include "rowwise.h"
@@ -6,7 +6,7 @@
 namespace cpu {
 namespace {
 
-// Near zero the series, since 1 - e^-2x cancels there.
+// Near zero this uses the Taylor series, since 1 - e^-2x loses its precision there.
 INLINE Vec vtanh(Vec x) {
   constexpr float kSeriesEnd = 0.3f;
   const Vec square = x * x, decayed = vexp(-2.0f * vabs(x));

@@ -18,7 +18,7 @@ struct Choice {
   int32_t slot;
 };
 
-// How the scratch is laid out.
+// Lays the slots out in the scratch memory.
 struct Slots {
   static int64_t size_bytes(const Experts& layer, int tokens) {
     const int64_t each =
@@ -90,7 +90,7 @@ void route(Choice* choices, const float* scores, const Experts& layer) {
   }
 }
 
-// A counting sort.
+// Sorts the slots by expert, with a counting sort.
 void assign_slots(const Slots& slots, int experts) {
   Choice *const first = slots.choices.data, *const end = slots.choices[slots.choices.count];
   std::fill_n(slots.starts, experts + 1, 0);
@@ -105,8 +105,8 @@ void assign_slots(const Slots& slots, int experts) {
   }
 }
 
-// `out[slot] = matrix of the slot's expert * x[picks ? picks[slot] : slot]`. A job is a block of
-// one expert's slots, and a task is some strips of a job.
+// Computes `out[slot] = matrix of the slot's expert * x[picks ? picks[slot] : slot]`. A job is a
+// block of one expert's slots, and a task is some strips of a job.
 class GroupedLinear final : public Op {
  public:
   GroupedLinear(Rows out, Rows x, const int32_t* picks, const int32_t* starts, const Stack& stack,

@@ -10,7 +10,7 @@ namespace cpu {
 constexpr int kMaxExperts = 512;
 constexpr int kMaxChosen = 32;
 
-// One matrix for each expert, all of one shape and format.
+// A Stack has a matrix for each expert, and all have the same shape and format.
 struct Stack {
   std::vector<Matrix> matrices;
 };

@@ -29,7 +29,8 @@ INLINE Rounded round_to_bytes(int8_t* codes, const float* x) {
   return {scale, lane_sum(total)};
 }
 
-// Adds the products of the next kCount weights of each output to `dots`. `codes(r)` has a row's.
+// Adds the products of the next kCount weights of each output to `dots`. `codes(r)` points at row
+// r.
 template <Format F, int kCount, int R, int S, class Codes>
 INLINE void add_dots(Ints (&dots)[R][2 * S], Codes codes, Streams<S>& streams) {
   constexpr int kQuads = 8 / weight_bits(F);  // runs of four inputs in a step
@@ -55,11 +56,12 @@ INLINE void add_dots(Ints (&dots)[R][2 * S], Codes codes, Streams<S>& streams) {
   }
 }
 
-// Against integer weights. Activations have a scale for every chunk.
+// Multiplies by integer weights. Activations have a scale for every chunk.
 template <Format F>
 struct IntegerKernel {
   static constexpr int kTileVectors = kIntAccumulators;
-  // What every stored weight is too high by. With zeros of its own, each output has its own.
+  // Stored weights exceed the real ones by kExcess, or in kInt4Zeros by that times their zero
+  // point.
   static constexpr int kExcess = F == Format::kInt8   ? kInt8Bias
                                  : F == Format::kInt4 ? kInt4Zero
                                                       : 1;
@@ -114,7 +116,7 @@ struct IntegerKernel {
   }
 };
 
-// Against FP4 weights, which become integers in registers. Activations have a scale for every
+// Multiplies by FP4 weights, which become integers in registers. Activations have a scale for every
 // group.
 template <Format F>
 struct Fp4Kernel {

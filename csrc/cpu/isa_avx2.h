@@ -67,7 +67,7 @@ INLINE Ints dot_int8(Ints sum, Words weights, Ints bytes) {
   return sum + widen_int4(Ints(_mm256_maddubs_epi16(magnitudes, flipped)));
 }
 
-// Sums stay in 16 bits, where a chunk's 8 * 2 * 15 * 127 fits.
+// The partial sums stay in 16 bits. Those of one chunk are at most 8 * 2 * 15 * 127, which fits.
 INLINE Ints dot_int4(Ints sum, Words weights, Ints bytes) {
   const __m256i products = _mm256_maddubs_epi16(__m256i(weights), __m256i(bytes));
   return Ints(_mm256_add_epi16(__m256i(sum), products));

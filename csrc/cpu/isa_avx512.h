@@ -13,7 +13,7 @@
 namespace cpu {
 
 constexpr int kAccumulators = 24;     // vectors that a float tile may keep in registers
-constexpr int kIntAccumulators = 16;  // the same for an integer tile
+constexpr int kIntAccumulators = 16;  // vectors that an integer tile may keep in registers
 constexpr int kInt8Bias = 128;        // added to stored int8 weights: VNNI takes them unsigned
 
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
@@ -30,7 +30,7 @@ INLINE void store_half(Half* target, Vec value) {
   store(target, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
-// Each float8 e4m3 divided by 256, which its bits give when moved into a float16.
+// Loads E4M3 values divided by 256, which is what their bits mean when shifted into a float16.
 INLINE Vec load_fp8(const void* source) {
   const __m256i moved = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(source)), 7);
   return _mm512_cvtph_ps(_mm256_and_si256(moved, _mm256_set1_epi16(~0x4000)));
@@ -48,7 +48,7 @@ INLINE Words repeat_16_bytes(const void* source) {
   return Words(_mm512_broadcast_i32x4(load<__m128i>(source)));
 }
 
-// For each byte of `indices`, which is below 16, that byte of a `repeat_16_bytes` table.
+// Replaces each byte of `indices`, which is below 16, with that entry of a `repeat_16_bytes` table.
 INLINE Words look_up_bytes(Words table, Words indices) {
   return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
 }
@@ -65,8 +65,8 @@ INLINE Ints dot_int8(Ints sum, Words weights, Ints bytes) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(bytes)));
 }
 
-// The same for weights below 32, and `widen_int4` gives the sums. A lane may keep its first two
-// products apart from the others, in 16 bits each: on the way they may wrap, but not at the end.
+// Does what `dot_int8` does, for weights below 32. A build may keep two 16-bit partial sums in each
+// lane, which `widen_int4` adds up. They may wrap around on the way, as long as the final ones fit.
 INLINE Ints dot_int4(Ints sum, Words weights, Ints bytes) { return dot_int8(sum, weights, bytes); }
 INLINE Ints widen_int4(Ints sum) { return sum; }
 INLINE Ints negate_int4(Ints sum) { return -sum; }

@@ -18,10 +18,10 @@ namespace {
 // AMD's with AVX-512 are fastest on a single stream that is prefetched far ahead.
 constexpr int kMaxStreams = kIsZen ? 1 : 2;
 constexpr int kPrefetchBytes = kIsZen ? 6144 : 2048;
-constexpr int kBlockBytes = 256 << 10;      // of converted rows: half of a small L2 cache
+constexpr int kBlockBytes = 256 << 10;      // converted rows fill half of a small L2 cache
 constexpr int kMinBlockRows = 48;           // with fewer, reading the weights again would cost more
-constexpr int kTaskBytes = 512 << 10;       // of weights, where memory is the limit
-constexpr int64_t kTaskProducts = 4 << 20;  // where arithmetic is
+constexpr int kTaskBytes = 512 << 10;       // a task's weights, where memory is the limit
+constexpr int64_t kTaskProducts = 4 << 20;  // a task's products, where arithmetic is the limit
 
 constexpr int kSpareChunks = 16;  // AMX reads this many rows of a chunk, even if it has fewer
 
@@ -83,7 +83,7 @@ void multiply_tile(int rows, int streams, const Tile& tile) {
   kTiles[(rows - 1) * kStreams + streams - 1](tile);
 }
 
-// One of several tiles of the same strip.
+// Multiplies one of several row tiles that share a strip. The first restores bfloat16 weights.
 template <class Kernel>
 void multiply_shared_tile(int rows, bool first, const Tile& tile) {
   if constexpr (!std::is_same_v<Kernel, BestBf16Kernel<Restoring::kUse>>) {
@@ -215,7 +215,7 @@ class Linear final : public Op {
     const int64_t products = int64_t{x_.count} / blocks_ * m_.outputs * m_.inputs;
     const int wanted =
         std::max(ceil_div(m_.size_bytes(), kTaskBytes), ceil_div(products, kTaskProducts));
-    // Long tasks, since the start of each is not prefetched; but enough of them to even out.
+    // Tasks should be long, since their start is not prefetched, but numerous enough to balance.
     const int rounds = std::clamp(wanted / threads, 1, std::max(m_.strips() / threads / 8, 1));
     return std::min(rounds * threads, m_.strips());
   }

@@ -1,4 +1,4 @@
-// Activations times a packed matrix.
+// Multiplies activations by a packed matrix.
 #pragma once
 
 #include "matrix.h"
@@ -8,12 +8,12 @@ namespace cpu {
 // The first three are for a gated matrix, and the others for a plain one.
 enum class Activation { kSilu, kGeluTanh, kClampedSwiglu, kRelu2, kNone };
 
-// `out = activation(x @ matrix.T + bias)`, or for a gated matrix `activation(gate) * up`.
+// Computes `out = activation(x @ matrix.T + bias)`, or for a gated matrix `activation(gate) * up`.
 void add_linear(Program& program, Rows out, Rows x, const Matrix& matrix, Activation activation);
 
-// The two halves of that, for one thread of an operator that cuts up the work in its own way.
+// The functions below are the parts of a matmul, for an operator that divides the work itself.
 
-// How many rows to convert at a time, for them to stay in the cache.
+// Returns how many rows to convert at a time, so that they stay in the cache.
 int rows_per_block(const Matrix& matrix);
 
 // Converts the rows `x[picks[i]]`, or with no `picks` all of `x`, to what the matrix multiplies.

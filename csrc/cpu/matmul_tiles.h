@@ -22,7 +22,7 @@ struct Tile {
   // The first strip's prefetch pointer, and how far it moves for each line of weights that is read.
   const uint8_t* ahead;
   int ahead_step;
-  Vec* kept;  // room for two vectors an input: see `Restoring`
+  Vec* kept;  // has room for two vectors per input; see `Restoring`
   Vec* sums;  // the result: [R][S][2]
 };
 
@@ -36,7 +36,7 @@ class Streams {
         stream_bytes_(tile.stream_bytes),
         ahead_step_(tile.ahead_step) {}
 
-  // Vector `v` of the 2 * S, where a vector takes `vector_bytes`.
+  // Returns the address of vector `v` of the 2 * S, where each vector takes `vector_bytes`.
   INLINE const uint8_t* at(int v, int vector_bytes) const {
     return weights_ + v / 2 * stream_bytes_ + v % 2 * vector_bytes;
   }
@@ -88,7 +88,7 @@ INLINE void add_scaled(Vec& total, Vec sum, Vec scale) {
 
 constexpr int kHalfVectorBytes = kLanes * sizeof(Half);
 
-// Float32 activations against float16 or float8 weights that are widened in registers.
+// Multiplies float32 activations by float16 or float8 weights that are widened in registers.
 template <Format F>
 struct FloatKernel {
   static constexpr int kTileVectors = kAccumulators;
@@ -143,7 +143,8 @@ struct FloatKernel {
   }
 };
 
-// Where many tiles multiply one strip, the first keeps the weights as it restores them.
+// Restoring turns 12-bit weights back into bfloat16. Where several tiles multiply one strip, the
+// first keeps the restored weights in `Tile::kept`, and the others read them there.
 enum class Restoring { kUse, kUseAndKeep, kUseKept };
 
 // Restores the bfloat16 weights of S strips, a step of four inputs at a time.
@@ -181,8 +182,8 @@ class Bf16Streams {
   int pairs_ = 0;
 };
 
-// Against bfloat16 weights. With a dot product instruction for them, which does twice the products
-// of an FMA, activations are rounded to bfloat16 as they are on a GPU.
+// Multiplies by bfloat16 weights. In a build with a dot product instruction for them, activations
+// are rounded to bfloat16 as they are on a GPU.
 template <Restoring kRestoring>
 struct Bf16Kernel {
   static constexpr int kTileVectors = kAccumulators;
@@ -214,7 +215,7 @@ struct Bf16Kernel {
   template <int R, int S>
   static void multiply(const Tile& tile) {
     constexpr bool kRestores = kRestoring != Restoring::kUseKept;
-    // Strips that share the loads of activations, where there are registers for all their weights.
+    // This many strips share each load of activations, if there are registers for their weights.
     constexpr int kTogether = kAccumulators > 12 && 2 * R * S < kAccumulators ? S : 1;
     Bf16Streams<S, kRestoring> streams(tile);
     const Chunk* x = static_cast<const Chunk*>(tile.x);
@@ -240,7 +241,7 @@ struct Bf16Kernel {
                   add(sums[r][2 * first + v], value, weights[v]);
                 }
               }
-              memory_barrier();  // there is no room for the next loads yet
+              memory_barrier();  // there are no registers for the next loads yet
             }
           }
         }

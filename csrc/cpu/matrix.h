@@ -12,7 +12,7 @@
 //   kFp8    1 input; on Zen a pair of inputs, in the order of bf16.h's low bytes
 //   kInt8   4 inputs, a byte each, plus kInt8Bias
 //   kInt4*  8 inputs: the first four in the low halves of a lane's bytes, the rest in the high
-//   k*Fp4   the same
+//   k*Fp4   8 inputs, laid out as for kInt4
 //
 // bf16.h has the layout of kBf16.
 #pragma once
@@ -35,7 +35,7 @@ constexpr int kChunk = 32;           // inputs come in multiples of this
 constexpr int kMaxInputs = 1 << 18;  // as many as a `Patch` can tell apart
 constexpr int kInt4Zero = 8;
 constexpr int kPaletteBytes = kCacheLine;
-// Twice an FP4 value is an integer. By code, they are these, less kFp4Zero.
+// Twice an FP4 value is an integer. kFp4Levels has that integer plus kFp4Zero for each code.
 constexpr int kFp4Zero = 12;
 constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
@@ -51,14 +51,14 @@ constexpr int header_bytes(Format f) {
   return (is_scaled(f) + (f == Format::kInt4Zeros)) * kStripWidth * sizeof(Half);
 }
 
-// The scales of one vector of an FP4 group, over fp4_factor.
+// Loads the scales of one vector of an FP4 group. They still have to be multiplied by fp4_factor.
 INLINE Vec load_fp4_scales(Format f, const uint8_t* scales) {
   return f == Format::kNvFp4 ? load_fp8(scales) : Vec(load_bytes(scales) << 23);
 }
-// This also halves the levels.
+// The factor includes a half, because the levels are twice the values.
 constexpr float fp4_factor(Format f) { return (f == Format::kNvFp4 ? kFp8Factor : 1) / 2; }
 
-// A bfloat16 weight that its strip's palette does not cover.
+// Holds the high byte of a bfloat16 weight for which its strip's palette has no entry.
 struct Patch {
   static constexpr uint32_t kEnd = (1 << 18) - 1;  // the pair that follows a strip's last patch
   uint32_t pair : 18;
@@ -68,14 +68,14 @@ struct Patch {
 
 struct Matrix {
   Format format;
-  int outputs;  // of a gated matrix, the gate's and the up projection's together
+  int outputs;  // a gated matrix counts the gate's and the up projection's
   int inputs;
-  int group;  // inputs to a scale; all of them where there are no scales
+  int group;  // how many inputs share a scale; all of them if there are no scales
   bool gated;
   float scale = 1;  // a power of two taken out of the scales, to keep them in float16's range
   uint8_t* data = nullptr;
   const float* bias = nullptr;           // [outputs], or null
-  const float* output_scales = nullptr;  // the same
+  const float* output_scales = nullptr;  // [outputs], or null
   std::shared_ptr<std::vector<Patch>> patches = std::make_shared<std::vector<Patch>>();
 
   int strips() const { return ceil_div(outputs, kStripWidth); }
@@ -85,7 +85,7 @@ struct Matrix {
   int64_t strip_bytes() const { return inputs / group * group_bytes(); }
   int64_t size_bytes() const { return strips() * strip_bytes(); }
 
-  // The output in lane 0 of a strip's vector.
+  // Returns the output that lane 0 of a strip's vector computes.
   int first_output(int strip, int vector) const {
     return gated ? vector * outputs / 2 + strip * kLanes : strip * kStripWidth + vector * kLanes;
   }

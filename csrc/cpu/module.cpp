@@ -1,4 +1,4 @@
-// The Python face of the CPU kernels. It trusts its caller, appliance/ops/cpu, to check shapes.
+// Binds the CPU kernels to Python. It trusts its caller, appliance/ops/cpu, to check shapes.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/tuple.h>
 

@@ -1,4 +1,4 @@
-// Packing a matrix, and reading a row back.
+// Packs a matrix, and reads a row back.
 #include "packing.h"
 
 #include "bf16.h"
@@ -96,7 +96,7 @@ class Pack final : public Op {
   const Source source_;
 };
 
-// The stored value of a group's weight, before its zero and scale.
+// Returns a weight's stored value, before its zero point and scale are applied.
 INLINE float code_at(Format format, const uint8_t* weights, int column, int input) {
   const int vector = column / kLanes * kLanes, lane = column % kLanes;
   switch (format) {
@@ -115,7 +115,7 @@ INLINE float code_at(Format format, const uint8_t* weights, int column, int inpu
   }
 }
 
-// The scale of a column, or past the columns a zero.
+// Returns a column's scale. Columns from kStripWidth on give the zero points.
 float header_at(Format format, const uint8_t* header, int column) {
   const int vector = column / kLanes * kLanes, lane = column % kLanes;
   if (is_fp4(format)) return load_fp4_scales(format, header + vector)[lane] * fp4_factor(format);

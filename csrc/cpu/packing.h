@@ -9,7 +9,7 @@ namespace cpu {
 struct Source {
   const void* weights;
   const void* scales;    // [outputs, groups], or null: floats, or FP4's bytes
-  const uint8_t* zeros;  // the same
+  const uint8_t* zeros;  // [outputs, groups], or null
 };
 
 void add_pack(Program& program, const Matrix& matrix, const Source& source);

@@ -1,4 +1,4 @@
-// The thread pool's tickets and waits.
+// Hands tasks to the pool's threads, and lets idle threads prefetch or sleep.
 #include "pool.h"
 
 #include <linux/futex.h>
@@ -16,14 +16,14 @@
 namespace cpu {
 namespace {
 
-// Long enough to span the scheduler's turn between two decode steps. After it a thread sleeps,
+// Spinning has to outlast the scheduler's work between two decode steps. After it a thread sleeps,
 // which frees its core for whichever thread it was waiting for.
 constexpr std::chrono::microseconds kSpinTime{300};
 // If every processor is busy, the system may well put two threads together again.
 constexpr std::chrono::milliseconds kTimeBetweenMoves{50};
 constexpr int kSpinsPerClockRead = 32;
 constexpr int kLookaheadOps = 4;
-constexpr int64_t kMaxPrefetchBytes = 128 << 10;  // a run; all must stay in the L2 cache
+constexpr int64_t kMaxPrefetchBytes = 128 << 10;  // for each range, so that they stay in L2
 constexpr int kPrefetchLinesPerSpin = 4;
 
 void prefetch_some(Reads& reads) {
@@ -116,7 +116,7 @@ bool Pool::run_a_task(Thread& self) {
   return true;
 }
 
-// There are as many tasks as tickets, so one is left.
+// There are as many tasks as tickets, so a thread with a ticket always finds an unclaimed task.
 int Pool::claim_task(Thread& self, int tasks) {
   const uint64_t stamp = first_ticket_ + 1;
   for (;;) {

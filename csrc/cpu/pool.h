@@ -13,7 +13,7 @@
 
 namespace cpu {
 
-// Aligned memory that only grows. Growing drops its contents.
+// A Buffer is aligned memory that never shrinks. It loses its contents when it grows.
 class Buffer {
  public:
   template <class T>
@@ -32,19 +32,19 @@ class Buffer {
   size_t size_bytes_ = 0;
 };
 
-// What one thread keeps between tasks.
+// A Worker holds the memory that one thread keeps between tasks.
 struct Worker {
   Buffer scratch;
   Buffer kept;  // a matmul's weights, restored once for several tiles, or a copy of a state
-  // For an operator to note what it has left in `scratch`. It is -1 at a thread's first task of
+  // An operator notes here what it has left in `scratch`. It is -1 at a thread's first task of
   // each operator.
   int64_t holds = -1;
 };
 
-// Runs of weights that a thread is about to read. Null ones are absent.
+// Lists up to two ranges of weights that a thread is about to read. An unused start is null.
 struct Reads {
   std::array<const uint8_t*, 2> starts = {};
-  int64_t size_bytes = 0;  // of each
+  int64_t size_bytes = 0;  // of each range
 };
 
 // One operator with its arguments. Its tasks run in any order on any threads, after all tasks of
@@ -81,7 +81,7 @@ void add_tasks(Program& program, int tasks, Work work) {
 
 constexpr int ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// Part `index` of `total` things that are cut into `parts` nearly equal runs.
+// Cuts `total` items into `parts` nearly equal ranges, and holds range number `index`.
 struct Share {
   Share(int total, int parts, int index)
       : begin(int64_t{total} * index / parts), end(int64_t{total} * (index + 1) / parts) {}
@@ -90,14 +90,14 @@ struct Share {
 };
 
 // There is no barrier: threads draw numbered tickets, and whoever finishes an operator's last task
-// opens the next operator. A thread that the system has put aside holds up nobody unless it is in
+// opens the next operator. A thread that has been descheduled holds up nobody unless it is in
 // the middle of a task. A ticket is good for any task, and each thread works through a share of its
 // own before it helps with the others'.
 class Pool {
  public:
   explicit Pool(int threads);
   ~Pool();
-  // The caller is one of the threads. One call at a time.
+  // The calling thread works too. Calls must not overlap.
   void run(const Program& program);
 
  private:
@@ -126,7 +126,7 @@ class Pool {
   Op* op_ = nullptr;
   uint64_t first_ticket_ = 0;
   Buffer shared_;
-  // By task: one more than the first ticket of the last operator in which it was claimed.
+  // A task is claimed if its stamp is one more than the open operator's first ticket.
   struct alignas(64) Claim {
     uint64_t stamp = 0;
   };

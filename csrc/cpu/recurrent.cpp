@@ -1,4 +1,4 @@
-// Which tokens of a sequence a pass applies, and the convolution.
+// Finds the tokens that a pass applies to each sequence, and runs the convolution.
 #include "recurrent.h"
 
 #include <algorithm>

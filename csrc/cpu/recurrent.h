@@ -1,6 +1,6 @@
-// What the recurrent layers share: the walk over a batch's sequences, and the convolution.
+// Declares what the recurrent layers share: the loop over a batch's sequences, and the convolution.
 //
-// They run token by token. A chunked form would be no faster here, and its rounding would depend on
+// They run token by token. The rounding of a chunked form would depend on
 // where a prompt is cut. So `keep` is the same pass again, over fewer tokens and with no outputs.
 #pragma once
 
@@ -15,7 +15,7 @@ namespace cpu {
 
 constexpr int kMaxTaps = 4;
 
-// The arguments of `recur`, or with `kept` and no `out` those of `keep`.
+// Holds the arguments of `Ops.recur`. For `Ops.keep`, `kept` is set and `out` is absent.
 struct RecurrentPass {
   Rows out, x, gates;
   LayerCache cache;
@@ -27,16 +27,17 @@ struct RecurrentPass {
 struct Sequence {
   int first, count;  // its tokens
   bool fresh;        // its state counts as zeros
-  bool tentative;    // its state stays as it is
+  bool tentative;    // it has drafts, so its state must not change yet
   float* state;
 
   int end() const { return first + count; }
 
-  // Some cells of the state, ready to be advanced.
+  // Returns some cells of the state to update: zeroed if `fresh`, and a copy if `tentative`.
   float* open(int64_t offset, int cells, Worker& worker) const;
 };
 
-// Its part of a sequence's state is the last inputs, as [taps - 1][channels] and oldest first.
+// The convolution's part of a sequence's state is the last inputs, as [taps - 1][channels] and
+// oldest first.
 struct Convolution {
   Rows taps, bias;  // there may be no bias
 
@@ -45,17 +46,18 @@ struct Convolution {
   int mixed_stride() const { return channels() + kCacheLine / sizeof(float); }
   int64_t scratch_bytes(int tokens) const { return sizeof(float) * tokens * mixed_stride(); }
 
-  // Where `apply` leaves its results.
+  // Returns where `apply` leaves its results.
   Rows mixed(const RecurrentPass& pass) const {
     return {reinterpret_cast<float*>(pass.scratch.data), pass.x.count, channels(), mixed_stride()};
   }
 
-  // With SiLU, on `size` channels from `begin` on. Its state starts at `state_offset`.
+  // Convolves `size` channels from `begin` on, and applies SiLU. Its state starts at
+  // `state_offset`.
   void apply(const RecurrentPass& pass, const Sequence& sequence, int64_t state_offset, int begin,
              int size) const;
 };
 
-// Has no tokens if the pass leaves it alone.
+// Returns a sequence of the batch. It has no tokens if this pass does not update it.
 Sequence sequence_of(const RecurrentPass& pass, int index);
 
 // Adds an operator that calls `work(sequence, part, worker)` for each part of each sequence.
@@ -79,7 +81,7 @@ INLINE void prefetch_ahead(Rows rows, int token, int begin, int size) {
 
 inline float softplus(float x) { return std::max(x, 0.0f) + std::log1p(std::exp(-std::abs(x))); }
 
-// The share of a state that a token keeps.
+// Returns the factor by which a state decays at one token.
 inline float kept_share(float log_share) {
   constexpr float kLeast = -60;  // keeping less would make subnormal products, which are slow
   return log_share < kLeast ? 0 : std::exp(log_share);

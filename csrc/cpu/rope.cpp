@@ -1,4 +1,4 @@
-// Head norms, RoPE and the cache write, in one pass over a token.
+// Normalizes and rotates a token's heads and writes its KV to the cache, all in one pass.
 #include "attention.h"
 #include "rowwise.h"
 

@@ -1,4 +1,4 @@
-// Embedding, norms and moves.
+// Implements the embedding, the norms, the rescoring of logits and the copies of rows.
 #include "rowwise.h"
 
 #include <cmath>

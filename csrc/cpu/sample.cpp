@@ -26,7 +26,7 @@ struct Entry {
   }
 };
 
-// One score a token, padded with -inf to whole vectors. None is NaN.
+// Holds a score for each token, padded with -inf to whole vectors. NaN becomes -inf.
 class Scores {
  public:
   Scores(float* memory, const float* logits, int vocabulary)
@@ -46,7 +46,7 @@ class Scores {
     }
   }
 
-  // The `count` best, best first; fewer if the others are -inf.
+  // Returns the `count` best tokens in order, or fewer if the others are -inf.
   std::vector<Entry> best(size_t count) const {
     std::vector<Entry> heap;  // the worst is on top
     float bar = -kInfinity;
@@ -71,7 +71,7 @@ class Scores {
     for (int i = 0; i < size_; i += kLanes) store(data_ + i, (at(i) - highest) / temperature);
   }
 
-  // The sum of e^(score - shift) over the scores from `floor` up.
+  // Returns the sum of e^(score - shift) over the scores from `floor` up.
   double mass(float floor, float shift = 0) const {
     constexpr int kRun = 64 * kLanes;  // floats would lose the small terms of a longer one
     double total = 0;
@@ -85,7 +85,8 @@ class Scores {
     return total;
   }
 
-  // The highest score plus noise among the scores from `floor` up. `leader` is one of them.
+  // Returns the token with the highest score plus Gumbel noise, among those that score at least
+  // `floor`. `leader` has to be one of them.
   int noisy_best(float floor, int leader, uint32_t key_a, uint32_t key_b) const {
     const auto noisy = [&](int token) {
       const uint32_t hash = mix(mix(token ^ key_a) + key_b);
@@ -120,7 +121,7 @@ class Scores {
 void penalize(Scores& scores, const Settings& s, const int32_t* history, int length,
               int32_t* seen) {
   const int first = s.repetition == 1 ? s.prompt_length : 0;
-  // Bit 0: still to be penalized. The other bits count the token in the output.
+  // Bit 0 says that a token is still to be penalized. The other bits count it in the output.
   for (int i = first; i < length; ++i) seen[history[i]] = 1;
   for (int i = s.prompt_length; i < length; ++i) seen[history[i]] += 2;
   for (int i = first; i < length; ++i) {

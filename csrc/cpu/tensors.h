@@ -7,7 +7,7 @@ namespace cpu {
 
 constexpr int kBlockTokens = 16;
 
-// [count, width] with unit stride along the width.
+// A Table is a [count, width] view with unit stride along the width.
 template <class T>
 struct Table {
   T* data = nullptr;

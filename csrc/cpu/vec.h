@@ -32,7 +32,7 @@ constexpr int kCacheLine = 64;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kMaxHalf = 65504.0f;
 constexpr float kMaxFp8 = 448;
-constexpr float kFp8Factor = 256;  // undoes the division in load_fp8
+constexpr float kFp8Factor = 256;  // load_fp8 gives values that are too small by this factor
 
 template <class T = Vec>
 INLINE T load(const void* source) {
@@ -82,7 +82,7 @@ INLINE Vec vmax(Vec a, Vec b) { return a > b ? a : b; }  // b if either is NaN
 INLINE Vec vmin(Vec a, Vec b) { return a < b ? a : b; }
 INLINE Vec vabs(Vec a) { return Vec(Words(a) & 0x7fffffffu); }
 
-// The same value, hidden from the optimizer, whose reordering of an unrolled loop can spill.
+// Returns its argument, but keeps the compiler from reordering an unrolled loop, which can spill.
 template <class V>
 INLINE V pinned(V value) {
 #if defined(__aarch64__)
@@ -93,7 +93,7 @@ INLINE V pinned(V value) {
   return value;
 }
 
-// `sum += a * b`, in the register that `sum` has. Left to itself, GCC moves sums about on x86.
+// Computes `sum += a * b` in place. With a plain FMA, GCC copies sums between registers on x86.
 INLINE void accumulate(Vec& sum, Vec a, Vec b) {
 #if defined(__AVX2__)
   Vec result = sum;
@@ -104,7 +104,7 @@ INLINE void accumulate(Vec& sum, Vec a, Vec b) {
 #endif
 }
 
-// `value & kMask`. AVX2 has no register to spare for a mask, so there it stays in memory.
+// Returns `value & kMask`. AVX2 has no register to spare for a mask, so there it stays in memory.
 template <uint32_t kMask>
 INLINE Words masked(Words value) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
@@ -117,14 +117,14 @@ INLINE Words masked(Words value) {
 #endif
 }
 
-// 0, 1, 2, ...
+// Returns 0, 1, 2 and so on.
 INLINE Ints lane_indices() {
   Ints indices;
   UNROLL for (int lane = 0; lane < kLanes; ++lane) indices[lane] = lane;
   return indices;
 }
 
-// Folds the lanes in a fixed tree.
+// Reduces the lanes to one value, always in the same order.
 template <class V, class Combine>
 INLINE auto fold(V value, Combine combine) {
   UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) {
@@ -142,7 +142,7 @@ INLINE float lane_max(Vec value) {
   return fold(value, [](Vec a, Vec b) { return vmax(a, b); });
 }
 
-// The first `count` floats at `source`, then `fill`.
+// Loads at most `count` floats, and sets the other lanes to `fill`.
 INLINE Vec load_first(const float* source, int count, float fill) {
   if (count >= kLanes) return load(source);
   Vec value = splat(fill);
@@ -160,12 +160,12 @@ INLINE void store_half_saturated(Half* target, Vec value) {
   store_half(target, vmin(splat(kMaxHalf), vmax(splat(-kMaxHalf), value)));
 }
 
-// Adding this leaves the nearest integer in a small float's lowest bits.
+// Adding this to a small float rounds it, and leaves that integer in the sum's lowest bits.
 constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23
 
 INLINE Ints round_to_int(Vec value) { return Ints(value + kRounder) - Ints(splat(kRounder)); }
 
-// The nearest E4M3 codes, ties to even. Beyond their range a value saturates.
+// Stores the nearest E4M3 codes, with ties to even. Beyond their range a value saturates.
 INLINE void store_fp8(int8_t* target, Vec value) {
   const Vec size = vmin(vabs(value), splat(kMaxFp8));
   const Ints bits = Ints(size);
@@ -174,7 +174,7 @@ INLINE void store_fp8(int8_t* target, Vec value) {
   store_bytes(target, value < 0 ? code - 128 : code);
 }
 
-// e^x to about two units in the last place; exactly 1 at 0, and 0 below -87.
+// Returns e^x to about two units in the last place. It is exactly 1 at 0, and 0 below -87.
 INLINE Vec vexp(Vec x) {
   constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
   const Vec clamped = vmin(splat(88.0f), x);

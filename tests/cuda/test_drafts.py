@@ -1,4 +1,4 @@
-"""Each kind of draft on CUDA: its logits, and steps that replay graphs and never stall the host."""
+"""On CUDA, each kind of draft has the right logits, replays graphs and never stalls the host."""
 
 from functools import partial
 from unittest import mock

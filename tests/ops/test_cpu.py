@@ -38,7 +38,7 @@ def test_equals_the_reference(build, name):
 
 @pytest.mark.parametrize("form", ["int8", *FP4_FORMS])
 def test_the_largest_products_are_summed_exactly(build, form):
-    """Every code against inputs that all round to 127, or to -127: nothing saturates or wraps."""
+    """No sum saturates or wraps, even if all inputs round to 127 or to -127."""
     b = Bench(CpuOps(1, build), 0, torch.bfloat16)
     [weight] = b.matrices(1, 256, 64, form)
     codes = torch.arange(256).byte() % 16 if form in FP4_FORMS else torch.arange(256).char()

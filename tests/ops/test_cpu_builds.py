@@ -1,4 +1,4 @@
-"""Which build of the CPU kernels a processor gets."""
+"""Each processor gets the fastest build of the CPU kernels that it can run."""
 
 import errno
 from unittest import mock

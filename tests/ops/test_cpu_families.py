@@ -1,4 +1,4 @@
-"""The CPU kernels for experts, recurrent layers, drafts and the small operators beside them."""
+"""Tests the CPU kernels for experts, recurrent layers, drafts and the small operators."""
 
 import itertools
 
@@ -40,7 +40,7 @@ def test_equals_the_reference(build, name):
 
 
 def run_recurrence(ops, make_layer, cuts, companions=(), rejected=0):
-    """One sequence of 50 tokens in row 0, beside others. Gives its outputs and its last state.
+    """Runs 50 tokens in row 0, beside other sequences, and returns its outputs and last state.
 
     Each step after the first ends in `rejected` wrong drafts.
     """

@@ -1,4 +1,4 @@
-"""The CPU kernels as a plain program: AVX2 under ASan, and the builds that cannot run here."""
+"""Runs the CPU kernels without Python: AVX2 under ASan, and the builds that cannot run here."""
 
 import platform
 import shutil
@@ -11,7 +11,7 @@ import pytest
 from appliance.ops.cpu.native import runnable_builds
 
 KERNELS = Path(__file__).parents[2] / "csrc/cpu"
-# As one unit, so that the headers are compiled once.
+# The sources form one translation unit, so that the headers are compiled once.
 SOURCES = [
     *(f"-include{file}" for file in sorted(KERNELS.glob("*.cpp")) if file.name != "module.cpp"),
     Path(__file__).with_name("cpu_tour.cpp"),
@@ -36,8 +36,8 @@ def tour(folder, compiler, *flags, runner=()):
 
 @pytest.fixture(scope="module")
 def avx2(tmp_path_factory):
-    """The build that test_cpu.py holds against the reference."""
-    # Calls in place of inline checks: the unrolled kernels then compile several times sooner.
+    """Returns the results of the AVX2 build, which test_cpu.py compares with the reference."""
+    # With calls in place of inline checks, the unrolled kernels compile several times faster.
     sanitize = ("-fsanitize=address", "--param=asan-instrumentation-with-call-threshold=0")
     return tour(tmp_path_factory.mktemp("avx2"), "g++", "-mavx2", "-mfma", "-mf16c", *sanitize)
 

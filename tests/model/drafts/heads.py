@@ -1,6 +1,6 @@
-"""Small draft heads under their published tensor names, and their logits by a reference.
+"""Saves small draft heads under their published tensor names, with their reference logits.
 
-Each `save_*` gives a `Pair`. Its `logits(tokens, known)` are those of DEPTH drafts in a row, when
+Each `save_*` returns a `Pair`. Its `logits(tokens, known)` are those of DEPTH drafts in a row, when
 the target has chosen the tokens before `known` and every draft is right.
 """
 
@@ -28,7 +28,7 @@ from tests.support.checkpoints import (
 
 DEPTH = 3
 TOKENS = random_tokens(64, seed=1)
-KNOWN = (WINDOW + 9, WINDOW + 9 + DEPTH + 1)  # of two steps in a row
+KNOWN = (WINDOW + 9, WINDOW + 9 + DEPTH + 1)  # the known tokens in two consecutive steps
 RECORDED = Path(__file__).with_name("eagle3.json")
 RECORDED_COLUMNS = slice(0, None, 12)
 
@@ -37,7 +37,7 @@ class Pair(NamedTuple):
     folder: Path
     draft_folder: Path | None
     logits: Callable | None = None
-    columns: slice = slice(None)  # those that `logits` has
+    columns: slice = slice(None)  # the tokens that `logits` covers
 
 
 def save_smaller(base, family="llama", draft_family="smollm2", **overrides):

@@ -1,4 +1,4 @@
-"""The real runner on a model and its draft."""
+"""Builds the real runner for a model and its draft, and reads the draft's logits from it."""
 
 from functools import partial
 from itertools import count
@@ -54,7 +54,7 @@ def runner_maker(pair, device, dtype, cache="auto"):
 
 
 def draft_logits(runner):
-    """For each of KNOWN. All of TOKENS count as a prompt, so every draw gives its token there."""
+    """Returns the drafts' logits for each of KNOWN. TOKENS is the prompt, so no draw leaves it."""
     step = partial(Step, rows=[1])
     # The kinds share the pages, so each block gets an extent of the largest size to itself.
     layout, extents = runner.capacity.layout, count(1)

@@ -35,7 +35,7 @@ PAIRS = KINDS | {
 
 
 def cpu_runner(pair):
-    """In float16, which no CPU build rounds activations for."""
+    """Uses float16 weights, for which no CPU build rounds activations."""
     return runner_maker(pair, CpuDevice(CpuOps(1)), torch.float16)()
 
 

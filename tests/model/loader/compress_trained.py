@@ -1,4 +1,4 @@
-"""Has each quantizer write a trained model in its formats, for `perplexity --compressed`.
+"""Quantizes a trained model with each quantizer, for `benchmarks.perplexity --compressed`.
 
 It runs in an environment of its own, which has the quantizers. Beside each checkpoint it saves the
 weights that the same tool dequantizes from it.
