@@ -10,8 +10,8 @@ namespace cpu {
 namespace {
 
 constexpr int kElements = 16;
-constexpr int kVectors = kElements / kLanes;
-constexpr int kTokensAtOnce = std::max(kAccumulators / 6 / kVectors, 1);
+constexpr int kElementVectors = kElements / kLanes;
+constexpr int kTokensAtOnce = std::max(kAccumulators / 6 / kElementVectors, 1);
 constexpr int kConvolvedAtOnce = 512;  // channels
 
 struct Step {
@@ -24,20 +24,20 @@ template <int kTokens>
 INLINE void scan(Rows out, float* tile, Rows mixed, int token, int x, int b, int c, int state_size,
                  const Step* steps) {
   constexpr int kSums = 4;  // interleaved, to have several in flight
-  Vec kept[kTokens], inputs[kTokens][kVectors], sums[kTokens][kSums][kVectors] = {};
+  Vec kept[kTokens], inputs[kTokens][kElementVectors], sums[kTokens][kSums][kElementVectors] = {};
   const float* rows[kTokens];
   UNROLL for (int t = 0; t < kTokens; ++t) {
     prefetch_ahead(mixed, token + t, x, kElements);
     prefetch_ahead(out, token + t, x, kElements);
     rows[t] = mixed[token + t];
     kept[t] = splat(steps[t].kept);
-    UNROLL for (int v = 0; v < kVectors; ++v) {
+    UNROLL for (int v = 0; v < kElementVectors; ++v) {
       inputs[t][v] = load(rows[t] + x + v * kLanes) * steps[t].size;
     }
   }
   for (int first = 0; first < state_size; first += kSums) {
     UNROLL for (int run = 0; run < kSums; ++run) {
-      UNROLL for (int v = 0; v < kVectors; ++v, tile += kLanes) {
+      UNROLL for (int v = 0; v < kElementVectors; ++v, tile += kLanes) {
         Vec cell = load(tile);
         UNROLL for (int t = 0; t < kTokens; ++t) {
           cell = fma(inputs[t][v], splat(rows[t][b + first + run]), cell * kept[t]);
@@ -49,7 +49,7 @@ INLINE void scan(Rows out, float* tile, Rows mixed, int token, int x, int b, int
   }
   if (!out) return;
   UNROLL for (int t = 0; t < kTokens; ++t) {
-    UNROLL for (int v = 0; v < kVectors; ++v) {
+    UNROLL for (int v = 0; v < kElementVectors; ++v) {
       UNROLL for (int run = 1; run < kSums; ++run) sums[t][0][v] += sums[t][run][v];
       store(out[token + t] + x + v * kLanes, sums[t][0][v]);
     }

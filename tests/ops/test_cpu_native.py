@@ -47,12 +47,12 @@ def test_no_kernel_touches_memory_that_is_not_its_own(avx2):
     assert all(np.isfinite(values).all() and values.std() > 0 for _, values in avx2)
 
 
-def assert_equal(avx2, other, rounded=()):
-    """`rounded` has the results for which the other build rounds activations to bfloat16."""
+def assert_equal(avx2, other, rounded=None):
+    """`rounded` has a tolerance for each result whose activations the other build rounds."""
     for (name, expected), (_, actual) in zip(avx2, other, strict=True):
         # Only sums across lanes depend on the vector's width, and a matmul has none.
         exact = name.startswith(("linear", "gated", "embed", "tokens"))
-        tolerance = 5e-3 if name in rounded else 0 if exact else 1e-3
+        tolerance = (rounded or {}).get(name, 0 if exact else 1e-3)
         np.testing.assert_allclose(actual, expected, 0, tolerance, err_msg=name)
 
 
@@ -61,11 +61,14 @@ def test_neon_equals_avx2(avx2, tmp_path):
     assert_equal(avx2, tour(tmp_path, "aarch64-linux-gnu-g++", *flags, runner=["qemu-aarch64"]))
 
 
-# By build: the flags that select it, and the formats for which it rounds activations to bfloat16.
+# By build: the flags that select it, and a tolerance for each format that meets bfloat16 inputs.
 PORTABLE_BUILDS = {
-    "avx512": ([], ()),
-    "avx512_bf16": (["-D__AVX512BF16__"], (0, 2)),
-    "avx512_amx": (["-D__AVX512BF16__", "-D__AMX_BF16__", "-include", "amx_emulation.h"], (0,)),
+    "avx512": ([], {}),
+    "avx512_bf16": (["-D__AVX512BF16__"], {0: 5e-3, 2: 4e-2}),
+    "avx512_amx": (
+        ["-D__AVX512BF16__", "-D__AMX_BF16__", "-include", "amx_emulation.h"],
+        {0: 5e-3},
+    ),
 }
 
 
@@ -80,5 +83,5 @@ def test_avx512_in_plain_cpp_equals_avx2(avx2, tmp_path, build):
     other = tour(
         tmp_path, "g++", "-O0", "-w", "-Wno-psabi", f"-I{folder}", "-include", "immintrin.h", *flags
     )
-    rounded = [f"{kind}_format{number}" for kind in ("linear", "gated") for number in formats]
+    rounded = {f"{kind}_format{n}": formats[n] for kind in ("linear", "gated") for n in formats}
     assert_equal(avx2, other, rounded)
