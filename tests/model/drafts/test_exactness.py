@@ -12,7 +12,7 @@ from appliance.engine.structured_output.compiler import GrammarCompiler
 from appliance.ops.cpu import CpuOps
 from appliance.runner.devices.cpu import CpuDevice
 from appliance.wire import Grammar, Request, Sampling
-from tests.engine.test_exactness import REQUESTS, serve
+from tests.engine.exactness import REQUESTS, serve
 from tests.model.drafts.heads import save_mtp, save_smaller
 from tests.model.drafts.rig import KINDS, runner_maker, use_coarse_heads
 from tests.support.checkpoints import TURN_END, VOCAB_SIZE, random_tokens
