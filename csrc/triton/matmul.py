@@ -232,10 +232,10 @@ def _sum_in_fp8(
 
 @triton.jit
 def _first_row(rows):
-    if rows.shape[0] == 1:
-        return rows
-    first, _ = rows.reshape(2, rows.shape[0] // 2, rows.shape[1]).permute(1, 2, 0).split()
-    return _first_row(first)
+    if rows.shape[0] > 1:
+        first, _ = rows.reshape(2, rows.shape[0] // 2, rows.shape[1]).permute(1, 2, 0).split()
+        rows = _first_row(first)
+    return rows
 
 
 @triton.jit

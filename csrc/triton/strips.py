@@ -152,14 +152,16 @@ def _counting_offset(DTYPE: tl.constexpr):
     return twice(0x4300 if DTYPE == "bf16" else 0x6400)
 
 
-# Triton does not emit the following instructions by itself. tests/cuda/ptx_twins.py has each.
+# Triton does not emit the following instructions by itself. tests/cuda/ptx.py has each.
 
 
 @triton.jit
 def _scale_pair(scales, DTYPE: tl.constexpr):
     if DTYPE == "bf16":
-        return _inline("cvt.rn.bf16x2.f32 $0, $1, $1;", scales)
-    return _inline("cvt.rn.f16x2.f32 $0, $1, $1;", scales * FLOAT16_LIFT)
+        pairs = _inline("cvt.rn.bf16x2.f32 $0, $1, $1;", scales)
+    else:
+        pairs = _inline("cvt.rn.f16x2.f32 $0, $1, $1;", scales * FLOAT16_LIFT)
+    return pairs
 
 
 @triton.jit
@@ -170,8 +172,10 @@ def _add(a, b, DTYPE: tl.constexpr):
 @triton.jit
 def _fma(a, b, c, DTYPE: tl.constexpr):
     if DTYPE == "bf16":
-        return _inline3("fma.rn.bf16x2 $0, $1, $2, $3;", a, b, c)
-    return _inline3("fma.rn.f16x2 $0, $1, $2, $3;", a, b, c)
+        pairs = _inline3("fma.rn.bf16x2 $0, $1, $2, $3;", a, b, c)
+    else:
+        pairs = _inline3("fma.rn.f16x2 $0, $1, $2, $3;", a, b, c)
+    return pairs
 
 
 @triton.jit
