@@ -58,7 +58,7 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: appliance
-          image: registry.example.com/appliance:0.2.0
+          image: registry.example.com/appliance:0.3.0
           ports:
             - {name: http, containerPort: 8000}
           resources:
