@@ -122,7 +122,7 @@ def main():
     parser.add_argument("--gguf", help="its models; {type} is f16, Q8_0 or Q4_0")
     parser.add_argument("--cache", action="store_true", help="score the FP8 cache instead")
     parser.add_argument(
-        "--compressed", type=Path, nargs="+", help="builds that `benchmarks.compress` wrote"
+        "--compressed", type=Path, nargs="+", help="builds that compress_trained.py wrote"
     )
     parser.add_argument("--transformers", action="store_true", help="compare with it in float16")
     options = parser.parse_args()

@@ -36,7 +36,9 @@ class _SequenceTiles:
         """Returns each token's position on the three axes, as `[tokens, 3]`."""
         indices = np.arange(start, end)
         shifts = np.take(self._shifts, np.searchsorted(self._ends, indices, side="right"))
-        positions: NDArray[np.int32] = (indices + shifts).astype(np.int32)[:, None].repeat(3, axis=1)
+        positions: NDArray[np.int32] = (
+            (indices + shifts).astype(np.int32)[:, None].repeat(3, axis=1)
+        )
         for tile in self.tiles[bisect_right(self._ends, start) :]:
             if tile.start >= end:
                 break
@@ -60,7 +62,9 @@ class ImageInputs:
         device, axes = pool.embeddings.device, decoder.spec.vision.rope_axes
         self.has_mrope, self._is_bidirectional = bool(axes), decoder.spec.is_bidirectional
         self._axes = torch.tensor(axes * 2).to(device)  # for the cosines, and then for the sines
-        self._words = torch.empty(3 * decoder.workspace.max_tokens, dtype=torch.int32, device=device)
+        self._words = torch.empty(
+            3 * decoder.workspace.max_tokens, dtype=torch.int32, device=device
+        )
         self._sequences = [_SequenceTiles(())] * rows
         self._reading_rows: set[int] = set()
 
@@ -80,8 +84,10 @@ class ImageInputs:
         return self._sequences[row].text_position(start)
 
     def prepare(self, step: Step, offsets: list[int], batch: Batch) -> tuple[Batch, ImageTokens]:
-        """Completes the batch of a step with image tokens. `offsets` has each chunk's first token."""
-        chunks = dict(zip(step.rows, zip(step.starts, step.counts, offsets, strict=True), strict=True))
+        """Completes a batch with image tokens. `offsets` has the first token of each chunk."""
+        chunks = dict(
+            zip(step.rows, zip(step.starts, step.counts, offsets, strict=True), strict=True)
+        )
         for row in self._reading_rows if self.has_mrope else ():
             self._write_rope_rows(row, *chunks[row])
         reads = [self._read(row, index, tile, *chunks[row]) for row, index, tile in step.tile_reads]
@@ -95,7 +101,7 @@ class ImageInputs:
     def _read(
         self, row: int, index: int, tile_id: int, start: int, count: int, offset: int
     ) -> NDArray[np.int32]:
-        """For each token of the tile in the chunk, gives its index, its pool row and the tile's end."""
+        """Returns the batch index, pool row and tile end of each of the chunk's tile tokens."""
         tile = self._sequences[row].tiles[index]
         if not self._pool.is_finished(tile_id):
             raise RuntimeError("a step reads a tile that has not been encoded")

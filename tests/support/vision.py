@@ -192,6 +192,8 @@ def save_vision_checkpoint(folder, family="qwen3_5", *, vision=(), **text):
     folder = save_model(folder, model.bfloat16())
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(list(own.processing.markers))
+    if own.processing is _IDEFICS3:
+        tokenizer.add_special_tokens([f"<row_{r}_col_{c}>" for r in "123" for c in "123"])
     tokenizer.save(str(folder / "tokenizer.json"))
     template = TEMPLATE.replace(PICTURE, own.processing.in_template)
     (folder / "chat_template.jinja").write_text(template)

@@ -129,7 +129,8 @@ def test_a_hit_that_ends_inside_a_tile(model):
     model.serve(engine, replace(first, stable_length=tile.end))
     second = replace(first, prompt=[*first.prompt[: tile.end], 1, 2, 3])
     answers, stats = model.serve(engine, second)
-    assert tile.start < stats.device.hit_tokens_total < tile.end
+    if tile.tokens >= 16:  # the tiles of the tiny Idefics3 are shorter than a block
+        assert tile.start < stats.device.hit_tokens_total < tile.end
     assert stats.encoded_tiles_total == len(first.images)
     assert answers == model.serve(model.engine(), second)[0]
 
