@@ -24,7 +24,7 @@ from tokenizers import (
 from appliance.config import ModelConfig
 from appliance.front.text.formats.json_calls import DeepSeek
 from appliance.front.text.model import TextModel, load_text
-from appliance.front.text.parsing.output_stream import OutputOptions, OutputStream
+from appliance.front.text.output_stream import OutputOptions, OutputStream
 
 EFFORT = int(os.environ.get("FUZZ_EFFORT", 1))  # This multiplies the rounds of seeded tests.
 OWN_TEMPLATES = Path(__file__).with_name("templates")

@@ -20,7 +20,7 @@ from appliance.front.text.chat import Chat
 from appliance.front.text.errors import TooLongError
 from appliance.front.text.formats.reply_grammar import needs_grammar
 from appliance.front.text.generation_config import SAMPLING_DEFAULTS
-from appliance.front.text.parsing.output_stream import OutputOptions
+from appliance.front.text.output_stream import OutputOptions
 from appliance.front.text.stops import Needles
 from appliance.wire import Grammar, Request, Sampling
 

@@ -6,7 +6,7 @@ from appliance.front.api.jobs.expectations import OutputFormat
 from appliance.front.api.jobs.grammars import GrammarTask
 from appliance.front.backend import PixelSource
 from appliance.front.text.chat import Expectation
-from appliance.front.text.parsing.output_stream import OutputOptions
+from appliance.front.text.output_stream import OutputOptions
 from appliance.wire import Request
 
 

@@ -11,7 +11,7 @@ from appliance.front.errors import ApiError, engine_error
 from appliance.front.helpers.tasks import GrammarRefusal
 from appliance.front.text.chat import Piece
 from appliance.front.text.model import TextModel
-from appliance.front.text.parsing.output_stream import OutputStream, Reason
+from appliance.front.text.output_stream import OutputStream, Reason
 from appliance.wire import Output, Score
 
 

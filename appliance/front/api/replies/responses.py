@@ -32,7 +32,7 @@ from appliance.front.api.schemas.responses import (
 from appliance.front.call import ReplyRecord
 from appliance.front.errors import ApiError
 from appliance.front.text.chat import Piece, Thoughts
-from appliance.front.text.parsing.output_stream import OutputOptions
+from appliance.front.text.output_stream import OutputOptions
 from appliance.front.text.tokenizer.detokenizer import Detokenizer
 from appliance.front.text.tokenizer.tokenizer import Tokenizer
 from appliance.wire import Score

@@ -5,7 +5,7 @@ import pytest
 from appliance.front.text.chat import Expectation, Tool
 from appliance.front.text.formats import signatures
 from appliance.front.text.formats.signatures import ANY_TYPE, signature_of
-from appliance.front.text.parsing.output_stream import OutputOptions, OutputStream
+from appliance.front.text.output_stream import OutputOptions, OutputStream
 from tests.front.text.models import fold, sample
 
 TEXT, NULL = {"type": "string"}, {"type": "null"}

@@ -3,7 +3,7 @@
 import json
 
 from appliance.front.text.chat import Chat, Expectation
-from appliance.front.text.parsing.output_stream import reply_parser
+from appliance.front.text.output_stream import reply_parser
 from appliance.front.text.stops import Needles, StopFilter
 from tests.front.text.models import fold, sample
 from tests.front.text.parsing.save_tool import TOOLS

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from appliance.front.text.chat import ChatMessage, Expectation, OutputShape, Tool, ToolCall
-from appliance.front.text.parsing.output_stream import reply_parser
+from appliance.front.text.output_stream import reply_parser
 from tests.front.text.models import EFFORT, fold, sample
 from tests.front.text.parsing.messages import (
     ANALYSIS,
