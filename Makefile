@@ -33,7 +33,8 @@ test: build ## Run the tests.
 	$(BIN)/python -m pytest $(ARGS)
 
 frameworks: build build/frameworks/installed ## Test with LangChain, LiteLLM and other client frameworks.
-	APPLIANCE_PYTHON="$(CURDIR)/$(BIN)/python" build/frameworks/bin/python -m pytest -W default tests/frameworks $(ARGS)
+	APPLIANCE_PYTHON="$(CURDIR)/$(BIN)/python" build/frameworks/bin/python -m pytest -W default \
+	  -o addopts="--import-mode=importlib --tb=short" tests/frameworks $(ARGS)
 
 # The clients run with loopback as their only network.
 agents: build build/agents/installed build/agents/model/SHA256SUMS ## Test with real coding agents and SmolLM3-3B.

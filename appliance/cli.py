@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from appliance.commands import EXIT_FAILURE, exit_status, vllm_flags
 from appliance.errors import ConfigError
-from appliance.system.process import mend_inheritance
+from appliance.system.process import reset_inherited_state
 
 if TYPE_CHECKING:
     from appliance.capacity.cards import Card
@@ -48,7 +48,7 @@ The exit status is 78 for a bad config, key file or model, and 1 for other failu
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    mend_inheritance()
+    reset_inherited_state()
     options = vars(_parse(list(sys.argv[1:] if arguments is None else arguments)))
     module, _, function = options.pop("function").partition(".")
     try:

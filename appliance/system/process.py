@@ -15,7 +15,7 @@ _SET_PARENT_DEATH_SIGNAL = 1
 _ARGUMENTS_FIELD = 45
 
 
-def mend_inheritance() -> None:
+def reset_inherited_state() -> None:
     """Resets inherited state that would break this process. Call it before anything else."""
     for name in ("stdin", "stdout", "stderr"):
         # The stream is closed, so a socket could get its descriptor.

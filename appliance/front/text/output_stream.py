@@ -10,7 +10,7 @@ from appliance.front.text.model import TextModel
 from appliance.front.text.parsing.message_parser import MessageParser
 from appliance.front.text.parsing.parser import ReplyParser
 from appliance.front.text.parsing.reply_reader import ParserInputs, ReplyReader
-from appliance.front.text.stops import Needles, StopFilter
+from appliance.front.text.stops import StopFilter, StringMatcher
 from appliance.front.text.tokenizer.detokenizer import Detokenizer
 
 Reason = Literal["stop", "length", "tool_calls"]
@@ -23,7 +23,7 @@ class OutputOptions:
     expected: Expectation
     hidden: frozenset[int]
     starts_text: bool
-    stops: Needles | None = None
+    stops: StringMatcher | None = None
     stop_tokens: frozenset[int] = frozenset()
     keep_stop: bool = False
     min_tokens: int = 0  # Stop strings are ignored until this many tokens are out.

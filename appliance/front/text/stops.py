@@ -7,7 +7,7 @@ from collections.abc import Iterable
 FIRST_WINDOW_CHARACTERS = 256
 
 
-class Needles:
+class StringMatcher:
     """A set of non-empty strings to search for, such as stop strings or a format's markers."""
 
     def __init__(self, texts: Iterable[str]) -> None:
@@ -33,10 +33,10 @@ class Needles:
         # The window grows, so that an early match does not cost a scan of the whole text.
         while True:
             best, end = None, first.start() + window
-            for needle in self._texts:
-                at = text.find(needle, max(first.start(), ends_after - len(needle) + 1), end - 1)
+            for wanted in self._texts:
+                at = text.find(wanted, max(first.start(), ends_after - len(wanted) + 1), end - 1)
                 if at >= 0:
-                    best, end = needle, at + len(needle)
+                    best, end = wanted, at + len(wanted)
             if best is not None:
                 return end - len(best), best
             if end > len(text):
@@ -49,21 +49,21 @@ class Needles:
         earliest = max(start, len(text) - len(self._texts[0]) + 1)
         for candidate in self._first.finditer(text, earliest):
             tail = text[candidate.start() :]
-            if any(needle.startswith(tail) and needle != tail for needle in self._texts):
+            if any(wanted.startswith(tail) and wanted != tail for wanted in self._texts):
                 return candidate.start()
         return len(text)
 
 
 @functools.cache
-def on_a_new_line(*markers: str) -> Needles:
+def on_a_new_line(*markers: str) -> StringMatcher:
     """Matches each marker together with the newlines that templates put before it."""
-    return Needles(lines + marker for marker in markers for lines in ("", "\n", "\n\n"))
+    return StringMatcher(lines + marker for marker in markers for lines in ("", "\n", "\n\n"))
 
 
 class StopFilter:
     """Passes text on up to the first stop string, and holds back only what may begin one."""
 
-    def __init__(self, stops: Needles, *, keep_stop: bool) -> None:
+    def __init__(self, stops: StringMatcher, *, keep_stop: bool) -> None:
         self._stops = stops
         self._keep_stop = keep_stop
         self._held = ""

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from appliance.front.text.chat import Expectation
-from appliance.front.text.stops import Needles, StopFilter
+from appliance.front.text.stops import StopFilter, StringMatcher
 from tests.front.text.models import examples, sample
 
 ALPHABET = "ab]^\\-é"
@@ -28,7 +28,7 @@ def by_definition(text, stops, keep):
     st.booleans(),
 )
 def test_every_cut_stops_at_the_same_place_and_holds_back_no_more_than_it_must(cuts, stops, keep):
-    stop_filter = StopFilter(Needles(stops), keep_stop=keep)
+    stop_filter = StopFilter(StringMatcher(stops), keep_stop=keep)
     seen = passed = ""
     for piece in cuts:
         seen += piece
@@ -43,7 +43,7 @@ def test_every_cut_stops_at_the_same_place_and_holds_back_no_more_than_it_must(c
 def test_a_stop_wins_over_the_length_that_comes_with_it():
     model = sample()
     reply, reason = model.decode(
-        model.spell("aEND"), Expectation(), cut=True, stops=Needles(["END"])
+        model.spell("aEND"), Expectation(), cut=True, stops=StringMatcher(["END"])
     )
     assert (reply["text"], reason) == ("a", "stop")
 
@@ -51,16 +51,20 @@ def test_a_stop_wins_over_the_length_that_comes_with_it():
 def test_what_might_have_become_a_stop_is_flushed():
     model = sample()
     reply, reason = model.decode(
-        model.spell("aEN"), Expectation(), cut=True, stops=Needles(["END"])
+        model.spell("aEN"), Expectation(), cut=True, stops=StringMatcher(["END"])
     )
     assert (reply["text"], reason) == ("aEN", "length")
 
 
 def test_stops_wait_for_min_tokens():
     model = sample()
-    reply, _ = model.decode(model.spell("a.b.c"), Expectation(), stops=Needles(["."]), min_tokens=3)
+    reply, _ = model.decode(
+        model.spell("a.b.c"), Expectation(), stops=StringMatcher(["."]), min_tokens=3
+    )
     assert reply["text"] == "a.b"
-    stops = Needles(["bcd", "c"])  # The first stop begins earlier, but the second ends earlier.
+    stops = StringMatcher(
+        ["bcd", "c"]
+    )  # The first stop begins earlier, but the second ends earlier.
     assert (
         model.decode(model.spell("abcde"), Expectation(), stops=stops, min_tokens=3)[0]["text"]
         == "a"

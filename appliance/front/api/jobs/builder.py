@@ -21,7 +21,7 @@ from appliance.front.text.errors import TooLongError
 from appliance.front.text.formats.reply_grammar import needs_grammar
 from appliance.front.text.generation_config import SAMPLING_DEFAULTS
 from appliance.front.text.output_stream import OutputOptions
-from appliance.front.text.stops import Needles
+from appliance.front.text.stops import StringMatcher
 from appliance.wire import Grammar, Request, Sampling
 
 SAMPLING_FIELDS = (*SAMPLING_DEFAULTS, "presence_penalty", "frequency_penalty")
@@ -118,7 +118,7 @@ def _job(
         hidden=text.hidden_tokens(expected, show_special=body.skip_special_tokens is False),
         # A constrained text must match its grammar byte for byte, so it keeps its first space.
         starts_text=starts_text and expected.shape is None,
-        stops=Needles(stops) if stops else None,
+        stops=StringMatcher(stops) if stops else None,
         stop_tokens=frozenset(requests[0].stop_tokens),
         keep_stop=bool(body.include_stop_str_in_output),
         min_tokens=requests[0].min_tokens,

@@ -16,7 +16,7 @@ NAME_CHARACTERS = re.compile(r"[A-Za-z0-9_.:/-]*")
 
 # This function protects the markers in markup that the server writes, so that they become special
 # tokens. The same text in a client's message stays plain text.
-Disguise = Callable[[str], str]
+ToAliases = Callable[[str], str]
 
 
 class ReasoningFormat(Struct, frozen=True):
@@ -94,14 +94,14 @@ class ToolFormat:
         """Reads the calls that follow one opener, or that stand where it was left out."""
         raise NotImplementedError
 
-    def write(self, calls: Sequence[ToolCall], disguise: Disguise) -> str:
+    def write(self, calls: Sequence[ToolCall], to_aliases: ToAliases) -> str:
         """Writes past calls as the model did, for a template that does not render them."""
-        return self.separator.join(self.write_call(call, disguise) for call in calls)
+        return self.separator.join(self.write_call(call, to_aliases) for call in calls)
 
-    def write_call(self, call: ToolCall, disguise: Disguise) -> str:
+    def write_call(self, call: ToolCall, to_aliases: ToAliases) -> str:
         raise NotImplementedError
 
-    def with_tools(self, system: str, tools: Sequence[Tool], disguise: Disguise) -> str:
+    def with_tools(self, system: str, tools: Sequence[Tool], to_aliases: ToAliases) -> str:
         """Returns the system prompt with the tools, for a template that does not show them."""
         raise NotImplementedError
 

@@ -6,8 +6,8 @@ from appliance.front.text.chat import Tool, ToolCall
 from appliance.front.text.formats.base import (
     NAME_CHARACTERS,
     Calls,
-    Disguise,
     NotACallError,
+    ToAliases,
     ToolFormat,
     checked_name,
     end_call_unless_cut,
@@ -57,8 +57,8 @@ class Gemma4(ToolFormat):
             yield from GemmaKeywordReader(scanner, calls.add_arguments).contents()
         yield from end_call_unless_cut(scanner, calls)
 
-    def write_call(self, call: ToolCall, disguise: Disguise) -> str:
-        quote = disguise(GEMMA_QUOTE)
+    def write_call(self, call: ToolCall, to_aliases: ToAliases) -> str:
+        quote = to_aliases(GEMMA_QUOTE)
 
         def listed(brackets: str, items: Iterable[str]) -> str:
             return brackets[0] + ",".join(items) + brackets[1]
@@ -71,7 +71,7 @@ class Gemma4(ToolFormat):
             return quote + value + quote if isinstance(value, str) else prompt_json(value)
 
         body = f"call:{call.name}{written(call.arguments)}"
-        return disguise(self.opener) + body + disguise(self.closer)
+        return to_aliases(self.opener) + body + to_aliases(self.closer)
 
     def call_rule(self, lark: Lark, tool: Tool) -> str:
         arguments = gemma_arguments(lark, tool)

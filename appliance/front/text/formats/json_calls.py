@@ -6,7 +6,7 @@ from appliance.front.text.chat import Tool, ToolCall, tool_description
 from appliance.front.text.formats.base import (
     NAME_CHARACTERS,
     Calls,
-    Disguise,
+    ToAliases,
     ToolFormat,
     checked_name,
     end_call_unless_cut,
@@ -52,12 +52,12 @@ class Hermes(ToolFormat):
             calls.in_call = True
             yield from read_call(scanner, calls)
 
-    def write_call(self, call: ToolCall, disguise: Disguise) -> str:
-        return f"{disguise(self.opener)}\n{prompt_json(_named(call))}\n{disguise(self.closer)}"
+    def write_call(self, call: ToolCall, to_aliases: ToAliases) -> str:
+        return f"{to_aliases(self.opener)}\n{prompt_json(_named(call))}\n{to_aliases(self.closer)}"
 
-    def with_tools(self, system: str, tools: Sequence[Tool], disguise: Disguise) -> str:
-        results = disguise(" The results come back in <tool_response> blocks.")
-        return joined(system, _tool_prompt(tools, self.write([EXAMPLE], disguise), results))
+    def with_tools(self, system: str, tools: Sequence[Tool], to_aliases: ToAliases) -> str:
+        results = to_aliases(" The results come back in <tool_response> blocks.")
+        return joined(system, _tool_prompt(tools, self.write([EXAMPLE], to_aliases), results))
 
     def call_rule(self, lark: Lark, tool: Tool) -> str:
         closing = lark.literal(f"\n{self.closer}")
@@ -80,7 +80,7 @@ class Llama3(ToolFormat):
             yield from scanner.skip_all("}", ";")
             scanner.anchor()
 
-    def write(self, calls: Sequence[ToolCall], disguise: Disguise) -> str:
+    def write(self, calls: Sequence[ToolCall], to_aliases: ToAliases) -> str:
         return "; ".join(prompt_json(_named(call, "parameters")) for call in calls)
 
     def call_rule(self, lark: Lark, tool: Tool) -> str:
@@ -109,9 +109,9 @@ class CallList(ToolFormat):
             scanner.anchor()
             calls.in_call = True
 
-    def write(self, calls: Sequence[ToolCall], disguise: Disguise) -> str:
+    def write(self, calls: Sequence[ToolCall], to_aliases: ToAliases) -> str:
         listed = prompt_json([_named(call) for call in calls])
-        return disguise(self.opener) + listed + disguise(self.closer)
+        return to_aliases(self.opener) + listed + to_aliases(self.closer)
 
     def call_rule(self, lark: Lark, tool: Tool) -> str:
         return call_object(lark, tool, "arguments", with_id=self.short_ids)
@@ -148,10 +148,10 @@ class Phi4(CallList):
     cues = source_cues = ("<|/tool|>",)
     bare_by_mistake = True
 
-    def with_tools(self, system: str, tools: Sequence[Tool], disguise: Disguise) -> str:
+    def with_tools(self, system: str, tools: Sequence[Tool], to_aliases: ToAliases) -> str:
         listed = prompt_json([tool_description(tool)["function"] for tool in tools])
         system = system or "You are a helpful assistant with some tools."
-        return system + disguise("<|tool|>") + listed + disguise("<|/tool|>")
+        return system + to_aliases("<|tool|>") + listed + to_aliases("<|/tool|>")
 
 
 class Nemotron(CallList):
@@ -185,8 +185,10 @@ class MistralArgs(ToolFormat):
         yield from read_arguments(scanner, calls.add_arguments)
         yield from end_call_unless_cut(scanner, calls)
 
-    def write_call(self, call: ToolCall, disguise: Disguise) -> str:
-        return disguise(self.opener) + call.name + disguise("[ARGS]") + prompt_json(call.arguments)
+    def write_call(self, call: ToolCall, to_aliases: ToAliases) -> str:
+        return (
+            to_aliases(self.opener) + call.name + to_aliases("[ARGS]") + prompt_json(call.arguments)
+        )
 
     def call_rule(self, lark: Lark, tool: Tool) -> str:
         arguments = json_arguments(lark, tool)
@@ -222,16 +224,16 @@ class DeepSeek(ToolFormat):
                 return
             calls.in_call = True
 
-    def write(self, calls: Sequence[ToolCall], disguise: Disguise) -> str:
-        written = "\n".join(self.write_call(call, disguise) for call in calls)
-        return disguise(self.opener) + written + disguise(self.closer)
+    def write(self, calls: Sequence[ToolCall], to_aliases: ToAliases) -> str:
+        written = "\n".join(self.write_call(call, to_aliases) for call in calls)
+        return to_aliases(self.opener) + written + to_aliases(self.closer)
 
-    def write_call(self, call: ToolCall, disguise: Disguise) -> str:
+    def write_call(self, call: ToolCall, to_aliases: ToAliases) -> str:
         body = f"{call.name}\n```json\n{prompt_json(call.arguments)}\n```"
-        return disguise(f"{self.begin}function{self.sep}") + body + disguise(self.end)
+        return to_aliases(f"{self.begin}function{self.sep}") + body + to_aliases(self.end)
 
-    def with_tools(self, system: str, tools: Sequence[Tool], disguise: Disguise) -> str:
-        return joined(system, _tool_prompt(tools, self.write([EXAMPLE], disguise), ""))
+    def with_tools(self, system: str, tools: Sequence[Tool], to_aliases: ToAliases) -> str:
+        return joined(system, _tool_prompt(tools, self.write([EXAMPLE], to_aliases), ""))
 
     def call_rule(self, lark: Lark, tool: Tool) -> str:
         opening = lark.literal(f"{self.begin}function{self.sep}{tool.name}\n```json\n")

@@ -13,8 +13,8 @@ from appliance.front.text.errors import InputError
 from appliance.front.text.formats.base import (
     NAME_CHARACTERS,
     Calls,
-    Disguise,
     ReasoningFormat,
+    ToAliases,
     ToolFormat,
     checked_name,
     end_call_unless_cut,
@@ -29,7 +29,7 @@ from appliance.front.text.formats.scanner import EndOfTextError, Reading, Scanne
 from appliance.front.text.formats.syntax import Tags
 from appliance.front.text.formats.values import escaped
 from appliance.front.text.grammar.lark import Lark, quoted
-from appliance.front.text.stops import Needles
+from appliance.front.text.stops import StringMatcher
 
 START, BODY = "<|start|>assistant", "<|message|>"
 HEADER_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>")
@@ -73,10 +73,10 @@ class MessageFormat(ToolFormat):
         """Reads the body of a message to a tool."""
         raise NotImplementedError
 
-    def write(self, calls: Sequence[ToolCall], disguise: Disguise) -> str:
+    def write(self, calls: Sequence[ToolCall], to_aliases: ToAliases) -> str:
         raise InputError("the model's chat template does not render tool calls")
 
-    def with_tools(self, system: str, tools: Sequence[Tool], disguise: Disguise) -> str:
+    def with_tools(self, system: str, tools: Sequence[Tool], to_aliases: ToAliases) -> str:
         raise InputError("the model's chat template does not render tools")
 
 
@@ -135,7 +135,7 @@ class Harmony(MessageFormat):
 def _read_plain_body(scanner: Scanner, ends: Sequence[str], sink: Sink) -> Reading[None]:
     """Passes on a body that is not JSON, such as Python code, up to the end of its message."""
     try:
-        scanner.unread((yield from scanner.until(Needles(ends), sink)))
+        scanner.unread((yield from scanner.until(StringMatcher(ends), sink)))
     except EndOfTextError:
         if scanner.is_cut:
             raise

@@ -21,7 +21,7 @@ from appliance.front.text.formats.signatures import Types
 from appliance.front.text.formats.syntax import TAG_KEY, WORDS, Tags, first_characters
 from appliance.front.text.formats.values import JsonReader, escaped
 from appliance.front.text.grammar.json_schema.schema import to_json, type_of
-from appliance.front.text.stops import Needles
+from appliance.front.text.stops import StringMatcher
 
 MAX_REPEATS = 3  # A closing tag may be repeated this often. Further ones belong to the value.
 
@@ -124,7 +124,7 @@ class ParameterReader:
         value = _TypedValue(calls.add_arguments, types)
         padded = bool(tags.padding) and (yield from scanner.take(tags.padding))
         if calls.enforced:
-            yield from scanner.until(Needles([tags.padding + tags.after_value]), value.add)
+            yield from scanner.until(StringMatcher([tags.padding + tags.after_value]), value.add)
         else:
             yield from self._read_text(key, value.add, padded=padded)
         value.end()
@@ -137,13 +137,13 @@ class ParameterReader:
         misnamed = f"</{key}>"  # Models also close a value with its key's name.
         own = [nested, f"<{key}", *self._strays, misnamed, tags.before_key]
         marks = [*own, self._openers[-1], *self._closers]
-        needles = Needles(line + mark for mark in marks for line in ("", tags.padding))
+        matcher = StringMatcher(line + mark for mark in marks for line in ("", tags.padding))
         depth = 0  # This counts the nested tags that are open.
         lookalikes = 0  # This counts those that could be a parameter of this call.
         quoted_calls = 0  # This counts the open calls that the value quotes.
         has_closer = names_key = False
         while True:
-            found = yield from scanner.until(needles, sink)
+            found = yield from scanner.until(matcher, sink)
             mark = found.lstrip("\n")
             placed = not padded or found != mark  # The tag stands where a real one would.
             scanner.unread(mark)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
 from typing import TypeVar
 
-from appliance.front.text.stops import Needles
+from appliance.front.text.stops import StringMatcher
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -185,7 +185,7 @@ class Scanner:
         with suppress(EndOfTextError):
             yield from self.skip_space()
 
-    def until(self, markers: Needles, sink: Sink) -> Reading[str]:
+    def until(self, markers: StringMatcher, sink: Sink) -> Reading[str]:
         """Passes on the text before the next marker, then consumes the marker and returns it."""
         while True:
             at, marker = markers.find(self._text, self._at)

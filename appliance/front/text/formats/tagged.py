@@ -4,8 +4,8 @@ from appliance.front.text.chat import Tool, ToolCall
 from appliance.front.text.formats.base import (
     NAME_CHARACTERS,
     Calls,
-    Disguise,
     NotACallError,
+    ToAliases,
     ToolFormat,
     checked_name,
     expect,
@@ -64,9 +64,9 @@ class QwenXml(TaggedFormat):
         openers = (self.opener, *self.other_openers)
         yield from ParameterReader(scanner, calls, self.tags, openers, self.closers).read_call(name)
 
-    def write_call(self, call: ToolCall, disguise: Disguise) -> str:
-        body = f"\n<function={call.name}>\n{_written(call, self.tags, disguise)}</function>\n"
-        return disguise(self.opener) + body + disguise(self.closer)
+    def write_call(self, call: ToolCall, to_aliases: ToAliases) -> str:
+        body = f"\n<function={call.name}>\n{_written(call, self.tags, to_aliases)}</function>\n"
+        return to_aliases(self.opener) + body + to_aliases(self.closer)
 
     def call_rule(self, lark: Lark, tool: Tool) -> str:
         opening = quoted(f"\n<function={tool.name}>\n")
@@ -103,9 +103,9 @@ class Glm(TaggedFormat):
                 raise NotACallError
         yield from reader.read_call(name)
 
-    def write_call(self, call: ToolCall, disguise: Disguise) -> str:
-        body = call.name + self.tags.gap + _written(call, self.tags, disguise)
-        return disguise(self.opener) + body + disguise(self.closer)
+    def write_call(self, call: ToolCall, to_aliases: ToAliases) -> str:
+        body = call.name + self.tags.gap + _written(call, self.tags, to_aliases)
+        return to_aliases(self.opener) + body + to_aliases(self.closer)
 
     def call_rule(self, lark: Lark, tool: Tool) -> str:
         parameters = tagged_parameters(lark, tool, self.tags)
@@ -119,9 +119,9 @@ def _split_name(word: str, calls: Calls) -> tuple[str, str]:
     return found[0] if len(found) == 1 else (word, "")
 
 
-def _written(call: ToolCall, tags: Tags, disguise: Disguise) -> str:
-    before, after = map(disguise, tags.opening("\0").split("\0"))
-    closing = tags.padding + disguise(tags.after_value) + tags.gap
+def _written(call: ToolCall, tags: Tags, to_aliases: ToAliases) -> str:
+    before, after = map(to_aliases, tags.opening("\0").split("\0"))
+    closing = tags.padding + to_aliases(tags.after_value) + tags.gap
     return "".join(
         before + key + after + (value if isinstance(value, str) else prompt_json(value)) + closing
         for key, value in call.arguments.items()

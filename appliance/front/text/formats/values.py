@@ -11,7 +11,7 @@ from appliance.front.text.formats.base import BrokenCallError
 from appliance.front.text.formats.scanner import SPACE, EndOfTextError, Reading, Scanner, Sink
 from appliance.front.text.formats.syntax import GEMMA_BARE_KEY, GEMMA_QUOTE
 from appliance.front.text.grammar.json_schema.schema import to_json
-from appliance.front.text.stops import Needles
+from appliance.front.text.stops import StringMatcher
 
 MAX_DEPTH = 128
 BRACKETS = {"{": "}", "[": "]", "(": ")"}
@@ -137,7 +137,7 @@ class GemmaReader(JsonReader):
 
     bare_key = GEMMA_BARE_KEY
     bare_value = re.compile(r"[^,{}\[\]<]*")
-    _string_end = Needles([GEMMA_QUOTE])
+    _string_end = StringMatcher([GEMMA_QUOTE])
 
     def _space(self, *, after_mark: bool = False) -> Reading[str]:
         yield from self._scanner.skip_space()

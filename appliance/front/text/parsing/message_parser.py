@@ -15,7 +15,7 @@ from appliance.front.text.formats.messages import (
 )
 from appliance.front.text.formats.scanner import EndOfTextError, Reading, Sink
 from appliance.front.text.parsing.reply_reader import ParserInputs, ReplyReader
-from appliance.front.text.stops import Needles, StopFilter
+from appliance.front.text.stops import StopFilter, StringMatcher
 
 HEADER_CHARACTERS = re.compile(r"[A-Za-z0-9_.:/=-]*")
 MAX_HEADER_WORDS = 8
@@ -86,7 +86,7 @@ class MessageParser(ReplyReader):
         scanner, parts, self._route = self._scanner, list[str](), ANSWER
         yield from scanner.take_any(self._ends)
         try:
-            found = yield from scanner.until(Needles([BODY, *self._ends]), parts.append)
+            found = yield from scanner.until(StringMatcher([BODY, *self._ends]), parts.append)
         except EndOfTextError:
             if scanner.is_cut:
                 raise
@@ -124,7 +124,7 @@ class MessageParser(ReplyReader):
         """Reads up to the end of the message."""
         scanner, self._position = self._scanner, self._scanner.consumed
         sink: Sink = self._add if self.in_reasoning else self._emit_text
-        breaks = Needles(self._breaks())
+        breaks = StringMatcher(self._breaks())
         try:
             while True:
                 found = yield from scanner.until(breaks, sink)

@@ -15,7 +15,7 @@ from appliance.front.text.parsing.lookahead import CallLookahead
 from appliance.front.text.parsing.markdown_context import MarkdownContext
 from appliance.front.text.parsing.reply_reader import ParserInputs, ReplyReader
 from appliance.front.text.parsing.thought import ThoughtSplitter
-from appliance.front.text.stops import Needles, StopFilter, on_a_new_line
+from appliance.front.text.stops import StopFilter, StringMatcher, on_a_new_line
 
 
 class ReplyParser(ReplyReader):
@@ -39,7 +39,7 @@ class ReplyParser(ReplyReader):
         self._offset = 0  # This is the number of characters before the answer.
         self._openers = (*tools.openers, *tools.other_openers) if expected.tools else ()
         self._lookahead = CallLookahead(tools, self.tools)
-        self._awaited: Needles | None = None  # These markers would end the current text.
+        self._awaited: StringMatcher | None = None  # These markers would end the current text.
         self._context = MarkdownContext()  # This tracks the text since the last call.
         self._mention_end = -1  # This is the end of the last opener that was quoted in the text.
         self._mentions_thought = False  # After a quoted opener, the next closer is quoted too.

@@ -8,7 +8,7 @@ So the template writes only the system and developer messages, and the rest is w
 from collections.abc import Iterator, Sequence
 
 from appliance.front.text.chat import Chat, ChatMessage
-from appliance.front.text.formats.base import Disguise, prompt_json
+from appliance.front.text.formats.base import ToAliases, prompt_json
 from appliance.front.text.formats.messages import BODY, START, Harmony
 
 END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
@@ -16,18 +16,20 @@ USER = "<|start|>user" + BODY
 
 
 class HarmonyWriter:
-    def __init__(self, disguise: Disguise) -> None:
-        self._end, self._call_end, self._return = map(disguise, (END, CALL, RETURN))
-        self._start = disguise(START)
-        self._user = disguise(USER)
-        self._developer = disguise(f"<|start|>developer{BODY}# Instructions\n\n")
-        self._thought = disguise(START + Harmony.reasoning.opener)
-        self._preamble = disguise(START + Harmony.preamble_header)
-        self._answer = disguise(START + Harmony.answer_headers[0])
-        self._call = disguise(
+    def __init__(self, to_aliases: ToAliases) -> None:
+        self._end, self._call_end, self._return = map(to_aliases, (END, CALL, RETURN))
+        self._start = to_aliases(START)
+        self._user = to_aliases(USER)
+        self._developer = to_aliases(f"<|start|>developer{BODY}# Instructions\n\n")
+        self._thought = to_aliases(START + Harmony.reasoning.opener)
+        self._preamble = to_aliases(START + Harmony.preamble_header)
+        self._answer = to_aliases(START + Harmony.answer_headers[0])
+        self._call = to_aliases(
             f"{START} to=functions.{{}}<|channel|>commentary <|constrain|>json{BODY}"
         )
-        self._result = disguise(f"<|start|>functions.{{}} to=assistant<|channel|>commentary{BODY}")
+        self._result = to_aliases(
+            f"<|start|>functions.{{}} to=assistant<|channel|>commentary{BODY}"
+        )
 
     def opening(self, rendered: str, chat: Chat) -> str:
         """Returns the system and developer messages of a rendering that has one user message."""

@@ -9,7 +9,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from appliance.front.text.chat import ChatMessage, Tool
-from appliance.front.text.formats.base import Disguise, ReasoningFormat, ToolFormat, joined
+from appliance.front.text.formats.base import ReasoningFormat, ToAliases, ToolFormat, joined
 from appliance.front.text.formats.messages import MessageFormat
 
 Messages = Sequence[ChatMessage]
@@ -42,17 +42,17 @@ def with_system_in_user_turn(messages: Messages, *, last: bool) -> list[ChatMess
 
 
 def with_calls_as_text(
-    messages: Messages, form: ToolFormat, disguise: Disguise
+    messages: Messages, form: ToolFormat, to_aliases: ToAliases
 ) -> list[ChatMessage]:
     def written(message: ChatMessage) -> ChatMessage:
-        text = "\n".join(filter(None, [message.content, form.write(message.calls, disguise)]))
+        text = "\n".join(filter(None, [message.content, form.write(message.calls, to_aliases)]))
         return replace(message, content=text, calls=())
 
     return [written(message) if message.calls else message for message in messages]
 
 
-def with_results_as_text(messages: Messages, disguise: Disguise) -> list[ChatMessage]:
-    before, after = disguise("<tool_response>\n"), disguise("\n</tool_response>")
+def with_results_as_text(messages: Messages, to_aliases: ToAliases) -> list[ChatMessage]:
+    before, after = to_aliases("<tool_response>\n"), to_aliases("\n</tool_response>")
     result: list[ChatMessage] = []
     for is_result, run in groupby(messages, lambda message: message.role == "tool"):
         if is_result:
@@ -63,20 +63,20 @@ def with_results_as_text(messages: Messages, disguise: Disguise) -> list[ChatMes
 
 
 def with_tool_prompt(
-    messages: Messages, tools: Sequence[Tool], form: ToolFormat, disguise: Disguise
+    messages: Messages, tools: Sequence[Tool], form: ToolFormat, to_aliases: ToAliases
 ) -> list[ChatMessage]:
     """Adds the format's tool prompt to the system message, for a template that shows no tools."""
     result = list(messages)
     if not tools:
         return result
     own = result.pop(0).content if result[0].role == "system" else ""
-    return [ChatMessage("system", form.with_tools(own, tools, disguise)), *result]
+    return [ChatMessage("system", form.with_tools(own, tools, to_aliases)), *result]
 
 
 def with_thoughts_as_text(
-    messages: Messages, markers: ReasoningFormat, disguise: Disguise
+    messages: Messages, markers: ReasoningFormat, to_aliases: ToAliases
 ) -> list[ChatMessage]:
-    opener, closer = disguise(markers.opener), disguise(markers.closer)
+    opener, closer = to_aliases(markers.opener), to_aliases(markers.closer)
     return [
         replace(m, content=opener + m.reasoning + closer + m.content, reasoning="")
         if m.reasoning
@@ -102,14 +102,14 @@ def unfinished_thought(message: ChatMessage, markers: ReasoningFormat) -> str | 
 
 
 def with_preambles_after_thoughts(
-    messages: Messages, form: MessageFormat, disguise: Disguise, *, always: bool
+    messages: Messages, form: MessageFormat, to_aliases: ToAliases, *, always: bool
 ) -> list[ChatMessage]:
     """Appends the text before a call to its thought, as a message of its own.
 
     That is for a template which has no place for text between a thought and a call. With `always`,
     it has no place for such text even where there is no thought.
     """
-    header = disguise(form.boundary + form.preamble_header)
+    header = to_aliases(form.boundary + form.preamble_header)
     return [
         replace(m, content="", reasoning=m.reasoning + header + m.content)
         if m.calls and m.content and (m.reasoning or always)
@@ -119,7 +119,7 @@ def with_preambles_after_thoughts(
 
 
 def with_thoughts_marked(
-    messages: Messages, markers: ReasoningFormat, disguise: Disguise, *, opened: bool
+    messages: Messages, markers: ReasoningFormat, to_aliases: ToAliases, *, opened: bool
 ) -> list[ChatMessage]:
     """Lets the template recognize reasoning that a client has sent back inside the content.
 
@@ -132,7 +132,7 @@ def with_thoughts_marked(
         if not closer or (space.strip() if opener else not opened):
             return message
         return replace(
-            message, content=space + disguise(opener) + inside + disguise(closer) + answer
+            message, content=space + to_aliases(opener) + inside + to_aliases(closer) + answer
         )
 
     return [marked(m) if m.role == "assistant" and not m.reasoning else m for m in messages]

@@ -35,7 +35,7 @@ class ImageWriter:
         self, processor: ImageProcessor, template: Template, aliases: Aliases, tokenizer: Tokenizer
     ) -> None:
         self._processor = processor
-        self._disguise = aliases.disguise
+        self._to_aliases = aliases.to_aliases
         self._spell = tokenizer.name
         placeholder = tokenizer.name(processor.placeholder_token)
         for token in (processor.placeholder_token, processor.image_token):
@@ -44,7 +44,7 @@ class ImageWriter:
                     f"model.images is true, but the image token {token} of config.json is not a "
                     "special token in tokenizer.json"
                 )
-        self._placeholder = aliases.disguise(placeholder)
+        self._placeholder = aliases.to_aliases(placeholder)
         shown = self._show(template, Chat((replace(USER, content=_SAMPLE),)))
         # This is all that the template writes for an image, with any markers around it.
         self._image_text = shown.partition(_BEFORE)[2].partition(_AFTER)[0]
@@ -76,7 +76,7 @@ class ImageWriter:
             raise InputError(problem)
         expansions = (self._processor.expansion(layout, self._spell) for layout in layouts)
         pairs = zip(expansions, rest, strict=True)
-        return first + "".join(self._disguise(expansion) + after for expansion, after in pairs)
+        return first + "".join(self._to_aliases(expansion) + after for expansion, after in pairs)
 
     def expand_tokens(
         self, tokens: list[int], order: Sequence[int], layouts: Sequence[ImageLayout]

@@ -50,7 +50,7 @@ class PromptBuilder:
         self._template = template
         self._aliases = aliases
         is_harmony = isinstance(dialect.tools, Harmony)
-        self._harmony = HarmonyWriter(aliases.disguise) if is_harmony else None
+        self._harmony = HarmonyWriter(aliases.to_aliases) if is_harmony else None
         self._endings = {
             text: len(aliases.encode(text, len(text))) for text in dialect.generation_prompts
         }
@@ -75,7 +75,7 @@ class PromptBuilder:
         if thought is not None:
             reasoning, added = "open", self._thought_continuation(text, thought)
         elif reasoning != "none" and (closing := self._thought_suppression(chat, text)):
-            reasoning, added = "none", self._aliases.disguise(closing)
+            reasoning, added = "none", self._aliases.to_aliases(closing)
         if added:
             text += added
             ending += len(self._aliases.encode(added, max(limit, TAIL_CHARACTERS), check))
@@ -145,7 +145,7 @@ class PromptBuilder:
         """Returns what to add to a generation prompt so that the model continues `thought`."""
         opener = self.dialect.reasoning.opener if self.dialect.reasoning else ""
         if not self._tail(text).endswith(opener):
-            return self._aliases.disguise(opener) + thought
+            return self._aliases.to_aliases(opener) + thought
         return thought.removeprefix("\n") if text.endswith("\n") else thought
 
     def _thought_suppression(self, chat: Chat, text: str) -> str:
@@ -165,7 +165,7 @@ class PromptBuilder:
 
     def _adapted(self, chat: Chat) -> Chat:
         """Rewrites the chat wherever the template would otherwise fail or drop something."""
-        dialect, disguise = self.dialect, self._aliases.disguise
+        dialect, to_aliases = self.dialect, self._aliases.to_aliases
         if effort := dialect.efforts.get(str(chat.variables.get("reasoning_effort"))):
             chat = replace(chat, variables=chat.variables | {"reasoning_effort": effort})
         keep_later = dialect.later_system or self._harmony is not None
@@ -178,15 +178,15 @@ class PromptBuilder:
         if dialect.renders_results:
             messages = history.with_results_named(messages)
         else:
-            messages = history.with_results_as_text(messages, disguise)
+            messages = history.with_results_as_text(messages, to_aliases)
         if not dialect.renders_calls:
-            messages = history.with_calls_as_text(messages, dialect.tools, disguise)
+            messages = history.with_calls_as_text(messages, dialect.tools, to_aliases)
         if not dialect.parallel_calls:
             messages = history.with_single_calls(messages)
         if dialect.tools.short_ids:
             messages = history.with_short_ids(messages)
         if not dialect.shows_tools:
-            messages = history.with_tool_prompt(messages, chat.tools, dialect.tools, disguise)
+            messages = history.with_tool_prompt(messages, chat.tools, dialect.tools, to_aliases)
             chat = replace(chat, tools=())
         elif not dialect.whole_schemas:
             chat = replace(chat, tools=unfolded(chat.tools))
@@ -202,20 +202,24 @@ class PromptBuilder:
         return replace(chat, messages=tuple(messages))
 
     def _with_thoughts(self, messages: list[ChatMessage]) -> list[ChatMessage]:
-        dialect, markers, disguise = self.dialect, self.dialect.reasoning, self._aliases.disguise
+        dialect, markers, to_aliases = (
+            self.dialect,
+            self.dialect.reasoning,
+            self._aliases.to_aliases,
+        )
         if self._harmony:
             return messages
         if isinstance(dialect.tools, MessageFormat):
             always = not dialect.renders_preambles
             return history.with_preambles_after_thoughts(
-                messages, dialect.tools, disguise, always=always
+                messages, dialect.tools, to_aliases, always=always
             )
         if markers is None:
             return messages
         opened = dialect.opens_thought
-        messages = history.with_thoughts_marked(messages, markers, disguise, opened=opened)
+        messages = history.with_thoughts_marked(messages, markers, to_aliases, opened=opened)
         if markers.in_content and not dialect.renders_thoughts:
-            return history.with_thoughts_as_text(messages, markers, disguise)
+            return history.with_thoughts_as_text(messages, markers, to_aliases)
         return messages
 
     def _render(self, chat: Chat, check: Check) -> str:
@@ -251,7 +255,7 @@ class PromptBuilder:
             return "none" if tail.endswith(BODY) else "optional"
         # If the prompt does not enable reasoning, a grammar must not leave room for it either.
         cue = self.dialect.thinking_cue
-        is_told = cue in text or self._aliases.disguise(cue) in text
+        is_told = cue in text or self._aliases.to_aliases(cue) in text
         return "optional" if is_told and not tail.endswith(markers.closer) else "none"
 
     def _place(self, chat: Chat, text: str, *, is_thinking: bool) -> Place:

@@ -48,8 +48,8 @@ class Template:
         self._aliases = aliases
         self._plain = (source, tool_source), {**named_tokens, **defaults}
         self._synonyms: dict[str, str] = {}
-        self._sources = (aliases.disguise(source), aliases.disguise(tool_source))
-        named = {name: aliases.disguise(text) for name, text in named_tokens.items()}
+        self._sources = (aliases.to_aliases(source), aliases.to_aliases(tool_source))
+        named = {name: aliases.to_aliases(text) for name, text in named_tokens.items()}
         self._variables = {**named, **defaults}
         self._composed: re.Pattern[str] | None = None
         # This is put into some inputs, and removed from the output.
@@ -132,7 +132,7 @@ class Template:
             cause = re.sub(r"[0-9]{8,}", "", self._aliases.reveal(str(error)))
             raise RenderError(cause[:MAX_CAUSE_CHARACTERS].partition("\n")[0]) from None
         if self._composed:
-            text = self._aliases.disguise(text, self._composed)
+            text = self._aliases.to_aliases(text, self._composed)
         if self._composed or self.hides_keyword_names:
             text = text.replace(self._separator, "")
         if self._aliases.leaks(text):

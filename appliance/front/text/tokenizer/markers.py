@@ -73,7 +73,7 @@ class Aliases:
         )
         self._cache: TenantCache[array[int]] = TenantCache(CACHE_BYTES)
 
-    def disguise(self, trusted: str, only: re.Pattern[str] | None = None) -> str:
+    def to_aliases(self, trusted: str, only: re.Pattern[str] | None = None) -> str:
         return (only or self._pattern).sub(lambda marker: self._aliases[marker[0]], trusted)
 
     def reveal(self, text: str) -> str:

@@ -4,7 +4,7 @@ import json
 
 from appliance.front.text.chat import Chat, Expectation
 from appliance.front.text.output_stream import reply_parser
-from appliance.front.text.stops import Needles, StopFilter
+from appliance.front.text.stops import StopFilter, StringMatcher
 from tests.front.text.models import fold, sample
 from tests.front.text.parsing.save_tool import TOOLS
 
@@ -32,7 +32,7 @@ def read(template, parts, *, cut=False, stops=None, **expected):
     expected = Expectation(
         **{"reasoning": "optional", "tools": TOOLS, "place": "header"} | expected
     )
-    stops = stops and StopFilter(Needles(stops), keep_stop=False)
+    stops = stops and StopFilter(StringMatcher(stops), keep_stop=False)
     parser = reply_parser(expected, *sample(template).text.formats, stops)
     pieces = [piece for part in parts for piece in parser.push(part)] + parser.finish(cut=cut)
     return pieces, not parser.in_call

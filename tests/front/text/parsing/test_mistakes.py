@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from appliance.front.text.chat import Expectation
 from appliance.front.text.parsing.parser import ReplyParser
-from appliance.front.text.stops import Needles
+from appliance.front.text.stops import StringMatcher
 from tests.front.text.models import fold, sample
 from tests.front.text.parsing.save_tool import TOOLS
 
@@ -391,5 +391,5 @@ def test_a_thought_that_only_names_the_opener_is_not_held_back():
 def test_a_stop_string_ends_the_answer_and_not_the_thought(stop, said):
     model = sample("hermes")
     tokens = model.spell("<think>\nOne. Two.\n</think>\n\nThree. Four.\n")
-    reply, reason = model.decode(tokens, Expectation("optional"), stops=Needles([stop]))
+    reply, reason = model.decode(tokens, Expectation("optional"), stops=StringMatcher([stop]))
     assert (reply["reasoning"], reply["text"], reason) == ("One. Two.", said, "stop")
