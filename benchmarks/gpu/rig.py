@@ -17,6 +17,7 @@ from appliance.config import CacheConfig, ModelConfig
 from appliance.engine.core import EngineCore
 from appliance.runner.devices.discovery import open_cuda
 from appliance.spec import load_spec
+from appliance.spec.kv_cache import BLOCK_TOKENS
 from appliance.wire import Launch, Sampling
 from appliance.worker.boot import build_runner
 from benchmarks.gpu.plans import H200_BYTES_PER_SECOND, folder_with
@@ -111,8 +112,12 @@ class RandomModel:
         return workloads.run(self.target, workload, next(self._seeds))
 
     def first_token_seconds(self, workload):
-        """Returns the best of three runs. In the first, the scheduler learns the model's pace."""
-        return min(self.run(workload).first_token_seconds for _ in range(self.rig.plan.runs))
+        """Returns the best of a few runs. In the first, the scheduler learns the model's pace."""
+        timings = [self.run(workload) for _ in range(self.rig.plan.runs)]
+        cached = min(timing.streams[0].cached_tokens for timing in timings)
+        if cached < workload.cached_tokens - BLOCK_TOKENS:
+            raise SystemExit(f"only {cached} of {workload.cached_tokens} tokens were in the cache")
+        return min(timing.first_token_seconds for timing in timings)
 
     def profile(self, work):
         """Returns each kernel's name and time, and the share of the time in which none ran.

@@ -22,7 +22,7 @@ from tests.cuda.bare_machine import PYTHON, ROOT, BareMachine
 COMMAND_SECONDS = 520  # This leaves time to install the wheels and to end what still runs.
 BUILD_SECONDS, TEST_FILE_SECONDS = 120, 90
 PYTEST = (PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-W", "default")
-KERNEL_TESTS = ("operators", "candidates", "grouped_matmul", "rounded_arithmetic")
+KERNEL_TESTS = ("operators", "candidates", "attention", "grouped_matmul", "rounded_arithmetic")
 FIRST_TESTS = (*KERNEL_TESTS, "recovery", "serving", "families", "drafts", "trials")
 # On a real GPU, the cases that ask for other emulated GPUs only repeat those for sm90.
 CASES = "the_reference and not (-1] or sm86 or sm100)"

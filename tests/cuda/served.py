@@ -35,6 +35,8 @@ from tests.worker.checked import passages_of
 
 EXCERPT = Path(__file__).parents[2] / "build" / "excerpt"
 STREAMS, TOKENS = (16, 48) if ON_REAL_GPU else (2, 3)
+# Triton's interpreter is slow, so a dry run leaves these kernels to their own tests.
+DISABLED = () if ON_REAL_GPU else ("pipelined_matmul", "chunked_attention")
 # The server may be this many times as far from float32 as transformers is in bfloat16.
 TOLERANCE = 3
 IMAGE_TOLERANCE = 0.1  # This is in nats.
@@ -95,8 +97,7 @@ def confined_server(folder, **model):
     """Yields a server on CUDA, and fails unless it ran with every kernel that it tried."""
     engine = {"device": "cuda", "sandbox": True, "max_running": STREAMS, "stall_seconds": 600}
     engine["max_batch_tokens"] = None if ON_REAL_GPU else 96
-    if not ON_REAL_GPU:  # The selftest's dry run covers the Triton kernels, which are slow here.
-        engine["disabled_kernels"] = ["pipelined_matmul", "chunked_attention"]
+    engine["disabled_kernels"] = list(DISABLED)
     with Server(folder, model={"max_context": 512, **model}, engine=engine) as server:
         try:
             server.start(env=engine_environment(emulated=not ON_REAL_GPU))
@@ -113,7 +114,7 @@ def confined_server(folder, **model):
 
 
 def selftest(folder):
-    engine = EngineConfig("cuda", max_running=2, max_batch_tokens=96)
+    engine = EngineConfig("cuda", max_running=2, max_batch_tokens=96, disabled_kernels=DISABLED)
     model, cache = ModelConfig(str(save_copier(folder)), max_context=128), CacheConfig(16, 16)
     with contextlib.nullcontext() if ON_REAL_GPU else EmulatedGpu():
         sys.exit(run_selftest(Launch(str(folder), model, engine, cache), passages_of(folder)))

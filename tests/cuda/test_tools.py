@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 GOALS = (
     *(f"{model}: attention, " for model in ("Qwen3.5-27B", "Gemma-4-31B")),
     "% of torch's best",
-    *(f"{model}: experts, 32 tokens, % of" for model in ("Qwen3.5-35B-A3B", "gpt-oss-20b")),
+    *(f"{model}: experts, 24 tokens, % of" for model in ("Qwen3.5-35B-A3B", "gpt-oss-20b")),
     "times sooner than with the default kernels",
     "one stream, % of the bandwidth",
     "2 streams, % of the bandwidth",
