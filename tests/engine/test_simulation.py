@@ -20,7 +20,8 @@ from tests.engine.simulation import simulate_all
 
 pytestmark = pytest.mark.slow
 
-RARE_SEEDS = (243, 77)  # Each is the first to show one of the faults, so they are tried first.
+# Each of these seeds is the first to show one of the faults, so they are tried first.
+RARE_SEEDS = (637, 452, 243, 77)
 
 
 def test_random_schedules_read_no_wrong_block_leak_nothing_and_end():
