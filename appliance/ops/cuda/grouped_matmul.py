@@ -182,18 +182,16 @@ def finish_sums(
     source = "fp32" if sums.dtype == torch.float32 else "bf16"
     kernel = required(triton, "finish_sums", DTYPE=triton.dtype, SUMS=source)
     tokens, outputs = len(out), sums.shape[1]
-
-    def from_first(vector: Tensor | None) -> Tensor | None:
-        return None if vector is None else vector[0, first_output:]
-
+    vectors = weight.output_scales, weight.wide_bias
+    scales, bias = (None if each is None else each[0, first_output:] for each in vectors)
     kernel.launch(
         (-(-tokens // kernel.constants["TOKENS"]), -(-outputs // kernel.constants["OUTPUTS"])),
         **_gate_arguments(activation),
         out=out,
         out_stride=row_stride(out),
         outputs=outputs,
-        output_scales=from_first(weight.output_scales),
-        bias=from_first(weight.wide_bias),
+        output_scales=scales,
+        bias=bias,
         sums=sums,
         token_scales=token_scales,
         splits=len(sums) // tokens,

@@ -80,15 +80,8 @@ def pack_matrix(
     dtype: torch.dtype,
     choices: KernelChoices,
 ) -> DeviceMatrix:
-    if isinstance(weight, Tensor):
-        rows = _interleave(weight.to(device, dtype), gated).contiguous()
-        packed = DeviceMatrix(_work_of(weight, gated), 1, True, rows)
-    else:
-        packed = _pack([weight], gated, device, dtype, choices, in_experts=False)
-    if bias is None:
-        return packed
-    wide_bias = _by_output([bias], gated, device)
-    return replace(packed, wide_bias=wide_bias, bias=wide_bias[0, : len(bias)].to(dtype))
+    biases = None if bias is None else [bias]
+    return pack_experts([weight], biases, gated, device, dtype, choices, is_lone=True)
 
 
 def pack_experts(
@@ -98,36 +91,29 @@ def pack_experts(
     device: torch.device,
     dtype: torch.dtype,
     choices: KernelChoices,
-) -> DeviceMatrix:
-    """Packs matrices of one shape and format, one after another."""
-    packed = _pack(weights, gated, device, dtype, choices, in_experts=True)
-    return replace(packed, wide_bias=_by_output(biases, gated, device)) if biases else packed
-
-
-def _work_of(weight: Tensor | Quantized, gated: bool) -> MatrixWork:
-    if isinstance(weight, Tensor):
-        return MatrixWork("dense", len(weight), weight.shape[1], gated)
-    return MatrixWork(weight.format, len(weight.codes), weight.codes.shape[1], gated)
-
-
-def _pack(
-    weights: Sequence[Tensor | Quantized],
-    gated: bool,
-    device: torch.device,
-    dtype: torch.dtype,
-    choices: KernelChoices,
     *,
-    in_experts: bool,
+    is_lone: bool = False,
 ) -> DeviceMatrix:
-    first, groups = weights[0], 1
-    work = _work_of(first, gated)
+    """Packs matrices of one shape and format. A lone matrix is a stack of one, with no routing."""
+    first = weights[0]
     if isinstance(first, Quantized):
-        groups = first.scales.shape[1]
-        fits = first.rounds_inputs and choices.can_round(work, groups, in_experts=in_experts)
+        (outputs, inputs), groups = first.codes.shape, first.scales.shape[1]
+        work = MatrixWork(first.format, outputs, inputs, gated)
+        fits = first.rounds_inputs and choices.can_round(work, groups, in_experts=not is_lone)
         work = work._replace(rounded=fits and choices.may_round(work))
-    if work.rounded and work.form == "fp8":
-        return _pack_fp8_rows(weights, work, groups, device)
-    return _pack_strips(weights, work, groups, device, dtype)
+    else:
+        work, groups = MatrixWork("dense", len(first), first.shape[1], gated), 1
+    if is_lone and isinstance(first, Tensor):
+        rows = _interleave(first.to(device, dtype), gated).contiguous()
+        packed = DeviceMatrix(work, groups, True, rows)
+    elif work.rounded and work.form == "fp8":
+        packed = _pack_fp8_rows(weights, work, groups, device)
+    else:
+        packed = _pack_strips(weights, work, groups, device, dtype)
+    if not biases:
+        return packed
+    wide_bias = _by_output(biases, gated, device)
+    return replace(packed, wide_bias=wide_bias, bias=wide_bias[0, : work.outputs].to(dtype))
 
 
 def _pack_fp8_rows(

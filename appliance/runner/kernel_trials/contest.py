@@ -22,7 +22,6 @@ from appliance.runner.devices.interface import Device
 from appliance.runner.graphs import MAX_GRAPH_TOKENS
 from appliance.runner.kernel_checks.checks import checks_of
 from appliance.runner.kernel_checks.compare import SelftestError, compare, largest_error
-from appliance.runner.kernel_checks.inputs import Inputs
 from appliance.runner.kernel_checks.usage import Usage, usage_of
 from appliance.runner.kernel_trials.workloads import Run, TrialWorkload, workloads_of
 from appliance.spec import ModelSpec
@@ -122,10 +121,8 @@ class _Trials:
             self.results.timings.extend(own)
             if sizes := self._award(load, kernel, own):
                 used_for[str(load.work)] = sizes
-        seconds = round(time.monotonic() - began, 2)
-        log.info(
-            "kernel_trial_ended", extra={"kernel": kernel, "used_for": used_for, "seconds": seconds}
-        )
+        outcome = {"used_for": used_for, "seconds": round(time.monotonic() - began, 2)}
+        log.info("kernel_trial_ended", extra={"kernel": kernel, **outcome})
 
     def longest_chunk_without_flash(self) -> int:
         works = [load.work for load in self._workloads if isinstance(load.work, AttentionWork)]
@@ -145,10 +142,10 @@ class _Trials:
     def _time_workload(
         self, load: TrialWorkload, kernel: CandidateKernel
     ) -> Iterator[KernelTiming]:
-        default_runs = candidate_runs = load.runs(self._inputs())
+        default_runs = candidate_runs = load.runs(self._device.ops, self._device)
         if rounds := kernel == load.rounding_kernel:  # It needs weights that are packed for it.
             with self._choices.forcing(kernel):
-                candidate_runs = load.runs(self._inputs())
+                candidate_runs = load.runs(self._device.ops, self._device)
         lenience = ROUNDED_EXPERTS_LENIENCE if rounds and isinstance(load.work, ExpertsWork) else 1
         for tokens in self._sizes(load, kernel):
             default, run = load.work.kernels(tokens)[0], default_runs(tokens)
@@ -163,8 +160,7 @@ class _Trials:
     def _check_default(self, load: TrialWorkload, tokens: int, result: Tensor) -> None:
         """Stops the start if the default kernel is the wrong one, since safe mode uses it too."""
         self._announce(Phase("asking the reference about two kernels that disagree"))
-        dtype = self._device.ops.dtype
-        reference = load.runs(Inputs(ReferenceOps("cpu", dtype), None, dtype, seed=0))(tokens)
+        reference = load.runs(ReferenceOps("cpu", self._device.ops.dtype), None)(tokens)
         reference.enqueue()
         if error := _disagreement(result, reference.result):
             raise ConfigError(
@@ -186,9 +182,6 @@ class _Trials:
             held = {tokens: self._choices.kernel(load.work, tokens) for tokens in load.ladder}
             self._choices.choose(load.work, held | dict.fromkeys(wins, kernel))
         return wins
-
-    def _inputs(self) -> Inputs:
-        return Inputs(self._device.ops, self._device, self._device.ops.dtype, seed=0)
 
     def _time(self, run: Run, kernel: Kernel) -> float:
         """Returns the seconds that one piece of the work takes, and leaves its result in `run`."""

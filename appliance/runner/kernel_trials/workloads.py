@@ -22,7 +22,8 @@ from appliance.ops.choices import (
     MatrixWork,
     Work,
 )
-from appliance.ops.interface import Attention, DeltaNet, Experts, Linear, Quantized
+from appliance.ops.interface import Attention, DeltaNet, Experts, Linear, Ops, Quantized
+from appliance.runner.devices.interface import Device
 from appliance.runner.kernel_checks.inputs import Inputs
 from appliance.runner.kernel_checks.products import fp4_activations
 from appliance.spec import ModelSpec
@@ -70,8 +71,9 @@ class TrialWorkload:
     def rounding_kernel(self) -> CandidateKernel | None:
         return ROUNDING_KERNELS[self.roundable[0].form] if self.roundable else None
 
-    def runs(self, given: Inputs) -> Runs:
+    def runs(self, ops: Ops, device: Device | None) -> Runs:
         """Allocates the weights. A run's values depend only on the seed and on its size."""
+        given = Inputs(ops, device, ops.dtype, seed=0)
         make_run = self.allocate(given)
 
         def run(tokens: int) -> Run:
