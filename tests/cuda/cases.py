@@ -75,6 +75,15 @@ def attention(
     return {"attended": out}
 
 
+def only_varies_triton(name):
+    """Says whether a check or case differs from another only in the Triton kernel that it runs.
+
+    The tests of the CUDA sources leave these out, since the interpreter is slow.
+    """
+    is_triton = "chunked_attention" in name or name.startswith("attend_chunks")
+    return is_triton and any(size in name for size in ("96", "128", "256", "512"))
+
+
 def linear(b, form, tokens, outputs, inputs, gated=False, dtype=None):
     weight = b.ops.pack(*b.matrices(1, outputs, inputs, form), b.normal(outputs), gated=gated)
     results = {}

@@ -12,7 +12,7 @@ from appliance.runner.devices.discovery import open_cuda
 from appliance.runner.kernel_checks.checks import all_checks
 from appliance.spec import load_spec
 from appliance.worker.selftest import compare
-from tests.cuda.cases import CANDIDATE_CASES, CUDA_CASES
+from tests.cuda.cases import CANDIDATE_CASES, CUDA_CASES, only_varies_triton
 from tests.cuda.double import EmulatedGpu
 from tests.ops.cases import check
 
@@ -30,14 +30,16 @@ def main(folder):
         device = open_cuda("cuda", torch.float16)
         # The selftest's tensors have no margins, so the sanitizer's own lie right beside them.
         for name, run in all_checks(load_spec(folder)).items():
-            compare(device, name, run, torch.float16)
+            if not only_varies_triton(name):
+                compare(device, name, run, torch.float16)
         for name, case in CUDA_CASES.items():
             if name not in SLOW:
                 check(device.ops, case, seed=3)
         for kernel, cases in CANDIDATE_CASES.items():
             with device.choices.forcing(kernel):
-                for case in cases.values():
-                    check(device.ops, case, seed=3, tolerance=1e-2)
+                for name, case in cases.items():
+                    if not only_varies_triton(name):
+                        check(device.ops, case, seed=3, tolerance=1e-2)
         print("clean", flush=True)
         index = torch.tensor([1], dtype=torch.int32, device=device.ops.device)
         device.ops.put(index, index, index)

@@ -16,6 +16,7 @@ from appliance.spec import load_spec
 from appliance.wire import Sampling
 from tests.cuda import sass
 from tests.cuda.build import emulated_kernels
+from tests.cuda.cases import only_varies_triton
 from tests.cuda.serving import make_runner
 from tests.support.checkpoints import make_model, save_model
 
@@ -87,7 +88,7 @@ def test_no_kernel_spills_and_enough_blocks_fit_a_multiprocessor(emulator, tiny_
     with emulator() as gpu:
         device = open_cuda("cuda", torch.bfloat16)
         for name, check in all_checks(load_spec(tiny_model)).items():
-            if "window" not in name and "int" not in name:
+            if "window" not in name and "int" not in name and not only_varies_triton(name):
                 compare(device, name, check, torch.bfloat16)
     assert len(kernels) > 50
     for kernel in kernels:

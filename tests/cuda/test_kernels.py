@@ -14,6 +14,7 @@ from appliance.runner.kernel_checks.checks import all_checks
 from appliance.spec import load_spec
 from appliance.worker.selftest import compare
 from tests.cuda.build import ROOT, build, emulated_kernels, in_python, run_tool
+from tests.cuda.cases import only_varies_triton
 from tests.cuda.double import ON_REAL_GPU, EmulatedGpu
 
 pytestmark = pytest.mark.slow
@@ -31,7 +32,7 @@ def everything(tiny_model):
         device = open_cuda("cuda", torch.bfloat16)
         gpu.controls.finds_conflicts, gpu.controls.conflicts = True, set()
         for name, run in all_checks(load_spec(tiny_model)).items():
-            if "window" not in name:
+            if "window" not in name and not only_varies_triton(name):
                 compare(device, name, run, torch.bfloat16)
         gpu.controls.finds_conflicts, gpu.conflicts = False, gpu.controls.conflicts
     return gpu
