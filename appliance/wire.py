@@ -314,7 +314,6 @@ class Phase(Message, frozen=True):
     kernel: CandidateKernel | None = None  # the candidate that is on trial
     has_safe_mode: bool = False  # The engine runs on a GPU, and is not in safe mode yet.
     checks_answers: bool = False  # This phase is the sanity check.
-    progress: float | None = None  # the share of this phase that is done, if that is known
 
 
 class Passage(Message, frozen=True):
