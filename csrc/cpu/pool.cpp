@@ -2,7 +2,6 @@
 #include "pool.h"
 
 #include <linux/futex.h>
-#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -19,8 +18,6 @@ namespace {
 // Spinning has to outlast the scheduler's work between two decode steps. After it a thread sleeps,
 // which frees its core for whichever thread it was waiting for.
 constexpr std::chrono::microseconds kSpinTime{300};
-// If every processor is busy, the system may well put two threads together again.
-constexpr std::chrono::milliseconds kTimeBetweenMoves{50};
 constexpr int kSpinsPerClockRead = 32;
 constexpr int kLookaheadOps = 4;
 constexpr int64_t kMaxPrefetchBytes = 128 << 10;  // for each range, so that they stay in L2
@@ -43,7 +40,7 @@ void Buffer::grow(size_t size_bytes) {
   if (!data_) throw std::bad_alloc();
 }
 
-Pool::Pool(int threads) : thread_count_(threads), processors_(threads) {
+Pool::Pool(int threads) : thread_count_(threads) {
   for (int index = 1; index < threads; ++index) {
     threads_.emplace_back([this, index] {
       Thread self{.index = index};
@@ -59,8 +56,6 @@ Pool::~Pool() {
 }
 
 void Pool::run(const Program& program) {
-  ++programs_;
-  processors_[0] = sched_getcpu();
   program_ = &program;
   next_op_ = 0;
   program_done_ = false;
@@ -72,29 +67,8 @@ void Pool::work_until(const std::atomic<bool>& done, Thread& self) {
   for (;;) {
     const uint32_t seen = changes_;
     if (done) return;
-    if (self.index > 0 && self.programs_seen != programs_) leave_shared_processor(self);
     if (!run_a_task(self)) wait_for_change(seen, self.unfetched);
   }
-}
-
-// Linux may wake a thread on the processor of the thread that woke it although another is idle, and
-// then take a large part of a second to part the two. So at the start of each program, a thread
-// that shares its processor with an earlier thread moves. It does not stay pinned.
-void Pool::leave_shared_processor(Thread& self) {
-  self.programs_seen = programs_;
-  const int own = processors_[self.index] = sched_getcpu();
-  if (std::count(processors_.begin(), processors_.begin() + self.index, own) == 0) return;
-  const auto now = std::chrono::steady_clock::now();
-  if (now < self.next_move) return;
-  self.next_move = now + kTimeBetweenMoves;
-
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
-  cpu_set_t unused = allowed;
-  for (const int processor : processors_) CPU_CLR(processor, &unused);
-  if (sched_setaffinity(0, sizeof unused, &unused) != 0) return;  // no processor is left
-  sched_setaffinity(0, sizeof allowed, &allowed);
-  processors_[self.index] = sched_getcpu();
 }
 
 bool Pool::run_a_task(Thread& self) {

@@ -3,7 +3,6 @@
 
 #include <array>
 #include <atomic>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
@@ -107,12 +106,9 @@ class Pool {
     int next_task = 0;
     Reads unfetched;
     uint64_t first_ticket = UINT64_MAX;  // of the operator that it last worked on
-    uint64_t programs_seen = 0;
-    std::chrono::steady_clock::time_point next_move;
   };
 
   void work_until(const std::atomic<bool>& done, Thread& self);
-  void leave_shared_processor(Thread& self);
   bool run_a_task(Thread& self);
   void open_next(Thread& self);
   int claim_task(Thread& self, int tasks);
@@ -138,12 +134,10 @@ class Pool {
   std::atomic<uint64_t> finished_{0};
   std::atomic<uint32_t> changes_{0};  // a futex
   std::atomic<int> sleepers_{0};
-  std::atomic<uint64_t> programs_{0};
   std::atomic<bool> program_done_{true};
   std::atomic<bool> stopping_{false};
 
   alignas(64) const int thread_count_;
-  std::vector<std::atomic<int>> processors_;  // where each thread was at the last program's start
   Thread caller_;
   std::vector<std::thread> threads_;
 };

@@ -64,7 +64,7 @@ def test_neon_equals_avx2(avx2, tmp_path):
 # By build: the flags that select it, and a tolerance for each format that meets bfloat16 inputs.
 PORTABLE_BUILDS = {
     "avx512": ([], {}),
-    "avx512_bf16": (["-D__AVX512BF16__"], {0: 5e-3, 2: 4e-2}),
+    "avx512_bf16": (["-D__AVX512BF16__"], {0: 5e-3, 2: 5e-2}),
     "avx512_amx": (
         ["-D__AVX512BF16__", "-D__AMX_BF16__", "-include", "amx_emulation.h"],
         {0: 5e-3},

@@ -11,6 +11,8 @@ from appliance.ops.interface import Linear
 from appliance.runner.devices.interface import Event
 from appliance.system.resources import free_ram_bytes
 
+MAX_POPULATE_SECONDS = 2  # a larger host tier is finished in the background
+
 
 class _Synchronous:
     """Serves as a stream whose work is done at once, and as that stream's events."""
@@ -41,8 +43,10 @@ class CpuDevice:
     def host_buffer(self, size_bytes: int) -> Tensor:
         memory = huge_pages(size_bytes)
         # A page fault costs several times as much as the copy that causes it, so the pages are
-        # faulted in beforehand. The start does not wait for that.
-        Thread(target=populate, args=(memory,), name="populate", daemon=True).start()
+        # faulted in now. That takes a core from the first requests, unless the start waits for it.
+        thread = Thread(target=populate, args=(memory,), name="populate", daemon=True)
+        thread.start()
+        thread.join(MAX_POPULATE_SECONDS)
         return memory
 
     host_tier = host_buffer
