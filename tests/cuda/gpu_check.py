@@ -56,9 +56,10 @@ def answers(machine):
             return [[PYTHON, "-m", "tests.cuda.served", *checks]]
         return [[PYTHON, "-m", "tests.cuda.served", check] for check in checks]
 
+    shown_lines = 1000 if machine.dry_run else 1  # In one process, logs lie between the results.
     return [
         Step("selftest", 60, served("selftest"), shown_lines=2),
-        Step("serve", 150, served("copy", "logprobs", "image", "encoder"), shown_lines=4),
+        Step("serve", 150, served("copy", "logprobs", "image", "encoder"), shown_lines),
         Step("trials", 130, [benchmark(machine, "trials")], shown_lines=12),
         *[Step("bench", 60, served("bench"), shown_lines=30)] * (not machine.dry_run),
     ]
