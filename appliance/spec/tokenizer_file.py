@@ -78,7 +78,7 @@ def _with_listed_tokens(file: Path, tokenizer: _TokenizerFile) -> list[_AddedTok
         return None
 
     vocab = decode(file, tokenizer.model, _Vocabulary).vocab
-    ids = vocab if isinstance(vocab, dict) else {piece: i for i, (piece, _) in enumerate(vocab)}
+    ids = _ids_of(vocab)
     size = max([len(vocab), *(token.id + 1 for token in added.values())])
     ids |= {content: token.id for content, token in added.items()}
     for token in changed:
@@ -86,6 +86,19 @@ def _with_listed_tokens(file: Path, tokenizer: _TokenizerFile) -> list[_AddedTok
         size = max(size, token.id + 1)
         added[token.content] = token
     return sorted(added.values(), key=lambda token: token.id)
+
+
+def ordinary_tokens(folder: Path) -> dict[int, str]:
+    """Returns the text of each token in tokenizer.json that is not an added token, by its id."""
+    file = folder / "tokenizer.json"
+    tokenizer = decode(file, read_bytes(file), _TokenizerFile)
+    vocab = decode(file, tokenizer.model, _Vocabulary).vocab
+    added = {token.id for token in tokenizer.added_tokens}
+    return {i: piece for piece, i in _ids_of(vocab).items() if i not in added}
+
+
+def _ids_of(vocab: dict[str, int] | list[tuple[str, float]]) -> dict[str, int]:
+    return vocab if isinstance(vocab, dict) else {piece: i for i, (piece, _) in enumerate(vocab)}
 
 
 def named_tokens(folder: Path) -> dict[str, str]:
