@@ -7,12 +7,14 @@ answers the OpenAI SDK. `encoder` times a vision encoder.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -22,6 +24,8 @@ from appliance.bench.session import run_bench
 from appliance.config import CacheConfig, EngineConfig, ModelConfig
 from appliance.front.text.passages import SENTENCE
 from appliance.runner.devices.discovery import open_cuda
+from appliance.runner.kernel_checks.checks import all_checks
+from appliance.spec import load_spec
 from appliance.wire import Launch
 from appliance.worker.selftest import main as run_selftest
 from benchmarks.images import showing, time_encoder
@@ -116,7 +120,13 @@ def confined_server(folder, **model):
 def selftest(folder):
     engine = EngineConfig("cuda", max_running=2, max_batch_tokens=96, disabled_kernels=DISABLED)
     model, cache = ModelConfig(str(save_copier(folder)), max_context=128), CacheConfig(16, 16)
-    with contextlib.nullcontext() if ON_REAL_GPU else EmulatedGpu():
+    with contextlib.ExitStack() as stack:
+        if not ON_REAL_GPU:  # The test suite runs all the checks on the emulator already.
+            first = dict(itertools.islice(all_checks(load_spec(folder)).items(), 2))
+            stack.enter_context(
+                mock.patch("appliance.worker.selftest.all_checks", return_value=first)
+            )
+            stack.enter_context(EmulatedGpu())
         sys.exit(run_selftest(Launch(str(folder), model, engine, cache), passages_of(folder)))
 
 
