@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import json
 import logging
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 from msgspec import structs
+from safetensors.torch import load_file, save_file
 
 from appliance.config import CacheConfig, EngineConfig, ModelConfig
 from appliance.errors import ConfigError
@@ -216,6 +218,38 @@ def test_an_nvfp4_checkpoint_is_served_with_nvfp4_arithmetic_on_blackwell(gpu):
         client.generate([[token % 13 for token in range(24)]], 2)
     assert client.errors(Driver(NVFP4_CHECKPOINT).logprobs).max() < 0.4
     assert not gpu or gpu.ran["round_to_nvfp4"] == gpu.ran["_scaled_mm"] > 0
+
+
+@pytest.mark.parametrize("gpu", [{"capability": (8, 9)}, {"capability": (9, 0)}], indirect=True)
+def test_a_block_fp8_checkpoint_is_served_with_fp8_arithmetic(gpu, tmp_path):
+    model = make_model("llama", hidden_size=256, intermediate_size=256, **ONE_LAYER)
+    save_model(tmp_path, model)
+    tensors, generator = load_file(tmp_path / "model.safetensors"), torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        if name.endswith("_proj.weight"):
+            # Neighbouring blocks get unlike scales, so that a wrong block's scale shows.
+            blocks = [-(-size // 128) for size in weight.shape]
+            scales = (
+                weight.detach().abs().max()
+                / 448
+                * (1 + 7 * torch.rand(blocks, generator=generator))
+            )
+            wide = torch.kron(scales, torch.ones(128, 128))[: len(weight), : weight.shape[1]]
+            tensors[name] = (weight.detach() / wide).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = scales
+            weight.data = tensors[name].float() * wide
+    save_file(tensors, tmp_path / "model.safetensors")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    launch = launch_of(tmp_path, tokens=24, disabled_kernels=OTHER_THAN_ROUNDING)
+    client = Client.of(boot(launch)[0].runner)
+    if gpu:
+        gpu.ran.clear()
+    client.generate([random_tokens(24)], 2)
+    assert client.errors(partial(reference_logprobs, model)).max() < 0.4
+    assert not gpu or gpu.ran["grouped_matmul"]
 
 
 def test_only_the_output_head_is_cut_for_its_trial(emulator, tiny_model):
