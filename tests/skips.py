@@ -4,13 +4,14 @@ import os
 
 import pytest
 
-# These skips depend on what .ci/run cannot install: other people's files, and features of the
-# processor or the kernel.
+# These tests need other people's files, a feature of the processor or the kernel, or more time
+# than .ci/run has.
 EXPECTED = (
     "the published templates are not here",
     "the recorded requests are not here",
     "this processor runs the build itself",
     "it compares with AVX2",
+    "it runs only with EVERY_DRY_RUN=1",
     "no IPv6 loopback",
     "this kernel has no Landlock",
     "Landlock scopes both only from its ninth version",

@@ -58,7 +58,7 @@ def check_all(config: Config, card: Card | None) -> Iterator[Finding]:
         yield "images", "off; this model reads them if you set model.images = true"
     has_weights = is_local and any(folder.glob("*.safetensors"))
     if config.engine.speculation == "off" and _has_draft_head(folder, spec, has_weights):
-        yield "draft head", 'engine.speculation = "mtp" would use its MTP head to decode faster'
+        yield "draft head", 'an MTP head is not in use; engine.speculation = "mtp" decodes faster'
     if is_local and card and not has_weights:
         yield "checkpoint", "the folder has no weights, so nothing but the plan was checked"
         return

@@ -82,8 +82,6 @@ def _tiles(target, DTYPE, FORMAT, SIZE):
 
 
 def _operands(target, DTYPE, FORMAT, SIZE):
-    if target // 10 in (9, 10) and _instruction(target, FORMAT, SIZE) == "mma":
-        return None
     return 8 if FORMAT == "fp8 by rows" else 16
 
 

@@ -1,6 +1,7 @@
 """Tests the GPU check's dry run, the choice of nvcc, and the real module without a GPU."""
 
 import math
+import os
 import runpy
 import shutil
 import subprocess
@@ -14,6 +15,9 @@ from tests.cuda.bare_machine import BareMachine
 from tests.cuda.build import LACKS_NVCC, ROOT, emulated_kernels, in_python
 
 pytestmark = pytest.mark.slow
+takes_minutes = pytest.mark.skipif(
+    not os.environ.get("EVERY_DRY_RUN"), reason="it runs only with EVERY_DRY_RUN=1"
+)
 
 GOALS = (
     *(f"{model}: attention, " for model in ("Qwen3.5-27B", "Gemma-4-31B")),
@@ -31,7 +35,7 @@ ANSWERS = ("sanity check of its", "SDK got", "over HTTP, from", "After an image"
 @pytest.mark.parametrize(
     ("command", "rows"),
     [
-        ("answers", [*ANSWERS, "trial is sound"]),
+        pytest.param("answers", [*ANSWERS, "trial is sound"], marks=takes_minutes),
         ("speed", GOALS),
         ("tests", ["tests-sanitizers passed"]),
     ],
@@ -64,6 +68,7 @@ def test_the_sanitizers_are_told_of_every_triton_kernel():
     assert set(gpu_check.triton_kernel_names()) == names
 
 
+@takes_minutes
 def test_the_other_benchmarks_pass_a_dry_run(emulator):
     parts = "dense", "saturated", "tiers", "counters"
     output = in_python("-m", "benchmarks.gpu", "--dry-run", *parts)

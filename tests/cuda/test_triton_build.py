@@ -50,6 +50,9 @@ def test_each_kernel_multiplies_with_the_targets_own_instruction(emulator, targe
     for kernel, _, code in compiled(target):
         bits = kernel.declaration.operands(target, **kernel.variant)
         expected = {INSTRUCTIONS[target][bits]} if bits else set()
+        is_small = kernel.variant.get("SIZE") == "small"
+        if is_small and kernel.variant["FORMAT"] not in ("dense", "fp8 by rows"):
+            expected = {"HMMA"}  # Sixteen tokens wait for memory, so these decode into `mma`.
         assert code.opcodes & sass.TENSOR_OPCODES == expected, kernel.label
 
 

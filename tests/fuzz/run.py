@@ -43,7 +43,10 @@ def fuzzed_server():
         folder = save_checkpoint(name, "llama", **sizes)
         for file in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copy(hf_hub_download(SMALL_MODEL, file, revision=SMALL_REVISION), folder)
-        model = {"chat_template": TESTS / "text/templates/qwen_xml.jinja", "sanity_check": False}
+        model = {
+            "chat_template": TESTS / "front/text/templates/qwen_xml.jinja",
+            "sanity_check": False,
+        }
         with Server(folder, model=model, cache={"device_mib": 64, "host_mib": 0}) as server:
             yield server.start(env={"PYTHONPATH": str(TESTS / "fuzz/probes")})
 

@@ -8,6 +8,7 @@ import torch
 
 from appliance.errors import ConfigError
 from appliance.ops.cpu import CpuOps
+from appliance.ops.cpu.native import best_build
 from appliance.spec import load_spec
 from benchmarks.random_weights import random_weights
 from tests.model.driver import Driver
@@ -27,6 +28,8 @@ pytestmark = pytest.mark.slow
 # These bound the error in a logprob on the CPU kernels, which round the inputs of every format but
 # FP8 to int8. The largest errors are 0.006 for FP8, 0.056 for FP4 and 0.075 for the integers.
 CPU_TOLERANCES = {"fp8": 0.01, "nvfp4": 0.075, "mxfp4": 0.075, "int8": 0.1, "int4": 0.1}
+if best_build() == "avx512_bf16":  # It rounds FP8's inputs to bfloat16, and its error is 0.016.
+    CPU_TOLERANCES["fp8"] = 0.025
 
 
 def edited(name, tmp_path, edit):
