@@ -21,9 +21,11 @@ TITLES: dict[Name, str] = {
     "host_return": "From the host tier",
 }
 _LEGEND = """\
-The limit is what the measured rates would allow if nothing else took any time. Rates far below
-the hardware's data sheet point to the machine: its power limit, its PCIe link or other programs.
-A low share points to the kernels, or to a model that is too small to keep the device busy."""
+The last two rows time the first token of a conversation that is cached on the device, and in the
+host tier, which is the cache in RAM. The best possible is what the measured rates would allow if
+nothing else took any time. Rates far below the hardware's data sheet point to the machine: its
+power limit, its PCIe link or other programs. A share far below half points to the kernels, or to a
+model that is too small to keep the device busy."""
 
 
 class MachineSummary(Struct, frozen=True):
@@ -57,12 +59,12 @@ def render(report: BenchReport) -> str:
     narrow = ""
     if limits.narrow_matmul_rate != limits.matmul_rate:
         narrow = f" and {limits.narrow_matmul_rate / 1e12:,.3g} in 8 bits"
-    rows = [("", "Measured", "Limit", "Share", "Limited by", "Workload")]
+    rows = [("", "Measured", "Best possible", "Share", "Limited by", "Workload")]
     lines = [
         f"Device    {machine.device}{threads}, {machine.kernels} kernels",
         f"Software  {', '.join(f'{name} {number}' for name, number in machine.versions.items())}",
-        f"Model     {model.family}, {model.layers} layers, {format_size(model.weight_bytes)} in "
-        f"{model.weights}, {model.cache_dtype} cache",
+        f"Model     {model.family}, {model.layers} layers, {model.weights} weights that take "
+        f"{format_size(model.weight_bytes)} as this device packs them, {model.cache_dtype} cache",
         f"Memory    {limits.memory_bandwidth / 1e9:,.1f} GB/s, and "
         f"{limits.host_bandwidth / 1e9:,.1f} GB/s from the host tier",
         f"Matmul    {limits.matmul_rate / 1e12:,.3g} TFLOP/s{narrow}",

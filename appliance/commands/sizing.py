@@ -70,7 +70,7 @@ def describe_plan(launch: Launch, models: Models, card: Card | None) -> Iterator
     host = _describe_tier(capacity, capacity.host_pages)
     if card and launch.cache.host_mib is None:
         host += f", if the machine has {ASSUMED_RAM_BYTES >> 30} GiB of RAM (cache.host_mib)"
-    yield "host cache", host
+    yield "host tier", host
     lengths = [length for length in CONVERSATION_TOKENS if length <= capacity.max_context]
     for length in CONVERSATION_TOKENS if lengths else (capacity.max_context, *CONVERSATION_TOKENS):
         yield "conversations", f"of {length:>7,} tokens: {_count(launch, spec, capacity, length)}"

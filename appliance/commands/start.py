@@ -80,7 +80,8 @@ def invitation(url: str, model: str, secret: str) -> str:
     """Returns what a client needs, and a curl command that asks the server a question."""
     body = {"model": model, "messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 512}
     headers = ("-H", f"Authorization: Bearer {secret}", "-H", "Content-Type: application/json")
-    curl = shlex.join(("curl", f"{url}/v1/chat/completions", *headers, "-d", json.dumps(body)))
+    route = f"{url}/v1/chat/completions"
+    curl = shlex.join(("curl", "-sS", route, *headers, "-d", json.dumps(body)))
     return (
         "\nThe server is ready, and Ctrl-C stops it.\n\n"
         f"  Base URL  {url}/v1\n  Model     {model}\n  API key   {secret}\n\n"

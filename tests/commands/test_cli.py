@@ -147,7 +147,7 @@ def test_a_model_alone_is_served_with_a_key_that_only_its_curl_line_shows(tiny_m
     with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as server:
         try:
             curl = next(line for line in server.stdout if line.startswith("curl"))
-            _, url, _, authorization, *_, body = shlex.split(curl)
+            _, _, url, _, authorization, *_, body = shlex.split(curl)
             address, secret = urlsplit(url), authorization.split()[-1]
             client = Client(address.port, address.hostname)
             assert address.hostname == "127.0.0.1"
