@@ -23,7 +23,7 @@ class Message(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Sampling(Message, frozen=True):
-    """How the next token is chosen. `appliance.ops.sampling` has the exact order of steps."""
+    """The settings for sampling. `appliance.ops.sampling` has the exact order of the steps."""
 
     seed: Seed = 0  # The front draws one if the client gives none.
     temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
@@ -196,7 +196,7 @@ Finish = Literal["stop", "length", "rejected", "error"]
 
 
 class Start(Message, frozen=True):
-    """What is known once a sequence's prompt has been read."""
+    """Accompanies a sequence's first output, once its prompt has been read."""
 
     cached_tokens: int
     queued_seconds: float
@@ -208,7 +208,7 @@ class Start(Message, frozen=True):
 
 
 class Output(Message, frozen=True):
-    """What one step gave one sequence.
+    """The result of one step for one sequence.
 
     A request or bundle with a grammar first gets an empty output for its first sequence, once the
     grammar has compiled. If it does not compile, every sequence finishes as "rejected".
@@ -265,7 +265,7 @@ class StepStats(Message, frozen=True):
 
 
 class Report(Message, frozen=True, tag=True):
-    """What has happened in the engine since the last report. It is also the heartbeat."""
+    """Reports the engine's work since the last report, and serves as its heartbeat."""
 
     outputs: list[Output]
     stats: Stats
@@ -281,7 +281,7 @@ class Report(Message, frozen=True, tag=True):
 
 
 class Launch(Message, frozen=True):
-    """What the engine process starts from. It holds no secret."""
+    """The settings that the engine process starts from. They hold no secret."""
 
     folder: str  # the model's files
     model: ModelConfig

@@ -1,4 +1,4 @@
-"""What takes the place of each common vLLM flag. docs/from-vllm.md shows the same table."""
+"""Maps vLLM's common flags to our settings. docs/from-vllm.md shows the same table."""
 
 from typing import NamedTuple
 

@@ -61,14 +61,14 @@ class EngineCore:
 
     @property
     def busy(self) -> bool:
-        """Whether there is work to do, or a report to give."""
+        """Says whether the engine has work to do, or a report to give."""
         return bool(
             self._requests.sequences or self._in_flight or self._unreported or self._offload.busy
         )
 
     @property
     def is_computing(self) -> bool:
-        """Whether a step is in flight."""
+        """Says whether a step is in flight."""
         return self._in_flight is not None
 
     @property
@@ -77,7 +77,7 @@ class EngineCore:
 
     @property
     def awaits_pixels(self) -> bool:
-        """Whether it has asked the front for pixels that have not arrived yet."""
+        """Says whether the engine is waiting for pixels that it has asked the front for."""
         encoder = self._scheduler.encoder
         return encoder is not None and encoder.pixels.is_waiting
 

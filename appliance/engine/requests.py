@@ -28,7 +28,7 @@ class OpenRequests:
 
     @property
     def awaits_compiler(self) -> bool:
-        """Whether every sequence waits for its grammar, so that there is nothing to run."""
+        """Says whether every sequence waits for its grammar, so that there is nothing to run."""
         statuses = (sequence.status for sequence in self.sequences.values())
         return bool(self.sequences) and all(status is Status.COMPILING for status in statuses)
 

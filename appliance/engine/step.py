@@ -82,7 +82,7 @@ class Step(Struct, frozen=True, gc=False):
 
 
 class DraftModel(Struct, frozen=True):
-    """What the scheduler has to know about a runner's draft model or head."""
+    """Describes a runner's draft model or head to the scheduler."""
 
     cost: float  # the time of a pass as a fraction of the target model's, by the weights read
     # True for a separate model, which computes only the positions that it is asked to. To draft

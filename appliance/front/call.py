@@ -17,7 +17,7 @@ from appliance.front.tenancy.tenant import Tenant
 
 @dataclass(slots=True)
 class HttpRecord:
-    """What the middleware records about the request and its outcome."""
+    """The middleware records the request and its outcome here."""
 
     request_id: str = field(default_factory=lambda: f"req_{secrets.token_hex(12)}")
     client_request_id: str | None = None
@@ -41,7 +41,7 @@ class HttpRecord:
 
 @dataclass(slots=True)
 class PlanningRecord:
-    """What the API records while it turns the body into requests for the engine."""
+    """The API writes this record while it turns the body into requests for the engine."""
 
     # The paths of the fields that leniency dropped. Clients choose these names, so they go into
     # the X-Ignored header, and never into a log or a label.
@@ -52,7 +52,7 @@ class PlanningRecord:
 
 @dataclass(slots=True)
 class ReplyRecord:
-    """What the API records about the reply. It is kept up to date, since a reply can end early."""
+    """The API keeps this record of the reply up to date, since a reply can end early."""
 
     id: str | None = None
     prompt_tokens: int = 0
@@ -65,7 +65,7 @@ class ReplyRecord:
 
 @dataclass(slots=True)
 class EngineRecord:
-    """What the request's `Timeline` records about its time. Each is a field of the log line."""
+    """The request's `Timeline` records its times here. Each is a field of the log line."""
 
     prepare_seconds: float | None = None  # from its arrival until it was sent to the engine
     sequences_ahead: int = 0  # the length of the engine's queue at that moment

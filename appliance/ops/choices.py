@@ -84,7 +84,7 @@ class ExpertsWork(NamedTuple):
 
 
 class AttentionWork(NamedTuple):
-    """Its token count is that of the batch's longest chunk. The same holds for a delta net."""
+    """The shape of an attention layer. As for a delta net, its tokens are the longest chunk's."""
 
     heads: int
     kv_heads: int

@@ -99,7 +99,10 @@ class KVStorage:
         feeder.add(transfer.id, self._device.compute.record(), self._copies(transfer))
 
     def finished(self) -> list[int]:
-        """It also enqueues further copies, so call it for as long as any transfer is under way."""
+        """Returns the finished transfers.
+
+        It also enqueues further copies, so call it for as long as any transfer is under way.
+        """
         ids = []
         for feeder in (self._loads, self._stores):
             feeder.advance()

@@ -126,7 +126,7 @@ class EncoderSpec(Struct, frozen=True, kw_only=True):
 # This is a dataclass so that `parts`, which walks a decoder's structs, does not enter it.
 @dataclass(frozen=True)
 class VisionSpec:
-    """All that a model needs in order to read images, beside its decoder."""
+    """Describes everything beside the decoder that a model needs in order to read images."""
 
     processor: ImageProcessor
     encoder: EncoderSpec

@@ -46,7 +46,7 @@ class Rule(Struct, frozen=True):
 
 
 class Formats(Struct, frozen=True):
-    """What a quantized checkpoint declares. The first rule that matches a module decides.
+    """The formats that a checkpoint declares. The first rule that matches a module decides.
 
     The memory plan relies on these rules. The loader goes by each module's tensors, which decide
     which of the declared formats it has, if any.

@@ -66,7 +66,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def is_bidirectional(self) -> bool:
-        """Whether the tokens of an image attend to each other in both directions in any layer."""
+        """Says whether an image's tokens attend to each other in both directions in any layer."""
         bodies = (block.body for block in self.blocks)
         return any(isinstance(body, AttentionSpec) and body.bidirectional for body in bodies)
 

@@ -23,7 +23,7 @@ _EVENTS, _READABLE = zmq.EVENTS, int(zmq.POLLIN)
 
 
 class Channel:
-    """It starts ZeroMQ's threads, so it must be created after the sandbox is in place."""
+    """Connects to the front. It starts ZeroMQ's threads, so create it after the sandbox."""
 
     def __init__(self, spawn: Spawn) -> None:
         folder = os.open(spawn.runtime_folder, os.O_PATH)  # The addresses need it to stay open.

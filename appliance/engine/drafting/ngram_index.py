@@ -18,7 +18,7 @@ class NgramDraft(NamedTuple):
 
 
 class NgramIndex:
-    """It predicts every next token, drafted or not, and learns its accuracy from the real one."""
+    """The index predicts every next token, drafted or not, and so learns its own accuracy."""
 
     __slots__ = ("_accuracies", "_cursor", "_known", "_matched", "_next_positions")
 

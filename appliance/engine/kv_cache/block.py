@@ -45,5 +45,5 @@ class Block(Struct, eq=False, gc=False):
 
     @property
     def number(self) -> int:
-        """Its index in the device's memory, when that is seen as an array of its kind's blocks."""
+        """Returns the block's index when the device's memory is seen as an array of its kind."""
         return self.page // self.pages

@@ -51,7 +51,7 @@ class MeteredFuture(Future[T]):
 
 
 class LargeStackPool:
-    """Its stacks take address space, but little of them is ever touched."""
+    """A thread pool with large stacks, which take address space but little memory."""
 
     def __init__(self, threads: int, name: str) -> None:
         self._pool = ThreadPoolExecutor(threads, name)

@@ -23,7 +23,7 @@ class Reap(Struct, frozen=True, tag=True):
 
 
 class Outcome(Struct, frozen=True):
-    """All that a helper writes: the result of its task, or the exception that ended it."""
+    """A helper's only output: the result of its task, or the exception that ended it."""
 
     result: Raw = Raw(b"\xc0")
     error_type: str | None = None

@@ -29,7 +29,7 @@ _ORIGIN = re.compile(rb"^https?://[^/?#]*", re.IGNORECASE)  # a target may be a 
 
 
 class Http1Context:
-    """What all connections share. `record` counts and logs a request that was not valid HTTP."""
+    """The state that all connections share. `record` counts and logs a malformed request."""
 
     def __init__(self, app: ASGIApp, record: Callable[[Scope, HttpCall], None]) -> None:
         self.app = ASGIWrapper(cast(Any, app))

@@ -187,7 +187,7 @@ class EngineClient:
         return (time.monotonic() - oldest.submitted_at) / 2 if oldest else 0
 
     def _outage_error(self) -> ApiError:
-        """Its Retry-After is the time that is left if this load takes as long as the last one."""
+        """Returns the 503. Its Retry-After expects this load to take as long as the last one."""
         if self._outage[1] != "restarting":
             return unavailable(*self._outage)
         elapsed_seconds = time.monotonic() - self._outage_began

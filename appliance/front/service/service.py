@@ -53,7 +53,7 @@ _log = structlog.get_logger()
 
 
 class Service:
-    """It must be created and run in the main thread's event loop."""
+    """The running front. It must be created and run in the main thread's event loop."""
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Metrics:
-    """Only the event loop's thread may use it."""
+    """Holds all of the server's metrics. Only the event loop's thread may use it."""
 
     def __init__(self, version: str, model_name: str) -> None:
         self._info = {"version": version, "model": model_name}

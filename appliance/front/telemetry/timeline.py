@@ -24,7 +24,7 @@ class SequenceProgress:
 
 
 class Timeline:
-    """It is the only writer of `call.engine`. Every `now` is a monotonic time."""
+    """Records a request's times in `call.engine`. Every `now` is a monotonic time."""
 
     def __init__(
         self, requests: Sequence[Request], call: HttpCall, metrics: Metrics, now: float

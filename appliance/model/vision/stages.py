@@ -23,7 +23,7 @@ from appliance.spec.encoder import (
 
 
 class Patches(NamedTuple):
-    """Where in their tile the patches of a chunk are."""
+    """The positions of a chunk's patches within their tile."""
 
     rows: Tensor  # [patches]
     columns: Tensor

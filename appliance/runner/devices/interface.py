@@ -39,15 +39,15 @@ class Stream(Protocol):
 class Device(Protocol):
     @property
     def name(self) -> str:
-        """Its name as in the config, such as "cpu" or "cuda:0"."""
+        """Returns the device's name as the config has it, such as "cpu" or "cuda:0"."""
 
     @property
     def ops(self) -> Ops:
-        """Its operators run on `compute`."""
+        """Returns the operators, which run on the stream `compute`."""
 
     @property
     def choices(self) -> KernelChoices | None:
-        """It is None where each operation has only one kernel, as on the CPU."""
+        """Returns the choice of kernels, or None if each operation has only one, as on a CPU."""
 
     @property
     def compute(self) -> Stream: ...

@@ -45,7 +45,7 @@ class _Buffer:
 
 
 class PinnedMemory:
-    """Its buffers last as long as it does."""
+    """Allocates pinned host buffers, which last as long as this object does."""
 
     def __init__(self, device_index: int) -> None:
         self._device_index = device_index

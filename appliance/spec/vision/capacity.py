@@ -12,7 +12,7 @@ _TEMPORARY_BYTES = 48  # per patch of a chunk and unit of width; about half of i
 
 
 class ImageCapacity(Struct, frozen=True):
-    """What the scheduler and the memory plan need to know about the encoder."""
+    """Describes the vision encoder to the scheduler and the memory plan."""
 
     max_tile_tokens: int
     pool_tokens: int  # the tiles that have not been released may have this many tokens in all

@@ -83,7 +83,7 @@ def gemma4(configs: VisionConfigs, decoder: ModelSpec) -> VisionSpec:
 
 
 def gemma4_unified(configs: VisionConfigs, decoder: ModelSpec) -> VisionSpec:
-    """It has no transformer layers: the pixels of each token are projected directly."""
+    """This encoder has no transformer layers, and projects each token's pixels directly."""
     vision, module = configs.vision, "vision_embedder"
     width, side = vision.count("mm_embed_dim"), processor(configs).token_side
     vision.require("output_proj_dims", width)

@@ -1,4 +1,4 @@
-"""What the code that plans a request knows about the server and about the request's sender."""
+"""Describes the server and the request's sender to the code that plans a request."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
