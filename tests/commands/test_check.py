@@ -38,7 +38,7 @@ def check(tmp_path, capsys):
             "Qwen3.5-35B-A3B",
             "--gpu 32",
             {"quantization_config": MIXED_GPTQ},
-            ["weights 20.3 GiB", "recurrent state 62.8 MiB", 'speculation = "mtp" would use'],
+            ["weights 20.3 GiB", "recurrent state 62.8 MiB", "an MTP head is not in use"],
         ),
         (
             "Qwen3.5-27B",
